@@ -1,0 +1,68 @@
+"""Every bound as a plain function of numbers. Logarithms are natural."""
+
+from ._certificate import Certificate, CertificateWarning
+from ._held_out import betting_bound, binomial_bound, held_out_bound
+from ._kl import binary_kl, gaussian_kl, kl_inverse, kl_moment
+from ._one_task import (
+    gibbs_hyper_posterior_bound,
+    gibbs_log_moment,
+    meta_adaptation_bound,
+    meta_testing_bound,
+    task_kl_bound,
+    task_linear_bound,
+)
+from ._pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget, pac_bayes_kl_bound
+from ._planning import tasks_needed
+from ._published import (
+    mlap_bound,
+    mlap_hyper_kl,
+    mlap_kl_bound,
+    mr_maml_bound,
+    nonconvex_sgd_stability,
+    square_root_bound,
+)
+from ._stability import (
+    convex_stability,
+    cross_entropy_range,
+    error_from_scaled_loss,
+    linear_constants,
+    mlp_constants,
+    smooth_stability,
+    stability_term,
+)
+
+__all__ = [
+    "Certificate",
+    "CertificateWarning",
+    "betting_bound",
+    "binary_kl",
+    "binomial_bound",
+    "convex_stability",
+    "cross_entropy_range",
+    "error_from_scaled_loss",
+    "gaussian_kl",
+    "gibbs_hyper_posterior_bound",
+    "gibbs_log_moment",
+    "held_out_bound",
+    "kl_inverse",
+    "kl_moment",
+    "linear_constants",
+    "log_form_bound",
+    "meta_adaptation_bound",
+    "meta_testing_bound",
+    "mlap_bound",
+    "mlap_hyper_kl",
+    "mlap_kl_bound",
+    "mlp_constants",
+    "monte_carlo_bounds",
+    "mr_maml_bound",
+    "nonconvex_sgd_stability",
+    "pac_bayes_budget",
+    "pac_bayes_kl_bound",
+    "smooth_stability",
+    "square_root_bound",
+    "stability_term",
+    "task_kl_bound",
+    "task_linear_bound",
+    "tasks_needed",
+]

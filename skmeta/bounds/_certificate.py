@@ -1,0 +1,110 @@
+"""The object that users get: a number that knows what it bounds."""
+
+import math
+from dataclasses import dataclass, fields
+from decimal import Decimal
+from html import escape
+from typing import Any
+
+
+class CertificateWarning(UserWarning):
+    """An assumption behind a certificate looks broken."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Certificate(float):
+    """An upper bound on a loss, so lower is better. It is a float that prints as a sentence.
+
+    Attributes
+    ----------
+    subject : str
+        What is bounded.
+    delta : float
+        The bound fails with at most this probability.
+    empirical, complexity, stability : float
+        The parts that add up to the bound: the measured loss, the price of having a finite sample
+        and of learning from it, and the price of scoring support rows.
+    n : int
+        Independent samples behind the bound.
+    n_candidates : int
+        How many fits the bound allows you to have chosen among.
+    loss, method : str
+        The loss, and the inequality used.
+    divergence : float
+        Nats paid for moving from the prior; 0 for held-out samples.
+    kl_bound : float
+        What the plain kl-inverse gives, for comparison only.
+    error_bound : float or None
+        The bound on the error rate that follows; None for a share of bad tasks.
+    assumptions, warnings : tuple of str
+        What must hold, and what looks wrong.
+    """
+
+    subject: str
+    delta: float
+    empirical: float
+    complexity: float
+    stability: float
+    n: int
+    n_candidates: int
+    loss: str
+    method: str
+    divergence: float
+    kl_bound: float
+    error_bound: float | None
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def __new__(cls, value: float, **details: Any) -> "Certificate":
+        certificate = super().__new__(cls, value)
+        vars(certificate).update(details)
+        return certificate
+
+    def to_dict(self) -> dict[str, Any]:
+        """The bound, as ``"value"``, and every attribute, in types that JSON can hold."""
+        details = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"value": float(self)} | {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in details.items()
+        }
+
+    def _sentence(self) -> str:
+        confidence = format((100 - 100 * Decimal(repr(self.delta))).normalize(), "f")
+        is_rate = self.loss != SCALED_LOSS
+        value = _percent(self) if is_rate else f"{_round_up(self, 4):.4f}"
+        text = f"With probability {confidence}%, {self.subject} is at most {value}."
+        if not is_rate and self.error_bound is not None:
+            text += f" So the expected error is at most {_percent(self.error_bound)}."
+        if self.n_candidates > 1:
+            text += f" This allows for a choice among {self.n_candidates} candidates."
+        return text
+
+    def __str__(self) -> str:
+        return "\n".join([self._sentence(), *(f"Warning: {text}" for text in self.warnings)])
+
+    def __repr__(self) -> str:
+        return f"Certificate({float(self)!r}, delta={self.delta}, n={self.n}, loss={self.loss!r})"
+
+    def _repr_html_(self) -> str:
+        def cell(value: Any) -> str:
+            if isinstance(value, list):
+                return "<br>".join(map(escape, value)) or "none"
+            return f"{value:.4g}" if isinstance(value, float) else escape(str(value))
+
+        rows = "".join(
+            f'<tr><th>{name}</th><td style="text-align:left">{cell(value)}</td></tr>'
+            for name, value in self.to_dict().items()
+            if name not in ("value", "subject")
+        )
+        return f"<table><caption>{escape(self._sentence())}</caption>{rows}</table>"
+
+
+SCALED_LOSS = "scaled cross-entropy"
+
+
+def _round_up(value: float, digits: int) -> float:
+    return math.ceil(Decimal(repr(float(value))) * 10**digits) / 10**digits
+
+
+def _percent(value: float) -> str:
+    return f"{_round_up(value, 3):.1%}"

@@ -1,0 +1,128 @@
+"""From measured losses to a `Certificate`: the one place that picks and combines bounds."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ._certificate import SCALED_LOSS, Certificate, CertificateWarning
+from ._checks import check_count, check_delta, check_unit
+from ._held_out import betting_bound, binomial_bound, held_out_bound
+from ._kl import kl_inverse
+from ._pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget
+from ._stability import cross_entropy_range, error_from_scaled_loss
+
+Kind = Literal["held-out", "held-out rows", "draw", "gibbs"]
+_MONTE_CARLO_SHARE = 0.2  # Of delta.
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """All that a certificate needs, at any ``delta``."""
+
+    kind: Kind
+    losses: np.ndarray  # (passes, tasks); only "gibbs" has more than one pass.
+    groups: np.ndarray  # For each task, the independent sample that it is part of: 0, 1, ...
+    about: str  # Completes "the expected error on ...".
+    chance: float  # The error of guessing.
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    divergence: float = 0.0
+    stopped: bool = False  # A stopping rule set the number of groups.
+    per_row: bool = False  # The samples are rows, not tasks.
+    stability: float = 0.0
+    loss_scale: tuple[int, float] | None = None  # Classes and logit norm of a scaled loss.
+
+    def certificate(
+        self, delta: float, n_candidates: int = 1, error_above: float | None = None
+    ) -> Certificate:
+        check_delta(delta)
+        check_count(1, n_candidates=n_candidates)
+        losses, loss, subject = self._loss(error_above)
+        sizes = np.bincount(self.groups)
+        samples = np.stack([np.bincount(self.groups, one_pass) / sizes for one_pass in losses])
+        is_binomial = error_above is not None and sizes.max() == 1 and not self.stopped
+        bound, kl_bound, method = self._bound(samples, delta / n_candidates, is_binomial)
+        value, empirical = min(1.0, bound + self.stability), float(samples.mean())
+
+        for text in self.warnings:
+            warnings.warn(text, CertificateWarning, stacklevel=3)
+        notes = self.warnings
+        if error_above is None and value >= self._loss_of_guessing():
+            notes += (f"This is no better than guessing ({self._loss_of_guessing():.3g}).",)
+        error_bound = error_from_scaled_loss(value, *self.loss_scale) if self.loss_scale else value
+        return Certificate(
+            value,
+            subject=subject,
+            delta=float(delta),
+            empirical=empirical,
+            complexity=bound - empirical,
+            stability=min(self.stability, 1 - bound),
+            n=len(sizes),
+            n_candidates=int(n_candidates),
+            loss=loss,
+            method=method + (", plus uniform stability" if self.loss_scale else ""),
+            divergence=self.divergence,
+            kl_bound=min(1.0, kl_bound + self.stability),
+            error_bound=error_bound if error_above is None else None,
+            assumptions=self.assumptions + _choices(n_candidates, error_above),
+            warnings=notes,
+        )
+
+    def _loss(self, error_above: float | None) -> tuple[np.ndarray, str, str]:
+        if error_above is None:
+            if self.loss_scale:
+                return self.losses, SCALED_LOSS, f"the expected {SCALED_LOSS} on {self.about}"
+            return self.losses, "error", f"the expected error on {self.about}"
+        check_unit(error_above=error_above)
+        if self.loss_scale or self.per_row:
+            raise ValueError(
+                "error_above counts tasks by their error on query rows, which this certificate did "
+                "not measure. Fit on tasks with bound='query', or pass held-out tasks to certify."
+            )
+        level = f"{100 * error_above:g}%"
+        return (
+            (self.losses > error_above).astype(np.float64),
+            f"error above {level}",
+            f"the chance of a measured error above {level} on {self.about}",
+        )
+
+    def _bound(
+        self, samples: np.ndarray, delta: float, is_binomial: bool
+    ) -> tuple[float, float, str]:
+        """The bound, the plain kl-inverse beside it, and the method's name."""
+        n, mean = samples.shape[1], float(samples.mean())
+        if self.kind == "gibbs":
+            sampling = _MONTE_CARLO_SHARE * delta
+            budget = pac_bayes_budget(self.divergence, n, delta - sampling, stopped=self.stopped)
+            plain, log_form = monte_carlo_bounds(samples, budget, sampling)
+            return min(plain, log_form), plain, "PAC-Bayes, a draw per task"
+        if self.kind == "draw":
+            budget = pac_bayes_budget(self.divergence, n, delta, stopped=self.stopped)
+            plain = kl_inverse(mean, budget)
+            return min(plain, log_form_bound(samples[0], budget)), plain, "PAC-Bayes, one draw"
+        plain = held_out_bound(mean, n, delta)
+        if self.kind == "held-out rows":
+            return plain, plain, "held-out rows, kl-inverse"
+        if is_binomial:
+            return binomial_bound(int(samples.sum()), n, delta), plain, "held-out tasks, binomial"
+        return betting_bound(samples[0], delta), plain, "held-out tasks, betting"
+
+    def _loss_of_guessing(self) -> float:
+        if self.loss_scale is None:
+            return self.chance
+        low, high = cross_entropy_range(*self.loss_scale)
+        return (math.log(self.loss_scale[0]) - low) / (high - low)
+
+
+def _choices(n_candidates: int, error_above: float | None) -> tuple[str, ...]:
+    choice = (
+        "This fit was not chosen among others by its results on these samples."
+        if n_candidates == 1
+        else f"This fit was chosen among at most {n_candidates} candidates, listed in advance."
+    )
+    if error_above is None:
+        return (choice,)
+    return choice, "The level was fixed in advance; a new task has as many query rows as these."

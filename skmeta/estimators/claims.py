@@ -1,0 +1,99 @@
+"""What a certificate is about, and what it assumes, in words."""
+
+from typing import Any
+
+import numpy as np
+
+from ..bounds._evidence import Evidence, Kind
+from ..tasks.census import Census
+
+EARLIER_STEPS = (
+    "This certificate is void if an earlier step, such as a scaler or feature selection, learned "
+    "from these rows. skmeta.get_certificate(pipeline) checks that."
+)
+_SUBJECTS = {
+    "classes": "a new task of unseen classes",
+    "rows": "a new task of unseen rows of these classes",
+    "episodes": "a new episode from this same pool",
+}
+_SAMPLING = {
+    "classes": "The pool's classes and future ones are drawn independently from one population.",
+    "rows": "Within each class, the pool's rows and future ones are independent and alike.",
+    "episodes": "Future episodes are cut from this same pool; nothing is said of other rows.",
+}
+_NO_LEAK = "Nothing that made the features or the starting network learned from these samples."
+
+
+def task_evidence(
+    kind: Kind,
+    losses: np.ndarray,
+    census: Census,
+    positions: np.ndarray,
+    *,
+    assumptions: tuple[str, ...] = (),
+    warnings: tuple[str, ...] = (),
+    **details: Any,
+) -> Evidence:
+    """Evidence from the losses, of shape (passes, tasks), of the tasks at ``positions``."""
+    groups = np.unique(census.groups[positions], return_inverse=True)[1]
+    novel, doubts = census.novel(positions), census.doubts(positions)
+    if len(novel) > 1:
+        doubts.append(
+            "The certified tasks were sampled in different ways. Certify each kind apart."
+        )
+    novelty = "episodes" if "episodes" in novel else next(iter(novel)) if len(novel) == 1 else None
+    is_grouped = groups.max() + 1 < len(groups)
+    unit = "groups" if is_grouped else "tasks"
+    subject = "a task of a new group (each group counting once)" if is_grouped else "a new task"
+    sampling = f"These {unit} and future ones are drawn independently from one distribution."
+    sizes = census.n_support[positions]
+    rows = f"{sizes.min()}" if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
+    guessing = 1 - 1 / np.maximum(2, census.n_labels[positions])
+    return Evidence(
+        kind,
+        losses,
+        groups,
+        about=f"{_SUBJECTS.get(novelty or '', subject)} with {rows} labelled row{'s' * (rows != '1')}",
+        chance=float(np.mean(np.bincount(groups, guessing) / np.bincount(groups))),
+        assumptions=(
+            _SAMPLING.get(novelty or "", sampling),
+            "A future task's support is sized and chosen as theirs were.",
+            _NO_LEAK,
+            *assumptions,
+        ),
+        warnings=(*doubts, *warnings),
+        stopped="rows" in novel,
+        **details,
+    )
+
+
+def row_evidence(
+    kind: Kind,
+    wrong: np.ndarray,
+    n_classes: int,
+    about: str,
+    assumptions: tuple[str, ...],
+    warnings: tuple[str, ...],
+    divergence: float,
+) -> Evidence:
+    return Evidence(
+        kind,
+        wrong.astype(np.float64)[None],
+        np.arange(len(wrong)),
+        about=about,
+        chance=1 - 1 / max(2, n_classes),
+        assumptions=(*assumptions, _NO_LEAK),
+        warnings=warnings,
+        divergence=divergence,
+        per_row=True,
+    )
+
+
+def repeated_rows(hashes: np.ndarray, distinctive: bool) -> tuple[str, ...]:
+    share = 1 - len(np.unique(hashes)) / len(hashes)
+    if not distinctive or share <= 0.01:
+        return ()
+    return (
+        f"{share:.0%} of the rows are copies of others, so they do not look independent. Remove "
+        "the copies; do not oversample before fitting.",
+    )

@@ -1,0 +1,168 @@
+"""`get_certificate`: the fitted certificate, through pipelines and after a search."""
+
+import math
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import joblib
+import numpy as np
+from sklearn import model_selection
+
+from ..bounds import Certificate
+from ..bounds._checks import check_count
+from ..bounds._evidence import Evidence
+from ..tasks.pipeline import TaskTransformer, learns
+from ..tasks.splitting import TaskKFold
+from .base import BaseMetaClassifier
+from .claims import EARLIER_STEPS
+from .wrappers import Unwrapped, unwrap, unwrap_fitted
+
+# Searches that list all their candidates before they see a score.
+_LISTED_IN_ADVANCE = (
+    "GridSearchCV",
+    "RandomizedSearchCV",
+    "HalvingGridSearchCV",
+    "HalvingRandomSearchCV",
+)
+# Splitters whose training sets always leave something out.
+_PROPER_SPLITTERS = (
+    Integral,
+    type(None),
+    TaskKFold,
+    model_selection.KFold,
+    model_selection.GroupKFold,
+    model_selection.StratifiedKFold,
+    model_selection.RepeatedKFold,
+    model_selection.ShuffleSplit,
+    model_selection.GroupShuffleSplit,
+)
+
+
+def get_certificate(
+    fitted: Any, delta: float = 0.05, *, n_candidates: int = 1, error_above: float | None = None
+) -> Certificate:
+    """The certificate of the estimator inside a fitted pipeline or search.
+
+    It pays for a search's candidates, except for those that differ only in a
+    `PACBUSMetaClassifier`'s finite ``kl_weight`` and ``stability_weight``. It refuses a pipeline
+    in which a step learned from the certified data.
+
+    Parameters
+    ----------
+    fitted : skmeta estimator, Pipeline, or one of scikit-learn's searches, nested in any way
+    delta, error_above
+        As in ``certificate_``.
+    n_candidates : int
+        How many such fitted objects you chose among, on top of any search inside.
+    """
+    check_count(1, n_candidates=n_candidates)
+    found = unwrap_fitted(fitted, "get_certificate")
+    evidence = found.estimator._fitted.evidence
+    if not isinstance(evidence, Evidence):
+        raise ValueError(evidence)
+    _check_steps(found)
+    if found.steps:
+        evidence = replace(
+            evidence, warnings=tuple(w for w in evidence.warnings if w != EARLIER_STEPS)
+        )
+    if len(found.searches) > 1:  # Each outer candidate may hold a search of another size.
+        n_candidates *= _reachable_fits(found.searches[0])
+    elif found.searches:
+        n_candidates *= _distinct_candidates(found.searches[0], found.estimator)
+    return evidence.certificate(delta, n_candidates, error_above)
+
+
+def _check_steps(found: Unwrapped) -> None:
+    has_marks = False
+    for step in found.steps:
+        if isinstance(step, TaskTransformer):
+            has_marks |= learns(step.transformer)
+        elif learns(step):
+            raise ValueError(
+                f"The step {type(step).__name__} learned from the certified data, which voids the "
+                "certificate. For tasks use skmeta.make_task_pipeline. For rows, fit the step on "
+                "other rows and wrap it in sklearn.frozen.FrozenEstimator."
+            )
+        elif has_marks and not isinstance(getattr(step, "estimator", None), TaskTransformer):
+            raise ValueError(
+                f"The step {type(step).__name__} could drop the marks that keep an earlier step's "
+                "tasks out of the bound. Move it to the front, or wrap it in TaskTransformer."
+            )
+
+
+def _candidates(search: Any) -> list[dict[str, Any]]:
+    kind = type(search)
+    if kind.__name__ not in _LISTED_IN_ADVANCE or not kind.__module__.startswith("sklearn."):
+        raise ValueError(
+            f"{kind.__name__} may pick candidates by earlier scores, so it must pay for all that "
+            "it could have reached. Pass that count to certificate_ as n_candidates, or pass "
+            "held-out tasks to skmeta.certify."
+        )
+    return list(search.cv_results_["params"])
+
+
+def _distinct_candidates(search: Any, final: BaseMetaClassifier) -> int:
+    candidates, base = _candidates(search), unwrap(search.estimator).estimator
+    prefix = "".join(f"{name}__" for name in _path(search.estimator))
+    swaps_estimator = any(
+        prefix.startswith(f"{name}__") for params in candidates for name in params
+    )
+    may_be_free = (
+        isinstance(base, BaseMetaClassifier)
+        and not swaps_estimator
+        and _draw_is_fresh(search, final)
+    )
+    keys = set()
+    for params in candidates:
+        own = {k.removeprefix(prefix): v for k, v in params.items() if k.startswith(prefix)}
+        free = {prefix + name for name in base._free_params(own)} if may_be_free else set()
+        paid = sorted((k, _fingerprint(v)) for k, v in params.items() if k not in free)
+        keys.add((bool(free), *paid))
+    return len(keys)
+
+
+def _reachable_fits(search: Any) -> int:
+    """An upper bound for searches inside searches, in which nothing is free."""
+    candidates = _candidates(search)
+    inner = unwrap(search.best_estimator_).searches
+    if not inner:
+        return len(candidates)
+    prefix = "".join(f"{name}__" for name in _path(search.estimator))
+    changes = [
+        k.removeprefix(prefix)
+        for params in candidates
+        for k in params
+        if k.startswith(prefix) or prefix.startswith(f"{k}__")
+    ]
+    if not all(name.startswith("estimator__") for name in changes):
+        raise ValueError(
+            "The outer search changes the inner one, so their candidates cannot be counted. Use "
+            "one search, or pass held-out tasks to skmeta.certify."
+        )
+    _candidates(inner[0])
+    return math.prod([len(candidates), _reachable_fits(inner[0])])
+
+
+def _path(model: Any) -> list[str]:
+    """The names of the pipeline steps that lead to the last estimator."""
+    return [model.steps[-1][0], *_path(model.steps[-1][1])] if hasattr(model, "steps") else []
+
+
+def _draw_is_fresh(search: Any, final: BaseMetaClassifier) -> bool:
+    """Whether no candidate had as many tasks as the final fit, and so the same draw."""
+    if final._fitted.row_weights is not None:  # Rows are dealt into tasks, so counts can agree.
+        return False
+    if isinstance(search.cv, list | tuple):
+        n_tasks = len(final._fitted.seen.fingerprints)
+        return all(len(train) < n_tasks for train, _ in search.cv)
+    return isinstance(search.cv, _PROPER_SPLITTERS)
+
+
+def _fingerprint(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float | np.number):
+        return repr(value)
+    try:
+        return joblib.hash(value)
+    except Exception:  # What cannot be compared counts as distinct.
+        return str(id(value))

@@ -1,0 +1,89 @@
+"""Scorers for searches and cross-validation over tasks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+import numpy as np
+
+from .bounds._checks import check_delta
+from .estimators.fitted import Answer, group_mean, over_classes
+from .estimators.selection import get_certificate
+from .estimators.wrappers import unwrap_fitted
+from .tasks.labels import join_labels
+
+__all__ = ["certificate_scorer", "task_scorer"]
+
+
+def task_scorer(
+    metric: Callable[..., float],
+    *,
+    response_method: str = "predict",
+    greater_is_better: bool = True,
+    **kwargs: Any,
+) -> Callable[..., float]:
+    """A scorer that applies a row metric to each task's queries, and averages over groups.
+
+    Parameters
+    ----------
+    metric : callable
+        ``metric(y_true, y_pred, **kwargs)``, such as ``sklearn.metrics.f1_score``.
+    response_method : {"predict", "predict_proba"}
+        With probabilities, a metric that takes ``labels`` gets the task's classes, and with two
+        classes it gets the column of the greater label, as from ``make_scorer``.
+    greater_is_better : bool
+        False negates the metric.
+    """
+    if not callable(metric):
+        raise TypeError(f"metric must be a function, such as accuracy_score; got {metric!r}.")
+    if response_method not in ("predict", "predict_proba"):
+        raise ValueError(
+            f"response_method must be 'predict' or 'predict_proba'; got {response_method!r}."
+        )
+    return _TaskScorer(metric, response_method, 1 if greater_is_better else -1, kwargs)
+
+
+def certificate_scorer(delta: float = 0.05) -> Callable[..., float]:
+    """A scorer that gives minus the fitted certificate, so that a search finds the tightest.
+
+    The scores are for choosing. Report ``get_certificate(search)``, which pays for the choice.
+    """
+    check_delta(delta)
+    return _CertificateScorer(delta)
+
+
+@dataclass(frozen=True)
+class _TaskScorer:
+    metric: Callable[..., float]
+    response_method: str
+    sign: int
+    kwargs: dict[str, Any]
+
+    def __call__(self, estimator: Any, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        found = unwrap_fitted(estimator, "task_scorer")
+        final = found.estimator
+        answers, groups = final._fitted.answers(
+            found.transform(X), "score", final.device, final.n_jobs
+        )
+        values = np.array([self._score(answer) for answer in answers])
+        return self.sign * group_mean(values, groups, sample_weight)
+
+    def _score(self, answer: Answer) -> float:
+        if self.response_method == "predict":
+            return self.metric(answer.truth, answer.labels, **self.kwargs)
+        assert answer.truth is not None
+        known = np.unique(join_labels([answer.classes, answer.truth]))
+        classes, values = over_classes(answer.probabilities, answer.classes, known)
+        extra = {"labels": classes} if "labels" in signature(self.metric).parameters else {}
+        return self.metric(
+            answer.truth, values[:, 1] if len(classes) == 2 else values, **extra | self.kwargs
+        )
+
+
+@dataclass(frozen=True)
+class _CertificateScorer:
+    delta: float
+
+    def __call__(self, estimator: Any, X: Any = None, y: Any = None) -> float:
+        return -float(get_certificate(estimator, self.delta))

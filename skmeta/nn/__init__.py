@@ -1,0 +1,1 @@
+"""Networks, Gaussian weights, padded batches of tasks, and the base learners."""

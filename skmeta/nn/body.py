@@ -1,0 +1,155 @@
+"""Any module as a pure function of its weights and one row, for one task or many at once."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .runtime import PrivateRandomness
+
+# Each tensor has a leading task axis, of length 1 where all tasks share the value.
+Weights = dict[str, Tensor]
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+PREFIX = "module."
+
+# The choice of attention kernel is global to the process.
+_ATTENTION_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """How a module wants its rows."""
+
+    integers: bool = False
+    layout: str = "as is"  # Or "channels last", or "add a channel".
+
+    def apply(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.integers and rows.is_floating_point() and bool((rows != rows.round()).any()):
+            raise ValueError("The module takes integer tokens, but the rows hold fractions.")
+        rows = rows.to(torch.int64 if self.integers else dtype)
+        if self.layout == "channels last":
+            return rows.permute(0, 2, 3, 1).contiguous()
+        return rows.unsqueeze(1) if self.layout == "add a channel" else rows
+
+
+class Body(nn.Module):
+    """Owns a module. Its trainable weights are passed in at each call, never read from it."""
+
+    def __init__(self, module: nn.Module, form: InputForm, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.form, self.dtype = form, dtype
+        self.names = [PREFIX + name for name, p in module.named_parameters() if p.requires_grad]
+        self.encoder, self.module = _split_off_frozen(module)
+        self._live = [name for name, part in self.module.named_modules() if _may_train(part)]
+        self._has_live_norms = any(
+            isinstance(self.module.get_submodule(name), BATCH_NORMS) for name in self._live
+        )
+        self.has_encoder = any(True for _ in self.encoder.parameters())
+        self.loop = False  # Run tasks one by one, for what vmap cannot.
+        self.math_attention = False  # The only kernel with a second derivative.
+        self._training_seed: int | None = None
+        self._lock = threading.RLock()  # `functional_call` swaps the module's weights in place.
+        self.requires_grad_(False).eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_lock": threading.RLock()})
+
+    def train(self, mode: bool = True) -> "Body":
+        """Stay in evaluation mode, where rows do not mix. Only `in_training` leaves it."""
+        return super().train(False)
+
+    @contextmanager
+    def in_training(self, seed: int) -> Iterator[None]:
+        """Let `shared` use dropout, augmentation and batch statistics."""
+        self._training_seed = seed
+        try:
+            yield
+        finally:
+            self._training_seed = None
+
+    @property
+    def updates_norms(self) -> bool:
+        return self._has_live_norms and self._training_seed is not None
+
+    def initial_weights(self) -> dict[str, Tensor]:
+        return {name: self.get_parameter(name).detach() for name in self.names}
+
+    def encode(self, rows: Tensor) -> Tensor:
+        """The part that never changes: the input's form, and leading frozen layers."""
+        with torch.no_grad():
+            return self.encoder(self.form.apply(rows, self.dtype))
+
+    def shared(self, weights: Weights, rows: Tensor) -> Tensor:
+        """Features (rows, width) of encoded rows, under weights that all tasks share."""
+        own = {name: weights[name].squeeze(0) for name in self.names}
+        if self._training_seed is None or not self.names:
+            return self._call(own, rows)
+        for name in self._live:
+            part = self.module.get_submodule(name)
+            part.training = len(rows) > 1 or not isinstance(part, BATCH_NORMS)
+        self._training_seed += 1
+        try:
+            with PrivateRandomness(self._training_seed, rows.device):
+                return self._call(own, rows)
+        finally:
+            self.module.eval()
+
+    def per_task(self, weights: Weights, rows: Tensor) -> Tensor:
+        """Features (tasks, rows, width) of encoded rows, each task under its own weights."""
+        own = {name: weights[name] for name in self.names}
+        if self.loop:
+            columns = [value.expand(len(rows), *value.shape[1:]).unbind() for value in own.values()]
+            tasks = zip(rows, *columns, strict=True)
+            return torch.stack([self._call(dict(zip(own, w, strict=True)), x) for x, *w in tasks])
+        axes = {name: 0 if len(value) > 1 else None for name, value in own.items()}
+        own = {name: value if len(value) > 1 else value[0] for name, value in own.items()}
+        # Only the forward pass is vmapped: `vmap(grad(...))` gets second derivatives of
+        # normalisation layers wrong.
+        return vmap(self._call, in_dims=(axes, 0))(own, rows)
+
+    def _call(self, own: dict[str, Tensor], rows: Tensor) -> Tensor:
+        own = {name.removeprefix(PREFIX): value for name, value in own.items()}
+        with self._lock, _math_attention() if self.math_attention else nullcontext():
+            features = functional_call(self.module, own, (rows,)) if own else self.module(rows)
+        return features.reshape(len(rows), -1).to(self.dtype)
+
+
+@contextmanager
+def _math_attention() -> Iterator[None]:
+    with _ATTENTION_LOCK, sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _may_train(part: nn.Module) -> bool:
+    # These draw their dropout masks deep inside torch, from the global generator.
+    hidden_noise = (nn.MultiheadAttention, nn.RNNBase, nn.AlphaDropout, nn.FeatureAlphaDropout)
+    has_weights = any(True for _ in part.parameters())
+    return not isinstance(part, (*hidden_noise, nn.RReLU)) and not (
+        has_weights and _is_frozen(part)
+    )
+
+
+def _split_off_frozen(module: nn.Module) -> tuple[nn.Module, nn.Module]:
+    if _is_frozen(module):
+        return module, nn.Identity()
+    if type(module) is not nn.Sequential or module._forward_hooks or module._forward_pre_hooks:
+        return nn.Identity(), module
+    first_live = next(i for i, layer in enumerate(module) if not _is_frozen(layer))
+    frozen = [i for i in range(first_live) if any(True for _ in module[i].parameters())]
+    if not frozen:
+        return nn.Identity(), module
+    return module[: frozen[-1] + 1], module[frozen[-1] + 1 :]

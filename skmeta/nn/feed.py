@@ -1,0 +1,44 @@
+"""Tasks ready for one model: labels numbered for its head, rows through its frozen layers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..tasks.packing import PackedTasks
+from ..tasks.store import TaskStore
+from .batch import Stage, rows_as_tensor
+from .model import MetaModel
+
+_KEPT_VALUES = 2**29
+_CHUNK_ENTRIES = 2**19
+_CHUNK_VALUES = 2**22
+
+
+class Feed:
+    def __init__(self, store: TaskStore, model: MetaModel) -> None:
+        self._store, self._model, self.stage = store, model, Stage.RAW
+        self._packed = None if store.packed is None else model.relabel(store.packed)
+        if self._packed is not None and model.network.body.has_encoder:
+            first = rows_as_tensor(self._packed.rows, np.zeros(1, int), model.network.like.device)
+            n_rows = min(self._packed.rows.shape[0], len(self._packed.index))
+            if n_rows * model.network.body.encode(first).numel() <= _KEPT_VALUES:
+                self._packed, self.stage = (
+                    model.advance(self._packed, Stage.RAW, None),
+                    Stage.ENCODED,
+                )
+
+    def take(self, positions: np.ndarray) -> PackedTasks:
+        if self._packed is not None:
+            return self._packed.take(positions)
+        return self._model.relabel(self._store.take(positions))
+
+    def chunks(
+        self, positions: np.ndarray, sizes: np.ndarray, at_least: int
+    ) -> Iterator[np.ndarray]:
+        """Runs of the positions that are small enough to take at once."""
+        limit = _CHUNK_ENTRIES
+        if self._packed is None:
+            limit = max(1, min(2**16, _CHUNK_VALUES // self._store.copied_width))
+        limit = min(limit, -(-int(sizes.sum()) // at_least))
+        numbers = (np.cumsum(sizes) - sizes) // limit
+        yield from np.split(positions, np.flatnonzero(np.diff(numbers)) + 1)

@@ -1,0 +1,1 @@
+"""Base learners: rules that turn shared weights and a support into one task's weights."""

@@ -1,0 +1,102 @@
+"""Full-batch gradient descent on the support's cross-entropy (Finn, Abbeel and Levine 2017)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..batch import Support
+from ..body import Weights
+from ..network import HEAD, Network
+from .base import Adapted, Learner, mean_square_norm, new_settings, setting
+from .prototype import SHARPNESS, starting_head
+
+_STEP, _BIAS_STEP, _BODY_STEP = "learner.step", "learner.bias_step", "learner.body_step"
+
+
+@dataclass(frozen=True)
+class GradientLearner(Learner):
+    steps: int
+    step_size: float | None  # None: meta-learned, and relative to the size of the features.
+    first_order: bool = False
+    from_prototypes: bool = False
+
+    def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
+        names = [SHARPNESS] if self.from_prototypes else []
+        if self.step_size is None:
+            names += [_STEP, _BIAS_STEP] + [_BODY_STEP] * network.body_adapts
+        return new_settings(*names)
+
+    def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
+        weights = self.project(weights)
+        weights = weights | {HEAD: starting_head(network, weights, support)}
+        descend = self._descend_network if network.body_adapts else self._descend_head
+        return Adapted(descend(network, weights, support, train))
+
+    def project(self, weights: Weights) -> Weights:
+        """Applied at the start and after each step."""
+        return weights
+
+    def reach(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+        if self.step_size is not None:
+            return head_inputs.new_full((1, 1, 1), self.step_size * self.steps)
+        return self.steps * 2 * setting(weights, _STEP) / mean_square_norm(head_inputs, support)
+
+    def _head_steps(self, weights: Weights, inputs: Tensor, support: Support) -> Tensor | float:
+        """The step size for each column of the head."""
+        if self.step_size is not None:
+            return self.step_size
+        step = 2 * setting(weights, _STEP) / mean_square_norm(inputs, support)
+        bias_step = (0.5 * setting(weights, _BIAS_STEP)).expand_as(step)
+        return torch.cat([step.expand(-1, -1, inputs.shape[2] - 1), bias_step], dim=2)
+
+    def _descend_head(
+        self, network: Network, weights: Weights, support: Support, train: bool
+    ) -> Weights:
+        """The head's gradient has a closed form, which is much cheaper than asking autograd."""
+        inputs = network.head_inputs(support.inputs)
+        steps = self._head_steps(weights, inputs, support)
+        moves = (inputs.detach() if self.first_order else inputs) * (support.row_weights * steps)
+        for _ in range(self.steps):
+            errors = support.targets - support.masked(inputs @ weights[HEAD].mT).softmax(2)
+            errors = errors.detach() if self.first_order else errors
+            weights = self.project(weights | {HEAD: torch.baddbmm(weights[HEAD], errors.mT, moves)})
+        return weights
+
+    def _descend_network(
+        self, network: Network, weights: Weights, support: Support, train: bool
+    ) -> Weights:
+        names, n_tasks = network.adapted, len(support.targets)
+        steps = self._network_steps(network, weights, support)
+        weights = weights | {n: weights[n].expand(n_tasks, *weights[n].shape[1:]) for n in names}
+        keep_graph = train and not self.first_order
+        for _ in range(self.steps):
+            # A view hides how the starting head depends on the body: this step must not see that.
+            points = {
+                n: w.view_as(w) if keep_graph and w.requires_grad else w.detach().requires_grad_()
+                for n, w in ((n, weights[n]) for n in names)
+            }
+            with torch.enable_grad():
+                loss = support.loss(network.logits(weights | points, support.inputs)).sum()
+                slopes = torch.autograd.grad(
+                    loss, list(points.values()), create_graph=keep_graph, materialize_grads=True
+                )
+            moved = {n: _step(weights[n], steps[n], s) for n, s in zip(names, slopes, strict=True)}
+            weights = self.project(weights | moved)
+        return weights
+
+    def _network_steps(
+        self, network: Network, weights: Weights, support: Support
+    ) -> dict[str, Tensor | float]:
+        if self.step_size is not None:
+            return dict.fromkeys(network.adapted, self.step_size)
+        inputs = network.head_inputs(network.features(weights, support.inputs))
+        step = 0.02 * setting(weights, _BODY_STEP)
+        body = {name: step.view(-1, *[1] * (weights[name].ndim - 1)) for name in network.adapted}
+        return {**body, HEAD: self._head_steps(weights, inputs, support)}
+
+
+def _step(value: Tensor, size: Tensor | float, slope: Tensor) -> Tensor:
+    if isinstance(size, Tensor):
+        return torch.addcmul(value, size, slope, value=-1)
+    return torch.add(value, slope, alpha=-size)

@@ -1,0 +1,115 @@
+"""Projected gradient descent, whose uniform stability can be proved."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from scipy.optimize import brentq
+from torch import nn
+
+from ... import bounds
+from ..body import PREFIX, Weights
+from ..network import HEAD, Network
+from .gd import GradientLearner
+
+_CURVATURES = {nn.ELU: 1.0, nn.Tanh: 0.77}
+
+
+@dataclass(frozen=True)
+class ProjectedLearner(GradientLearner):
+    """Keeps each layer, weights and bias together, in a Frobenius ball."""
+
+    layers: tuple[tuple[str, ...], ...] = ()
+    radius: float = 1.0
+    n_classes: int = 2
+    logit_norm: float = 1.0
+    curvature: float = 0.0
+
+    @classmethod
+    def for_network(
+        cls,
+        network: Network,
+        steps: int,
+        step_size: float | None,
+        first_order: bool,
+        logit_norm: float,
+        n_rows: int,
+    ) -> "ProjectedLearner":
+        """Balls that keep logits within ``logit_norm``. ``n_rows`` sizes a default step."""
+        n_classes = max(2, network.n_classes or 2)
+        if not network.body_adapts:
+            # The head's input has norm 1, so the unscaled loss has curvature 1/2 at most.
+            step = step_size or min(4.0, math.sqrt(n_rows) / (4 * max(1, steps)))
+            if step > 4:
+                raise ValueError(
+                    f"bound='stability' needs inner_lr <= 4, beyond which a step can push two runs "
+                    f"apart; got inner_lr={step}."
+                )
+            return cls(
+                steps, step, first_order, False, ((HEAD,),), logit_norm, n_classes, logit_norm
+            )
+        layers, curvature = _smooth_layers(network)
+
+        def constants(radius: float) -> tuple[float, float, float]:
+            return bounds.mlp_constants(n_classes, 1.0, [radius] * len(layers), curvature)
+
+        radius = brentq(lambda r: constants(r)[0] - logit_norm, 1e-9, logit_norm) * (1 - 1e-9)
+        low, high = bounds.cross_entropy_range(n_classes, logit_norm)
+        # Past this, the gap between two runs grows exponentially with the steps.
+        step = step_size or 1 / (max(1, steps) * constants(radius)[2] * (high - low))
+        return cls(
+            steps, step, first_order, False, layers, radius, n_classes, logit_norm, curvature
+        )
+
+    def project(self, weights: Weights) -> Weights:
+        projected = dict(weights)
+        for names in self.layers:
+            squares = sum(weights[name].flatten(1).square().sum(1) for name in names)
+            shrink = self.radius * torch.clamp(squares, min=self.radius**2).rsqrt()  # type: ignore[call-overload]
+            for name in names:
+                projected[name] = weights[name] * shrink.view(-1, *[1] * (weights[name].ndim - 1))
+        return projected
+
+    def scaled_loss(self, cross_entropy: torch.Tensor) -> torch.Tensor:
+        low, high = bounds.cross_entropy_range(self.n_classes, self.logit_norm)
+        return (cross_entropy - low) / (high - low)
+
+    def beta(self, m: int) -> float:
+        """The most that replacing one of ``m`` support rows can change the scaled loss."""
+        low, high = bounds.cross_entropy_range(self.n_classes, self.logit_norm)
+        assert self.step_size is not None
+        step = self.step_size * (high - low)  # The same step, taken on the scaled loss.
+        if len(self.layers) == 1:
+            lipschitz, smoothness = bounds.linear_constants(self.n_classes, 1.0, self.radius)
+            return bounds.convex_stability(lipschitz, smoothness, step, self.steps, m)
+        radii = [self.radius] * len(self.layers)
+        _, lipschitz, smoothness = bounds.mlp_constants(self.n_classes, 1.0, radii, self.curvature)
+        return bounds.smooth_stability(lipschitz, smoothness, step, self.steps, m)
+
+
+def _smooth_layers(network: Network) -> tuple[tuple[tuple[str, ...], ...], float]:
+    """The parameter names of each layer, and the curvature of the activations between them."""
+    module = network.body.module
+    if network.adapted != [*network.body.names, HEAD]:
+        raise ValueError("bound='stability' needs adapt_params='head' or 'all', not name patterns.")
+    remedy = (
+        "Use an nn.Sequential of distinct, trainable Linear layers, each followed by at most one "
+        "ELU or Tanh, or pass adapt_params='head'."
+    )
+    if type(module) is not nn.Sequential or any(
+        part._forward_hooks or part._forward_pre_hooks for part in module.modules()
+    ):
+        raise ValueError(f"bound='stability' cannot adapt a {type(module).__name__}. {remedy}")
+    layers: list[tuple[str, ...]] = []
+    curvature, follows_linear = 0.0, False
+    for name, part in module._modules.items():
+        assert part is not None
+        names = tuple(f"{PREFIX}{name}.{own}" for own, _ in part.named_parameters())
+        if type(part) is nn.Linear and set(names) <= set(network.body.names):
+            layers.append(names)
+        elif type(part) in _CURVATURES and follows_linear and getattr(part, "alpha", 1) == 1:
+            curvature = max(curvature, _CURVATURES[type(part)])
+        elif type(part) not in (nn.Flatten, nn.Identity):
+            raise ValueError(f"bound='stability' has no constants for {part!r} here. {remedy}")
+        follows_linear = type(part) is nn.Linear
+    return (*layers, (HEAD,)), curvature

@@ -1,0 +1,42 @@
+"""Nearest class mean, written as a linear head (Snell, Swersky and Zemel 2017)."""
+
+import torch
+from torch import Tensor
+
+from ..batch import Support
+from ..body import Weights
+from ..network import HEAD, Network
+from .base import Adapted, Learner, new_settings, setting
+
+SHARPNESS = "learner.sharpness"
+
+
+class PrototypeLearner(Learner):
+    def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
+        return new_settings(SHARPNESS)
+
+    def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
+        return Adapted(weights | {HEAD: starting_head(network, weights, support)})
+
+    def reach(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+        return 2 * _sharpness(weights, head_inputs - support.mean(head_inputs), support)
+
+
+def starting_head(network: Network, weights: Weights, support: Support) -> Tensor:
+    """The shared head, plus the class means' head if the weights have a sharpness for one."""
+    head = network.shared_head(weights, support)
+    if SHARPNESS not in weights:
+        return head
+    features = network.features(weights, support.inputs)
+    centre = support.mean(features)
+    centred = features - centre
+    # A class that the support lacks sits at the centre, where it adds nothing to its logit.
+    means = support.targets.mT @ centred / support.targets.sum(1).clamp_min(1).unsqueeze(2)
+    bias = -((2 * centre + means) * means).sum(2, keepdim=True)
+    return head + _sharpness(weights, centred, support) * torch.cat([2 * means, bias], dim=2)
+
+
+def _sharpness(weights: Weights, centred: Tensor, support: Support) -> Tensor:
+    # Distances are in units of the support's spread, so features of any scale work alike.
+    spread = support.mean(centred.square().sum(2, keepdim=True))
+    return 4 * setting(weights, SHARPNESS) / (spread + 1e-8)

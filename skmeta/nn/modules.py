@@ -1,0 +1,106 @@
+"""The built-in networks, from rows to features."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+class Standardize(nn.Module):
+    """Centres and scales each feature or channel. It is the identity until calibrated."""
+
+    mean: Tensor
+    scale: Tensor
+    limit: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+        self.register_buffer("limit", torch.tensor(math.inf))
+
+    def calibrate(self, rows: Tensor) -> None:
+        values = rows.transpose(0, 1).flatten(1).double()
+        # The range keeps a rare feature, whose deviation is tiny, from drowning the others.
+        spread = torch.maximum(values.std(1, correction=0), (values.amax(1) - values.amin(1)) / 6)
+        typical = spread[spread > 0].median().nan_to_num(1.0)
+        self.mean.copy_(values.mean(1).view_as(self.mean))
+        self.scale.copy_(torch.where(spread > 0, spread, typical).view_as(self.scale))
+        self.limit.fill_(8.0)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return ((rows - self.mean) / self.scale).clamp(-self.limit, self.limit)
+
+
+class MLP(nn.Module):
+    """Features of a table: its standardised columns, beside a perceptron's output on them.
+
+    The columns alone give a linear model, which is hard to beat when data are few.
+    """
+
+    def __init__(self, n_inputs: int, hidden: int | Sequence[int] = (64, 64)) -> None:
+        super().__init__()
+        widths = [n_inputs, *([hidden] if isinstance(hidden, int) else hidden)]
+        self.standardize = Standardize(n_inputs)
+        self.log_gain = nn.Parameter(torch.zeros(n_inputs))
+        self.layers = nn.Sequential()
+        for fan_in, fan_out in pairwise(widths):
+            self.layers.extend([nn.Linear(fan_in, fan_out), nn.ReLU()])
+
+    def calibrate(self, rows: Tensor) -> None:
+        self.standardize.calibrate(rows.flatten(1))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        rows = self.standardize(rows.flatten(1))
+        columns = rows * self.log_gain.exp()
+        return torch.cat([columns, self.layers(rows)], dim=1) if len(self.layers) else columns
+
+
+def smooth_mlp(n_inputs: int, hidden: int | Sequence[int] = (16,)) -> nn.Sequential:
+    """A plain perceptron whose slope is Lipschitz, as the stability bound needs."""
+    layers = nn.Sequential(nn.Flatten())
+    for fan_in, fan_out in pairwise([n_inputs, *([hidden] if isinstance(hidden, int) else hidden)]):
+        layers.extend([nn.Linear(fan_in, fan_out), nn.ELU()])
+    return layers
+
+
+class CNN(nn.Module):
+    """Four blocks of convolution, pooling, batch norm and ReLU (after Vinyals et al. 2016).
+
+    While the prior trains, each image is warped at random by up to ``jitter`` of its size.
+    """
+
+    def __init__(self, shape: Sequence[int], filters: int = 32, jitter: float = 0.0) -> None:
+        super().__init__()
+        channels, side = shape[0], min(shape[1:])
+        self.jitter = jitter
+        self.standardize = Standardize(channels, 1, 1)
+        self.layers = nn.Sequential()
+        for _ in range(4):
+            self.layers.append(nn.Conv2d(channels, filters, 3, padding=1, bias=False))
+            if side > 1:  # Pooling first leaves the next two layers a quarter of the work.
+                self.layers.append(nn.MaxPool2d(2))
+            self.layers.extend([nn.BatchNorm2d(filters), nn.ReLU()])
+            channels, side = filters, side // 2
+
+    def calibrate(self, rows: Tensor) -> None:
+        self.standardize.calibrate(rows)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        images = self.standardize(rows)
+        if self.training and self.jitter:
+            noise = torch.rand(len(images), 2, 3, dtype=images.dtype, device=images.device)
+            warp = torch.eye(2, 3).to(noise) + 2 * self.jitter * (2 * noise - 1)
+            grid = nn.functional.affine_grid(warp, list(images.shape), align_corners=False)
+            images = nn.functional.grid_sample(images, grid, "bilinear", "border", False)
+        return self.layers(images).flatten(1)
+
+
+def default_module(shape: tuple[int, ...], smooth: bool, params: dict) -> nn.Module:
+    if smooth:
+        return smooth_mlp(math.prod(shape), **params).float()
+    if len(shape) == 3:
+        return CNN(shape, **params).float()
+    return MLP(math.prod(shape), **params).float()

@@ -1,0 +1,115 @@
+"""A body and a linear head, and which of their weights adapt to a task."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .batch import PADDING, Batch, Stage, Support, rows_as_tensor
+from .body import PREFIX, Body, Weights
+
+HEAD = "head"  # (tasks, classes, width + 1); the last column is the bias.
+
+
+class Network(nn.Module):
+    """Maps weights and rows to logits.
+
+    ``n_classes`` is None if labels are per task; the head then exists only after adaptation.
+    With ``unit_inputs``, what enters the adapted layers is rescaled to norm at most 1.
+    """
+
+    like: Tensor
+
+    def __init__(
+        self,
+        body: Body,
+        width: int,
+        n_classes: int | None,
+        adapt_params: str | Sequence[str],
+        unit_inputs: bool = False,
+    ) -> None:
+        super().__init__()
+        self.body, self.width, self.n_classes = body, width, n_classes
+        self.adapted = _matching_names(adapt_params, body.names)
+        self.body_adapts = self.adapted != [HEAD]
+        self.unit_inputs = unit_inputs
+        self.register_buffer("like", torch.zeros((), dtype=body.dtype), persistent=False)
+
+    def inputs(self, weights: Weights, batch: Batch, *indices: np.ndarray) -> list[Tensor]:
+        """The rows at each (tasks, rows) index, after all of the network that does not adapt."""
+        flat, spread = np.concatenate([index.ravel() for index in indices]), None
+        if flat.min() == PADDING:  # Padding is not worth a pass: it repeats the row before it.
+            flat, spread = flat[flat != PADDING], np.maximum(np.cumsum(flat != PADDING) - 1, 0)
+        values = rows_as_tensor(batch.rows, flat, self.like.device)
+        if batch.stage == Stage.RAW:
+            values = self.body.encode(values)
+        needs_body = batch.stage < Stage.FEATURES and not self.body_adapts
+        is_shared = all(len(weights[name]) == 1 for name in self.body.names)
+        if needs_body and is_shared:
+            values = self.body.shared(weights, values)
+        if spread is not None:
+            values = values.index_select(0, torch.from_numpy(spread).to(values.device))
+        parts = values.split([index.size for index in indices])
+        shaped = [p.view(*i.shape, *p.shape[1:]) for p, i in zip(parts, indices, strict=True)]
+        if needs_body and not is_shared:
+            return [self.body.per_task(weights, part) for part in shaped]
+        return shaped
+
+    def features(self, weights: Weights, inputs: Tensor) -> Tensor:
+        if not self.body_adapts:
+            return inputs
+        if self.unit_inputs:
+            inputs = inputs.flatten(2)
+            inputs = inputs / inputs.norm(dim=2, keepdim=True).clamp_min(1)
+        return self.body.per_task(weights, inputs)
+
+    def head_inputs(self, features: Tensor) -> Tensor:
+        """What the head's matrix multiplies."""
+        with_one = nn.functional.pad(features, (0, 1), value=1.0)
+        return with_one * self._rescaling(features) if self._rescales else with_one
+
+    def logits(self, weights: Weights, inputs: Tensor) -> Tensor:
+        return self.apply_head(weights[HEAD], self.features(weights, inputs))
+
+    def apply_head(self, head: Tensor, features: Tensor) -> Tensor:
+        matrix, bias = head.expand(len(features), -1, -1).mT.split([self.width, 1], dim=1)
+        logits = torch.baddbmm(bias, features, matrix)
+        return logits * self._rescaling(features) if self._rescales else logits
+
+    def shared_head(self, weights: Weights, support: Support) -> Tensor:
+        """The head before it has seen the support: learned if labels are shared, else zero."""
+        n_tasks, _, n_classes = support.targets.shape
+        return weights.get(HEAD, self.like).expand(n_tasks, n_classes, self.width + 1)
+
+    @property
+    def _rescales(self) -> bool:
+        return self.unit_inputs and not self.body_adapts
+
+    @staticmethod
+    def _rescaling(features: Tensor) -> Tensor:
+        return (features.square().sum(2, keepdim=True) + 1).rsqrt()
+
+
+def _matching_names(adapt_params: str | Sequence[str], body_names: list[str]) -> list[str]:
+    if isinstance(adapt_params, str):
+        adapt_params = ["*" if adapt_params == "all" else adapt_params]
+    shown = {name: name.removeprefix(PREFIX) for name in [*body_names, HEAD]}
+    chosen: set[str] = set()
+    for pattern in adapt_params:
+        found = {
+            name
+            for name, short in shown.items()
+            if fnmatchcase(short, pattern)
+            or (pattern != HEAD and fnmatchcase(short, pattern + ".*"))
+        }
+        if not found and pattern.startswith(HEAD + "."):
+            found = {HEAD} if pattern == "head.*" else set()
+        if not found:
+            raise ValueError(
+                f"adapt_params pattern {pattern!r} matches no trainable parameter. The names are "
+                f"{list(shown.values())}."
+            )
+        chosen |= found
+    return [name for name in shown if name in chosen]

@@ -1,0 +1,140 @@
+"""Finding out, on a few rows, how a module can be run and whether it can be certified."""
+
+from copy import deepcopy
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .body import BATCH_NORMS, Body, InputForm
+from .runtime import PrivateRandomness
+
+
+def own_module(module: Any, params: dict[str, Any], seed: int) -> nn.Module:
+    """A module that we may change: a copy of an instance, or a new one of a class."""
+    if isinstance(module, nn.Module):
+        if params:
+            raise ValueError(
+                f"module is an instance, so {sorted(params)} could be set only by building it anew "
+                "and losing its weights. Pass its class, or drop module_params and module__*."
+            )
+        built = deepcopy(module)
+    else:
+        with PrivateRandomness(seed):
+            built = module(**params)
+        if not isinstance(built, nn.Module):
+            raise TypeError(f"module must build a torch.nn.Module; got {type(built).__name__}.")
+        built = deepcopy(built)  # It may hold a network of the caller's, passed as a parameter.
+    built = built.to("cpu", dtype_of(built))
+    for part in built.modules():
+        if isinstance(part, BATCH_NORMS) and part.running_mean is None:
+            _track_statistics(part, dtype_of(built))
+    return built.eval()
+
+
+def dtype_of(module: nn.Module) -> torch.dtype:
+    tensors = chain(module.parameters(), module.buffers())
+    return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+
+
+def _track_statistics(norm: Any, dtype: torch.dtype) -> None:
+    # Without running statistics, a query's answer would depend on the other queries.
+    norm.track_running_stats = True
+    norm.running_mean = torch.zeros(norm.num_features, dtype=dtype)
+    norm.running_var = torch.ones(norm.num_features, dtype=dtype)
+    norm.num_batches_tracked = torch.tensor(0)
+
+
+def find_input_form(module: nn.Module, rows: Tensor, channels_last: bool) -> InputForm:
+    """The first form that the module runs on. If there is none, its own error is raised."""
+    layouts = {3: ["as is", "add a channel"], 4: ["as is", "channels last"]}.get(
+        rows.ndim, ["as is"]
+    )
+    has_embedding = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
+    is_whole = not rows.is_floating_point() or bool((rows == rows.round()).all())
+    kinds = [has_embedding, not has_embedding] if is_whole else [False]
+    errors = []
+    for integers in kinds:
+        for layout in layouts[::-1] if channels_last else layouts:
+            form = InputForm(integers, layout)
+            trial = deepcopy(module) if _is_lazy(module) else module
+            try:
+                with torch.no_grad(), PrivateRandomness(0):
+                    trial(form.apply(rows, dtype_of(module)))
+            except Exception as error:
+                errors.append(error)
+            else:
+                return form
+    raise errors[0]
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(isinstance(p, nn.UninitializedParameter) for p in module.parameters())
+
+
+def make_body(module: nn.Module, form: InputForm, rows: Tensor, seed: int) -> tuple[Body, int]:
+    """The module as a `Body`, and the width of its features."""
+    dtype = dtype_of(module)
+    inputs = form.apply(rows, dtype)
+    with torch.no_grad(), PrivateRandomness(seed):  # The first call sizes any lazy layers.
+        together = module(inputs.clone())
+        if not isinstance(together, Tensor) or together.shape[:1] != (len(rows),):
+            found = getattr(together, "shape", type(together).__name__)
+            raise ValueError(
+                f"The module must return one tensor of features with a row for each of the "
+                f"{len(rows)} rows; it returned {found}. Wrap it in a module that does."
+            )
+        again, alone = module(inputs.clone()), module(inputs[:1].clone())
+    if not _close(together, again):
+        raise ValueError(
+            "The module is random even in eval mode, so its predictions cannot be certified. Make "
+            "its noise depend on self.training."
+        )
+    if not _close(together[0].flatten(), alone.flatten()):
+        raise ValueError(
+            "The module gives a row other features alone than among others, so queries would leak "
+            "into each other. Use BatchNorm or per-row layers, and batch_first=True for sequences."
+        )
+    return Body(module, form, dtype), together[0].numel()
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    a, b = a.double().nan_to_num(), b.double().nan_to_num()
+    return a.shape == b.shape and bool((a - b).abs().max() <= 1e-3 * a.abs().max() + 1e-6)
+
+
+def choose_task_strategy(body: Body, rows: Tensor, order: int) -> None:
+    """Pick the fastest way to run tasks under their own weights, with ``order`` derivatives."""
+    parts = list(body.module.modules())
+    needs_loop = any(isinstance(part, nn.RNNBase | nn.EmbeddingBag) for part in parts)
+    has_attention = any(isinstance(part, nn.MultiheadAttention) for part in parts)
+    failure: Exception | None = None
+    for loop in (True,) if needs_loop else (False, True):
+        for math_attention in (True,) if has_attention else (False, True):
+            body.loop, body.math_attention = loop, math_attention
+            try:
+                return _differentiate(body, rows, order)
+            except Exception as error:
+                failure = error
+    assert failure is not None
+    if order < 2:
+        raise failure
+    raise ValueError(
+        f"The module has no second derivative ({failure}). Pass first_order=True, or "
+        "adapt_params='head'."
+    ) from failure
+
+
+def _differentiate(body: Body, rows: Tensor, order: int) -> None:
+    weights = {n: torch.stack([w, w]).requires_grad_() for n, w in body.initial_weights().items()}
+    inputs = body.encode(rows[:2])
+    result = body.per_task(weights, torch.stack([inputs, inputs])).square().sum()
+    for remaining in reversed(range(order)):
+        if not result.requires_grad:
+            return
+        leaves = list(weights.values())
+        if remaining == 0:  # Unlike `grad`, this visits the nodes that only raise.
+            return result.backward()
+        slopes = torch.autograd.grad(result, leaves, create_graph=True, materialize_grads=True)
+        result = torch.stack([slope.square().sum() for slope in slopes]).sum()

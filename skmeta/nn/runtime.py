@@ -1,0 +1,97 @@
+"""Running torch without touching, or depending on, the caller's global state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class Stream(IntEnum):
+    """The independent uses of one seed. Saved models rely on these numbers."""
+
+    SPLIT = 1
+    INIT = 2
+    PRIOR = 3
+    POSTERIOR = 4
+    FINAL_DRAW = 5
+    MONTE_CARLO = 6
+    LEARNER = 7
+
+
+def derive_seed(*keys: int) -> int:
+    # The count tells (a, b) from (a, b, 0), which SeedSequence would not.
+    entropy = [len(keys), *map(int, keys)]
+    return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> np.uint64(1))
+
+
+def normal(seed: int, *shape: int, like: Tensor) -> Tensor:
+    """Noise that is the same on every device, and whose first rows ignore how many follow."""
+    dtype = np.float64 if like.dtype == torch.float64 else np.float32
+    noise = np.random.default_rng(seed).standard_normal(shape, dtype=dtype)
+    return torch.from_numpy(noise).to(like.device)
+
+
+@contextmanager
+def own_autograd() -> Iterator[None]:
+    """Adaptation needs gradients even when the caller has switched them off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def resolve_device(device: Any) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device(device)
+
+
+_TAKE_A_GENERATOR = frozenset(
+    {
+        *("uniform_", "normal_", "bernoulli_", "random_", "exponential_", "trunc_normal_"),
+        *("kaiming_uniform_", "kaiming_normal_", "rand", "randn", "randint", "randperm"),
+        *("normal", "bernoulli", "multinomial"),
+    }
+)
+_CHANNEL_DROPOUTS = ("dropout1d", "dropout2d", "dropout3d")
+
+
+class PrivateRandomness(TorchFunctionMode):
+    """Gives a module's initialisers, dropout and augmentation a generator of their own.
+
+    Unlike ``fork_rng``, this is local to a thread, so fits may run side by side.
+    """
+
+    def __init__(self, seed: int, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name == "dropout" or name in _CHANNEL_DROPOUTS:
+            return self._dropout(name != "dropout", *args, **kwargs)
+        if name in ("rand_like", "randn_like"):
+            empty = torch.empty_like(*args, **kwargs)
+            fill = empty.uniform_ if name == "rand_like" else empty.normal_
+            return fill(generator=self.generator)
+        if name in _TAKE_A_GENERATOR and kwargs.get("generator") is None:
+            device = (
+                args[0].device if args and isinstance(args[0], Tensor) else kwargs.get("device")
+            )
+            if torch.device(device or "cpu").type == self.generator.device.type:
+                kwargs["generator"] = self.generator
+        return func(*args, **kwargs)
+
+    def _dropout(
+        self, by_channel: bool, x: Tensor, p: float = 0.5, training: bool = True, **_: Any
+    ) -> Tensor:
+        if not training or p == 0:
+            return x
+        shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if by_channel else x.shape
+        kept = x.new_empty(shape).bernoulli_(1 - p, generator=self.generator)
+        return x * kept / (1 - p or 1)

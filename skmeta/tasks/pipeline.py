@@ -1,0 +1,297 @@
+"""Row transformers applied to tasks, without voiding the certificate."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.utils import Tags, TransformerTags, get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from .hashing import hash_name
+from .labels import read_labels
+from .packing import naming_task
+from .pools import Deck, Episode, Pool, deck_of
+from .rows import count_rows, stack_rows, take_rows, to_numpy, unshared
+from .splitting import as_seed, number_tasks, reserve_groups
+from .task import PoolPart, Task, as_sequence, as_task, holds_tasks
+
+_CHUNK_TASKS = 256
+
+
+def learns(step: Any) -> bool:
+    """Whether fitting a pipeline step may take anything from the data."""
+    if step is None or isinstance(step, str | FrozenEstimator):
+        return False
+    if isinstance(step, Pipeline):
+        return any(learns(inner) for _, inner in step.steps)
+    return not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit
+
+
+class TaskTransformer(BaseEstimator):
+    """Apply a row transformer to the rows of tasks.
+
+    A transformer that learns is fitted on a share of the groups only. Their tasks are marked
+    ``certifiable=False``, at every later `transform` too, so they train the prior and stay out of
+    the bound. The transformer's own parameters can be set without the ``transformer__`` prefix.
+
+    Parameters
+    ----------
+    transformer : scikit-learn transformer
+        It must treat each row on its own once it is fitted.
+    fit_size : float in (0, 1]
+        The share of groups to learn from. Groups that are marked already are all used, and count
+        towards it. Blocks from `sample_tasks` are taken only if no task is marked.
+    random_state : int, RandomState, Generator or None
+        Picks those groups.
+
+    Attributes
+    ----------
+    transformer_ : the fitted copy of ``transformer``.
+    """
+
+    def __init__(self, transformer: Any, *, fit_size: float = 0.3, random_state: Any = 0) -> None:
+        self.transformer = transformer
+        self.fit_size = fit_size
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: None = None) -> "TaskTransformer":
+        """Fit a copy of the transformer on the rows of a share of the tasks ``X``."""
+        if not isinstance(self.fit_size, Real) or not 0 < self.fit_size <= 1:
+            raise ValueError(f"fit_size must be a share in (0, 1]; got {self.fit_size!r}.")
+        tasks, is_learning = _checked(X), learns(self.transformer)
+        chosen = {i: as_task(tasks[i], i) for i in (self._reserve(tasks) if is_learning else [0])}
+        rows, labels = _labelled_rows(chosen)
+        transformer = clone(self.transformer)
+        transformer.fit(rows, labels)
+        _check_row_wise(transformer, rows)
+        self.transformer_ = transformer
+        self._learned_from = {_identity(task) for task in chosen.values() if is_learning}
+        return self
+
+    def _reserve(self, tasks: Any) -> list[int]:
+        groups, numbers = number_tasks(tasks)
+        certifiable = np.array(numbers.certifiable)
+        has_blocks = any(isinstance(name, PoolPart) for name in numbers.named)
+        share = 0 if has_blocks and not certifiable.all() else self.fit_size
+        rng = np.random.default_rng([as_seed(self.random_state), len(groups)])
+        reserved = reserve_groups(certifiable, share if len(certifiable) > 1 else 1, rng)
+        return np.flatnonzero(reserved[groups]).tolist()
+
+    def transform(self, X: Any) -> Sequence[Task]:
+        """The tasks ``X`` with transformed rows: a list, or a lazy sequence if ``X`` is one."""
+        check_is_fitted(self, "transformer_")
+        tasks = _checked(X)
+        view = _TransformedTasks(tasks, self.transformer_, self._learned_from)
+        return list(view) if isinstance(tasks, list | tuple | np.ndarray) else view
+
+    def fit_transform(self, X: Any, y: None = None) -> Sequence[Task]:
+        """`fit`, then `transform`."""
+        tasks = _checked(X)
+        return self.fit(tasks).transform(tasks)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the transformed columns."""
+        check_is_fitted(self, "transformer_")
+        return self.transformer_.get_feature_names_out(input_features)
+
+    def set_output(self, *, transform: str | None = None) -> "TaskTransformer":
+        """Choose the container of the rows inside the tasks, as for any transformer."""
+        for transformer in (self.transformer, getattr(self, "transformer_", None)):
+            if hasattr(transformer, "set_output"):
+                transformer.set_output(transform=transform)  # type: ignore[union-attr]
+        return self
+
+    def set_params(self, **params: Any) -> "TaskTransformer":
+        """Set parameters of this step, or of the transformer inside it."""
+        own = self.get_params(deep=False)
+        prefixed = {
+            name if name.split("__")[0] in own else f"transformer__{name}": value
+            for name, value in params.items()
+        }
+        return super().set_params(**prefixed)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags = TransformerTags()
+        return tags
+
+
+def make_task_pipeline(*steps: Any, memory: Any = None, verbose: bool = False) -> Pipeline:
+    """A stock `Pipeline` for tasks: every row transformer is wrapped in a `TaskTransformer`.
+
+    Steps are named as by ``make_pipeline``, so a search can set ``pca__n_components``.
+    """
+
+    def wrapped(step: Any, is_last: bool) -> Any:
+        is_row_step = hasattr(step, "transform") and not (is_last and hasattr(step, "predict"))
+        return TaskTransformer(step) if is_row_step and type(step) is not TaskTransformer else step
+
+    named = make_pipeline(*steps).steps
+    return Pipeline(
+        [(name, wrapped(step, name == named[-1][0])) for name, step in named],
+        memory=memory,
+        verbose=verbose,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _TransformedTasks(Sequence[Task]):
+    tasks: Any
+    transformer: Any
+    learned_from: set[int]
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return [self[i] for i in range(len(self))[position]]
+        return self._transform({position: as_task(self.tasks[position], position)})[0]
+
+    def __iter__(self) -> Iterator[Task]:
+        decks = self._transformed_decks()
+        for start in range(0, len(self), _CHUNK_TASKS):
+            positions = range(start, min(start + _CHUNK_TASKS, len(self)))
+            chunk = {i: as_task(self.tasks[i], i) for i in positions}
+            plain = {i: task for i, task in chunk.items() if deck_of(task) not in decks}
+            done = dict(zip(plain, self._transform(plain), strict=True)) if plain else {}
+            for i, task in chunk.items():
+                yield done[i] if i in done else self._redealt(task, decks)
+
+    def _transformed_decks(self) -> dict[Deck | None, Deck]:
+        """Episodes stay indices: each pool is transformed once, if that is the smaller job."""
+        if not isinstance(self.tasks, list | tuple | np.ndarray):
+            return {}
+        decks = [deck for task in self.tasks if (deck := deck_of(task))]
+        dealt: dict[Pool, int] = {}
+        for deck in decks:
+            size = deck.n_ways * (deck.n_shots + deck.n_queries)
+            dealt[deck.pool] = dealt.get(deck.pool, 0) + size
+        pools = {
+            pool: replace(pool, X=self.transformer.transform(unshared(pool.X)))
+            for pool, size in dealt.items()
+            if size >= len(pool.y)
+        }
+        return {
+            deck: replace(deck, pool=pools[deck.pool]) for deck in set(decks) if deck.pool in pools
+        }
+
+    def _redealt(self, episode: Any, decks: dict[Deck | None, Deck]) -> Task:
+        deck = decks[episode.deck]
+        if deck.certifiable and _identity(episode) in self.learned_from:
+            deck = replace(deck, certifiable=False)
+        return Episode.cut(deck, episode.number)
+
+    def _transform(self, tasks: dict[int, Task]) -> list[Task]:
+        parts = _row_parts(tasks)
+        try:
+            rows = self.transformer.transform(stack_rows([X for _, _, X in parts]))
+        except ValueError:
+            for position, _, X in parts:  # Find the task to blame.
+                with naming_task(position):
+                    self.transformer.transform(unshared(X))
+            raise
+        changes: dict[int, dict[str, Any]] = {position: {} for position in tasks}
+        end = 0
+        for position, name, X in parts:
+            start, end = end, end + count_rows(X)
+            changes[position][name] = take_rows(rows, slice(start, end))
+        for position, task in tasks.items():
+            if task.certifiable and self.learned_from and _identity(task) in self.learned_from:
+                changes[position]["certifiable"] = False
+        return [replace(task, **changes[position]) for position, task in tasks.items()]
+
+
+def _checked(X: Any) -> Any:
+    if not holds_tasks(X):
+        raise TypeError("TaskTransformer takes a list of tasks. For rows, use make_pipeline.")
+    return as_sequence(X)
+
+
+def _row_parts(tasks: dict[int, Task]) -> list[tuple[int, str, Any]]:
+    """Each task's non-empty supports and queries, checked so that they can be stacked."""
+    parts: list[tuple[int, str, Any]] = []
+    for position, task in tasks.items():
+        for name in ("X_support", "X_query"):
+            X = getattr(task, name)
+            with naming_task(position):
+                if name == "X_support" and count_rows(X) == 0:
+                    raise ValueError("its support is empty. Give it at least one labelled row.")
+                if X is None or count_rows(X) == 0:
+                    continue
+                if parts and _layout(X) != _layout(parts[0][2]):
+                    raise ValueError(
+                        f"its rows have {_layout(X)}, but task {parts[0][0]} has "
+                        f"{_layout(parts[0][2])}. Give all tasks the same features."
+                    )
+            parts.append((position, name, X))
+    return parts
+
+
+def _layout(X: Any) -> str:
+    if hasattr(X, "columns"):
+        return f"columns {sorted(map(str, X.columns))}"
+    return f"shape {tuple(X.shape[1:]) if hasattr(X, 'shape') else np.shape(X[0])}"
+
+
+def _labelled_rows(tasks: dict[int, Task]) -> tuple[Any, np.ndarray]:
+    """The rows to learn from, with each row of a pool once."""
+    rows, labels, dealt = [], [], dict[Pool, np.ndarray]()
+    for task in tasks.values():
+        if deck := deck_of(task):
+            used = dealt.setdefault(deck.pool, np.zeros(len(deck.pool.y), dtype=bool))
+            used[np.concatenate(deck.deal(task.number))] = True  # type: ignore[attr-defined]
+    for pool, used in dealt.items():
+        rows.append(take_rows(pool.X, np.flatnonzero(used)))
+        labels.append(pool.y[used])
+    for position, name, X in _row_parts({i: t for i, t in tasks.items() if not deck_of(t)}):
+        label_name = name.replace("X", "y")
+        with naming_task(position):
+            y = getattr(tasks[position], label_name)
+            labels.append(read_labels(y, count_rows(X), label_name))
+        rows.append(X)
+    return stack_rows(rows), np.concatenate(labels)
+
+
+def _identity(task: Any) -> int:
+    """Recognises a task's group later on; a task without one is known by its contents."""
+    if task.group is not None:
+        return hash_name(task.group)
+    if deck := deck_of(task):
+        return hash_name((deck.origin.pool, deck.seed, task.number))
+    digest = blake2b(digest_size=8)
+    for X in (task.X_support, task.y_support):
+        if hasattr(X, "columns"):
+            X = X[sorted(X.columns, key=str)]
+        for values in (X.tocsr().data, X.tocsr().indices) if issparse(X) else (to_numpy(X),):
+            is_numeric = values.dtype.kind in "biuf"
+            digest.update(
+                values.astype(np.float64).tobytes()
+                if is_numeric
+                else repr(values.tolist()).encode()
+            )
+    return int.from_bytes(digest.digest(), "little")
+
+
+def _check_row_wise(transformer: Any, rows: Any) -> None:
+    count = min(8, count_rows(rows))
+    together, alone = (
+        take_rows(transformer.transform(unshared(take_rows(rows, slice(0, size)))), slice(0, 1))
+        for size in (count, 1)
+    )
+    a, b = (X.toarray() if issparse(X) else to_numpy(X) for X in (together, alone))
+    if a.dtype.kind == "f" and not (
+        a.shape == b.shape
+        and np.allclose(a, b, 1e-3, 1e-3 * np.nan_to_num(np.abs(a)).max(), equal_nan=True)
+    ):
+        raise ValueError(
+            f"{type(transformer).__name__} gives a row another result alone than among others, so "
+            "tasks would leak into each other. Learn such statistics in fit, as scalers do."
+        )

@@ -1,0 +1,80 @@
+"""Telling rows and tasks that were reused from those that repeat by chance."""
+
+import numpy as np
+from scipy.sparse import issparse
+from scipy.stats import binom
+
+from .packing import PackedTasks
+
+_SKETCH_SIZE = 2**16
+_DISTINCTIVE_BITS = 30
+
+
+def rows_are_distinctive(packed: PackedTasks) -> bool:
+    """Whether two independent rows would hardly ever be equal: true of images, not of surveys."""
+    entries = slice(0, 2**15)
+    hashes, codes = packed.hashes[entries], packed.codes[entries]
+    task = np.repeat(np.arange(len(packed)), packed.sizes)[entries]
+    order = np.lexsort((codes, hashes, task))
+    same_row = (np.diff(hashes[order]) == 0) & (np.diff(task[order]) == 0)
+    # No pool holds one row under two labels, but answers to the same question do differ.
+    if np.mean(np.append(same_row & (np.diff(codes[order]) != 0), False)) > 0.01:
+        return False
+    rows = packed.rows[packed.index[np.unique(hashes, return_index=True)[1][:512]]]
+    if issparse(rows):
+        rows = rows[:, np.argsort(-rows.getnnz(axis=0))[:2048]].toarray()
+    columns = rows.reshape(len(rows), -1)
+    return _collision_bits(columns[:, :: max(1, columns.shape[1] // 2048)]) > _DISTINCTIVE_BITS
+
+
+def _collision_bits(columns: np.ndarray) -> float:
+    """Minus the log chance that two rows agree, if the columns were independent."""
+    n = len(columns)
+    ordered = np.sort(columns.astype(np.float64), axis=0)
+    places = np.arange(n)[:, None]
+    is_new = np.diff(ordered, axis=0, prepend=np.nan) != 0
+    equal_pairs = (places - np.maximum.accumulate(places * is_new, axis=0)).sum(axis=0)
+    chance = equal_pairs / max(1, n * (n - 1) / 2)
+    is_whole = (ordered == np.round(ordered)).all(axis=0)
+    chance = np.maximum(chance, is_whole / (ordered[-1] - ordered[0] + 1))
+    return float(-np.log2(np.maximum(chance, 1e-300)).sum())
+
+
+class RowSketch:
+    """Which owner held which row, for a bounded sample of rows: those of small hash."""
+
+    def __init__(self) -> None:
+        self.limit = np.iinfo(np.uint64).max
+        self.hashes, self.owners = np.empty(0, np.uint64), np.empty(0, np.int64)
+
+    def add(self, hashes: np.ndarray, owners: np.ndarray) -> None:
+        kept = hashes <= self.limit
+        self.hashes = np.concatenate([self.hashes, hashes[kept]])
+        self.owners = np.concatenate([self.owners, owners[kept]])
+        if len(self.hashes) > 2 * _SKETCH_SIZE:
+            self.hashes, self.owners = _distinct_pairs(self.hashes, self.owners)
+            if len(self.hashes) > _SKETCH_SIZE:
+                self.limit = int(self.hashes[_SKETCH_SIZE])
+                self.hashes, self.owners = self.hashes[:_SKETCH_SIZE], self.owners[:_SKETCH_SIZE]
+
+    def shared_share(self, group_of_owner: np.ndarray, in_bound: np.ndarray) -> float:
+        """The share of the bound groups' rows that another group has too. Owner -1 is no group."""
+        hashes, groups = _distinct_pairs(self.hashes, np.append(group_of_owner, -1)[self.owners])
+        _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+        is_shared = (counts[places] > 1)[np.append(in_bound, False)[groups]]
+        return float(is_shared.mean()) if len(is_shared) else 0.0
+
+
+def _distinct_pairs(hashes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.lexsort((owners, hashes))
+    hashes, owners = hashes[order], owners[order]
+    is_first = np.ones(len(hashes), dtype=bool)
+    is_first[1:] = (hashes[1:] != hashes[:-1]) | (owners[1:] != owners[:-1])
+    return hashes[is_first], owners[is_first]
+
+
+def chance_of_matches(seen: np.ndarray, new: np.ndarray) -> float:
+    """How likely this many new fingerprints are among the seen, given how often those repeat."""
+    counts = np.unique(seen, return_counts=True)[1]
+    rate = (counts[counts > 1].sum() + 0.25) / (len(seen) + 1)
+    return float(binom.sf(np.isin(new, seen).sum() - 1, len(new), rate))

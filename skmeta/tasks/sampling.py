@@ -1,0 +1,283 @@
+"""Making tasks from one labelled pool, or from a flat table of groups."""
+
+import warnings
+from collections.abc import Iterator
+from numbers import Integral, Real
+from typing import Any
+
+import joblib
+import numpy as np
+from scipy.sparse import coo_matrix, issparse
+from scipy.sparse.csgraph import connected_components
+
+from .labels import read_labels
+from .pools import Deck, Episode, Pool
+from .rows import count_rows, take_rows, to_numpy
+from .splitting import as_seed, check_support_size, is_nan, support_count
+from .task import PoolPart, Task, TracedTask
+
+MAX_TASKS = 10_000_000
+Families = list[list[np.ndarray]]
+
+
+def sample_tasks(
+    X: Any,
+    y: Any,
+    n_tasks: int,
+    *,
+    n_ways: int = 5,
+    n_shots: int = 1,
+    n_queries: int = 15,
+    novel: str = "classes",
+    holdout: float = 0.5,
+    groups: Any = None,
+    random_state: Any = None,
+) -> list[Task]:
+    """Cut episodes from one labelled pool, so that a certificate counts them honestly.
+
+    Episodes that share classes or rows are not independent. So a share of the pool is laid out in
+    disjoint blocks, each a ``group`` and one sample of a bound. The rest is sampled freely and
+    marked ``certifiable=False``. Episodes refer to the pool and copy nothing.
+
+    Parameters
+    ----------
+    X, y
+        The pool's rows and labels. Episodes keep these labels.
+    n_tasks : int
+        How many episodes to return; a share ``holdout`` of them comes from blocks.
+    n_ways, n_shots, n_queries : int
+        Classes per episode, and support and query rows per class. Blocks of rows take one query
+        per class, so that there are many of them.
+    novel : {"classes", "rows", "episodes"}
+        What will be new in future tasks. With "episodes" nothing is, there are no blocks, and the
+        certificate is about this pool alone.
+    holdout : float in [0, 1]
+        The share for the bound. 0 gives plain test episodes, 1 a set for `certify`.
+    groups : array-like, optional
+        Ties dependent rows together, so that they never straddle blocks. With new classes, an
+        episode takes at most one of the classes that are tied. With new rows, every group is
+        equally likely to be drawn, and lends a block at most one row.
+    random_state : int, RandomState, Generator or None
+
+    Returns
+    -------
+    list of Task, in random order.
+    """
+    _check_request(n_tasks, novel, holdout, n_ways=n_ways, n_shots=n_shots, n_queries=n_queries)
+    rng = np.random.default_rng(as_seed(random_state))
+    X = X.tocsr() if issparse(X) else X
+    y = read_labels(y, count_rows(X))
+    ties = np.arange(len(y)) if groups is None else number_groups(groups, len(y))[1]
+    weights = 1 / np.bincount(ties)[ties] if groups is not None and novel == "rows" else None
+    pool, pool_id = Pool(X, y, weights), _pool_id(X)
+    n_held = min(n_tasks, int(np.ceil(holdout * n_tasks - 1e-9)))
+
+    def deck(families: Families, rows: np.ndarray, is_held: bool) -> Deck:
+        part = PoolPart(pool_id, novel, np.sort(rows).astype(np.int64))
+        group = part if is_held and novel != "episodes" else None
+        queries = 1 if is_held and novel == "rows" else n_queries
+        seed = int(rng.integers(2**63))
+        return Deck(pool, families, n_ways, n_shots, queries, seed, part, group, is_held)
+
+    if novel == "rows":
+        free, blocks = _lay_out_rows(y, ties, n_ways, n_shots, n_queries, holdout, rng)
+    else:
+        families = _tied_classes(y, ties, n_shots + n_queries)
+        _check_enough(len(families), n_ways, "The pool has")
+        free, blocks = (
+            _lay_out_classes(families, n_ways, holdout, rng)
+            if novel == "classes"
+            else (families, [(families, _rows_of(families))])
+        )
+    held = [deck(*block, is_held=True) for block in blocks[:n_held]]
+    episodes: list[Task] = [Episode.cut(held[i % len(held)], i) for i in range(n_held)]
+    if n_held < n_tasks:
+        _check_enough(len(free), n_ways, f"Outside the blocks, holdout={holdout} leaves")
+        free_deck = deck(free, _rows_of(free), is_held=False)
+        episodes += [Episode.cut(free_deck, i) for i in range(n_tasks - n_held)]
+    return [episodes[i] for i in rng.permutation(n_tasks)]
+
+
+def _lay_out_classes(
+    families: Families, n_ways: int, holdout: float, rng: np.random.Generator
+) -> tuple[Families, list[tuple[Families, np.ndarray]]]:
+    shuffled = [families[i] for i in rng.permutation(len(families))]
+    n_held = round(holdout * len(families))
+    if holdout > 0:
+        _check_enough(n_held, n_ways, f"For the blocks, holdout={holdout} leaves")
+    n_held -= n_held % n_ways
+    blocks = [shuffled[start : start + n_ways] for start in range(0, n_held, n_ways)]
+    return shuffled[n_held:], [(block, _rows_of(block)) for block in blocks]
+
+
+def _lay_out_rows(
+    y: np.ndarray,
+    ties: np.ndarray,
+    n_ways: int,
+    n_shots: int,
+    n_queries: int,
+    holdout: float,
+    rng: np.random.Generator,
+) -> tuple[Families, list[tuple[Families, np.ndarray]]]:
+    # One random row stands for each group, which makes the rows in blocks independent.
+    tied_rows = rows_by_value(ties)
+    order = rng.permutation(len(y))
+    delegates = rng.permutation(order[np.unique(ties[order], return_index=True)[1]])
+    classes, codes = np.unique(y, return_inverse=True)
+    candidates = [delegates[i] for i in rows_by_value(codes[delegates], len(classes))]
+    piles = [rows[: round(holdout * len(rows))] for rows in candidates]
+    is_held = np.isin(ties, ties[np.concatenate(piles)])
+    free = [rows[~is_held[rows]] for rows in rows_by_value(codes)]
+    usable = np.ones(len(classes), dtype=bool)
+    if holdout > 0:
+        usable &= _large_enough(classes, piles, n_shots + 1, " independent rows for the blocks")
+    if holdout < 1:
+        where = " rows outside the blocks" if holdout else " rows"
+        usable &= _large_enough(classes, free, n_shots + n_queries, where)
+    _check_enough(int(usable.sum()), n_ways, "The pool has")
+    kept = np.flatnonzero(usable)
+    hands = _deal_blocks([piles[i] for i in kept], n_ways, n_shots + 1, rng) if holdout else []
+    blocks = [
+        (hand, np.concatenate([tied_rows[i] for i in ties[_rows_of(hand)]])) for hand in hands
+    ]
+    return [[free[i]] for i in kept], blocks
+
+
+def _deal_blocks(
+    piles: list[np.ndarray], n_ways: int, size: int, rng: np.random.Generator
+) -> Iterator[Families]:
+    """Blocks of uniformly drawn classes, until any class is too small for another.
+
+    Going on without that class would favour the common ones. Stopping before the next draw, not
+    on seeing it, makes the count a stopping time, which the bounds allow for.
+    """
+    left = np.array([len(pile) for pile in piles])
+    while left.min() >= size:
+        chosen = rng.choice(len(piles), n_ways, replace=False)
+        left[chosen] -= size
+        yield [[piles[i][left[i] : left[i] + size]] for i in chosen]
+
+
+def _tied_classes(y: np.ndarray, ties: np.ndarray, needed: int) -> Families:
+    """The rows of each class that is large enough, with classes that share a group together."""
+    classes, codes = np.unique(y, return_inverse=True)
+    n_nodes = len(classes) + int(ties.max()) + 1
+    links = coo_matrix((np.ones(len(y)), (codes, len(classes) + ties)), shape=(n_nodes, n_nodes))
+    family = connected_components(links, directed=False)[1]
+    class_rows, families = rows_by_value(codes), dict[int, list[np.ndarray]]()
+    for i in np.flatnonzero(_large_enough(classes, class_rows, needed, " rows")):
+        families.setdefault(family[i], []).append(class_rows[i])
+    return list(families.values())
+
+
+def _large_enough(names: Any, parts: list[np.ndarray], needed: int, what: str) -> np.ndarray:
+    sizes = np.array([len(part) for part in parts])
+    _warn_of_small("classes", list(names.tolist()), sizes, np.full(len(sizes), needed), what)
+    return sizes >= needed
+
+
+def _warn_of_small(kind: str, names: list, sizes: np.ndarray, needed: Any, what: str) -> None:
+    small = np.flatnonzero(sizes < needed)
+    if len(small) == 0:
+        return
+    examples = "; ".join(f"{names[i]!r} has {sizes[i]}{what}, needs {needed[i]}" for i in small[:5])
+    if len(small) == len(sizes):
+        raise ValueError(f"All {kind} are too small: {examples}. Ask for fewer rows per task.")
+    warnings.warn(
+        f"Skipped {len(small)} {kind} that are too small: {examples}. Scores and certificates say "
+        f"nothing about such {kind}. To keep them, ask for fewer rows per task.",
+        stacklevel=3,
+    )
+
+
+def _check_enough(found: int, n_ways: int, where: str) -> None:
+    if found < n_ways:
+        raise ValueError(
+            f"{where} {found} usable classes (those tied by `groups` count once), but "
+            f"n_ways={n_ways} needs {n_ways}. Lower n_ways, change holdout, or add classes."
+        )
+
+
+def _check_request(n_tasks: int, novel: str, holdout: float, **sizes: int) -> None:
+    for name, size in {"n_tasks": n_tasks, **sizes}.items():
+        if not isinstance(size, Integral) or not 1 <= size <= MAX_TASKS:
+            raise ValueError(f"{name} must be an integer from 1 to {MAX_TASKS:,}; got {size!r}.")
+    if novel not in ("classes", "rows", "episodes"):
+        raise ValueError(f"novel must be 'classes', 'rows' or 'episodes'; got {novel!r}.")
+    if not isinstance(holdout, Real) or not 0 <= holdout <= 1:
+        raise ValueError(f"holdout must be a share between 0 and 1; got {holdout!r}.")
+
+
+def _pool_id(X: Any) -> str:
+    values = X if issparse(X) else to_numpy(X)
+    if values.dtype.kind in "OU":
+        return joblib.hash(repr(values.tolist()))
+    return joblib.hash(values if issparse(values) else np.ascontiguousarray(values))
+
+
+def _rows_of(families: Families) -> np.ndarray:
+    return np.concatenate([rows for family in families for rows in family])
+
+
+def rows_by_value(codes: np.ndarray, n_values: int = 0) -> list[np.ndarray]:
+    ends = np.cumsum(np.bincount(codes, minlength=n_values))
+    return np.split(np.argsort(codes, kind="stable"), ends[:-1])
+
+
+def number_groups(groups: Any, n_rows: int) -> tuple[list[Any], np.ndarray]:
+    """Group ids in order of first appearance, and each row's place among them."""
+    ids = list(groups) if isinstance(groups, list | tuple) else to_numpy(groups).ravel().tolist()
+    if len(ids) != n_rows:
+        raise ValueError(f"groups has {len(ids)} entries for {n_rows} rows. Give one per row.")
+    places: dict[Any, int] = {}
+    codes = np.array([places.setdefault(name, len(places)) for name in ids], dtype=np.int64)
+    for name, place in places.items():
+        if name is None or is_nan(name):
+            row = int(np.argmax(codes == place))
+            raise ValueError(f"Row {row} has no group id ({name!r}). Drop it, or give it one.")
+    return list(places), codes
+
+
+def tasks_from_groups(
+    X: Any,
+    y: Any,
+    groups: Any,
+    *,
+    support_size: int | float | None = None,
+    shuffle: bool = True,
+    random_state: Any = None,
+) -> list[Task]:
+    """Make one task of each group in a flat table, in order of first appearance.
+
+    Parameters
+    ----------
+    X, y, groups
+        The rows, their labels, and whose they are. The id becomes the task's ``group``.
+    support_size : int, float or None
+        Rows, or a share of rows, in each support; the others are queries. Groups that have no row
+        to spare are skipped with a warning. None leaves the split to the estimator.
+    shuffle : bool
+        False takes each group's first rows as its support, as for data in time order.
+    random_state : int, RandomState, Generator or None
+    """
+    check_support_size(support_size)
+    if support_size is None and not shuffle:
+        raise ValueError("shuffle=False takes the first rows as support, so give support_size.")
+    rng = np.random.default_rng(as_seed(random_state))
+    X = X.tocsr() if issparse(X) else X
+    y = read_labels(y, count_rows(X))
+    names, codes = number_groups(groups, len(y))
+    sizes = np.bincount(codes)
+    counts = np.array([support_count(size, support_size) for size in sizes])
+    _warn_of_small("groups", names, sizes, counts + 1, " rows")
+    tasks: list[Task] = []
+    for name, rows, count in zip(names, rows_by_value(codes), counts, strict=True):
+        if len(rows) <= count:
+            continue
+        if support_size is None:
+            tasks.append(Task(take_rows(X, rows), y[rows], group=name))
+            continue
+        support, query = np.split(rng.permutation(rows) if shuffle else rows, [count])
+        parts = take_rows(X, support), y[support], take_rows(X, query), y[query]
+        tasks.append(TracedTask(*parts, group=name, shuffled=shuffle))
+    return tasks

@@ -1,0 +1,141 @@
+"""Splitting a task's rows into support and queries, and a list of tasks along its groups."""
+
+from collections.abc import Hashable, Iterator
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import BaseCrossValidator
+
+from .hashing import mix
+from .task import Task, as_sequence, as_task
+
+
+def as_seed(random_state: Any) -> int:
+    """An integer seed. None takes fresh entropy, not numpy's global generator."""
+    if isinstance(random_state, Integral) and random_state >= 0:
+        return int(random_state)
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**63))
+    raise ValueError(
+        "random_state must be None, a non-negative integer, a RandomState or a Generator; got "
+        f"{random_state!r}."
+    )
+
+
+def is_nan(value: Any) -> bool:
+    return isinstance(value, Real) and value != value or type(value).__name__ in _PANDAS_MISSING
+
+
+_PANDAS_MISSING = ("NAType", "NaTType")
+
+
+def check_support_size(size: Any) -> None:
+    is_count = isinstance(size, Integral) and not isinstance(size, bool) and size >= 1
+    if not (size is None or is_count or (isinstance(size, Real) and 0 < float(size) < 1)):
+        raise ValueError(
+            "support_size must be a number of rows (an integer from 1), a share between 0 and 1, "
+            f"or None; got {size!r}."
+        )
+
+
+def support_count(n_rows: int, support_size: int | float | None) -> int:
+    if isinstance(support_size, Integral):
+        return int(support_size)
+    return max(1, int((support_size or 0.5) * n_rows + 1e-9))
+
+
+def blind_order(row_hashes: np.ndarray) -> np.ndarray:
+    """A uniform shuffle of a task's rows that depends on their features and on nothing else."""
+    return np.argsort(mix(mix(np.arange(len(row_hashes))) + row_hashes.sum(keepdims=True)))
+
+
+class GroupNumbers:
+    """Numbers the groups of tasks as they go by, and notes which may enter a bound."""
+
+    def __init__(self) -> None:
+        self.named: dict[Hashable, int] = {}
+        self.certifiable: list[bool] = []
+
+    def add(self, task: Task, position: int) -> int:
+        number = len(self.certifiable)
+        if task.group is not None:
+            if is_nan(task.group) or type(task.group).__hash__ is None:
+                raise ValueError(
+                    f"Task {position}: its group is {task.group!r}. Use a string, a number or a "
+                    "tuple, or None for a group of its own."
+                )
+            # Tensors hash by identity, which would make every task a group of its own.
+            name = task.group.item() if hasattr(task.group, "detach") else task.group  # type: ignore[attr-defined]
+            number = self.named.setdefault(name, number)
+        if number == len(self.certifiable):
+            self.certifiable.append(True)
+        self.certifiable[number] &= bool(task.certifiable)
+        return number
+
+
+def number_tasks(tasks: Any) -> tuple[np.ndarray, GroupNumbers]:
+    """Each task's group, numbered from 0."""
+    numbers = GroupNumbers()
+    return np.array([numbers.add(as_task(tasks[i], i), i) for i in range(len(tasks))]), numbers
+
+
+def reserve_groups(certifiable: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """Mask of the groups to learn from: all that are not certifiable, topped up to ``share``.
+
+    The choice is blind to the data. Below a share of 1, one certifiable group is always left.
+    """
+    reserved, others = ~certifiable, rng.permutation(np.flatnonzero(certifiable))
+    wanted = max(1, round(share * len(certifiable))) - int(reserved.sum()) if share > 0 else 0
+    reserved[others[: max(0, min(wanted, len(others) - (share < 1)))]] = True
+    return reserved
+
+
+class TaskKFold(BaseCrossValidator):
+    """K folds over a list of tasks that keep each group together.
+
+    Certifiable groups and the others are each spread evenly over the folds.
+
+    Parameters
+    ----------
+    n_splits : int
+    shuffle : bool
+        Whether to shuffle the groups before dealing them out.
+    random_state : int, RandomState, Generator or None
+        Used only with ``shuffle``.
+    """
+
+    def __init__(
+        self, n_splits: int = 5, *, shuffle: bool = False, random_state: Any = None
+    ) -> None:
+        if not isinstance(n_splits, Integral) or n_splits < 2:
+            raise ValueError(f"n_splits must be an integer, at least 2; got {n_splits!r}.")
+        self.n_splits = n_splits
+        self.shuffle = shuffle
+        self.random_state = random_state
+
+    def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+        """The number of folds."""
+        return self.n_splits
+
+    def split(
+        self, X: Any, y: Any = None, groups: Any = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the positions of the training and the test tasks of each fold."""
+        if groups is not None:
+            raise ValueError("TaskKFold reads groups from the tasks. Set Task(..., group=...).")
+        group_of_task, numbers = number_tasks(as_sequence(X))
+        certifiable = np.array(numbers.certifiable)
+        order = np.arange(len(certifiable))
+        if len(order) < self.n_splits:
+            raise ValueError(
+                f"n_splits={self.n_splits} needs as many groups, but the tasks have {len(order)}."
+            )
+        if self.shuffle:
+            order = np.random.default_rng(as_seed(self.random_state)).permutation(order)
+        order = order[np.argsort(certifiable[order], kind="stable")]
+        fold = (np.argsort(order) % self.n_splits)[group_of_task]
+        for held_out in range(self.n_splits):
+            yield np.flatnonzero(fold != held_out), np.flatnonzero(fold == held_out)

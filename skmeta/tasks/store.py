@@ -1,0 +1,79 @@
+"""A list of tasks, read once: packed in memory if it fits, fetched again on demand if not."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .packing import PackedTasks, Packer, Purpose, concatenate, naming_task, size_in_bytes
+from .pools import deck_of
+from .rows import RowFormat, count_rows
+from .task import Task, as_task
+
+# How much packed data is kept. A lazy sequence exists to keep rows out of memory, and so do
+# episodes, whose entries take 20 bytes each once they are dealt.
+_KEPT_ROW_BYTES = {True: 2**31, False: 2**25}  # By whether the tasks are a list.
+_KEPT_ENTRIES = 2**23
+_CHUNK_TASKS = 512
+_CHUNK_VALUES = 2**21
+
+Observer = Callable[[list[Task], PackedTasks], None]
+
+
+def row_format_of(tasks: Any, dtype: str) -> RowFormat:
+    X = as_task(tasks[0], 0).X_support
+    with naming_task(0):
+        if count_rows(X) == 0:
+            raise ValueError("its support is empty. Give it at least one labelled row.")
+        return RowFormat.of(X, dtype)
+
+
+def read_chunks(tasks: Any, packer: Packer) -> Iterator[tuple[list[Task], PackedTasks]]:
+    """Check and pack all tasks, in order, a bounded amount at a time."""
+    width = int(np.prod(packer.row_format.shape))
+    chunk: list[Task] = []
+    values = 0
+    for position in range(len(tasks)):
+        task = as_task(tasks[position], position)
+        chunk.append(task)
+        if deck_of(task) is None:
+            with naming_task(position):
+                for X in (task.X_support, task.X_query):
+                    values += 0 if X is None else getattr(X, "nnz", count_rows(X) * width)
+        if len(chunk) == _CHUNK_TASKS or values >= _CHUNK_VALUES or position == len(tasks) - 1:
+            yield chunk, packer.pack(chunk, range(position + 1 - len(chunk), position + 1))
+            chunk, values = [], 0
+
+
+class TaskStore:
+    """Serves packed tasks by position. Creating it checks every task."""
+
+    packed: PackedTasks | None
+    copied_width = 1  # Values that fetching one row copies; episodes only point into their pool.
+
+    def __init__(
+        self,
+        tasks: Any,
+        row_format: RowFormat,
+        support_size: int | float | None,
+        purpose: Purpose,
+        observe: Observer,
+    ) -> None:
+        self._tasks, self._packer = tasks, Packer(row_format, support_size, purpose)
+        budget = _KEPT_ROW_BYTES[isinstance(tasks, list | tuple | np.ndarray)]
+        kept: list[PackedTasks] = []
+        row_bytes = entries = 0
+        for chunk, packed in read_chunks(tasks, self._packer):
+            observe(chunk, packed)
+            row_bytes += 0 if deck_of(chunk[0]) else size_in_bytes(packed.rows)
+            entries += len(packed.index)
+            kept = [*kept, packed] if row_bytes <= budget and entries <= _KEPT_ENTRIES else []
+            if not all(map(deck_of, chunk)):
+                self.copied_width = int(np.prod(row_format.shape))
+        self.packed = concatenate(kept) if kept else None
+
+    def take(self, positions: np.ndarray) -> PackedTasks:
+        if self.packed is not None:
+            return self.packed.take(positions)
+        places = positions.tolist()
+        return self._packer.pack([as_task(self._tasks[i], i) for i in places], places)

@@ -1,0 +1,155 @@
+"""The `Task`, and the other forms in which users may write one."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any, NoReturn
+
+import numpy as np
+from scipy.sparse import issparse
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Task:
+    """One small classification problem. To scikit-learn it is one sample.
+
+    Parameters
+    ----------
+    X_support, y_support
+        The labelled rows to adapt to. Arrays, tensors, sparse matrices, DataFrames and text are
+        held as they are.
+    X_query, y_query : optional
+        The rows to predict and score. Without them, the estimator splits the support.
+    group : hashable, optional
+        The unit of independence. Tasks of one group stay on one side of every split, and count
+        as one sample. None means a group of its own.
+    certifiable : bool
+        False lets the task's group train the prior, but keeps it out of every bound.
+    """
+
+    X_support: Any
+    y_support: Any
+    X_query: Any = None
+    y_query: Any = None
+    group: Hashable = field(default=None, kw_only=True)
+    certifiable: bool = field(default=True, kw_only=True)
+
+    def __float__(self) -> NoReturn:
+        # A stock transformer gets here when it tries to turn a list of tasks into a matrix.
+        raise TypeError(
+            "This step expects rows but was given tasks. Build the pipeline with "
+            "skmeta.make_task_pipeline, or wrap the step in skmeta.TaskTransformer."
+        )
+
+    def __repr__(self) -> str:
+        def size(X: Any) -> Any:
+            return tuple(X.shape) if hasattr(X, "shape") else X if X is None else (len(X),)
+
+        return (
+            f"Task(support={size(self.X_support)}, query={size(self.X_query)}, "
+            f"group={self.group!r}, certifiable={self.certifiable})"
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PoolPart:
+    """Rows of one pool that episodes were cut from. As a task's group, it is a block's id."""
+
+    pool: str
+    novel: str
+    rows: np.ndarray
+
+    @cached_property
+    def _key(self) -> tuple[str, str, str]:
+        return self.pool, self.novel, blake2b(self.rows.tobytes(), digest_size=8).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolPart) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"<block {self._key[2]} of pool {self.pool[:8]}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TracedTask(Task):
+    """A task made by this package, which therefore knows how its rows were chosen."""
+
+    origin: PoolPart | None = field(default=None, kw_only=True)
+    shuffled: bool = field(default=False, kw_only=True)  # Any other split is as good as this one.
+
+
+def origin_of(task: Task) -> PoolPart | None:
+    return task.group if isinstance(task.group, PoolPart) else getattr(task, "origin", None)
+
+
+def as_task(item: Any, position: int) -> Task:
+    if isinstance(item, Task):
+        return item
+    if isinstance(item, tuple | list) and 2 <= len(item) <= 4:
+        return Task(*item)
+    if _is_torch_dataset(item):
+        rows = [item[i] for i in range(len(item))] if hasattr(item, "__len__") else list(item)
+        if all(isinstance(row, tuple | list) and len(row) == 2 for row in rows):
+            return Task(np.array([np.asarray(x) for x, _ in rows]), [y for _, y in rows])
+    raise TypeError(
+        f"Task {position} is a {type(item).__name__}. Expected a Task, an (X, y) pair, a tuple "
+        "(X_support, y_support, X_query, y_query), or a torch Dataset of (x, y) rows."
+    )
+
+
+def as_sequence(tasks: Any) -> Any:
+    """Something with a length and integer indexing, which holds at least one task."""
+    if isinstance(tasks, Task) or (isinstance(tasks, tuple) and _is_task(tasks)):
+        raise TypeError("Expected a list of tasks but got a single task. Pass [task].")
+    if isinstance(tasks, Mapping | str) or not (
+        isinstance(tasks, Iterable) or hasattr(tasks, "__getitem__")
+    ):
+        raise TypeError(f"Expected a list of tasks but got a {type(tasks).__name__}.")
+    if hasattr(tasks, "iloc") or not (hasattr(tasks, "__len__") and hasattr(tasks, "__getitem__")):
+        tasks = list(tasks)
+    if len(tasks) == 0:
+        raise ValueError("Got no tasks. Pass a list with at least one Task or (X, y) pair.")
+    return tasks
+
+
+def holds_tasks(X: Any) -> bool:
+    """Whether ``X`` is a collection of tasks, not of rows. Dimensions decide, never lengths."""
+    if issparse(X) or hasattr(X, "columns") or X is None:
+        return False
+    if hasattr(X, "dtype") and (X.dtype != object or X.ndim != 1):
+        return False
+    if isinstance(X, Task | Mapping) or (isinstance(X, tuple) and _is_task(X)):
+        return True  # Left for `as_sequence` to explain.
+    if not (hasattr(X, "__len__") and hasattr(X, "__getitem__")):
+        return isinstance(X, Iterable)
+    return len(X) == 0 or _is_task(X.iloc[0] if hasattr(X, "iloc") else X[0])
+
+
+def _is_task(item: Any) -> bool:
+    if isinstance(item, Task) or _is_torch_dataset(item):
+        return True
+    if not (isinstance(item, tuple | list) and 2 <= len(item) <= 4):
+        return False
+    (rows, first), (labels, _) = _peek(item[0]), _peek(item[1])
+    is_text = len(rows) == 1 and isinstance(first, str)
+    is_column = len(labels) == 2 and labels[1] == 1
+    is_image_row = len(rows) == 2 and rows == labels and is_column and isinstance(item, list)
+    return (len(rows) >= 2 or is_text) and (len(labels) == 1 or is_column) and not is_image_row
+
+
+def _peek(value: Any) -> tuple[tuple[int, ...], Any]:
+    """The shape of nested data, judged by its first entries, and the first entry if it is flat."""
+    if hasattr(value, "shape"):
+        is_flat = len(value.shape) == 1 and value.shape[0] > 0
+        return tuple(value.shape), next(iter(value)) if is_flat else None
+    if isinstance(value, tuple | list):
+        return ((len(value), *_peek(value[0])[0]), value[0]) if value else ((0,), None)
+    return (), None
+
+
+def _is_torch_dataset(item: Any) -> bool:
+    return any(base.__module__ == "torch.utils.data.dataset" for base in type(item).__mro__)

@@ -1,0 +1,1 @@
+"""The skorch net that meta-trains, and its objectives."""

@@ -1,0 +1,114 @@
+"""The progress bar, and what it takes to run users' skorch callbacks once for each phase."""
+
+from copy import deepcopy
+from typing import Any
+
+from skorch.callbacks import (
+    Callback,
+    Checkpoint,
+    EarlyStopping,
+    LoadInitState,
+    LRScheduler,
+    PassthroughScoring,
+    TrainEndCheckpoint,
+)
+from tqdm.auto import tqdm
+
+
+class Progress(Callback):
+    """One bar for a phase, with the loss and the running bound."""
+
+    bar_: Any = None
+
+    def on_epoch_begin(self, net: Any, dataset_train: Any = None, **_: Any) -> None:
+        if self.bar_ is None:
+            steps = len(dataset_train)
+            done, total = steps * (len(net.history) - 1), steps * net.max_epochs
+            self.bar_ = tqdm(desc=net.criterion_.phase, initial=done, total=total, unit="batch")
+            self.smooth_: list[float] = []
+
+    def on_batch_end(self, net: Any, training: bool = False, **step: Any) -> None:
+        if not training:
+            return
+        latest = [float(step["loss"]), float(step["measured"])]
+        self.smooth_ = [
+            0.95 * a + 0.05 * b for a, b in zip(self.smooth_ or latest, latest, strict=True)
+        ]
+        if self.bar_.n % 20 == 0 or self.bar_.n + 1 == self.bar_.total:
+            _, bound = net.criterion_.running_bound(net.module_, self.smooth_[1])
+            self.bar_.set_postfix_str(f"loss={self.smooth_[0]:.3f}, bound~{bound:.3f}", False)
+        self.bar_.update()
+
+    def on_train_end(self, net: Any, **_: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self.bar_ is not None:
+            self.bar_.close()
+        self.bar_ = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+def unnamed(callbacks: Any) -> list[Any]:
+    return [item[1] if isinstance(item, tuple | list) else item for item in callbacks or []]
+
+
+def for_phase(callbacks: Any, phase: str, writes_files: bool) -> list[Any]:
+    """Fresh copies, whose checkpoint files have the phase in their names."""
+    copies = deepcopy(list(callbacks or []))
+    found = [c.checkpoint if isinstance(c, LoadInitState) else c for c in unnamed(copies)]
+    for checkpoint in {id(c): c for c in found}.values():
+        if isinstance(checkpoint, Checkpoint | TrainEndCheckpoint):
+            checkpoint.fn_prefix += f"{phase}_"
+    return [
+        item
+        for item, callback in zip(copies, unnamed(copies), strict=True)
+        if writes_files
+        or not isinstance(callback, Checkpoint | TrainEndCheckpoint)
+        or _mute(callback)
+    ]
+
+
+def _mute(checkpoint: Any) -> bool:
+    """Keep a checkpoint's reading, in a process that must leave the writing to another."""
+    if isinstance(checkpoint, Checkpoint):
+        checkpoint.save_model = _skip
+    return isinstance(checkpoint, Checkpoint)
+
+
+def _skip(net: Any) -> None:
+    pass
+
+
+def needs_validation(callbacks: Any) -> bool:
+    monitors = [
+        getattr(c() if isinstance(c, type) else c, "monitor", None) for c in unnamed(callbacks)
+    ]
+    return any(isinstance(monitor, str) and monitor.startswith("valid") for monitor in monitors)
+
+
+def stopped_early(net: Any) -> bool:
+    """EarlyStopping raises KeyboardInterrupt too; this tells it from the user's Ctrl-C."""
+    return any(isinstance(c, EarlyStopping) and c.misses_ >= c.patience for _, c in net.callbacks_)
+
+
+def replay_history(net: Any) -> None:
+    """Bring schedules and stopping rules, which checkpoints leave out, up to a loaded history."""
+    past = list(net.history)
+    net.history.clear()
+    for group in net.optimizer_.param_groups:
+        group["lr"] = group.pop("initial_lr", net.base_lr)
+    kinds = (PassthroughScoring, LRScheduler, EarlyStopping)
+    stateful = [callback for _, callback in net.callbacks_ if isinstance(callback, kinds)]
+    for callback in stateful:
+        callback.initialize().on_train_begin(net)
+    net.optimizer_._opt_called = True  # Or schedulers would warn that they stepped first.
+    for epoch in past:
+        net.history.append(epoch)
+        for callback in stateful:
+            if isinstance(callback, LRScheduler):
+                for _ in range(epoch["train_batch_count"]):
+                    callback.on_batch_end(net, training=True)
+            callback.on_epoch_end(net)

@@ -1,0 +1,101 @@
+"""Sharing each batch of tasks among the processes of a `torch.distributed` group."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..nn.batch import Batch
+
+
+@dataclass(frozen=True)
+class Team:
+    """The processes that train together. By default there is one, and nothing is sent."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls) -> "Team":
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "distributed=True needs a process group. Start the script with torchrun, and call "
+                "torch.distributed.init_process_group before fit."
+            )
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            with _noticing_lost_workers():
+                dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, values: Tensor) -> Tensor:
+        return _Sum.apply(values) if self.size > 1 else values
+
+    @contextmanager
+    def share(self, batch: Batch, sync_norms: bool) -> Iterator[tuple[Batch, float]]:
+        """This process's part of a batch, and the weight of that part in the team's sum."""
+        if self.size == 1 or len(batch.tasks) < self.size:
+            yield batch, 1 / self.size
+            return
+        with _SharedBatchStatistics() if sync_norms else nullcontext():
+            yield batch.part(slice(self.rank, None, self.size)), 1.0
+
+
+@contextmanager
+def _noticing_lost_workers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            "Lost contact with another training process, so this fit gives no model and no "
+            "certificate. Start all processes again; with a Checkpoint callback they can resume."
+        ) from error
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        with _noticing_lost_workers():
+            dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> Tensor:
+        return _Sum.apply(slope)
+
+
+class _SharedBatchStatistics(TorchFunctionMode):
+    """Batch norm over the rows of all processes. Torch's SyncBatchNorm does not run on CPUs."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.nn.functional.batch_norm and (kwargs or {}).get("training"):
+            return _batch_norm(*args, **kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def _batch_norm(
+    x: Tensor, running_mean: Tensor, running_var: Tensor, weight: Any, bias: Any, **options: Any
+) -> Tensor:
+    values = x.movedim(1, -1)
+    flat = values.reshape(-1, x.shape[1])
+    totals = _Sum.apply(torch.cat([flat.sum(0), flat.new_tensor([len(flat)])]))
+    count = totals[-1].detach()
+    mean = totals[:-1] / count
+    variance = _Sum.apply((flat - mean).square().sum(0)) / count
+    with torch.no_grad():
+        running_mean.lerp_(mean, options["momentum"])
+        running_var.lerp_(variance * count / (count - 1), options["momentum"])
+    values = (values - mean) * (variance + options["eps"]).rsqrt()
+    values = values if weight is None else values * weight
+    return (values if bias is None else values + bias).movedim(-1, 1)

@@ -1,0 +1,182 @@
+"""The `skorch.NeuralNet` whose loop, history and callbacks run a phase of meta-training."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from skorch import NeuralNet
+from skorch.callbacks import EpochTimer, LRScheduler, PassthroughScoring
+from torch import Tensor, nn
+
+from ..nn.batch import Stage, cut_batches
+from ..nn.feed import Feed
+from ..nn.predictor import DivergenceError
+from ..nn.runtime import derive_seed
+from ..tasks.packing import PackedTasks
+from .callbacks import Progress, replay_history, stopped_early
+from .distributed import Team
+
+_ABSURD_LOSS = 1e4
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """The tasks of one optimizer step."""
+
+    packed: PackedTasks
+    stage: Stage
+    weights: np.ndarray
+    seed: int
+    progress: float  # Through the whole phase, from 0 to 1.
+    team: Team
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """Which tasks each step of a phase takes. An epoch depends on its number alone, so it resumes."""
+
+    feed: Feed
+    positions: np.ndarray
+    weights: np.ndarray  # Of each of those tasks, so that groups count alike.
+    batch_size: int
+    seed: int
+    team: Team
+    validation: "Schedule | None" = None
+
+    def __len__(self) -> int:
+        return -(-len(self.positions) // self.batch_size)
+
+    def steps(self, epoch: int, n_epochs: int) -> Iterator[Step]:
+        rng = np.random.default_rng(derive_seed(self.seed, epoch))
+        for number, chosen in enumerate(
+            np.array_split(rng.permutation(len(self.positions)), len(self))
+        ):
+            packed, seed = self.feed.take(self.positions[chosen]), int(rng.integers(2**62))
+            progress = (epoch + number / len(self)) / n_epochs
+            yield Step(packed, self.feed.stage, self.weights[chosen], seed, progress, self.team)
+
+
+@dataclass(frozen=True)
+class _Loader:
+    net: NeuralNet
+    schedule: Schedule
+    training: bool
+
+    def __iter__(self) -> Iterator[Step]:
+        epoch = len(self.net.history) - 1 if self.training else 0
+        return self.schedule.steps(epoch, self.net.max_epochs)
+
+
+class MetaNet(NeuralNet):
+    """``module_`` is a `MetaModel`, ``criterion_`` an objective, and the data a `Schedule`.
+
+    The learning rate falls along a cosine, unless a callback schedules it.
+    """
+
+    @property
+    def base_lr(self) -> float:
+        return float(getattr(self, "optimizer__lr", self.lr))
+
+    def get_default_callbacks(self) -> list[tuple[str, Any]]:
+        return [
+            ("epoch_timer", EpochTimer()),
+            ("train_loss", PassthroughScoring("train_loss", on_train=True)),
+            ("valid_loss", PassthroughScoring("valid_loss")),
+            *([("progress", Progress())] if self.verbose else []),
+        ]
+
+    def get_all_learnable_params(self) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from self.criterion_.trained(self.module_).items()
+
+    def get_split_datasets(self, X: Schedule, y: None = None, **_: Any) -> tuple[Any, Any]:
+        return X, X.validation
+
+    def get_iterator(self, dataset: Schedule, training: bool = False) -> _Loader:
+        return _Loader(self, dataset, training)
+
+    def partial_fit(self, X: Schedule, y: None = None, classes: None = None, **_: Any) -> "MetaNet":
+        """As skorch's, except that a loaded checkpoint is resumed and Ctrl-C is not swallowed."""
+        self.notify("on_train_begin", X=X, y=y)
+        try:
+            if self.history:
+                replay_history(self)
+            self.fit_loop(X, y, epochs=self.max_epochs - len(self.history))
+        except KeyboardInterrupt:
+            if not stopped_early(self):
+                raise
+        finally:
+            dict(self.callbacks_).get("progress", Progress()).close()
+        X.team.gather(None)  # The first process may still be writing a checkpoint.
+        self.notify("on_train_end", X=X, y=y)
+        self.optimizer_.zero_grad()
+        return self
+
+    def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
+        batches = [batch for batch in self.history[-1]["batches"] if "train_error" in batch]
+        error = float(np.mean([batch["train_error"] for batch in batches]))
+        kl, bound = self.criterion_.running_bound(self.module_, error)
+        for name, value in {"train_error": error, "kl": kl, "running_bound": bound}.items():
+            self.history.record(name, value)
+
+    def train_step(self, batch: Step, **fit_params: Any) -> dict[str, Any]:
+        if not any(isinstance(callback, LRScheduler) for _, callback in self.callbacks_):
+            for group in self.optimizer_.param_groups:
+                group["lr"] = self.base_lr * (1 + math.cos(math.pi * batch.progress)) / 2
+        step = super().train_step(batch, **fit_params)
+        self.history.record_batch("train_error", step["measured"])
+        return step
+
+    def train_step_single(self, batch: Step, **_: Any) -> dict[str, Any]:
+        model, objective = self.module_, self.criterion_
+        draws = objective.draws(model, batch.seed)
+        # Cutting the graph here lets each part of a large batch be freed before the next.
+        leaf = draws.detach().requires_grad_()
+        is_prior = objective.phase == "prior"
+        with model.network.body.in_training(batch.seed) if is_prior else nullcontext():
+            totals = self._totals(leaf, batch, learn=True)
+        slope = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+        totals, slope = batch.team.sum(torch.cat([totals, slope.flatten()])).split(
+            [2, slope.numel()]
+        )
+        penalty = objective.penalty(model)
+        (penalty + (draws.flatten() * slope).sum()).backward()
+        loss, measured, steepness = torch.stack([*totals, slope.abs().sum()]).tolist()
+        if not (loss < _ABSURD_LOSS and math.isfinite(steepness)):
+            raise DivergenceError(
+                f"Training diverged in epoch {len(self.history)} (loss {loss:.3g})."
+            )
+        return {"loss": totals[0] + penalty.detach(), "measured": measured}
+
+    def validation_step(self, batch: Step, **_: Any) -> dict[str, Any]:
+        with torch.no_grad():
+            draws = self.criterion_.draws(self.module_, batch.seed)
+            totals = batch.team.sum(self._totals(draws, batch, learn=False))
+            return {"loss": totals[0] + self.criterion_.penalty(self.module_)}
+
+    def _totals(self, draws: Tensor, step: Step, learn: bool) -> Tensor:
+        """This process's part of the step's mean objective and mean measured loss."""
+        model, totals = self.module_, draws.new_zeros(2)
+        costs, per_task_labels = model.costs(step.packed), model.classes is None
+        for whole in cut_batches(step.packed, step.stage, costs, per_task_labels, step.seed):
+            with step.team.share(whole, model.network.body.updates_norms) as (batch, share):
+                results = torch.stack(self.criterion_(model, draws, batch))
+            weights = torch.from_numpy(step.weights[batch.tasks] * share / len(step)).to(draws)
+            means = results @ weights
+            if learn and means.requires_grad:
+                means[0].backward()
+            totals += means.detach()
+        return totals
+
+    def move_to_cpu(self) -> None:
+        """So that a pickled model opens without a GPU."""
+        self.module_.cpu()
+        self.criterion_.cpu()
+        self.optimizer_.load_state_dict(self.optimizer_.state_dict())
+        self.device = "cpu"

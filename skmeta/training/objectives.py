@@ -1,0 +1,86 @@
+"""The two phases of meta-training, as skorch criteria."""
+
+import torch
+from torch import Tensor, nn
+
+from ..bounds import pac_bayes_budget
+from ..bounds._kl import bisect_kl_inverse
+from ..nn.batch import Batch
+from ..nn.model import MetaModel
+from ..nn.runtime import normal
+from .losses import NOMINAL_DELTA, TaskLoss, square_root_term
+from .stability import stability_penalty
+
+_STABILITY_DRAWS = 3
+
+
+class PriorObjective(nn.Module):
+    """Trains the prior's mean. ``decay`` holds the weight of each coordinate's square."""
+
+    phase = "prior"
+
+    def __init__(self, task_loss: TaskLoss, n_groups: int, decay: Tensor | None = None) -> None:
+        super().__init__()
+        self.task_loss, self.n_groups = task_loss, n_groups
+        self.register_buffer("decay", decay, persistent=False)
+
+    def trained(self, model: MetaModel) -> dict[str, nn.Parameter]:
+        return {"prior_mean": model.gaussian.prior_mean}
+
+    def draws(self, model: MetaModel, seed: int) -> Tensor:
+        """Flat weights, of shape (draws, size)."""
+        return model.gaussian.prior_mean.unsqueeze(0)
+
+    def forward(self, model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each task's objective, and its measured loss."""
+        outcome = self.task_loss(model, model.gaussian.named(draws), batch)
+        return outcome.loss, outcome.measured
+
+    def penalty(self, model: MetaModel) -> Tensor:
+        if self.decay is None:
+            return model.network.like
+        return (self.decay * model.gaussian.prior_mean.square()).sum() / 2
+
+    def running_bound(self, model: MetaModel, measured: float) -> tuple[float, float]:
+        """The KL, and roughly the certificate if training stopped now. For display only."""
+        kl = model.gaussian.exact_kl()
+        budget = pac_bayes_budget(kl, max(1, self.n_groups), NOMINAL_DELTA)
+        return kl, bisect_kl_inverse(min(1.0, max(0.0, measured)), budget)
+
+
+class PosteriorObjective(PriorObjective):
+    """Trains the posterior on the bound's tasks: their loss, the KL term and the stability term."""
+
+    phase = "posterior"
+
+    def __init__(
+        self,
+        task_loss: TaskLoss,
+        n_groups: int,
+        kl_weight: float,
+        stability_weight: float = 0.0,
+        published: bool = False,
+    ) -> None:
+        super().__init__(task_loss, n_groups)
+        self.kl_weight, self.stability_weight = kl_weight, stability_weight
+        self.published = published
+
+    def trained(self, model: MetaModel) -> dict[str, nn.Parameter]:
+        return {"shift": model.gaussian.shift, "log_scale": model.gaussian.log_scale}
+
+    def draws(self, model: MetaModel, seed: int) -> Tensor:
+        count = _STABILITY_DRAWS if self.stability_weight else 1
+        return model.gaussian.draw(
+            normal(seed, count, len(model.gaussian), like=model.network.like)
+        )
+
+    def forward(self, model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        if not self.stability_weight:
+            return super().forward(model, draws, batch)
+        weights = [model.gaussian.named(draw) for draw in torch.unbind(draws)]
+        outcome = self.task_loss(model, weights[0], batch)
+        penalty = stability_penalty(model, weights, batch, outcome.support, self.published)
+        return outcome.loss + self.stability_weight * penalty, outcome.measured
+
+    def penalty(self, model: MetaModel) -> Tensor:
+        return self.kl_weight * square_root_term(model.gaussian.kl(), max(1, self.n_groups))
