@@ -8,6 +8,7 @@ from .estimators.held_out import certify
 from .estimators.meta_adapt import MetaAdaptClassifier
 from .estimators.pacbus import PACBUSMetaClassifier
 from .estimators.selection import get_certificate
+from .persistence import load, save
 from .tasks.pipeline import TaskTransformer, make_task_pipeline
 from .tasks.sampling import sample_tasks, tasks_from_groups
 from .tasks.splitting import TaskKFold
@@ -28,8 +29,10 @@ __all__ = [
     "datasets",
     "get_certificate",
     "kl_inverse",
+    "load",
     "make_task_pipeline",
     "metrics",
     "sample_tasks",
+    "save",
     "tasks_from_groups",
 ]

@@ -19,8 +19,8 @@ from ..nn.body import Body
 from ..nn.feed import Feed
 from ..nn.learners.base import Learner
 from ..nn.model import MetaModel
-from ..nn.modules import default_module
-from ..nn.network import Network
+from ..nn.modules import MLP, default_module
+from ..nn.network import HEAD, Network
 from ..nn.predictor import Predictor
 from ..nn.probing import choose_task_strategy, own_module
 from ..nn.runtime import PrivateRandomness, Stream, derive_seed, own_autograd
@@ -38,6 +38,7 @@ from .training_set import TrainingSet
 if TYPE_CHECKING:
     from .few_shot import FewShotClassifier
 
+_DECAY = 20.0
 _ROW_CHECKS: dict[str, Any] = {"accept_sparse": "csr", "allow_nd": True}
 
 
@@ -58,7 +59,8 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
     prior_std: float | str = "auto"
     max_epochs: int | str = "auto"
     batch_size: int = 16
-    lr: float = 0.005
+    max_queries: int | None = 64
+    lr: float = 0.01
     optimizer: Any = torch.optim.Adam
     optimizer_params: dict[str, Any] | None = None
     callbacks: list[Any] | None = None
@@ -246,6 +248,10 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
     ) -> PosteriorObjective | None:
         """None keeps the prior's mean, and certifies it as held out."""
 
+    def _posterior_pays(self, n_samples: int, has_prior: bool) -> bool:
+        """Below this many samples, PAC-Bayes costs a trained prior more than it wins."""
+        return n_samples >= 1000 or not has_prior or self.prior_std != "auto"
+
     def _task_loss(self, n_tasks: int) -> TaskLoss:
         return TaskLoss()
 
@@ -309,7 +315,17 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
         return MetaModel(network, learner, classes, feature_norm)
 
     def _decay(self, model: MetaModel, data: TrainingSet) -> Tensor | None:
-        return None
+        """Shrinks the built-in perceptron, the more the fewer rows there are, to a linear model."""
+        module = model.network.body.module
+        if self.module is not None or not isinstance(module, MLP) or len(data.prior) == 0:
+            return None
+        decay = torch.zeros_like(model.gaussian.prior_mean)
+        for name, part in model.gaussian.named(decay).items():
+            if name.startswith("module.layers.") and name.endswith(".weight"):
+                part.fill_(1.0)
+            elif name == HEAD:
+                part[..., len(module.log_gain) : -1] = 1.0
+        return decay * _DECAY / data.n_prior_rows() * (0.1 if self._bounds_weights else 1)
 
     def _evidence(
         self,

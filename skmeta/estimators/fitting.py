@@ -12,6 +12,7 @@ from ..bounds._evidence import Evidence, Kind
 from ..nn.batch import rows_as_tensor
 from ..nn.feed import Feed
 from ..nn.model import MetaModel
+from ..nn.network import HEAD
 from ..nn.predictor import DivergenceError, Predictor
 from ..nn.probing import dtype_of, find_input_form, make_body
 from ..nn.runtime import Stream, derive_seed, resolve_device
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 _MAX_SHARED_CLASSES = 10_000
 _VALIDATION_SHARE = 0.2
 # For max_epochs="auto": the optimizer steps to aim for, and the most epochs.
-_BUDGETS = {"prior": (3000, 200), "posterior": (600, 20)}
+_BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
 _NO_BOUND_TASKS = (
     "No task was left for the bound: all were certifiable=False, or in one group. Pass more groups, "
     "raise holdout in sample_tasks, or pass held-out tasks to skmeta.certify."
@@ -197,6 +198,8 @@ class Fit:
         gaussian = model.gaussian
         if isinstance(recipe.prior_std, str):
             gaussian.prior_std.copy_(gaussian.typical_sizes() * (0.03 if len(data.prior) else 0.3))
+            if len(data.prior) == 0 and HEAD in gaussian.shapes:  # It starts at zero.
+                gaussian.named(gaussian.prior_std)[HEAD].fill_(0.3)
         else:
             gaussian.prior_std.fill_(recipe.prior_std)
         if len(data.prior) == 0:  # The posterior has all the way to go.
@@ -218,7 +221,14 @@ class Fit:
             seed = derive_seed(self.seed, stream)
             weights *= len(weights) / (weights.sum() or 1)
             return Schedule(
-                self.feed, chosen, weights, recipe.batch_size, seed, self.team, validation
+                self.feed,
+                chosen,
+                weights,
+                recipe.batch_size,
+                recipe.max_queries,
+                seed,
+                self.team,
+                validation,
             )
 
         validation = None

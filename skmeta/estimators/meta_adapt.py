@@ -95,4 +95,5 @@ class MetaAdaptClassifier(BaseMetaClassifier):
     def _posterior_objective(
         self, task_loss: TaskLoss, n_samples: int, has_prior: bool
     ) -> PosteriorObjective | None:
-        return PosteriorObjective(task_loss, n_samples, kl_weight=1.0)
+        pays = self._posterior_pays(n_samples, has_prior)
+        return PosteriorObjective(task_loss, n_samples, kl_weight=1.0) if pays else None

@@ -34,7 +34,7 @@ _MONTE_CARLO_DRAWS, _MONTE_CARLO_PASSES = 20_000, 20
 class PACBUSMetaClassifier(BaseMetaClassifier):
     """DOC"""
 
-    kl_weight: float | str = 1.0
+    kl_weight: float | str = "auto"
     stability_weight: float = 0.0
     stability_penalty: str = "log"
     base_learner: str = "gd"
@@ -99,7 +99,10 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
     def _posterior_objective(
         self, task_loss: TaskLoss, n_samples: int, has_prior: bool
     ) -> PosteriorObjective | None:
-        weight = 1.0 if isinstance(self.kl_weight, str) else self.kl_weight
+        weight = self.kl_weight
+        if isinstance(weight, str):
+            is_asked_for = self.stability_weight > 0 or self.predictor != "draw"
+            weight = 0.2 if is_asked_for or self._posterior_pays(n_samples, has_prior) else math.inf
         if weight == math.inf:
             return None
         published = self.stability_penalty == "published"

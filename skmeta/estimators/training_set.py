@@ -48,6 +48,14 @@ class TrainingSet:
             found.append(np.unique(join_labels(labels)))
         return np.unique(join_labels(found))
 
+    def n_prior_rows(self) -> int:
+        """Rows that a pool deals again and again count once."""
+        dealt = int((self.census.n_support + self.census.n_query)[self.prior].sum())
+        pooled = sum(len(part.rows) for part, is_block in self.census.parts.items() if not is_block)
+        if self.store.packed is not None:
+            dealt = min(dealt, self.store.packed.rows.shape[0])
+        return min(dealt, pooled or dealt)
+
     def n_groups(self, positions: np.ndarray) -> int:
         return len(np.unique(self.census.groups[positions]))
 

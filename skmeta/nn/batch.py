@@ -16,7 +16,6 @@ from ..tasks.packing import PackedTasks
 PADDING = -2
 UNKNOWN = -1  # A label that the head has no output for. It counts as an error.
 VALUES_PER_BATCH = 2**24
-_TRAINING_QUERIES = 512
 _MASKED_LOGIT = -1e30
 
 
@@ -55,18 +54,17 @@ def cut_batches(
     costs: tuple[int, int],
     per_task_labels: bool,
     training_seed: int | None = None,
+    max_queries: int | None = None,
 ) -> Iterator[Batch]:
     """Batches of tasks of similar size. The costs are values held per row and per task.
 
-    In training, tasks whose split was arbitrary are split anew, and long query sets are sampled.
+    In training, tasks whose split was arbitrary are split anew, and ``max_queries`` are sampled.
     A task's randomness never depends on the others, so the work can be shared out in any way.
     """
     n_query, entries, seeds = packed.n_query, np.arange(len(packed.index)), packed.support_hashes
     if training_seed is not None:
-        n_query, seeds = (
-            np.minimum(n_query, _TRAINING_QUERIES),
-            mix(seeds + np.uint64(training_seed)),
-        )
+        n_query = np.minimum(n_query, max_queries or n_query)
+        seeds = mix(seeds + np.uint64(training_seed))
         if packed.shuffled.any() or (n_query < packed.n_query).any():
             entries = _reshuffled(packed, seeds)
     for tasks in _similar_sizes(packed.n_support, n_query, *costs):

@@ -6,13 +6,14 @@ from torch import Tensor, nn
 
 from .body import Weights
 
-# Adam moves every coordinate by about its learning rate, whatever the gradient. Counting the
-# posterior's shift in units of the prior's width keeps that jitter from running up the KL.
-_SHIFT_UNIT = 1.0
-
 
 class GaussianWeights(nn.Module):
-    """All weights as one flat vector, so that an optimizer step is a few large operations."""
+    """All weights as one flat vector, so that an optimizer step is a few large operations.
+
+    The posterior's mean is ``prior_mean + prior_std * shift_unit * shift``. Adam moves every
+    coordinate by about its learning rate whatever the gradient, and counting the shift in prior
+    widths keeps that jitter from running up the KL.
+    """
 
     prior_std: Tensor
     shift_unit: Tensor
@@ -28,7 +29,7 @@ class GaussianWeights(nn.Module):
         self.shift = nn.Parameter(torch.zeros_like(flat))
         self.log_scale = nn.Parameter(torch.zeros_like(flat))
         self.register_buffer("prior_std", torch.zeros_like(flat))
-        self.register_buffer("shift_unit", flat.new_tensor(_SHIFT_UNIT))
+        self.register_buffer("shift_unit", flat.new_tensor(1.0))
 
     def __len__(self) -> int:
         return len(self.prior_mean)

@@ -47,7 +47,7 @@ class MLP(nn.Module):
         self.log_gain = nn.Parameter(torch.zeros(n_inputs))
         self.layers = nn.Sequential()
         for fan_in, fan_out in pairwise(widths):
-            self.layers.extend([nn.Linear(fan_in, fan_out), nn.ReLU()])
+            self.layers.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
 
     def calibrate(self, rows: Tensor) -> None:
         self.standardize.calibrate(rows.flatten(1))
@@ -82,7 +82,7 @@ class CNN(nn.Module):
             self.layers.append(nn.Conv2d(channels, filters, 3, padding=1, bias=False))
             if side > 1:  # Pooling first leaves the next two layers a quarter of the work.
                 self.layers.append(nn.MaxPool2d(2))
-            self.layers.extend([nn.BatchNorm2d(filters), nn.ReLU()])
+            self.layers.extend([nn.BatchNorm2d(filters), nn.ReLU(inplace=True)])
             channels, side = filters, side // 2
 
     def calibrate(self, rows: Tensor) -> None:
@@ -95,7 +95,10 @@ class CNN(nn.Module):
             warp = torch.eye(2, 3).to(noise) + 2 * self.jitter * (2 * noise - 1)
             grid = nn.functional.affine_grid(warp, list(images.shape), align_corners=False)
             images = nn.functional.grid_sample(images, grid, "bilinear", "border", False)
-        return self.layers(images).flatten(1)
+        # Channels last in memory halves the time on a CPU. Unlike `memory_format`, this way of
+        # asking for it works under vmap.
+        pixels = images.permute(0, 2, 3, 1)
+        return self.layers(pixels.flatten(1).view(pixels.shape).permute(0, 3, 1, 2)).flatten(1)
 
 
 def default_module(shape: tuple[int, ...], smooth: bool, params: dict) -> nn.Module:

@@ -11,6 +11,8 @@ from .batch import PADDING, Batch, Stage, Support, rows_as_tensor
 from .body import PREFIX, Body, Weights
 
 HEAD = "head"  # (tasks, classes, width + 1); the last column is the bias.
+# Past this, joining the gradients of support and queries costs more than a second pass.
+_JOINT_ROWS = 2048
 
 
 class Network(nn.Module):
@@ -39,6 +41,8 @@ class Network(nn.Module):
 
     def inputs(self, weights: Weights, batch: Batch, *indices: np.ndarray) -> list[Tensor]:
         """The rows at each (tasks, rows) index, after all of the network that does not adapt."""
+        if len(indices) > 1 and indices[1].size > _JOINT_ROWS and not self.body.updates_norms:
+            return [self.inputs(weights, batch, index)[0] for index in indices]
         flat, spread = np.concatenate([index.ravel() for index in indices]), None
         if flat.min() == PADDING:  # Padding is not worth a pass: it repeats the row before it.
             flat, spread = flat[flat != PADDING], np.maximum(np.cumsum(flat != PADDING) - 1, 0)
@@ -51,7 +55,7 @@ class Network(nn.Module):
             values = self.body.shared(weights, values)
         if spread is not None:
             values = values.index_select(0, torch.from_numpy(spread).to(values.device))
-        parts = values.split([index.size for index in indices])
+        parts = values.split([index.size for index in indices]) if indices[1:] else [values]
         shaped = [p.view(*i.shape, *p.shape[1:]) for p, i in zip(parts, indices, strict=True)]
         if needs_body and not is_shared:
             return [self.body.per_task(weights, part) for part in shaped]

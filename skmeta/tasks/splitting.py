@@ -26,7 +26,7 @@ def as_seed(random_state: Any) -> int:
 
 
 def is_nan(value: Any) -> bool:
-    return isinstance(value, Real) and value != value or type(value).__name__ in _PANDAS_MISSING
+    return (isinstance(value, Real) and value != value) or type(value).__name__ in _PANDAS_MISSING
 
 
 _PANDAS_MISSING = ("NAType", "NaTType")

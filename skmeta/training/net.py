@@ -33,6 +33,7 @@ class Step:
     seed: int
     progress: float  # Through the whole phase, from 0 to 1.
     team: Team
+    max_queries: int | None
 
     def __len__(self) -> int:
         return len(self.packed)
@@ -46,6 +47,7 @@ class Schedule:
     positions: np.ndarray
     weights: np.ndarray  # Of each of those tasks, so that groups count alike.
     batch_size: int
+    max_queries: int | None
     seed: int
     team: Team
     validation: "Schedule | None" = None
@@ -60,7 +62,15 @@ class Schedule:
         ):
             packed, seed = self.feed.take(self.positions[chosen]), int(rng.integers(2**62))
             progress = (epoch + number / len(self)) / n_epochs
-            yield Step(packed, self.feed.stage, self.weights[chosen], seed, progress, self.team)
+            yield Step(
+                packed,
+                self.feed.stage,
+                self.weights[chosen],
+                seed,
+                progress,
+                self.team,
+                self.max_queries,
+            )
 
 
 @dataclass(frozen=True)
@@ -164,7 +174,9 @@ class MetaNet(NeuralNet):
         """This process's part of the step's mean objective and mean measured loss."""
         model, totals = self.module_, draws.new_zeros(2)
         costs, per_task_labels = model.costs(step.packed), model.classes is None
-        for whole in cut_batches(step.packed, step.stage, costs, per_task_labels, step.seed):
+        for whole in cut_batches(
+            step.packed, step.stage, costs, per_task_labels, step.seed, step.max_queries
+        ):
             with step.team.share(whole, model.network.body.updates_norms) as (batch, share):
                 results = torch.stack(self.criterion_(model, draws, batch))
             weights = torch.from_numpy(step.weights[batch.tasks] * share / len(step)).to(draws)
