@@ -12,6 +12,7 @@ from .estimators.fitted import Answer, group_mean, over_classes
 from .estimators.selection import get_certificate
 from .estimators.wrappers import unwrap_fitted
 from .tasks.labels import join_labels
+from .tasks.task import holds_tasks
 
 __all__ = ["certificate_scorer", "task_scorer"]
 
@@ -37,6 +38,8 @@ def task_scorer(
     """
     if not callable(metric):
         raise TypeError(f"metric must be a function, such as accuracy_score; got {metric!r}.")
+    if hasattr(metric, "_score_func"):
+        raise TypeError(f"metric must be a function, such as f1_score, not a scorer: {metric!r}.")
     if response_method not in ("predict", "predict_proba"):
         raise ValueError(
             f"response_method must be 'predict' or 'predict_proba'; got {response_method!r}."
@@ -53,7 +56,7 @@ def certificate_scorer(delta: float = 0.05) -> Callable[..., float]:
     return _CertificateScorer(delta)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _TaskScorer:
     metric: Callable[..., float]
     response_method: str
@@ -61,6 +64,8 @@ class _TaskScorer:
     kwargs: dict[str, Any]
 
     def __call__(self, estimator: Any, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        if not holds_tasks(X):
+            raise TypeError("task_scorer scores tasks. For rows, use sklearn.metrics.make_scorer.")
         found = unwrap_fitted(estimator, "task_scorer")
         final = found.estimator
         answers, groups = final._fitted.answers(

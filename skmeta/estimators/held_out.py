@@ -16,16 +16,16 @@ from ..tasks.census import Census
 from ..tasks.hashing import hash_name, hash_rows
 from ..tasks.labels import read_labels
 from ..tasks.packing import naming_task
-from ..tasks.rows import RowFormat, count_rows, take_rows, to_numpy
+from ..tasks.rows import RowFormat, count_rows, take_rows, to_numpy, unshared
 from ..tasks.splitting import blind_order, check_support_size, number_tasks, support_count
-from ..tasks.store import row_format_of
+from ..tasks.store import TaskStore, row_format_of
 from ..tasks.task import Task, as_sequence, as_task
 from .base import BaseMetaClassifier
 from .claims import task_evidence
 from .few_shot import FewShotClassifier
 from .fitted import run_chunks
 from .training_set import read_tasks
-from .wrappers import unwrap, unwrap_fitted
+from .wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
 
 Measured = tuple[np.ndarray, Census, np.ndarray, list[str]]
 
@@ -63,51 +63,68 @@ def certify(
     check_support_size(support_size)
     tasks = as_sequence(tasks)
     estimator = estimator.estimator if isinstance(estimator, FewShotClassifier) else estimator
-    inner = unwrap(estimator).estimator
-    is_ours = isinstance(inner, BaseMetaClassifier) or isinstance(
-        getattr(inner, "estimator", None), BaseMetaClassifier
-    )
-    measure = _measure_meta_learner if is_ours else _measure_classifier
+    measure = _measure_meta_learner if _ends_in_meta_learner(estimator) else _measure_classifier
     errors, census, positions, doubts = measure(estimator, tasks, support_size, n_jobs)
     evidence = task_evidence("held-out", errors[None], census, positions, warnings=tuple(doubts))
     return evidence.certificate(delta, n_candidates, error_above)
+
+
+def _ends_in_meta_learner(model: Any) -> bool:
+    last = unwrap(model).estimator
+    if is_search(last):  # Unfitted, or not refitted.
+        return _ends_in_meta_learner(last.estimator)
+    return isinstance(last, BaseMetaClassifier)
+
+
+def _read_held_out(
+    found: Unwrapped, tasks: Any, support_size: Any
+) -> tuple[TaskStore, Census, np.ndarray]:
+    """The tasks as the estimator gets them, and the positions to certify. Refuses seen ones."""
+    fitted = found.estimator._fitted
+    store, census = read_tasks(
+        found.transform(tasks), fitted.blueprint.row_format, support_size, "score"
+    )
+    overlap, is_certifiable = fitted.seen.overlap(census), census.certifiable[census.groups]
+    if found.steps and not overlap:
+        groups, numbers = number_tasks(tasks)
+        newly_marked = np.array(numbers.certifiable)[groups] & ~is_certifiable
+        # A task that resembles one of the fit has just been judged to do so by chance: it stays.
+        if not np.isin(census.fingerprints[newly_marked, 0], fitted.seen.fingerprints).all():
+            overlap = "a step of the pipeline learned from some of them"
+        is_certifiable |= newly_marked
+    if overlap:
+        raise ValueError(
+            f"These tasks are not held out: {overlap}. Pass new tasks, or use the fitted "
+            "certificate, from skmeta.get_certificate."
+        )
+    return store, census, _positions(is_certifiable)
 
 
 def _measure_meta_learner(model: Any, tasks: Any, support_size: Any, n_jobs: Any) -> Measured:
     found = unwrap_fitted(model, "certify")
     estimator, fitted = found.estimator, found.estimator._fitted
     support_size = support_size or fitted.recipe.support_size
-    store, census = read_tasks(
-        found.transform(tasks), fitted.blueprint.row_format, support_size, "score"
-    )
-    overlap = fitted.seen.overlap(census)
-    if found.steps and not overlap:
-        groups, numbers = number_tasks(tasks)
-        if (np.array(numbers.certifiable)[groups] > census.certifiable[census.groups]).any():
-            overlap = "a step of the pipeline learned from some of them"
-    if overlap:
-        raise ValueError(
-            f"These tasks are not held out: {overlap}. Pass new tasks, or use the fitted "
-            "certificate, from skmeta.get_certificate."
-        )
-    positions, predictor = _certifiable(census), fitted.predictor.on(estimator.device)
+    store, census, positions = _read_held_out(found, tasks, support_size)
+    predictor = fitted.predictor.on(estimator.device)
     with own_autograd():
         feed = Feed(store, predictor.model)
     sizes = (census.n_support + census.n_query)[positions]
     errors = run_chunks(predictor, "errors", feed, positions, sizes, n_jobs or estimator.n_jobs)
-    is_about_pool = "episodes" in census.novel(positions)
-    doubts = (
-        [] if is_about_pool else fitted.seen.doubts(census.sketch.hashes[census.sketch.owners >= 0])
-    )
+    doubts = []
+    if "episodes" not in census.novel(positions):  # Those are about the seen pool on purpose.
+        doubts = fitted.seen.doubts(census.sketch.hashes[census.sketch.owners >= 0])
     return np.concatenate(errors), census, positions, doubts
 
 
 def _measure_classifier(classifier: Any, tasks: Any, support_size: Any, n_jobs: Any) -> Measured:
     if not (hasattr(classifier, "__sklearn_tags__") and is_classifier(classifier)):
         raise TypeError(f"certify needs a classifier; got {type(classifier).__name__}.")
+    for part in classifier.get_params().values():
+        if isinstance(part, FewShotClassifier):  # Its clones keep what it learned in fit.
+            _read_held_out(unwrap_fitted(part.estimator, "certify"), tasks, support_size)
     stand_ins = _StandIns(tasks)
     _, census = read_tasks(stand_ins, row_format_of(stand_ins, "float32"), support_size, "score")
-    positions = _certifiable(census)
+    positions = _positions(census.certifiable[census.groups])
     errors = Parallel(n_jobs=n_jobs)(
         delayed(_refit_error)(classifier, as_task(tasks[i], i), i, support_size)
         for i in positions.tolist()
@@ -115,12 +132,13 @@ def _measure_classifier(classifier: Any, tasks: Any, support_size: Any, n_jobs: 
     return np.array(errors), census, positions, []
 
 
-def _certifiable(census: Census) -> np.ndarray:
-    if not census.certifiable.any():
+def _positions(is_certifiable: np.ndarray) -> np.ndarray:
+    if not is_certifiable.any():
         raise ValueError(
-            "Every task is marked certifiable=False. If they come from sample_tasks, pass holdout=1."
+            "Every task is marked certifiable=False. If they come from sample_tasks, pass "
+            "holdout=1."
         )
-    return census.tasks_of(census.certifiable)
+    return np.flatnonzero(is_certifiable)
 
 
 def _refit_error(classifier: Any, task: Task, position: int, support_size: Any) -> float:
@@ -132,13 +150,21 @@ def _refit_error(classifier: Any, task: Task, position: int, support_size: Any) 
         X, y, queries, truth = take_rows(X, support), y[support], take_rows(X, query), y[query]
     else:
         queries, truth = task.X_query, read_labels(task.y_query, count_rows(task.X_query))
-    if len(np.unique(y)) == 1:  # Most classifiers refuse this, and there is only one answer.
-        return float(np.mean(truth != y[0]))
     try:
-        return float(np.mean(np.ravel(clone(classifier).fit(X, y).predict(queries)) != truth))
+        return float(np.mean(_refit_labels(classifier, X, y, queries) != truth))
     except Exception as error:
         error.add_note(f"Raised on task {position}.")
         raise
+
+
+def _refit_labels(classifier: Any, X: Any, y: np.ndarray, queries: Any) -> np.ndarray:
+    try:
+        refitted = clone(classifier).fit(unshared(X), y)
+    except ValueError:
+        if len(np.unique(y)) > 1:
+            raise
+        return y[:1]  # Many classifiers refuse a single class, which leaves only one answer.
+    return np.ravel(refitted.predict(unshared(queries)))
 
 
 class _StandIns:

@@ -1,6 +1,5 @@
 """`get_certificate`: the fitted certificate, through pipelines and after a search."""
 
-import math
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import joblib
 import numpy as np
 from sklearn import model_selection
+from sklearn.pipeline import Pipeline
 
 from ..bounds import Certificate
 from ..bounds._checks import check_count
@@ -16,7 +16,7 @@ from ..tasks.pipeline import TaskTransformer, learns
 from ..tasks.splitting import TaskKFold
 from .base import BaseMetaClassifier
 from .claims import EARLIER_STEPS
-from .wrappers import Unwrapped, unwrap, unwrap_fitted
+from .wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
 
 # Searches that list all their candidates before they see a score.
 _LISTED_IN_ADVANCE = (
@@ -31,6 +31,9 @@ _PROPER_SPLITTERS = (
     type(None),
     TaskKFold,
     model_selection.KFold,
+    model_selection.LeaveOneOut,
+    model_selection.PredefinedSplit,
+    model_selection.TimeSeriesSplit,
     model_selection.GroupKFold,
     model_selection.StratifiedKFold,
     model_selection.RepeatedKFold,
@@ -66,10 +69,13 @@ def get_certificate(
         evidence = replace(
             evidence, warnings=tuple(w for w in evidence.warnings if w != EARLIER_STEPS)
         )
-    if len(found.searches) > 1:  # Each outer candidate may hold a search of another size.
-        n_candidates *= _reachable_fits(found.searches[0])
-    elif found.searches:
-        n_candidates *= _distinct_candidates(found.searches[0], found.estimator)
+    if found.searches:
+        search = found.searches[0]
+        _check_countable(search)
+        if len(found.searches) > 1:
+            n_candidates *= _reachable_fits(search)
+        else:
+            n_candidates *= _distinct_candidates(search, found.estimator)
     return evidence.certificate(delta, n_candidates, error_above)
 
 
@@ -104,18 +110,15 @@ def _candidates(search: Any) -> list[dict[str, Any]]:
 
 def _distinct_candidates(search: Any, final: BaseMetaClassifier) -> int:
     candidates, base = _candidates(search), unwrap(search.estimator).estimator
-    prefix = "".join(f"{name}__" for name in _path(search.estimator))
-    swaps_estimator = any(
-        prefix.startswith(f"{name}__") for params in candidates for name in params
-    )
+    prefix = _prefix(search.estimator)
     may_be_free = (
         isinstance(base, BaseMetaClassifier)
-        and not swaps_estimator
+        and not _swaps_last_step(candidates, prefix)
         and _draw_is_fresh(search, final)
     )
     keys = set()
     for params in candidates:
-        own = {k.removeprefix(prefix): v for k, v in params.items() if k.startswith(prefix)}
+        own = _settings_under(prefix, params)
         free = {prefix + name for name in base._free_params(own)} if may_be_free else set()
         paid = sorted((k, _fingerprint(v)) for k, v in params.items() if k not in free)
         keys.add((bool(free), *paid))
@@ -124,29 +127,43 @@ def _distinct_candidates(search: Any, final: BaseMetaClassifier) -> int:
 
 def _reachable_fits(search: Any) -> int:
     """An upper bound for searches inside searches, in which nothing is free."""
-    candidates = _candidates(search)
     inner = unwrap(search.best_estimator_).searches
-    if not inner:
-        return len(candidates)
-    prefix = "".join(f"{name}__" for name in _path(search.estimator))
-    changes = [
-        k.removeprefix(prefix)
-        for params in candidates
-        for k in params
-        if k.startswith(prefix) or prefix.startswith(f"{k}__")
-    ]
-    if not all(name.startswith("estimator__") for name in changes):
+    return len(_candidates(search)) * (_reachable_fits(inner[0]) if inner else 1)
+
+
+def _check_countable(search: Any) -> None:
+    """Refuse a search whose candidates, winners or not, may hold searches of different sizes."""
+    candidates, prefix = _candidates(search), _prefix(search.estimator)
+    values = [value for params in candidates for value in params.values()]
+    varies = any(is_search(unwrap(value).estimator) for value in values)
+    if inner := unwrap(search.best_estimator_).searches:
+        _check_countable(inner[0])
+        changes = [name for params in candidates for name in _settings_under(prefix, params)]
+        varies |= not all(name.startswith("estimator__") for name in changes)
+    if inner or is_search(unwrap(search.estimator).estimator):
+        varies |= _swaps_last_step(candidates, prefix)
+    if varies:
         raise ValueError(
             "The outer search changes the inner one, so their candidates cannot be counted. Use "
             "one search, or pass held-out tasks to skmeta.certify."
         )
-    _candidates(inner[0])
-    return math.prod([len(candidates), _reachable_fits(inner[0])])
 
 
-def _path(model: Any) -> list[str]:
-    """The names of the pipeline steps that lead to the last estimator."""
-    return [model.steps[-1][0], *_path(model.steps[-1][1])] if hasattr(model, "steps") else []
+def _settings_under(prefix: str, params: dict[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(prefix): v for k, v in params.items() if k.startswith(prefix)}
+
+
+def _swaps_last_step(candidates: list[dict[str, Any]], prefix: str) -> bool:
+    names = {name for params in candidates for name in params}
+    return any(prefix.startswith(f"{name}__") or name.split("__")[-1] == "steps" for name in names)
+
+
+def _prefix(model: Any) -> str:
+    """What comes before the names of the last estimator's parameters."""
+    if not isinstance(model, Pipeline):
+        return ""
+    name, last = model.steps[-1]
+    return f"{name}__{_prefix(last)}"
 
 
 def _draw_is_fresh(search: Any, final: BaseMetaClassifier) -> bool:

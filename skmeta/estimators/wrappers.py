@@ -37,10 +37,14 @@ def unwrap(model: Any) -> Unwrapped:
             return Unwrapped(steps, searches, model)
 
 
+def is_search(model: Any) -> bool:
+    return hasattr(model, "refit") and hasattr(model, "estimator")
+
+
 def unwrap_fitted(model: Any, caller: str) -> Unwrapped:
     """As `unwrap`, for a model that must end in a fitted estimator of this package."""
     found = unwrap(model)
-    if hasattr(found.estimator, "refit"):
+    if is_search(found.estimator):
         check_is_fitted(found.estimator)
         raise ValueError(f"{caller} needs the search's final fit. Run it with refit=True.")
     if not isinstance(found.estimator, BaseMetaClassifier):

@@ -96,10 +96,9 @@ class CensusTaker:
 
     def finish(self) -> Census:
         groups, novelties, named, *sizes = np.concatenate(self._columns, axis=1)
-        fingerprints, marks = (
-            np.concatenate(self._fingerprints),
-            np.array(self._numbers.certifiable),
-        )
+        fingerprints = np.concatenate(self._fingerprints)
+        marks = np.array(self._numbers.certifiable)
+        # Of discrete tasks, those in named groups are taken at their word. So are episodes.
         suspects = (novelties == 0) & (self._distinctive | (named == 0))
         merged = _merge_copies(groups, fingerprints[:, 1], suspects, self._distinctive)
         certifiable = np.bincount(merged, ~marks) == 0
@@ -187,14 +186,14 @@ class SeenData:
         if any(np.isin(rows, self.pool_rows.get(pool, [])).any() for pool, rows in blocks.items()):
             return "their blocks overlap rows or classes of the same pool that were seen in fit"
         matches = np.isin(new.fingerprints[:, 1], self.fingerprints[:, 1])
-        by_chance = not self.distinctive or new.novelties.any()
-        if matches.any() and not (
-            by_chance
-            and chance_of_matches(self.fingerprints[:, 1], new.fingerprints[:, 1]) > 1e-3
-            and not matches.all()
-        ):
+        if matches.any() and (matches.all() or not self._may_match_by_chance(new)):
             return f"task {int(matches.argmax())} was seen in fit"
         return None
+
+    def _may_match_by_chance(self, new: Census) -> bool:
+        if self.distinctive and not new.novelties.any():
+            return False
+        return chance_of_matches(self.fingerprints[:, 1], new.fingerprints[:, 1]) > 1e-3
 
     def saw_support(self, packed: PackedTasks) -> bool:
         """Whether one task's labelled rows were seen, beyond what chance explains."""

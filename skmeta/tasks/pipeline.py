@@ -1,9 +1,9 @@
 """Row transformers applied to tasks, without voiding the certificate."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,8 @@ from .labels import read_labels
 from .packing import naming_task
 from .pools import Deck, Episode, Pool, deck_of
 from .rows import count_rows, stack_rows, take_rows, to_numpy, unshared
-from .splitting import as_seed, number_tasks, reserve_groups
+from .splitting import as_seed, group_name, number_tasks, reserve_groups
 from .task import PoolPart, Task, as_sequence, as_task, holds_tasks
-
-_CHUNK_TASKS = 256
 
 
 def learns(step: Any) -> bool:
@@ -56,6 +54,9 @@ class TaskTransformer(BaseEstimator):
     transformer_ : the fitted copy of ``transformer``.
     """
 
+    transformer_: Any
+    _learned_from: set[int]
+
     def __init__(self, transformer: Any, *, fit_size: float = 0.3, random_state: Any = 0) -> None:
         self.transformer = transformer
         self.fit_size = fit_size
@@ -63,17 +64,23 @@ class TaskTransformer(BaseEstimator):
 
     def fit(self, X: Any, y: None = None) -> "TaskTransformer":
         """Fit a copy of the transformer on the rows of a share of the tasks ``X``."""
-        if not isinstance(self.fit_size, Real) or not 0 < self.fit_size <= 1:
+        self._fit(_checked(X))
+        return self
+
+    def _fit(self, tasks: Any) -> set[int]:
+        """Returns the positions of the tasks that the transformer learned from."""
+        if not isinstance(self.fit_size, int | float | np.number) or not 0 < self.fit_size <= 1:
             raise ValueError(f"fit_size must be a share in (0, 1]; got {self.fit_size!r}.")
-        tasks, is_learning = _checked(X), learns(self.transformer)
+        is_learning = learns(self.transformer)
         chosen = {i: as_task(tasks[i], i) for i in (self._reserve(tasks) if is_learning else [0])}
         rows, labels = _labelled_rows(chosen)
         transformer = clone(self.transformer)
         transformer.fit(rows, labels)
         _check_row_wise(transformer, rows)
+        learned = chosen if is_learning else {}
         self.transformer_ = transformer
-        self._learned_from = {_identity(task) for task in chosen.values() if is_learning}
-        return self
+        self._learned_from = {_identity(task, i) for i, task in learned.items()}
+        return set(learned)
 
     def _reserve(self, tasks: Any) -> list[int]:
         groups, numbers = number_tasks(tasks)
@@ -87,14 +94,15 @@ class TaskTransformer(BaseEstimator):
     def transform(self, X: Any) -> Sequence[Task]:
         """The tasks ``X`` with transformed rows: a list, or a lazy sequence if ``X`` is one."""
         check_is_fitted(self, "transformer_")
-        tasks = _checked(X)
-        view = _TransformedTasks(tasks, self.transformer_, self._learned_from)
-        return list(view) if isinstance(tasks, list | tuple | np.ndarray) else view
+        view = _TransformedTasks(_checked(X), self.transformer_, self._learned_from, set())
+        return view.like_its_input()
 
     def fit_transform(self, X: Any, y: None = None) -> Sequence[Task]:
         """`fit`, then `transform`."""
         tasks = _checked(X)
-        return self.fit(tasks).transform(tasks)
+        # Marking by contents would also take tasks that are equal by chance, and skew the rest.
+        positions = self._fit(tasks)
+        return _TransformedTasks(tasks, self.transformer_, set(), positions).like_its_input()
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the transformed columns."""
@@ -131,7 +139,7 @@ def make_task_pipeline(*steps: Any, memory: Any = None, verbose: bool = False) -
 
     def wrapped(step: Any, is_last: bool) -> Any:
         is_row_step = hasattr(step, "transform") and not (is_last and hasattr(step, "predict"))
-        return TaskTransformer(step) if is_row_step and type(step) is not TaskTransformer else step
+        return TaskTransformer(step) if is_row_step and not _takes_tasks(step) else step
 
     named = make_pipeline(*steps).steps
     return Pipeline(
@@ -141,41 +149,48 @@ def make_task_pipeline(*steps: Any, memory: Any = None, verbose: bool = False) -
     )
 
 
+def _takes_tasks(step: Any) -> bool:
+    if isinstance(step, FrozenEstimator):
+        return _takes_tasks(step.estimator)
+    if isinstance(step, Pipeline):
+        return any(_takes_tasks(inner) for _, inner in step.steps)
+    return isinstance(step, TaskTransformer)
+
+
 @dataclass(frozen=True, eq=False)
 class _TransformedTasks(Sequence[Task]):
+    """Transforms each support and each set of queries alone.
+
+    A matrix product rounds a row differently among other rows. The split of a pair and all that is
+    random about a task follow its exact values, and so would depend on the other tasks.
+    """
+
     tasks: Any
     transformer: Any
-    learned_from: set[int]
+    marked_identities: set[int]
+    marked_positions: set[int]
 
     def __len__(self) -> int:
         return len(self.tasks)
 
     def __getitem__(self, position: Any) -> Any:
-        if isinstance(position, slice):
-            return [self[i] for i in range(len(self))[position]]
-        return self._transform({position: as_task(self.tasks[position], position)})[0]
+        place = range(len(self))[position]
+        return [self[i] for i in place] if isinstance(place, range) else self._task(place, {})
 
-    def __iter__(self) -> Iterator[Task]:
-        decks = self._transformed_decks()
-        for start in range(0, len(self), _CHUNK_TASKS):
-            positions = range(start, min(start + _CHUNK_TASKS, len(self)))
-            chunk = {i: as_task(self.tasks[i], i) for i in positions}
-            plain = {i: task for i, task in chunk.items() if deck_of(task) not in decks}
-            done = dict(zip(plain, self._transform(plain), strict=True)) if plain else {}
-            for i, task in chunk.items():
-                yield done[i] if i in done else self._redealt(task, decks)
-
-    def _transformed_decks(self) -> dict[Deck | None, Deck]:
-        """Episodes stay indices: each pool is transformed once, if that is the smaller job."""
+    def like_its_input(self) -> Sequence[Task]:
         if not isinstance(self.tasks, list | tuple | np.ndarray):
-            return {}
+            return self
+        decks = self._transformed_decks()
+        return [self._task(position, decks) for position in range(len(self))]
+
+    def _transformed_decks(self) -> dict[Deck, Deck]:
+        """Episodes stay indices: each pool is transformed once, if that is the smaller job."""
         decks = [deck for task in self.tasks if (deck := deck_of(task))]
-        dealt: dict[Pool, int] = {}
+        dealt = Counter[Pool]()
         for deck in decks:
-            size = deck.n_ways * (deck.n_shots + deck.n_queries)
-            dealt[deck.pool] = dealt.get(deck.pool, 0) + size
+            dealt[deck.pool] += deck.n_ways * (deck.n_shots + deck.n_queries)
         pools = {
-            pool: replace(pool, X=self.transformer.transform(unshared(pool.X)))
+            pool: replace(pool, X=self._rows(pool.X))
             for pool, size in dealt.items()
             if size >= len(pool.y)
         }
@@ -183,30 +198,27 @@ class _TransformedTasks(Sequence[Task]):
             deck: replace(deck, pool=pools[deck.pool]) for deck in set(decks) if deck.pool in pools
         }
 
-    def _redealt(self, episode: Any, decks: dict[Deck | None, Deck]) -> Task:
-        deck = decks[episode.deck]
-        if deck.certifiable and _identity(episode) in self.learned_from:
-            deck = replace(deck, certifiable=False)
-        return Episode.cut(deck, episode.number)
+    def _task(self, position: int, decks: dict[Deck, Deck]) -> Task:
+        task: Any = as_task(self.tasks[position], position)
+        certifiable = bool(task.certifiable) and not self._is_marked(task, position)
+        if (deck := deck_of(task)) and deck in decks:
+            return Episode.cut(replace(decks[deck], certifiable=certifiable), task.number)
+        parts = _row_parts({position: task})
+        with naming_task(position):
+            rows = {name: self._rows(X) for _, name, X in parts}
+        return replace(task, **rows, certifiable=certifiable)
 
-    def _transform(self, tasks: dict[int, Task]) -> list[Task]:
-        parts = _row_parts(tasks)
-        try:
-            rows = self.transformer.transform(stack_rows([X for _, _, X in parts]))
-        except ValueError:
-            for position, _, X in parts:  # Find the task to blame.
-                with naming_task(position):
-                    self.transformer.transform(unshared(X))
-            raise
-        changes: dict[int, dict[str, Any]] = {position: {} for position in tasks}
-        end = 0
-        for position, name, X in parts:
-            start, end = end, end + count_rows(X)
-            changes[position][name] = take_rows(rows, slice(start, end))
-        for position, task in tasks.items():
-            if task.certifiable and self.learned_from and _identity(task) in self.learned_from:
-                changes[position]["certifiable"] = False
-        return [replace(task, **changes[position]) for position, task in tasks.items()]
+    def _is_marked(self, task: Task, position: int) -> bool:
+        if position in self.marked_positions:
+            return True
+        return bool(self.marked_identities) and _identity(task, position) in self.marked_identities
+
+    def _rows(self, X: Any) -> Any:
+        names = list(getattr(self.transformer, "feature_names_in_", []))
+        columns = list(getattr(X, "columns", names))
+        if columns != names and set(columns) == set(names):
+            X = X[names]
+        return self.transformer.transform(stack_rows([X]))  # A copy, for those with copy=False.
 
 
 def _checked(X: Any) -> Any:
@@ -260,17 +272,19 @@ def _labelled_rows(tasks: dict[int, Task]) -> tuple[Any, np.ndarray]:
     return stack_rows(rows), np.concatenate(labels)
 
 
-def _identity(task: Any) -> int:
+def _identity(task: Any, position: int) -> int:
     """Recognises a task's group later on; a task without one is known by its contents."""
     if task.group is not None:
-        return hash_name(task.group)
+        return hash_name(group_name(task, position))
     if deck := deck_of(task):
         return hash_name((deck.origin.pool, deck.seed, task.number))
     digest = blake2b(digest_size=8)
-    for X in (task.X_support, task.y_support):
+    for X in (task.X_support, task.y_support, task.X_query):
         if hasattr(X, "columns"):
             X = X[sorted(X.columns, key=str)]
-        for values in (X.tocsr().data, X.tocsr().indices) if issparse(X) else (to_numpy(X),):
+        with naming_task(position):
+            arrays = (X.tocsr().data, X.tocsr().indices) if issparse(X) else (to_numpy(X),)
+        for values in arrays:
             is_numeric = values.dtype.kind in "biuf"
             digest.update(
                 values.astype(np.float64).tobytes()

@@ -37,7 +37,16 @@ def _collision_bits(columns: np.ndarray) -> float:
     chance = equal_pairs / max(1, n * (n - 1) / 2)
     is_whole = (ordered == np.round(ordered)).all(axis=0)
     chance = np.maximum(chance, is_whole / (ordered[-1] - ordered[0] + 1))
+    chance = np.maximum(chance, _chance_on_grid(ordered))
     return float(-np.log2(np.maximum(chance, 1e-300)).sum())
+
+
+def _chance_on_grid(ordered: np.ndarray) -> np.ndarray:
+    """One over its number of levels for a column of rescaled integers, and 0 for any other."""
+    gaps = np.diff(ordered, axis=0)
+    steps = gaps / np.where(gaps > 0, gaps, np.inf).min(axis=0, initial=np.inf)
+    is_grid = (np.abs(steps - np.round(steps)) < 1e-3).all(axis=0)
+    return (is_grid & ((gaps > 0).sum(axis=0) >= 3)) / (steps.sum(axis=0) + 1)
 
 
 class RowSketch:

@@ -10,10 +10,11 @@ import numpy as np
 from scipy.sparse import coo_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
+from .hashing import hash_rows
 from .labels import read_labels
 from .pools import Deck, Episode, Pool
 from .rows import count_rows, take_rows, to_numpy
-from .splitting import as_seed, check_support_size, is_nan, support_count
+from .splitting import as_seed, check_support_size, is_nan, support_count, untensored
 from .task import PoolPart, Task, TracedTask
 
 MAX_TASKS = 10_000_000
@@ -66,7 +67,7 @@ def sample_tasks(
     _check_request(n_tasks, novel, holdout, n_ways=n_ways, n_shots=n_shots, n_queries=n_queries)
     rng = np.random.default_rng(as_seed(random_state))
     X = X.tocsr() if issparse(X) else X
-    y = read_labels(y, count_rows(X))
+    y = _read_table(X, y)
     ties = np.arange(len(y)) if groups is None else number_groups(groups, len(y))[1]
     weights = 1 / np.bincount(ties)[ties] if groups is not None and novel == "rows" else None
     pool, pool_id = Pool(X, y, weights), _pool_id(X)
@@ -208,11 +209,19 @@ def _check_request(n_tasks: int, novel: str, holdout: float, **sizes: int) -> No
         raise ValueError(f"holdout must be a share between 0 and 1; got {holdout!r}.")
 
 
+def _read_table(X: Any, y: Any) -> np.ndarray:
+    if count_rows(X) == 0:
+        raise ValueError("X has no rows. Pass the labelled rows to cut tasks from.")
+    return read_labels(y, count_rows(X))
+
+
 def _pool_id(X: Any) -> str:
+    """The same for equal rows, whatever holds them and however wide their type."""
     values = X if issparse(X) else to_numpy(X)
-    if values.dtype.kind in "OU":
+    if values.dtype.kind not in "biuf" or 0 in values.shape:
         return joblib.hash(repr(values.tolist()))
-    return joblib.hash(values if issparse(values) else np.ascontiguousarray(values))
+    with np.errstate(over="ignore", invalid="ignore"):  # Bad values are reported at fit.
+        return joblib.hash(hash_rows(values))
 
 
 def _rows_of(families: Families) -> np.ndarray:
@@ -226,7 +235,8 @@ def rows_by_value(codes: np.ndarray, n_values: int = 0) -> list[np.ndarray]:
 
 def number_groups(groups: Any, n_rows: int) -> tuple[list[Any], np.ndarray]:
     """Group ids in order of first appearance, and each row's place among them."""
-    ids = list(groups) if isinstance(groups, list | tuple) else to_numpy(groups).ravel().tolist()
+    is_plain = isinstance(groups, list | tuple)
+    ids = list(map(untensored, groups)) if is_plain else to_numpy(groups).ravel().tolist()
     if len(ids) != n_rows:
         raise ValueError(f"groups has {len(ids)} entries for {n_rows} rows. Give one per row.")
     places: dict[Any, int] = {}
@@ -265,7 +275,7 @@ def tasks_from_groups(
         raise ValueError("shuffle=False takes the first rows as support, so give support_size.")
     rng = np.random.default_rng(as_seed(random_state))
     X = X.tocsr() if issparse(X) else X
-    y = read_labels(y, count_rows(X))
+    y = _read_table(X, y)
     names, codes = number_groups(groups, len(y))
     sizes = np.bincount(codes)
     counts = np.array([support_count(size, support_size) for size in sizes])

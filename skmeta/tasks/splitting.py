@@ -13,7 +13,7 @@ from .task import Task, as_sequence, as_task
 
 def as_seed(random_state: Any) -> int:
     """An integer seed. None takes fresh entropy, not numpy's global generator."""
-    if isinstance(random_state, Integral) and random_state >= 0:
+    if isinstance(random_state, Integral) and int(random_state) >= 0:
         return int(random_state)
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**31))
@@ -33,7 +33,7 @@ _PANDAS_MISSING = ("NAType", "NaTType")
 
 
 def check_support_size(size: Any) -> None:
-    is_count = isinstance(size, Integral) and not isinstance(size, bool) and size >= 1
+    is_count = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
     if not (size is None or is_count or (isinstance(size, Real) and 0 < float(size) < 1)):
         raise ValueError(
             "support_size must be a number of rows (an integer from 1), a share between 0 and 1, "
@@ -52,6 +52,28 @@ def blind_order(row_hashes: np.ndarray) -> np.ndarray:
     return np.argsort(mix(mix(np.arange(len(row_hashes))) + row_hashes.sum(keepdims=True)))
 
 
+def group_name(task: Task, position: int) -> Hashable:
+    """The task's group, as a value that is equal for all tasks of that group."""
+    try:
+        name = untensored(task.group)
+        hash(name)
+    except TypeError:
+        name = np.nan
+    if is_nan(name):
+        raise ValueError(
+            f"Task {position}: its group is {task.group!r}. Use a string, a number or a tuple, or "
+            "None for a group of its own."
+        )
+    return name
+
+
+def untensored(name: Any) -> Any:
+    # Tensors hash by identity, which would make every task a group of its own.
+    if isinstance(name, tuple):
+        return tuple(map(untensored, name))
+    return name.tolist() if hasattr(name, "detach") else name
+
+
 class GroupNumbers:
     """Numbers the groups of tasks as they go by, and notes which may enter a bound."""
 
@@ -62,14 +84,7 @@ class GroupNumbers:
     def add(self, task: Task, position: int) -> int:
         number = len(self.certifiable)
         if task.group is not None:
-            if is_nan(task.group) or type(task.group).__hash__ is None:
-                raise ValueError(
-                    f"Task {position}: its group is {task.group!r}. Use a string, a number or a "
-                    "tuple, or None for a group of its own."
-                )
-            # Tensors hash by identity, which would make every task a group of its own.
-            name = task.group.item() if hasattr(task.group, "detach") else task.group  # type: ignore[attr-defined]
-            number = self.named.setdefault(name, number)
+            number = self.named.setdefault(group_name(task, position), number)
         if number == len(self.certifiable):
             self.certifiable.append(True)
         self.certifiable[number] &= bool(task.certifiable)
@@ -110,7 +125,7 @@ class TaskKFold(BaseCrossValidator):
     def __init__(
         self, n_splits: int = 5, *, shuffle: bool = False, random_state: Any = None
     ) -> None:
-        if not isinstance(n_splits, Integral) or n_splits < 2:
+        if not isinstance(n_splits, int | np.integer) or n_splits < 2:
             raise ValueError(f"n_splits must be an integer, at least 2; got {n_splits!r}.")
         self.n_splits = n_splits
         self.shuffle = shuffle
@@ -131,7 +146,8 @@ class TaskKFold(BaseCrossValidator):
         order = np.arange(len(certifiable))
         if len(order) < self.n_splits:
             raise ValueError(
-                f"n_splits={self.n_splits} needs as many groups, but the tasks have {len(order)}."
+                f"n_splits={self.n_splits} needs as many groups, but the tasks have {len(order)}. "
+                "Lower n_splits."
             )
         if self.shuffle:
             order = np.random.default_rng(as_seed(self.random_state)).permutation(order)

@@ -12,7 +12,7 @@ from .task import Task, as_task
 
 # How much packed data is kept. A lazy sequence exists to keep rows out of memory, and so do
 # episodes, whose entries take 20 bytes each once they are dealt.
-_KEPT_ROW_BYTES = {True: 2**31, False: 2**25}  # By whether the tasks are a list.
+_KEPT_BYTES_OF_LIST, _KEPT_BYTES_IF_LAZY = 2**31, 2**25
 _KEPT_ENTRIES = 2**23
 _CHUNK_TASKS = 512
 _CHUNK_VALUES = 2**21
@@ -60,7 +60,8 @@ class TaskStore:
         observe: Observer,
     ) -> None:
         self._tasks, self._packer = tasks, Packer(row_format, support_size, purpose)
-        budget = _KEPT_ROW_BYTES[isinstance(tasks, list | tuple | np.ndarray)]
+        is_list = isinstance(tasks, list | tuple | np.ndarray)
+        budget = _KEPT_BYTES_OF_LIST if is_list else _KEPT_BYTES_IF_LAZY
         kept: list[PackedTasks] = []
         row_bytes = entries = 0
         for chunk, packed in read_chunks(tasks, self._packer):

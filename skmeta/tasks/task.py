@@ -92,12 +92,13 @@ def as_task(item: Any, position: int) -> Task:
     if isinstance(item, tuple | list) and 2 <= len(item) <= 4:
         return Task(*item)
     if _is_torch_dataset(item):
-        rows = [item[i] for i in range(len(item))] if hasattr(item, "__len__") else list(item)
+        rows = [item[i] for i in range(len(item))] if _is_indexable(item) else list(item)
         if all(isinstance(row, tuple | list) and len(row) == 2 for row in rows):
-            return Task(np.array([np.asarray(x) for x, _ in rows]), [y for _, y in rows])
+            return Task([x for x, _ in rows], [y for _, y in rows])
+    size = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
     raise TypeError(
-        f"Task {position} is a {type(item).__name__}. Expected a Task, an (X, y) pair, a tuple "
-        "(X_support, y_support, X_query, y_query), or a torch Dataset of (x, y) rows."
+        f"Task {position} is a {type(item).__name__}{size}. Expected a Task, an (X, y) pair, "
+        "a tuple (X_support, y_support, X_query, y_query), or a torch Dataset of (x, y) rows."
     )
 
 
@@ -109,7 +110,7 @@ def as_sequence(tasks: Any) -> Any:
         isinstance(tasks, Iterable) or hasattr(tasks, "__getitem__")
     ):
         raise TypeError(f"Expected a list of tasks but got a {type(tasks).__name__}.")
-    if hasattr(tasks, "iloc") or not (hasattr(tasks, "__len__") and hasattr(tasks, "__getitem__")):
+    if hasattr(tasks, "iloc") or not _is_indexable(tasks):
         tasks = list(tasks)
     if len(tasks) == 0:
         raise ValueError("Got no tasks. Pass a list with at least one Task or (X, y) pair.")
@@ -124,9 +125,26 @@ def holds_tasks(X: Any) -> bool:
         return False
     if isinstance(X, Task | Mapping) or (isinstance(X, tuple) and _is_task(X)):
         return True  # Left for `as_sequence` to explain.
-    if not (hasattr(X, "__len__") and hasattr(X, "__getitem__")):
+    if not _is_indexable(X):
         return isinstance(X, Iterable)
-    return len(X) == 0 or _is_task(X.iloc[0] if hasattr(X, "iloc") else X[0])
+    if len(X) == 0:
+        return True
+    first = X.iloc[0] if hasattr(X, "iloc") else X[0]
+    return _is_task(first) or _is_faulty_task(first)
+
+
+def _is_indexable(items: Any) -> bool:
+    # An IterableDataset inherits a `__getitem__` that only raises.
+    is_stream = any(base.__name__ == "IterableDataset" for base in type(items).__mro__)
+    return hasattr(items, "__len__") and hasattr(items, "__getitem__") and not is_stream
+
+
+def _is_faulty_task(item: Any) -> bool:
+    """Whether a tuple can be no row, so that its fault is best explained as a task's."""
+    if not (isinstance(item, tuple) and len(item) >= 2):
+        return False
+    rows, labels = _peek(item[0])[0], _peek(item[1])[0]
+    return rows == (0,) or (len(rows) >= 2 and (len(labels) >= 1 or item[1] is None))
 
 
 def _is_task(item: Any) -> bool:
