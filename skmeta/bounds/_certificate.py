@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from html import escape
 from typing import Any
 
@@ -69,7 +69,8 @@ class Certificate(float):
         }
 
     def _sentence(self) -> str:
-        confidence = format((100 - 100 * Decimal(repr(self.delta))).normalize(), "f")
+        with localcontext(prec=400):  # Enough that no delta is rounded to certainty.
+            confidence = format((100 - 100 * Decimal(repr(self.delta))).normalize(), "f")
         is_rate = self.loss != SCALED_LOSS
         value = _percent(self) if is_rate else f"{_round_up(self, 4):.4f}"
         text = f"With probability {confidence}%, {self.subject} is at most {value}."

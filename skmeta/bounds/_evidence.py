@@ -44,8 +44,9 @@ class Evidence:
         sizes = np.bincount(self.groups)
         samples = np.stack([np.bincount(self.groups, one_pass) / sizes for one_pass in losses])
         is_binomial = error_above is not None and sizes.max() == 1 and not self.stopped
-        bound, kl_bound, method = self._bound(samples, delta / n_candidates, is_binomial)
-        value, empirical = min(1.0, bound + self.stability), float(samples.mean())
+        bound, kl_bound, method = self._bound(samples, float(delta) / n_candidates, is_binomial)
+        stability = float(self.stability)  # A float32 would round the sum, perhaps down.
+        value, empirical = min(1.0, bound + stability), float(samples.mean())
 
         for text in self.warnings:
             warnings.warn(text, CertificateWarning, stacklevel=3)
@@ -59,13 +60,13 @@ class Evidence:
             delta=float(delta),
             empirical=empirical,
             complexity=bound - empirical,
-            stability=min(self.stability, 1 - bound),
+            stability=min(stability, 1 - bound),
             n=len(sizes),
             n_candidates=int(n_candidates),
             loss=loss,
             method=method + (", plus uniform stability" if self.loss_scale else ""),
-            divergence=self.divergence,
-            kl_bound=min(1.0, kl_bound + self.stability),
+            divergence=float(self.divergence),
+            kl_bound=min(1.0, kl_bound + stability),
             error_bound=error_bound if error_above is None else None,
             assumptions=self.assumptions + _choices(n_candidates, error_above),
             warnings=notes,

@@ -31,7 +31,7 @@ def pac_bayes_budget(divergence: float, n: int, delta: float, *, stopped: bool =
     check_count(1, n=n)
     check_delta(delta)
     moment = 2 * math.sqrt(n) if stopped else kl_moment(n)
-    return max(0.0, divergence + math.log(moment) - math.log(delta)) / n
+    return max(0.0, float(divergence) + math.log(moment) - math.log(delta)) / n
 
 
 def pac_bayes_kl_bound(empirical: float, divergence: float, n: int, delta: float) -> float:
