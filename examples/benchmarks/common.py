@@ -94,3 +94,12 @@ def nearest_centroid_accuracy(tasks):
         distances = np.linalg.norm(task.X_query[:, None] - means, axis=2)
         scores.append(np.mean(classes[distances.argmin(1)] == task.y_query))
     return float(np.mean(scores))
+
+
+def coverage(pairs, delta):
+    """From (bound, truth) pairs: the failures, and whether they are significantly above delta."""
+    slack = np.array([float(bound) - truth for bound, truth in pairs])
+    failures = int((slack < 0).sum())
+    caught = bool(stats.binom.sf(failures - 1, len(slack), delta) < 0.001)
+    text = f"{failures / len(slack):.1%}{' !' if caught else ''} ({slack.mean():.3f})"
+    return {"failures": failures, "trials": len(slack), "caught": caught, "text": text}

@@ -323,6 +323,8 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
         for name, part in model.gaussian.named(decay).items():
             if name.startswith("module.layers.") and name.endswith(".weight"):
                 part.fill_(1.0)
+            elif name == "module.log_gain" and module.is_wide:
+                part.fill_(10.0)
             elif name == HEAD:
                 part[..., len(module.log_gain) : -1] = 1.0
         return decay * _DECAY / data.n_prior_rows() * (0.1 if self._bounds_weights else 1)

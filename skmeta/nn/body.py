@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import BaseTorchFunctionMode
 
 from .runtime import PrivateRandomness
 
@@ -126,7 +127,8 @@ class Body(nn.Module):
 
 @contextmanager
 def _math_attention() -> Iterator[None]:
-    with _ATTENTION_LOCK, sdpa_kernel(SDPBackend.MATH):
+    # Any function mode turns off the fused transformer layer, which has no derivative at all.
+    with _ATTENTION_LOCK, sdpa_kernel(SDPBackend.MATH), BaseTorchFunctionMode():
         yield
 
 

@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+_WIDE = 128
+
 
 class Standardize(nn.Module):
     """Centres and scales each feature or channel. It is the identity until calibrated."""
@@ -37,7 +39,8 @@ class Standardize(nn.Module):
 class MLP(nn.Module):
     """Features of a table: its standardised columns, beside a perceptron's output on them.
 
-    The columns alone give a linear model, which is hard to beat when data are few.
+    The columns alone give a linear model, which is hard to beat when data are few. Wide
+    rows, such as embeddings, are compared by direction (as in SimpleShot; Wang et al. 2019).
     """
 
     def __init__(self, n_inputs: int, hidden: int | Sequence[int] = (64, 64)) -> None:
@@ -45,6 +48,7 @@ class MLP(nn.Module):
         widths = [n_inputs, *([hidden] if isinstance(hidden, int) else hidden)]
         self.standardize = Standardize(n_inputs)
         self.log_gain = nn.Parameter(torch.zeros(n_inputs))
+        self.is_wide = n_inputs >= _WIDE
         self.layers = nn.Sequential()
         for fan_in, fan_out in pairwise(widths):
             self.layers.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
@@ -55,6 +59,8 @@ class MLP(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         rows = self.standardize(rows.flatten(1))
         columns = rows * self.log_gain.exp()
+        if self.is_wide:
+            columns = nn.functional.normalize(columns) * math.sqrt(len(self.log_gain))
         return torch.cat([columns, self.layers(rows)], dim=1) if len(self.layers) else columns
 
 
