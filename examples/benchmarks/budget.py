@@ -1,4 +1,4 @@
-"""For one budget of Circles tasks: a PAC-Bayes fit against "train on a part, certify on the rest"."""
+"""For one budget of Circles tasks: a PAC-Bayes fit against training on half and `certify`."""
 
 from common import options, report
 

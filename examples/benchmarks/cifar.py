@@ -37,7 +37,9 @@ class RememberingEncoder(nn.Module):
         new = list({key: i for i, key in enumerate(keys) if key not in FEATURES}.values())
         for start in range(0, len(new), 64):
             chosen = new[start : start + 64]
-            FEATURES.update(zip((keys[i] for i in chosen), encoder(self.quick)(images[chosen]), strict=True))
+            FEATURES.update(
+                zip((keys[i] for i in chosen), encoder(self.quick)(images[chosen]), strict=True)
+            )
         return torch.stack([FEATURES[key] for key in keys])
 
 
@@ -52,10 +54,13 @@ def run(seed, quick, shots):
     images, y, is_test = load()
     module, sizes = RememberingEncoder(quick), {"n_shots": shots, "random_state": seed}
     tasks = sample_tasks(images[~is_test], y[~is_test], 4 if quick else 200, holdout=0.75, **sizes)
-    estimator = PACBUSMetaClassifier(module, max_epochs=1 if quick else 20, random_state=seed).fit(tasks)
+    estimator = PACBUSMetaClassifier(module, max_epochs=1 if quick else 20, random_state=seed).fit(
+        tasks
+    )
     features = module(torch.from_numpy(images[is_test]).float()).numpy()
     tests, same_tests = (
-        sample_tasks(X, y[is_test], 4 if quick else 500, holdout=0, **sizes) for X in (images[is_test], features)
+        sample_tasks(X, y[is_test], 4 if quick else 500, holdout=0, **sizes)
+        for X in (images[is_test], features)
     )
     accuracy, baseline = estimator.score(tests), nearest_centroid_accuracy(same_tests)
     return {

@@ -1,4 +1,4 @@
-"""Circles, at delta = 0.01: the default certificate, the stability bound and the Gibbs predictor."""
+"""Circles, at delta = 0.01: the defaults, the stability bound and the Gibbs predictor."""
 
 import numpy as np
 from common import options, report, timed

@@ -28,7 +28,9 @@ DELTA = 0.05
 POINTS = np.eye(3, dtype="float32")
 CHANCE_OF_1 = np.array([[0.05, 0.1, 0.9], [0.1, 0.9, 0.95], [0.9, 0.5, 0.1]])
 KIND_ODDS = np.array([0.5, 0.4, 0.1])
-SUPPORTS = [np.array(rows).T for m in (2, 3) for rows in itertools.product(np.ndindex(3, 2), repeat=m)]
+SUPPORTS = [
+    np.array(rows).T for m in (2, 3) for rows in itertools.product(np.ndindex(3, 2), repeat=m)
+]
 
 
 def enumerable_tasks(rng, n, per_group=1, queries=True):
@@ -38,7 +40,14 @@ def enumerable_tasks(rng, n, per_group=1, queries=True):
             m, x = rng.integers(2, 4), rng.integers(3, size=rng.integers(4, 12))
             y = (rng.random(len(x)) < CHANCE_OF_1[kind, x]).astype(int)
             rest = (POINTS[x[m:]], y[m:]) if queries else ()
-            tasks.append(Task(POINTS[x[:m]], y[:m], *rest, group=(rng.integers(2**62), group) if per_group == 1 else group))
+            tasks.append(
+                Task(
+                    POINTS[x[:m]],
+                    y[:m],
+                    *rest,
+                    group=(rng.integers(2**62), group) if per_group == 1 else group,
+                )
+            )
     return tasks
 
 
@@ -57,14 +66,26 @@ def enumerable_risk(estimator):
 
 
 def small(kind=PACBUSMetaClassifier, **params):
-    return kind(**{"module": nn.Identity(), "label_space": "shared", "inner_steps": 1, "max_epochs": 3, "batch_size": 5000, "lr": 0.3} | params)
+    return kind(
+        **{
+            "module": nn.Identity(),
+            "label_space": "shared",
+            "inner_steps": 1,
+            "max_epochs": 3,
+            "batch_size": 5000,
+            "lr": 0.3,
+        }
+        | params
+    )
 
 
 def enumerable(rng, n, per_group=1, held_out=False, **params):
     queries = params.get("bound") != "stability"
     estimator = small(random_state=rng, prior_size=min(0.4, 20 / n), **params)
     estimator.fit(enumerable_tasks(rng, 10 if held_out else n, per_group, queries))
-    certificate = certify(estimator, enumerable_tasks(rng, n)) if held_out else estimator.certificate_()
+    certificate = (
+        certify(estimator, enumerable_tasks(rng, n)) if held_out else estimator.certificate_()
+    )
     return certificate, enumerable_risk(estimator)
 
 
@@ -72,7 +93,16 @@ def memorising(rng, n, drop_kl=False, **params):
     """Labels are coin flips, so the risk is at least 0.5, and the posterior can memorise them."""
     X, y = rng.normal(size=(n, 4, 200)), rng.integers(2, size=(n, 4))
     tasks = [Task(a[:2], [0, 1], a[2:], b[2:]) for a, b in zip(X, y, strict=True)]
-    estimator = small(random_state=rng, kl_weight=0, prior_size=0, prior_std=0.1, inner_lr=1e-3, lr=0.03, max_epochs=6, **params)
+    estimator = small(
+        random_state=rng,
+        kl_weight=0,
+        prior_size=0,
+        prior_std=0.1,
+        inner_lr=1e-3,
+        lr=0.03,
+        max_epochs=6,
+        **params,
+    )
     certificate = estimator.fit(tasks).certificate_()
     if drop_kl:
         return bounds.pac_bayes_kl_bound(certificate.empirical, 0, certificate.n, DELTA), 0.5
@@ -87,12 +117,21 @@ def pool_cut(rng, n, novel):
     if novel == "episodes":  # As if the user had cut them, and read the result as about new rows.
         tasks = [Task(t.X_support, t.y_support, t.X_query, t.y_query) for t in tasks]
     label_space = "per_task" if novel == "classes" else "shared"
-    return small(random_state=rng, module=nn.Linear, module_params={"in_features": 40, "out_features": 8}, label_space=label_space, lr=0.1, max_epochs=6).fit(tasks).certificate_(), 0.5
+    return small(
+        random_state=rng,
+        module=nn.Linear,
+        module_params={"in_features": 40, "out_features": 8},
+        label_space=label_space,
+        lr=0.1,
+        max_epochs=6,
+    ).fit(tasks).certificate_(), 0.5
 
 
 def plain_rows(rng, n):
     X, y = rng.normal(size=(2 * n, 40)), rng.integers(2, size=2 * n)
-    return small(random_state=rng, prior_size=0.5, kl_weight=0, prior_std=0.5).fit(X, y).certificate_(), 0.5
+    return small(random_state=rng, prior_size=0.5, kl_weight=0, prior_std=0.5).fit(
+        X, y
+    ).certificate_(), 0.5
 
 
 # For each name, the trial, and the numbers of tasks (or groups, blocks or rows) to run it with.
@@ -102,7 +141,10 @@ STUDIES = {
     "one draw, one epoch": (partial(enumerable, kl_weight=0.2, max_epochs=1), (5000,)),
     "grouped": (partial(enumerable, per_group=4), (5, 50)),
     "stability, no queries": (partial(enumerable, bound="stability"), (5, 50, 500)),
-    "MetaAdapt": (partial(enumerable, kind=MetaAdaptClassifier, meta_steps=1, prior_std=0.1), (5, 50)),
+    "MetaAdapt": (
+        partial(enumerable, kind=MetaAdaptClassifier, meta_steps=1, prior_std=0.1),
+        (5, 50),
+    ),
     "certify": (partial(enumerable, held_out=True, predictor="mean"), (5, 50)),
     "one draw, memorising": (memorising, (5, 50)),
     "draw per task, memorising": (partial(memorising, predictor="gibbs"), (5, 50)),
@@ -125,5 +167,7 @@ if __name__ == "__main__":
     args = options(__doc__)
     for name, (_, sizes) in STUDIES.items():
         for n in (5,) if args.quick else sizes:
-            cell = remembered(args, f"fit {name} {n}", partial(study, name, n, 1 if args.quick else 200))
+            cell = remembered(
+                args, f"fit {name} {n}", partial(study, name, n, 1 if args.quick else 200)
+            )
             print(f"{name}, n = {n}: {cell['text']}", flush=True)

@@ -57,7 +57,9 @@ def gibbs_particles(rng, m):
     losses = (posteriors * errors).sum(1) / posteriors.sum(1)
     hyper = np.exp(-gamma * (losses - losses.min()))
     hyper /= hyper.sum()
-    return bounds.meta_adaptation_bound(hyper @ losses, max(0, hyper @ np.log(20 * hyper + 1e-300)), m, DELTA, 4 * np.sqrt(m), tau)
+    return bounds.meta_adaptation_bound(
+        hyper @ losses, max(0, hyper @ np.log(20 * hyper + 1e-300)), m, DELTA, 4 * np.sqrt(m), tau
+    )
 
 
 def best_on_rows(rng, m):
@@ -67,21 +69,59 @@ def best_on_rows(rng, m):
 # For each name, the truth and a function from a generator and a sample size to a bound.
 STUDIES = {
     "held out, kl": (0.3, lambda rng, n: bounds.held_out_bound(rng.binomial(n, 0.3) / n, n, DELTA)),
-    "held out, betting, 0/1": (0.3, lambda rng, n: bounds.betting_bound(rng.random(n) < 0.3, DELTA)),
-    "held out, betting, ragged": (0.1, lambda rng, n: bounds.betting_bound(ragged_errors(rng, n), DELTA)),
-    "held out, betting, grouped": (0.18, lambda rng, n: bounds.betting_bound(grouped_errors(rng, n).mean(1), DELTA)),
-    "share of bad tasks": (0.3, lambda rng, n: bounds.binomial_bound(rng.binomial(n, 0.3), n, DELTA)),
-    "one draw, overfitted": (0.5, lambda rng, n: one_draw(luckiest(rng, n)[0], np.log(N_HYPOTHESES))),
+    "held out, betting, 0/1": (
+        0.3,
+        lambda rng, n: bounds.betting_bound(rng.random(n) < 0.3, DELTA),
+    ),
+    "held out, betting, ragged": (
+        0.1,
+        lambda rng, n: bounds.betting_bound(ragged_errors(rng, n), DELTA),
+    ),
+    "held out, betting, grouped": (
+        0.18,
+        lambda rng, n: bounds.betting_bound(grouped_errors(rng, n).mean(1), DELTA),
+    ),
+    "share of bad tasks": (
+        0.3,
+        lambda rng, n: bounds.binomial_bound(rng.binomial(n, 0.3), n, DELTA),
+    ),
+    "one draw, overfitted": (
+        0.5,
+        lambda rng, n: one_draw(luckiest(rng, n)[0], np.log(N_HYPOTHESES)),
+    ),
     "draw per task, overfitted": (0.5, draw_per_task),
-    "best of 200, paid for": (0.5, lambda rng, n: bounds.betting_bound(luckiest(rng, n)[0], DELTA / N_HYPOTHESES)),
-    "stability": (0.5, lambda rng, n: bounds.betting_bound(support_losses(rng, n), DELTA) + bounds.stability_term(0.1, 10, 0)),
+    "best of 200, paid for": (
+        0.5,
+        lambda rng, n: bounds.betting_bound(luckiest(rng, n)[0], DELTA / N_HYPOTHESES),
+    ),
+    "stability": (
+        0.5,
+        lambda rng, n: (
+            bounds.betting_bound(support_losses(rng, n), DELTA) + bounds.stability_term(0.1, 10, 0)
+        ),
+    ),
     "one task, kl": (0.5, lambda rng, m: bounds.task_kl_bound(*best_on_rows(rng, m))),
-    "one task, linear": (0.5, lambda rng, m: bounds.task_linear_bound(*best_on_rows(rng, m), 8 * np.sqrt(m))),
+    "one task, linear": (
+        0.5,
+        lambda rng, m: bounds.task_linear_bound(*best_on_rows(rng, m), 8 * np.sqrt(m)),
+    ),
     "one task, Gibbs": (0.5, gibbs_particles),
-    "broken: KL dropped": (0.5, lambda rng, m: bounds.task_kl_bound(rng.binomial(m, 0.5, 20_000).min() / m, 0, m, DELTA)),
-    "broken: groups ignored": (0.18, lambda rng, n: bounds.betting_bound(grouped_errors(rng, n)[:, :20].ravel(), DELTA)),
-    "broken: best of 200, unpaid": (0.5, lambda rng, n: bounds.betting_bound(luckiest(rng, n)[0], DELTA)),
-    "broken: stability dropped": (0.5, lambda rng, n: bounds.betting_bound(support_losses(rng, n), DELTA)),
+    "broken: KL dropped": (
+        0.5,
+        lambda rng, m: bounds.task_kl_bound(rng.binomial(m, 0.5, 20_000).min() / m, 0, m, DELTA),
+    ),
+    "broken: groups ignored": (
+        0.18,
+        lambda rng, n: bounds.betting_bound(grouped_errors(rng, n)[:, :20].ravel(), DELTA),
+    ),
+    "broken: best of 200, unpaid": (
+        0.5,
+        lambda rng, n: bounds.betting_bound(luckiest(rng, n)[0], DELTA),
+    ),
+    "broken: stability dropped": (
+        0.5,
+        lambda rng, n: bounds.betting_bound(support_losses(rng, n), DELTA),
+    ),
 }
 
 
@@ -95,5 +135,7 @@ if __name__ == "__main__":
     sizes, trials = ((50,), 5) if args.quick else ((5, 50, 500, 5000), 1000)
     print("| Failures (mean slack) |", " | ".join(f"n = {n}" for n in sizes), "|")
     for name in STUDIES:
-        cells = [remembered(args, f"formula {name} {n}", partial(study, name, n, trials)) for n in sizes]
+        cells = [
+            remembered(args, f"formula {name} {n}", partial(study, name, n, trials)) for n in sizes
+        ]
         print(f"| {name} |", " | ".join(cell["text"] for cell in cells), "|", flush=True)

@@ -28,14 +28,20 @@ def new_centres(rng, signal):
 
 
 def exact_error(classifier, centres):
-    log_odds = np.log(classifier.predict_proba(np.vstack([np.zeros(WIDTH), np.eye(WIDTH)]))) @ [-1, 1]
+    log_odds = np.log(classifier.predict_proba(np.vstack([np.zeros(WIDTH), np.eye(WIDTH)]))) @ [
+        -1,
+        1,
+    ]
     bias, slope = log_odds[0], log_odds[1:] - log_odds[0]
     return float(norm.cdf((centres @ slope + bias) * [1, -1] / np.linalg.norm(slope)).mean())
 
 
 def fit(**params):
     rng = np.random.default_rng(0)
-    tasks = [Task(*sample(rng, c, 2), *sample(rng, c, 10)) for c in (new_centres(rng, 1.2) for _ in range(64))]
+    tasks = [
+        Task(*sample(rng, c, 2), *sample(rng, c, 10))
+        for c in (new_centres(rng, 1.2) for _ in range(64))
+    ]
     settings = {"meta_steps": 2, "inner_steps": 1, "max_epochs": 15, "lr": 0.05, "random_state": 0}
     return MetaAdaptClassifier(nn.Identity(), label_space="shared", **settings | params).fit(tasks)
 
@@ -55,12 +61,21 @@ if __name__ == "__main__":
     args = options(__doc__)
     cells = [(2, 1.2), (25, 1.2), (25, 0.0)]  # Shots, and the signal: 0 makes the labels noise.
     print("| Failures (mean slack) | 2 shots | 25 shots | 25 shots of noise | Best on noise |")
-    for learner, bound, hyper_prior in product(("variational", "gibbs"), ("split", "pac-bayes"), ("learned", "zero", "adaptive")):
+    for learner, bound, hyper_prior in product(
+        ("variational", "gibbs"), ("split", "pac-bayes"), ("learned", "zero", "adaptive")
+    ):
         name, epochs = f"{learner}, {bound}, {hyper_prior}", 1 if args.quick else 15
-        estimator = fit(base_learner=learner, task_bound=bound, hyper_prior=hyper_prior, max_epochs=epochs)
+        estimator = fit(
+            base_learner=learner, task_bound=bound, hyper_prior=hyper_prior, max_epochs=epochs
+        )
         trials = [2 if args.quick else 1000 if signal else 300 for _, signal in cells]
         results = [
             remembered(args, f"one task {name} {cell}", partial(study, estimator, *cell, count))
             for cell, count in zip(cells, trials, strict=True)
         ]
-        print(f"| {name} |", " | ".join(r["text"] for r in results), f"| {results[-1]['least']:.2f} |", flush=True)
+        print(
+            f"| {name} |",
+            " | ".join(r["text"] for r in results),
+            f"| {results[-1]['least']:.2f} |",
+            flush=True,
+        )

@@ -51,7 +51,9 @@ def each_task(task_loss):
 @each_task
 def plain_loop(model, steps, X, y, queries, truth):
     layers = model if isinstance(model, nn.Sequential) else [model]
-    weights = descend(lambda w: F.cross_entropy(apply(layers, w, X), y), list(model.parameters()), steps)
+    weights = descend(
+        lambda w: F.cross_entropy(apply(layers, w, X), y), list(model.parameters()), steps
+    )
     return F.cross_entropy(apply(layers, weights, queries), truth)
 
 
@@ -88,7 +90,9 @@ def apply_batched(layers, weights, x):
             matrix, bias = next(weights), next(weights)
             x = torch.baddbmm(bias.unsqueeze(1), x, matrix.mT)
         elif isinstance(layer, nn.Conv2d):
-            x = F.conv2d(x, next(weights).flatten(0, 1), next(weights).flatten(), padding=1, groups=n_tasks)
+            x = F.conv2d(
+                x, next(weights).flatten(0, 1), next(weights).flatten(), padding=1, groups=n_tasks
+            )
         elif isinstance(layer, nn.Flatten):
             x = x.reshape(len(x), n_tasks, -1).transpose(0, 1)
         else:
@@ -101,7 +105,11 @@ def hand_batched(body, head, scope, steps, batch):
     layers = [head] if scope == "head" else [*body, head]
     if scope == "head":
         rows = torch.cat([X, queries], dim=1)
-        X, queries = body(rows.flatten(0, 1)).unflatten(0, rows.shape[:2]).split([y.shape[1], truth.shape[1]], 1)
+        X, queries = (
+            body(rows.flatten(0, 1))
+            .unflatten(0, rows.shape[:2])
+            .split([y.shape[1], truth.shape[1]], 1)
+        )
 
     def loss_at(weights, rows=X, labels=y):
         return len(rows) * F.cross_entropy(apply_batched(layers, weights, rows).mT, labels)
@@ -110,4 +118,9 @@ def hand_batched(body, head, scope, steps, batch):
     return loss_at(descend(loss_at, start, steps), queries, truth) / len(X)
 
 
-RIVALS = {"loop": plain_loop, "higher": with_higher, "torchopt": with_torchopt, "limit": hand_batched}
+RIVALS = {
+    "loop": plain_loop,
+    "higher": with_higher,
+    "torchopt": with_torchopt,
+    "limit": hand_batched,
+}

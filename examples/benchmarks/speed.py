@@ -20,7 +20,9 @@ from skmeta import PACBUSMetaClassifier, Task
 
 
 def mlp(*widths):
-    return nn.Sequential(*(layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())))
+    return nn.Sequential(
+        *(layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU()))
+    )
 
 
 def cnn():
@@ -48,12 +50,22 @@ class Workload:
 
     def estimator(self, body, scope, **params):
         return PACBUSMetaClassifier(
-            body, adapt_params=scope, inner_steps=self.steps, inner_lr=INNER_LR, label_space="shared", batch_size=self.batch_size, max_queries=None, random_state=0, **params
+            body,
+            adapt_params=scope,
+            inner_steps=self.steps,
+            inner_lr=INNER_LR,
+            label_space="shared",
+            batch_size=self.batch_size,
+            max_queries=None,
+            random_state=0,
+            **params,
         )
 
     def model(self, dtype):
         body = deepcopy(self.body).to(dtype)
-        head = nn.Linear(body(torch.zeros(1, *self.row_shape, dtype=dtype)).shape[1], self.n_classes, dtype=dtype)
+        head = nn.Linear(
+            body(torch.zeros(1, *self.row_shape, dtype=dtype)).shape[1], self.n_classes, dtype=dtype
+        )
         for parameter in head.parameters():
             nn.init.zeros_(parameter)  # As skmeta's.
         return body, head
@@ -78,12 +90,21 @@ def check_gradients(workload, scope, rivals):
     body, head = workload.model(torch.float64)
     body.register_buffer("precision", torch.zeros((), dtype=torch.float64))  # For an empty body.
     # One step of plain descent with a rate of 1 leaves the start minus the gradient.
-    estimator = workload.estimator(body, scope, optimizer=torch.optim.SGD, lr=1.0, max_epochs=1).fit(tasks)
+    estimator = workload.estimator(
+        body, scope, optimizer=torch.optim.SGD, lr=1.0, max_epochs=1
+    ).fit(tasks)
     after = estimator.prior_net_.module_.gaussian.prior_mean.detach()
-    start = torch.cat([*(p.flatten() for p in body.parameters()), torch.zeros(head.weight.numel() + len(head.bias))])
+    start = torch.cat(
+        [
+            *(p.flatten() for p in body.parameters()),
+            torch.zeros(head.weight.numel() + len(head.bias)),
+        ]
+    )
     for rival in rivals.values():
         parameters = [*body.parameters(), *head.parameters()]
-        *slopes, matrix, bias = torch.autograd.grad(rival(body, head, scope, workload.steps, stacked(tasks)), parameters)
+        *slopes, matrix, bias = torch.autograd.grad(
+            rival(body, head, scope, workload.steps, stacked(tasks)), parameters
+        )
         slope = torch.cat([s.flatten() for s in (*slopes, torch.column_stack([matrix, bias]))])
         torch.testing.assert_close(start - after, slope, rtol=1e-8, atol=1e-11)
 
@@ -106,9 +127,15 @@ def rival_speed(rival, workload, scope, batch, seconds):
 def measure(workload, scope, rounds, quick):
     rivals = {name: RIVALS[name] for name in ("loop", "limit")} if quick else RIVALS
     check_gradients(workload, scope, rivals)
-    tasks, epochs = workload.tasks((2 if quick else 8) * workload.batch_size), 1 if quick else workload.epochs
+    tasks, epochs = (
+        workload.tasks((2 if quick else 8) * workload.batch_size),
+        1 if quick else workload.epochs,
+    )
     estimator = workload.estimator(workload.body, scope, kl_weight=1.0, lr=1e-3, max_epochs=epochs)
-    batch, speeds = stacked(tasks[: workload.batch_size]), {name: [] for name in ("skmeta", *rivals)}
+    batch, speeds = (
+        stacked(tasks[: workload.batch_size]),
+        {name: [] for name in ("skmeta", *rivals)},
+    )
     for _ in range(rounds):
         speeds["skmeta"].append(len(tasks) * epochs / timed(estimator.fit, tasks)[1])
         for name, rival in rivals.items():
@@ -121,10 +148,16 @@ if __name__ == "__main__":
     print(f"Tasks per second on {torch.get_num_threads()} threads: medians of {args.seeds} rounds.")
     for name in args.only:
         for scope in WORKLOADS[name].scopes:
-            found = remembered(args, f"speed {name} {scope}", partial(measure, WORKLOADS[name], scope, args.seeds, args.quick))
+            found = remembered(
+                args,
+                f"speed {name} {scope}",
+                partial(measure, WORKLOADS[name], scope, args.seeds, args.quick),
+            )
             best = max(value for rival, value in found.items() if rival not in ("skmeta", "limit"))
             print(
-                f"{name}, {scope}: " + ", ".join(f"{rival} {value:.0f}" for rival, value in found.items())
-                + f"; {found['skmeta'] / best:.1f} times the best rival, {found['skmeta'] / found['limit']:.0%} of the limit",
+                f"{name}, {scope}: "
+                + ", ".join(f"{rival} {value:.0f}" for rival, value in found.items())
+                + f"; {found['skmeta'] / best:.1f} times the best rival, "
+                f"{found['skmeta'] / found['limit']:.0%} of the limit",
                 flush=True,
             )

@@ -82,6 +82,7 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
             Dataset. The list may be any sequence, also one that loads tasks on demand.
         y : array-like, optional
             The labels, if ``X`` holds rows. The estimator is then an ordinary classifier.
+            With tasks, which hold their own labels, it is ignored.
         """
         recipe = self._unfitted_copy()
         check_params(recipe, self._rules)
@@ -100,7 +101,8 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
         result.net_ = run.nets.get("posterior", result.prior_net_)
         for name in [name for name in vars(self) if _is_fitted_attribute(name)]:
             delattr(self, name)
-        vars(self).update({k: v for k, v in vars(result).items() if _is_fitted_attribute(k)})
+        for name in filter(_is_fitted_attribute, vars(result)):
+            setattr(self, name, getattr(result, name))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -217,7 +219,9 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
                 self.feature_names_in_ = np.array(row_format.columns, dtype=object)
 
     def _validate_rows(self, X: Any, y: Any, **checks: Any) -> Any:
-        if y is None and np.iterable(X) and isinstance(next(iter(X), None), tuple):
+        if y is None and isinstance(X, list) and len(X) == 2 and np.ndim(X[0]) > np.ndim(X[1]):
+            raise ValueError("This looks like a single task. Pass a list of them: [(X, y), ...].")
+        if y is None and isinstance(X, list) and isinstance(X[0], tuple):
             raise ValueError(
                 "These look like (X, y) pairs whose X is 1-D. Give each X one row per example; "
                 "for a single feature, use X.reshape(-1, 1)."
@@ -244,13 +248,9 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
 
     @abstractmethod
     def _posterior_objective(
-        self, task_loss: TaskLoss, n_samples: int, has_prior: bool
+        self, task_loss: TaskLoss, n_samples: int, pays: bool
     ) -> PosteriorObjective | None:
-        """None keeps the prior's mean, and certifies it as held out."""
-
-    def _posterior_pays(self, n_samples: int, has_prior: bool) -> bool:
-        """Below this many samples, PAC-Bayes costs a trained prior more than it wins."""
-        return n_samples >= 1000 or not has_prior or self.prior_std != "auto"
+        """None keeps the prior's mean, and certifies it as held out. ``pays`` is the default."""
 
     def _task_loss(self, n_tasks: int) -> TaskLoss:
         return TaskLoss()
@@ -362,12 +362,14 @@ def _object_array(values: list[np.ndarray]) -> np.ndarray:
 
 def _with_callback_param(callbacks: Any, key: str, value: Any) -> list[Any]:
     copies, (name, _, param) = deepcopy(list(callbacks or [])), key.partition("__")
-    named = dict(
-        item if isinstance(item, tuple | list) else (type(item).__name__, item) for item in copies
+    named: dict[str, Any] = dict(
+        (item[0], item[1]) if isinstance(item, tuple | list) else (type(item).__name__, item)
+        for item in copies
     )
     if name not in named or not param:
         raise ValueError(
-            f"Cannot set callbacks__{key}: use callbacks__<name>__<parameter>, with a name from {list(named)}."
+            f"Cannot set callbacks__{key}: use callbacks__<name>__<parameter>, with a name from "
+            f"{list(named)}."
         )
     named[name].set_params(**{param: value})
     return copies

@@ -48,12 +48,13 @@ def task_evidence(
     sampling = f"These {unit} and future ones are drawn independently from one distribution."
     sizes = census.n_support[positions]
     rows = f"{sizes.min()}" if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
+    rows += " labelled row" if rows == "1" else " labelled rows"
     guessing = 1 - 1 / np.maximum(2, census.n_labels[positions])
     return Evidence(
         kind,
         losses,
         groups,
-        about=f"{_SUBJECTS.get(novelty or '', subject)} with {rows} labelled row{'s' * (rows != '1')}",
+        about=f"{_SUBJECTS.get(novelty or '', subject)} with {rows}",
         chance=float(np.mean(np.bincount(groups, guessing) / np.bincount(groups))),
         assumptions=(
             _SAMPLING.get(novelty or "", sampling),

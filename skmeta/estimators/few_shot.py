@@ -73,7 +73,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             if name != "divergence"
         }
         for name in ("n_features_in_", "feature_names_in_"):
-            vars(self).pop(name, None)
+            if hasattr(self, name):
+                delattr(self, name)
             if hasattr(source := (steps or [found.estimator])[0], name):
                 setattr(self, name, getattr(source, name))
         return self
@@ -115,7 +116,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """Replace ``estimator``."""
         if nested := [name for name in params if name.startswith("estimator__")]:
             raise ValueError(
-                f"{nested} would have no effect on a meta-trained model. Search over the task estimator instead."
+                f"{nested} would have no effect on a meta-trained model. Search over the task "
+                "estimator instead."
             )
         return super().set_params(**params)
 
@@ -134,7 +136,9 @@ _NO_TASK_CERTIFICATE = (
 def _transformed(steps: list[Any], X: Any) -> Any:
     X = unshared(X) if steps else X
     for step in steps:
-        X = step.transform(X)
+        names = list(getattr(step, "feature_names_in_", []))
+        is_reordered = names and hasattr(X, "columns") and set(X.columns) == set(names)
+        X = step.transform(X[names] if is_reordered else X)
     return X
 
 

@@ -97,7 +97,7 @@ class Fitted:
 
     def warn_if_uncertified(self, n_support: int, n_classes: int) -> None:
         problems = []
-        if 2 * n_support < self.certified_support:
+        if 2 * n_support <= self.certified_support:
             problems.append(f"{n_support} support rows, against at least {self.certified_support}")
         if self.blueprint.classes is None and 0 < self.certified_classes < n_classes:
             problems.append(f"{n_classes} classes, against at most {self.certified_classes}")
@@ -179,7 +179,8 @@ def group_mean(values: np.ndarray, groups: np.ndarray, sample_weight: Any = None
         given = np.asarray(sample_weight, dtype=np.float64)
         if given.shape != weights.shape or not (np.all(given >= 0) and 0 < given.sum() < np.inf):
             raise ValueError(
-                f"sample_weight must hold {len(weights)} finite, non-negative numbers, one per task, not all zero."
+                f"sample_weight must hold {len(weights)} finite, non-negative numbers, one per "
+                "task, not all zero."
             )
         weights = weights * given
     return float(np.average(values, weights=weights))

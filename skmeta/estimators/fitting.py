@@ -35,12 +35,13 @@ if TYPE_CHECKING:
     from .base import BaseMetaClassifier
 
 _MAX_SHARED_CLASSES = 10_000
+_POSTERIOR_SAMPLES = 1000  # Below this, PAC-Bayes costs a trained prior more than it wins.
 _VALIDATION_SHARE = 0.2
 # For max_epochs="auto": the optimizer steps to aim for, and the most epochs.
 _BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
 _NO_BOUND_TASKS = (
-    "No task was left for the bound: all were certifiable=False, or in one group. Pass more groups, "
-    "raise holdout in sample_tasks, or pass held-out tasks to skmeta.certify."
+    "No task was left for the bound: all were certifiable=False, or in one group. Pass more "
+    "groups, raise holdout in sample_tasks, or pass held-out tasks to skmeta.certify."
 )
 
 
@@ -154,10 +155,7 @@ class Fit:
             weights = {name: value[None] for name, value in body.initial_weights().items()}
             features = body.shared(weights, body.encode(rows[:64]))
             feature_norm = math.sqrt(float(features.square().sum(1).mean()) + 1)
-        sizes = (data.census.n_support + data.census.n_query)[data.known]
-        blueprint = Blueprint(
-            row_format, form, classes, self.seed, int(sizes.min()) if len(sizes) else 0
-        )
+        blueprint = Blueprint(row_format, form, classes, self.seed, data.smallest_task())
         self.model = recipe._assemble(body, width, blueprint, probe, feature_norm).to(self.device)
         self.model.signature.fill_(self._signature(data))
         self.feed = Feed(data.store, self.model)
@@ -206,7 +204,10 @@ class Fit:
             gaussian.shift_unit.fill_(
                 float(1 / gaussian.prior_std.mean().nan_to_num(1).clamp_min(1e-6))
             )
-        objective = recipe._posterior_objective(task_loss, n_samples, len(data.prior) > 0)
+        # The count of row blocks is random, so the kind of bound must not follow it.
+        is_large = n_samples >= _POSTERIOR_SAMPLES and "rows" not in data.census.novel(data.bound)
+        pays = is_large or len(data.prior) == 0 or recipe.prior_std != "auto"
+        objective = recipe._posterior_objective(task_loss, n_samples, pays)
         positions = data.bound if len(data.prior) or len(data.bound) else data.known
         if objective is not None and recipe.prior_std != 0 and len(positions):
             self._run_phase(objective, data, positions, Stream.POSTERIOR)

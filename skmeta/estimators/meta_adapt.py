@@ -19,7 +19,106 @@ _PARTICLE_PRIORS = 16
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MetaAdaptClassifier(BaseMetaClassifier):
-    """DOC"""
+    """Adapt a meta-learned prior to a task, and certify that one task from its support.
+
+    MLAP (Amit and Meir 2018) learns a Gaussian prior over the weights that adapt. For each task,
+    meta-adaptation (Friedman and Meir 2023) moves that prior before a posterior is fitted.
+    ``adapt(X, y).certificate_()`` is about that task, and `certificate_` about a new one. The
+    latter trains a hyper-posterior from 1,000 samples on, or if ``prior_std`` is given.
+
+    Parameters
+    ----------
+    hyper_prior : {"adaptive", "learned", "zero"}, default="adaptive"
+        What holds the moving prior back: where it was a round ago, the learned prior, or a
+        Gaussian of the same width around zero.
+    meta_steps : int, default=3
+        Rounds of meta-adaptation. 0 is standard meta-testing.
+    kl_weight, hyper_kl_weight, norm_weight : float, defaults 0.05, 0.05 and 0
+        Weights, per support row, of the KL from posterior to prior, from prior to hyper-prior,
+        and from the last posterior to a Gaussian around zero. 1 is Bayesian inference.
+    base_learner : {"variational", "gibbs"}, default="variational"
+        Gaussians fitted by descent, or Gibbs weights on particles.
+    inner_steps : int, default=5
+        Steps in each round, and for the last posterior.
+    inner_lr : float or "auto", default="auto"
+        The length of a step, in widths of the prior. "auto" is 0.5.
+    n_posteriors, n_draws : int, defaults 4 and 3
+        Posteriors in a round, and weight draws from each at every step.
+    eval_size : float in (0, 1], default=0.8
+        The share of the rows, drawn anew each round, that each of those posteriors is fitted to.
+    n_particles : int, default=256
+        For the Gibbs learner; shared evenly among 16 priors.
+    meta_loss : {"query", "support"}, default="query"
+        The rows that meta-training scores. "support" is plain MLAP.
+    task_bound : {"split", "pac-bayes"}, default="split"
+        "split" keeps some support rows out of adaptation, always, and certifies the task on them.
+        "pac-bayes" adapts to all rows, predicts with one draw, and pays its KL to the prior.
+    holdout_size : float in (0, 1), default=0.5
+        With "split", the share of each class that is kept out, rounded down.
+    module : torch.nn.Module class or instance, optional
+        From rows to features; a linear head is added. An instance keeps its weights and is never
+        changed. None picks a perceptron for tables and a four-layer CNN for images.
+    module_params : dict, optional
+        Arguments of the class, also settable as ``module__name``. The built-in perceptron takes
+        ``hidden``, and the CNN ``filters`` and ``jitter``.
+    adapt_params : "head", "all" or list of str, default="head"
+        What adapts to a task. A list holds name patterns such as ``["layers.2.*", "head"]``.
+    head_init : {"auto", "prototype", "learned"}, default="auto"
+        Whether adaptation starts from the support's class means. "auto": if labels are per task.
+    label_space : {"auto", "shared", "per_task"}, default="auto"
+        "shared": labels mean the same in every task, so a class that the support lacks can be
+        predicted. "per_task": a task's classes are those of its support. "auto" decides from the
+        prior's tasks.
+    support_size : int or float, optional
+        The rows, or the share, of an ``(X, y)`` pair that form its support. None takes half.
+    prior_size : float in [0, 1) or "auto", default="auto"
+        The share of groups that trains the prior and stays out of the bound; 0 is a data-free
+        prior. "auto" takes half, or what `sample_tasks` left outside its blocks.
+    prior_std : float or "auto", default="auto"
+        The prior's width. "auto" is 3% of each tensor's typical size, or 30% for a data-free prior.
+    max_epochs : int or "auto", default="auto"
+        For each of the two phases. "auto" aims at 1,200 steps for the prior, in at most 100
+        epochs, and 400 for the posterior, in at most 20.
+    batch_size : int, default=16
+        Tasks per step.
+    max_queries : int or None, default=64
+        Training samples at most this many queries of a task at each step. Bounds use them all.
+    lr : float, default=0.01
+        Falls along a cosine in each phase, unless a callback schedules it.
+    optimizer : torch optimizer class, default=torch.optim.Adam
+    optimizer_params : dict, optional
+        Also settable as ``optimizer__name``.
+    callbacks : list of skorch callbacks, optional
+        Each phase runs its own copies.
+    device : str or torch.device, default="cpu"
+        "auto" takes a GPU if there is one.
+    verbose : int, default=0
+        Shows a progress bar with the loss and the running bound.
+    n_jobs : int, optional
+        joblib workers for predicting, and for measuring the certificate's losses.
+    distributed : bool, default=False
+        Share each batch among the processes of the current ``torch.distributed`` group.
+    random_state : int, RandomState or Generator, optional
+        Trying several and keeping the best is a search, and must be paid for as one.
+
+    Attributes
+    ----------
+    prior_net_, net_ : skorch.NeuralNet
+        The nets, with their ``history``, of the prior's phase and of the last phase.
+    label_space_ : "shared" or "per_task"
+    classes_ : ndarray
+        The labels, if they are shared.
+    n_features_in_, feature_names_in_
+        As in scikit-learn.
+
+    Examples
+    --------
+    >>> from skmeta.datasets import make_circle_tasks
+    >>> *tasks, new = make_circle_tasks(50, n_support=100, n_queries=30, random_state=0)
+    >>> estimator = MetaAdaptClassifier(max_epochs=10, random_state=0).fit(tasks)
+    >>> estimator.adapt(new.X_support, new.y_support).certificate_(0.05) < 0.5
+    True
+    """
 
     hyper_prior: str = "adaptive"
     meta_steps: int = 3
@@ -93,7 +192,6 @@ class MetaAdaptClassifier(BaseMetaClassifier):
         return MLAPLoss(self.kl_weight, n_tasks, on_queries=self.meta_loss == "query")
 
     def _posterior_objective(
-        self, task_loss: TaskLoss, n_samples: int, has_prior: bool
+        self, task_loss: TaskLoss, n_samples: int, pays: bool
     ) -> PosteriorObjective | None:
-        pays = self._posterior_pays(n_samples, has_prior)
         return PosteriorObjective(task_loss, n_samples, kl_weight=1.0) if pays else None

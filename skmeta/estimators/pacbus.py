@@ -32,7 +32,99 @@ _MONTE_CARLO_DRAWS, _MONTE_CARLO_PASSES = 20_000, 20
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class PACBUSMetaClassifier(BaseMetaClassifier):
-    """DOC"""
+    """Meta-learn a starting point for few-shot tasks, and certify its error on a new task.
+
+    A prior is trained on some of the tasks, and a Gaussian posterior over its weights on the
+    others, which also give the certificate (after Farid and Majumdar 2021).
+
+    Parameters
+    ----------
+    kl_weight : float or "auto", default="auto"
+        Weight of the posterior's KL term. ``inf`` keeps the prior's mean and certifies it as held
+        out, which is tightest when tasks are few. "auto" is ``inf`` below 1,000 samples for the
+        bound, unless another setting asks for a posterior, and 0.2 otherwise.
+    stability_weight : float, default=0
+        Weight of a penalty on how far one support row can sway the adapted weights.
+    stability_penalty : {"log", "published"}, default="log"
+        "published" is the penalty of PAC-BUS(H), which falls as the weights grow.
+    base_learner : {"gd", "ridge", "prototype"}, default="gd"
+    inner_steps : int, default=5
+        Steps of gradient descent on a support.
+    inner_lr : float or "auto", default="auto"
+        Their size. "auto" is meta-learned; with ``bound="stability"`` it is fixed by task size.
+    first_order : bool, default=False
+        Do not differentiate through the inner gradients.
+    bound : {"query", "stability"}, default="query"
+        "query" bounds the error rate from query rows. "stability" bounds a scaled cross-entropy
+        from all rows and needs no queries: without ``support_size``, `fit` takes a pair whole.
+    max_logit_norm : float, default=4
+        With ``bound="stability"``, weights are projected so that logits stay within this norm.
+    predictor : {"draw", "gibbs", "mean"}, default="draw"
+        One draw from the posterior; a draw for each task; or its mean, which only `certify` covers.
+    module : torch.nn.Module class or instance, optional
+        From rows to features; a linear head is added. An instance keeps its weights and is never
+        changed. None picks a perceptron for tables and a four-layer CNN for images.
+    module_params : dict, optional
+        Arguments of the class, also settable as ``module__name``. The built-in perceptron takes
+        ``hidden``, and the CNN ``filters`` and ``jitter``.
+    adapt_params : "head", "all" or list of str, default="head"
+        What adapts to a task. A list holds name patterns such as ``["layers.2.*", "head"]``.
+    head_init : {"auto", "prototype", "learned"}, default="auto"
+        Whether adaptation starts from the support's class means. "auto": if labels are per task.
+    label_space : {"auto", "shared", "per_task"}, default="auto"
+        "shared": labels mean the same in every task, so a class that the support lacks can be
+        predicted. "per_task": a task's classes are those of its support. "auto" decides from the
+        prior's tasks.
+    support_size : int or float, optional
+        The rows, or the share, of an ``(X, y)`` pair that form its support. None takes half.
+    prior_size : float in [0, 1) or "auto", default="auto"
+        The share of groups that trains the prior and stays out of the bound; 0 is a data-free
+        prior. "auto" takes half, or what `sample_tasks` left outside its blocks.
+    prior_std : float or "auto", default="auto"
+        The prior's width. "auto" is 3% of each tensor's typical size, or 30% for a data-free prior.
+    max_epochs : int or "auto", default="auto"
+        For each of the two phases. "auto" aims at 1,200 steps for the prior, in at most 100
+        epochs, and 400 for the posterior, in at most 20.
+    batch_size : int, default=16
+        Tasks per step.
+    max_queries : int or None, default=64
+        Training samples at most this many queries of a task at each step. Bounds use them all.
+    lr : float, default=0.01
+        Falls along a cosine in each phase, unless a callback schedules it.
+    optimizer : torch optimizer class, default=torch.optim.Adam
+    optimizer_params : dict, optional
+        Also settable as ``optimizer__name``.
+    callbacks : list of skorch callbacks, optional
+        Each phase runs its own copies.
+    device : str or torch.device, default="cpu"
+        "auto" takes a GPU if there is one.
+    verbose : int, default=0
+        Shows a progress bar with the loss and the running bound.
+    n_jobs : int, optional
+        joblib workers for predicting, and for measuring the certificate's losses.
+    distributed : bool, default=False
+        Share each batch among the processes of the current ``torch.distributed`` group.
+    random_state : int, RandomState or Generator, optional
+        Trying several and keeping the best is a search, and must be paid for as one.
+
+    Attributes
+    ----------
+    prior_net_, net_ : skorch.NeuralNet
+        The nets, with their ``history``, of the prior's phase and of the last phase.
+    label_space_ : "shared" or "per_task"
+    classes_ : ndarray
+        The labels, if they are shared.
+    n_features_in_, feature_names_in_
+        As in scikit-learn.
+
+    Examples
+    --------
+    >>> from skmeta.datasets import make_circle_tasks
+    >>> tasks = make_circle_tasks(200, random_state=0)
+    >>> estimator = PACBUSMetaClassifier(max_epochs=10, random_state=0).fit(tasks)
+    >>> estimator.certificate_(0.05) < 0.25
+    True
+    """
 
     kl_weight: float | str = "auto"
     stability_weight: float = 0.0
@@ -97,12 +189,12 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
         return ScaledLoss() if self.bound == "stability" else TaskLoss()
 
     def _posterior_objective(
-        self, task_loss: TaskLoss, n_samples: int, has_prior: bool
+        self, task_loss: TaskLoss, n_samples: int, pays: bool
     ) -> PosteriorObjective | None:
         weight = self.kl_weight
         if isinstance(weight, str):
             is_asked_for = self.stability_weight > 0 or self.predictor != "draw"
-            weight = 0.2 if is_asked_for or self._posterior_pays(n_samples, has_prior) else math.inf
+            weight = 0.2 if is_asked_for or pays else math.inf
         if weight == math.inf:
             return None
         published = self.stability_penalty == "published"
@@ -157,17 +249,18 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
             [self._measure(predictor, method, feed, data, seeds) for seeds in passes]
         )
         details: dict[str, Any] = {"divergence": divergence}
-        if kind == "gibbs":
-            details["warnings"] = _shared_draws(data)
+        doubts = _shared_draws(data) if kind == "gibbs" else ()
         if isinstance(learner := predictor.model.learner, ProjectedLearner):
             # m beta does not depend on m, so the term is greatest for the smallest task. Tasks
             # smaller than any of the prior's may occur, seen or not: they count as lost.
-            smallest = blueprint.smallest_task
+            smallest, (losses, on_queries) = blueprint.smallest_task, np.moveaxis(losses, 2, 0)
+            term = stability_term(learner.beta(smallest), smallest, 0)
+            doubts += _drift((on_queries - losses).mean(0), term)
             losses[:, (data.census.n_support + data.census.n_query)[data.bound] < smallest] = 1.0
-            details["stability"] = stability_term(learner.beta(smallest), smallest, 0)
+            details["stability"] = term
             details["loss_scale"] = learner.n_classes, learner.logit_norm
             details["assumptions"] = ("Within a task, all rows are drawn independently and alike.",)
-        return task_evidence(kind, losses, data.census, data.bound, **details)
+        return task_evidence(kind, losses, data.census, data.bound, warnings=doubts, **details)
 
 
 def _monte_carlo_seeds(data: TrainingSet, seed: int) -> list[Any]:
@@ -178,9 +271,21 @@ def _monte_carlo_seeds(data: TrainingSet, seed: int) -> list[Any]:
     return list(rng.integers(2**63, size=(n_passes, groups.max() + 1))[:, groups])
 
 
+def _drift(excess: np.ndarray, term: float) -> tuple[str, ...]:
+    """If a task's rows are alike, its queries do no worse than all its rows, but for ``term``."""
+    excess = excess[~np.isnan(excess)]
+    if len(excess) < 5 or excess.mean() <= term + 3.5 * excess.std(ddof=1) / math.sqrt(len(excess)):
+        return ()
+    return (
+        "The queries do worse than stability allows, so they do not look drawn like the support "
+        "rows, and the certificate does not hold for them. Use bound='query'.",
+    )
+
+
 def _shared_draws(data: TrainingSet) -> tuple[str, ...]:
     counts = np.unique(data.census.support_hashes[data.bound], return_counts=True)[1]
-    if counts[counts > 1].sum() <= 0.05 * len(data.bound):
+    # Tasks that share a draw move the error together. Allow that less spread than sampling has.
+    if (counts * (counts - 1)).sum() <= len(data.bound) / 4:
         return ()
     return (
         "Many supports have equal features. With predictor='gibbs' those share one draw, while the "

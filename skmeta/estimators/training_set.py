@@ -56,6 +56,12 @@ class TrainingSet:
             dealt = min(dealt, self.store.packed.rows.shape[0])
         return min(dealt, pooled or dealt)
 
+    def smallest_task(self) -> int:
+        """In rows, among the known tasks and the blocks of rows, whose size was set by design."""
+        census = self.census
+        tasks = [*self.known, *(self.bound if census.novel(self.bound) == {"rows"} else [])]
+        return int((census.n_support + census.n_query)[tasks].min()) if tasks else 0
+
     def n_groups(self, positions: np.ndarray) -> int:
         return len(np.unique(self.census.groups[positions]))
 

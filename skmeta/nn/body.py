@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 
 from .runtime import PrivateRandomness
+from .stacks import Stack
 
 # Each tensor has a leading task axis, of length 1 where all tasks share the value.
 Weights = dict[str, Tensor]
@@ -52,6 +53,7 @@ class Body(nn.Module):
             isinstance(self.module.get_submodule(name), BATCH_NORMS) for name in self._live
         )
         self.has_encoder = any(True for _ in self.encoder.parameters())
+        self.stack = Stack.of(self.module, {name: self.get_parameter(name) for name in self.names})
         self.loop = False  # Run tasks one by one, for what vmap cannot.
         self.math_attention = False  # The only kernel with a second derivative.
         self._training_seed: int | None = None
@@ -92,8 +94,12 @@ class Body(nn.Module):
 
     def shared(self, weights: Weights, rows: Tensor) -> Tensor:
         """Features (rows, width) of encoded rows, under weights that all tasks share."""
+        if not self.names:
+            return rows.reshape(len(rows), -1).to(self.dtype)
+        if self.stack and (self._training_seed is None or self.stack.ignores_mode):
+            return self.stack(weights, rows.unsqueeze(0)).squeeze(0)
         own = {name: weights[name].squeeze(0) for name in self.names}
-        if self._training_seed is None or not self.names:
+        if self._training_seed is None:
             return self._call(own, rows)
         for name in self._live:
             part = self.module.get_submodule(name)
@@ -107,6 +113,8 @@ class Body(nn.Module):
 
     def per_task(self, weights: Weights, rows: Tensor) -> Tensor:
         """Features (tasks, rows, width) of encoded rows, each task under its own weights."""
+        if self.stack:
+            return self.stack(weights, rows)
         own = {name: weights[name] for name in self.names}
         if self.loop:
             columns = [value.expand(len(rows), *value.shape[1:]).unbind() for value in own.values()]
@@ -121,7 +129,7 @@ class Body(nn.Module):
     def _call(self, own: dict[str, Tensor], rows: Tensor) -> Tensor:
         own = {name.removeprefix(PREFIX): value for name, value in own.items()}
         with self._lock, _math_attention() if self.math_attention else nullcontext():
-            features = functional_call(self.module, own, (rows,)) if own else self.module(rows)
+            features = functional_call(self.module, own, (rows,))
         return features.reshape(len(rows), -1).to(self.dtype)
 
 

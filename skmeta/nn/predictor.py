@@ -71,8 +71,8 @@ class Predictor:
         return wrong / packed.n_query
 
     def scaled_losses(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> np.ndarray:
-        """Each task's mean scaled cross-entropy over its support and its queries together."""
-        learner, totals = self.model.learner, np.zeros(len(packed))
+        """(tasks, 2): the mean scaled cross-entropy on all rows, and on the queries (or NaN)."""
+        learner, totals = self.model.learner, np.zeros((2, len(packed)))
         assert isinstance(learner, ProjectedLearner)
 
         def total(logits: Tensor, labels: np.ndarray) -> np.ndarray:
@@ -84,10 +84,11 @@ class Predictor:
         with own_autograd(), torch.no_grad():
             for batch, weights, support, adapted in self._adapt(packed, stage, seeds):
                 logits = self._checked(self.model.network.logits(adapted.weights, support.inputs))
-                totals[batch.tasks] += total(logits, batch.support_labels)
+                totals[0, batch.tasks] = total(logits, batch.support_labels)
                 for columns, logits in self._query_logits(batch, weights, support, adapted):
-                    totals[batch.tasks] += total(logits, batch.query_labels[:, columns])
-        return np.minimum(totals / packed.sizes, 1.0)
+                    totals[1, batch.tasks] += total(logits, batch.query_labels[:, columns])
+        on_queries = totals[1] / np.where(packed.n_query > 0, packed.n_query, np.nan)
+        return np.column_stack([np.minimum(totals.sum(0) / packed.sizes, 1.0), on_queries])
 
     def adapt_one(self, packed: PackedTasks) -> Adapted:
         """One task's own weights, on the CPU. They answer for it without its rows."""

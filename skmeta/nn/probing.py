@@ -107,6 +107,9 @@ def _close(a: Tensor, b: Tensor) -> bool:
 def choose_task_strategy(body: Body, rows: Tensor, order: int) -> None:
     """Pick the fastest way to run tasks under their own weights, with ``order`` derivatives."""
     parts = list(body.module.modules())
+    if body.stack and _differentiates(body, rows, order):
+        return
+    body.stack = None
     needs_loop = any(isinstance(part, nn.RNNBase | nn.EmbeddingBag) for part in parts)
     has_attention = any(isinstance(part, nn.MultiheadAttention) for part in parts)
     failure: Exception | None = None
@@ -124,6 +127,14 @@ def choose_task_strategy(body: Body, rows: Tensor, order: int) -> None:
         f"The module has no second derivative ({failure}). Pass first_order=True, or "
         "adapt_params='head'."
     ) from failure
+
+
+def _differentiates(body: Body, rows: Tensor, order: int) -> bool:
+    try:
+        _differentiate(body, rows, order)
+    except Exception:  # The general paths will meet it again, and explain it.
+        return False
+    return True
 
 
 def _differentiate(body: Body, rows: Tensor, order: int) -> None:

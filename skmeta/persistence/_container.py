@@ -50,7 +50,8 @@ def read(path: Path, max_bytes: int) -> dict[str, Any]:
     size = path.stat().st_size
     if size > max_bytes:
         raise ValueError(
-            f"{path} has {size:,} bytes, more than max_bytes={max_bytes:,}. If you trust it, raise max_bytes."
+            f"{path} has {size:,} bytes, more than max_bytes={max_bytes:,}. If you trust it, "
+            "raise max_bytes."
         )
     if not path.is_file():
         raise ValueError(f"{path} is not a file. Pass the path that was given to skmeta.save.")

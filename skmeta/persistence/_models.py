@@ -33,7 +33,9 @@ from ..training.distributed import Team
 from ..training.objectives import PriorObjective
 from . import _container, _modules
 
-_ESTIMATORS = {kind.__name__: kind for kind in (PACBUSMetaClassifier, MetaAdaptClassifier)}
+_ESTIMATORS: dict[str, Any] = {
+    kind.__name__: kind for kind in (PACBUSMetaClassifier, MetaAdaptClassifier)
+}
 _ATTRIBUTES = ("classes_", "n_features_in_", "feature_names_in_", "adaptation_")
 _NETS = ("prior_net_", "net_")
 

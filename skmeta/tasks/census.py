@@ -54,6 +54,15 @@ class Census:
                 "and equal by chance, give every task a group of its own."
             )
         in_bound = np.bincount(self.groups[tasks], minlength=len(self.certifiable)) > 0
+        counts = {
+            p.n_blocks for p, is_block in self.parts.items() if is_block and p.novel == "rows"
+        }
+        if self.novel(tasks) == {"rows"} and in_bound.sum() < max(counts, default=0):
+            doubts.append(
+                f"Only {in_bound.sum()} of {max(counts)} blocks of rows are certified. They were "
+                "dealt until a class ran out, and the proof covers the whole run. Pass all the "
+                "tasks of one call of sample_tasks, and set the prior's share with its holdout."
+            )
         if self.distinctive and "episodes" not in self.novel(tasks):
             share = self.sketch.shared_share(self.merged, in_bound)
             if share > _NOTABLE_SHARE:
@@ -98,9 +107,12 @@ class CensusTaker:
         groups, novelties, named, *sizes = np.concatenate(self._columns, axis=1)
         fingerprints = np.concatenate(self._fingerprints)
         marks = np.array(self._numbers.certifiable)
-        # Of discrete tasks, those in named groups are taken at their word. So are episodes.
-        suspects = (novelties == 0) & (self._distinctive | (named == 0))
-        merged = _merge_copies(groups, fingerprints[:, 1], suspects, self._distinctive)
+        # Of discrete tasks, those in named groups are taken at their word. Episodes of one pool
+        # can coincide by chance too.
+        from_one_pool = (novelties == _NOVELTIES.index("episodes")) & (named == 0)
+        suspects = from_one_pool | ((novelties == 0) & (self._distinctive | (named == 0)))
+        never_by_chance = self._distinctive and not from_one_pool.any()
+        merged = _merge_copies(groups, fingerprints[:, 1], suspects, never_by_chance)
         certifiable = np.bincount(merged, ~marks) == 0
         parts = {
             part: bool(at >= 0 and certifiable[merged[at]]) for part, at in self._parts.items()

@@ -59,6 +59,7 @@ class PoolPart:
     pool: str
     novel: str
     rows: np.ndarray
+    n_blocks: int = 0  # How many were laid out with it.
 
     @cached_property
     def _key(self) -> tuple[str, str, str]:

@@ -41,7 +41,7 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Which tasks each step of a phase takes. An epoch depends on its number alone, so it resumes."""
+    """The tasks of each step of a phase. An epoch depends only on its number, so it resumes."""
 
     feed: Feed
     positions: np.ndarray
@@ -92,7 +92,7 @@ class MetaNet(NeuralNet):
 
     @property
     def base_lr(self) -> float:
-        return float(getattr(self, "optimizer__lr", self.lr))
+        return self.get_params_for("optimizer").get("lr", self.lr)
 
     def get_default_callbacks(self) -> list[tuple[str, Any]]:
         return [

@@ -18,6 +18,7 @@ class PriorObjective(nn.Module):
     """Trains the prior's mean. ``decay`` holds the weight of each coordinate's square."""
 
     phase = "prior"
+    decay: Tensor | None
 
     def __init__(self, task_loss: TaskLoss, n_groups: int, decay: Tensor | None = None) -> None:
         super().__init__()

@@ -56,7 +56,9 @@ def test_a_clone_or_a_pickle_gives_the_same_model(fitted):
 
 def test_changing_parameters_after_fit_leaves_the_certified_predictor_alone(fitted):
     changed = pickle.loads(pickle.dumps(fitted)).set_params(inner_steps=9, support_size=1)
-    pairs = [(np.vstack([t.X_support, t.X_query]), np.hstack([t.y_support, t.y_query])) for t in TESTS]
+    pairs = [
+        (np.vstack([t.X_support, t.X_query]), np.hstack([t.y_support, t.y_query])) for t in TESTS
+    ]
     assert_same(changed.predict_proba(pairs), fitted.predict_proba(pairs))
 
 
@@ -82,7 +84,10 @@ def test_an_adapted_classifier_is_an_ordinary_one(fitted):
     twin = clone(adapted)
     with pytest.raises(NotFittedError):
         twin.predict(task.X_query)
-    for other in (twin.fit(task.X_support, names[task.y_support]), pickle.loads(pickle.dumps(adapted))):
+    for other in (
+        twin.fit(task.X_support, names[task.y_support]),
+        pickle.loads(pickle.dumps(adapted)),
+    ):
         assert_same(other.predict_proba(task.X_query), probabilities)
     for rows, message in ((task.X_query[:, :3], "3 features"), (task.X_query * np.nan, "NaN")):
         with pytest.raises(ValueError, match=message):
@@ -125,7 +130,12 @@ class TestEachEstimator:
                 kind(**{name: -1.5}).fit(TASKS)
 
     def test_every_parameter_is_documented(self, kind):
-        documented = {n.strip() for line in kind.__doc__.splitlines() if " : " in line for n in line.split(" : ")[0].split(",")}
+        documented = {
+            n.strip()
+            for line in kind.__doc__.splitlines()
+            if " : " in line
+            for n in line.split(" : ")[0].split(",")
+        }
         assert set(kind().get_params()) <= documented
 
     def test_rows_need_a_support_unless_fit_had_rows(self, kind):

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, noise_tasks, quick
 
-from skmeta import CertificateWarning, MetaAdaptClassifier, bounds, certify
+from skmeta import CertificateWarning, MetaAdaptClassifier, bounds, certify, sample_tasks
 from skmeta.training.stability import layer_norm, published_penalty
 
 
@@ -18,7 +18,9 @@ def marked(tasks, n_prior):
 
 
 def errors(estimator, tasks):
-    return np.array([np.mean(y != t.y_query) for y, t in zip(estimator.predict(tasks), tasks, strict=True)])
+    return np.array(
+        [np.mean(y != t.y_query) for y, t in zip(estimator.predict(tasks), tasks, strict=True)]
+    )
 
 
 @pytest.mark.parametrize("kind", ESTIMATORS)
@@ -28,14 +30,19 @@ def test_it_is_the_bound_on_the_errors_of_predict_at_the_true_density_ratio(kind
     losses, certificate = errors(estimator, tasks[20:]), estimator.certificate_(0.1)
     gaussian, drawn = estimator.net_.module_.gaussian, estimator._fitted.predictor.fixed.double()
     mean, std, shift, log_scale = (
-        t.detach().double() for t in (gaussian.prior_mean, gaussian.prior_std, gaussian.shift, gaussian.log_scale)
+        t.detach().double()
+        for t in (gaussian.prior_mean, gaussian.prior_std, gaussian.shift, gaussian.log_scale)
     )
-    ratio = stats.norm.logpdf(drawn, mean + std * shift, std * log_scale.exp()) - stats.norm.logpdf(drawn, mean, std)
+    ratio = stats.norm.logpdf(drawn, mean + std * shift, std * log_scale.exp()) - stats.norm.logpdf(
+        drawn, mean, std
+    )
     assert certificate.divergence == pytest.approx(ratio.sum(), abs=1e-3)
     assert abs(certificate.divergence) > 0.1
     budget = bounds.pac_bayes_budget(certificate.divergence, 20, 0.1)
     assert certificate.kl_bound == pytest.approx(bounds.kl_inverse(losses.mean(), budget))
-    assert certificate == pytest.approx(min(certificate.kl_bound, bounds.log_form_bound(losses, budget)))
+    assert certificate == pytest.approx(
+        min(certificate.kl_bound, bounds.log_form_bound(losses, budget))
+    )
     assert certificate.empirical + certificate.complexity == pytest.approx(certificate)
 
 
@@ -52,9 +59,14 @@ def test_an_infinite_kl_weight_certifies_the_prior_as_held_out():
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_the_prior_and_all_that_is_outside_the_posterior_ignore_the_bound_tasks(kind):
     prior = blob_tasks(10)
-    others = [replace(t, X_support=50 * t.X_support, y_query=t.y_query + 7) for t in blob_tasks(10, seed=2)]
+    others = [
+        replace(t, X_support=50 * t.X_support, y_query=t.y_query + 7)
+        for t in blob_tasks(10, seed=2)
+    ]
     states = [
-        quick(kind, prior_std=0.01, label_space="shared").fit(marked(prior + bound, 10)).net_.module_.state_dict()
+        quick(kind, prior_std=0.01, label_space="shared")
+        .fit(marked(prior + bound, 10))
+        .net_.module_.state_dict()
         for bound in (blob_tasks(10, seed=1), others)
     ]
     differing = {name for name in states[0] if not torch.equal(states[0][name], states[1][name])}
@@ -62,21 +74,33 @@ def test_the_prior_and_all_that_is_outside_the_posterior_ignore_the_bound_tasks(
 
 
 @pytest.mark.parametrize("penalty", ["log", "published"])
-@pytest.mark.parametrize("params", [{}, {"adapt_params": "all"}, {"base_learner": "ridge"}, {"base_learner": "prototype"}], ids=str)
+@pytest.mark.parametrize(
+    "params",
+    [{}, {"adapt_params": "all"}, {"base_learner": "ridge"}, {"base_learner": "prototype"}],
+    ids=str,
+)
 def test_both_weights_act_on_the_posterior_alone(params, penalty):
     def gaussian(**weights):
         estimator = quick(stability_penalty=penalty, batch_size=4, **params, **weights)
         return estimator.fit(line_pairs(20)).net_.module_.gaussian
 
-    free, tight, stable = gaussian(kl_weight=0), gaussian(kl_weight=1e3), gaussian(kl_weight=0, stability_weight=10)
-    assert torch.equal(free.prior_mean, tight.prior_mean) and torch.equal(free.prior_mean, stable.prior_mean)
+    free, tight, stable = (
+        gaussian(kl_weight=0),
+        gaussian(kl_weight=1e3),
+        gaussian(kl_weight=0, stability_weight=10),
+    )
+    assert torch.equal(free.prior_mean, tight.prior_mean) and torch.equal(
+        free.prior_mean, stable.prior_mean
+    )
     assert tight.exact_kl() < free.exact_kl() / 2
     assert not torch.allclose(free.shift, stable.shift, atol=1e-4)
 
 
 def test_the_stability_weight_shortens_the_learned_step():
     def step(weight):
-        estimator = quick(kl_weight=0, stability_weight=weight, prior_std=0.3, max_epochs=10).fit(line_pairs(20))
+        estimator = quick(kl_weight=0, stability_weight=weight, prior_std=0.3, max_epochs=10).fit(
+            line_pairs(20)
+        )
         gaussian = estimator.net_.module_.gaussian
         return gaussian.named(gaussian.shift)["learner.step"].item()
 
@@ -85,23 +109,38 @@ def test_the_stability_weight_shortens_the_learned_step():
 
 def test_the_published_penalty_and_its_layer_norms():
     constants = [torch.tensor(value, dtype=torch.float64) for value in (3.0, 7.0, 0.5, 10.0)]
-    assert published_penalty(*constants).item() == pytest.approx(bounds.nonconvex_sgd_stability(3, 7, 0.5, 1, 10))
+    assert published_penalty(*constants).item() == pytest.approx(
+        bounds.nonconvex_sgd_stability(3, 7, 0.5, 1, 10)
+    )
     kernel = torch.from_numpy(np.random.default_rng(0).normal(size=(3, 2, 3, 3)))
-    matrix = torch.nn.functional.conv2d(torch.eye(50).double().view(50, 2, 5, 5), kernel, padding=1).flatten(1)
+    matrix = torch.nn.functional.conv2d(
+        torch.eye(50).double().view(50, 2, 5, 5), kernel, padding=1
+    ).flatten(1)
     exact = np.linalg.norm(matrix, 2)
     assert exact <= layer_norm(kernel) <= 3 * exact and layer_norm(matrix) == pytest.approx(exact)
 
 
 def test_the_draw_follows_the_count_of_tasks_and_not_their_contents():
     def noise(tasks):
-        estimator = quick(kl_weight=1.0, prior_std=1.0, max_epochs=0, label_space="per_task").fit(tasks)
-        return (estimator._fitted.predictor.fixed - estimator.net_.module_.gaussian.prior_mean).detach()
+        estimator = quick(kl_weight=1.0, prior_std=1.0, max_epochs=0, label_space="per_task").fit(
+            tasks
+        )
+        return (
+            estimator._fitted.predictor.fixed - estimator.net_.module_.gaussian.prior_mean
+        ).detach()
 
     torch.testing.assert_close(noise(blob_tasks(9)), noise(blob_tasks(9, seed=1)))
     assert not torch.allclose(noise(blob_tasks(9)), noise(blob_tasks(10)))
 
 
-OVERFITTING = {"module_params": {"hidden": 128}, "prior_size": 0, "prior_std": 0.02, "label_space": "shared", "max_epochs": 30, "lr": 0.05}
+OVERFITTING = {
+    "module_params": {"hidden": 128},
+    "prior_size": 0,
+    "prior_std": 0.02,
+    "label_space": "shared",
+    "max_epochs": 30,
+    "lr": 0.05,
+}
 
 
 @pytest.mark.parametrize(
@@ -160,7 +199,10 @@ class TestFewTasks:
             estimator.certificate_()
 
     def test_a_data_free_prior_takes_its_shared_labels_from_tasks_outside_the_bound(self, kind):
-        tasks = [replace(t, y_support=t.y_support + 3 * i, y_query=t.y_query + 3 * i) for i, t in enumerate(blob_tasks(20))]
+        tasks = [
+            replace(t, y_support=t.y_support + 3 * i, y_query=t.y_query + 3 * i)
+            for i, t in enumerate(blob_tasks(20))
+        ]
         certificate = quick(kind, prior_size=0, label_space="shared").fit(tasks).certificate_()
         assert (certificate.n, certificate.empirical, certificate) == (18, 1, 1)
 
@@ -170,3 +212,25 @@ class TestFewTasks:
         with pytest.warns(CertificateWarning, match="earlier step"):
             certificate = estimator.certificate_()
         assert certificate.n == 200 and 1 - estimator.score(X[400:], y[400:]) < certificate < 0.3
+
+
+def test_copied_episodes_of_one_pool_do_not_count_as_independent():
+    episodes = sample_tasks(
+        *line_pairs(1, rows=200)[0], 10, n_ways=2, novel="episodes", random_state=0
+    )
+    with pytest.warns(CertificateWarning, match="copies"):
+        assert quick().fit(episodes * 20).certificate_().n == 5
+
+
+def test_a_part_of_a_run_of_row_blocks_is_flagged():
+    tasks = sample_tasks(*line_pairs(1, rows=200)[0], 60, n_ways=2, novel="rows", random_state=0)
+    with pytest.warns(CertificateWarning, match="blocks of rows"):
+        quick().fit(tasks[:20]).certificate_()
+
+
+def test_the_gibbs_predictor_is_flagged_when_supports_recur():
+    tasks = marked(blob_tasks(110), 10)
+    tasks[-6:] = [replace(task, X_support=tasks[-1].X_support) for task in tasks[-6:]]
+    with pytest.warns(CertificateWarning) as caught:
+        quick(predictor="gibbs", prior_size=0.05).fit(tasks).certificate_()
+    assert any("share one draw" in str(warning.message) for warning in caught)

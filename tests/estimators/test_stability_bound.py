@@ -5,7 +5,7 @@ import pytest
 from torch import nn
 from toys import line_pairs, quick
 
-from skmeta import Task, bounds
+from skmeta import CertificateWarning, Task, bounds, sample_tasks
 from skmeta.datasets import make_circle_tasks
 
 
@@ -19,7 +19,11 @@ def largest_swap_effect(estimator, n_classes, m, rng, logit_norm):
 
     def effects(X, y):
         # Rows 0 and 1 replace each other; row 2 is the test point; the others stay.
-        tasks = [Task(np.r_[x[[i]], x[3:]], np.r_[labels[[i]], labels[3:]], x[[2]]) for x, labels in zip(X, y, strict=True) for i in (0, 1)]
+        tasks = [
+            Task(np.r_[x[[i]], x[3:]], np.r_[labels[[i]], labels[3:]], x[[2]])
+            for x, labels in zip(X, y, strict=True)
+            for i in (0, 1)
+        ]
         losses = scaled(np.vstack(estimator.predict_proba(tasks)), n_classes, logit_norm)
         return np.abs(losses[::2] - losses[1::2]).max(1)
 
@@ -38,7 +42,9 @@ def largest_swap_effect(estimator, n_classes, m, rng, logit_norm):
 def fitted_for_swaps(n_classes, m, **params):
     rng = np.random.default_rng(0)
     tasks = [(rng.normal(size=(m, 2)), (np.arange(m) + i) % n_classes) for i in range(8)]
-    return quick(bound="stability", **{"module": nn.Identity(), "max_epochs": 0} | params).fit(tasks)
+    return quick(bound="stability", **{"module": nn.Identity(), "max_epochs": 0} | params).fit(
+        tasks
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,14 +53,26 @@ def fitted_for_swaps(n_classes, m, **params):
         (2, {"inner_steps": 1, "inner_lr": 0.2}),
         (2, {"inner_steps": 5, "inner_lr": 4.0, "max_logit_norm": 1.0}),
         (4, {"inner_steps": 3, "inner_lr": 1.0, "module": None, "max_epochs": 20, "lr": 0.1}),
-        (3, {"inner_steps": 2, "inner_lr": 0.3, "module": None, "adapt_params": "all", "max_epochs": 20, "lr": 0.3}),
+        (
+            3,
+            {
+                "inner_steps": 2,
+                "inner_lr": 0.3,
+                "module": None,
+                "adapt_params": "all",
+                "max_epochs": 20,
+                "lr": 0.3,
+            },
+        ),
     ],
     ids=str,
 )
 def test_no_swap_of_one_row_changes_the_loss_by_more_than_beta(n_classes, params):
     estimator = fitted_for_swaps(n_classes, 10, **params)
     beta = estimator.net_.module_.learner.beta(10)
-    found = largest_swap_effect(estimator, n_classes, 10, np.random.default_rng(1), estimator.max_logit_norm)
+    found = largest_swap_effect(
+        estimator, n_classes, 10, np.random.default_rng(1), estimator.max_logit_norm
+    )
     assert 0.01 * beta < found <= beta
 
 
@@ -70,7 +88,10 @@ def test_the_published_constant_fails_the_swap_search():
 @pytest.mark.parametrize("n_queries", [0, 30])
 def test_the_certificate_is_the_bound_on_all_rows_plus_the_stability_term(n_queries):
     tasks = make_circle_tasks(40, n_support=20, n_queries=n_queries, random_state=0)
-    tasks = [Task(t.X_support, t.y_support, t.X_query, t.y_query, certifiable=i >= 20) for i, t in enumerate(tasks)]
+    tasks = [
+        Task(t.X_support, t.y_support, t.X_query, t.y_query, certifiable=i >= 20)
+        for i, t in enumerate(tasks)
+    ]
     estimator = quick(bound="stability", inner_lr=0.5, inner_steps=3).fit(tasks)
     losses = []
     for task in tasks[20:]:
@@ -84,7 +105,9 @@ def test_the_certificate_is_the_bound_on_all_rows_plus_the_stability_term(n_quer
     certificate = estimator.certificate_()
     assert certificate.stability == pytest.approx(term)
     assert certificate == pytest.approx(bounds.betting_bound(losses, 0.05) + term, abs=1e-6)
-    assert certificate.error_bound == pytest.approx(min(1, certificate * (high - low) / (math.log(2) - low)))
+    assert certificate.error_bound == pytest.approx(
+        min(1, certificate * (high - low) / (math.log(2) - low))
+    )
     assert "scaled cross-entropy" in str(certificate) and "expected error" in str(certificate)
     with pytest.raises(ValueError, match="error_above"):
         estimator.certificate_(error_above=0.2)
@@ -92,12 +115,17 @@ def test_the_certificate_is_the_bound_on_all_rows_plus_the_stability_term(n_quer
 
 def test_a_task_smaller_than_the_priors_counts_as_lost():
     large = [Task(X, y, certifiable=False) for X, y in line_pairs(5, rows=20)]
-    assert quick(bound="stability").fit(large + line_pairs(5, rows=4, seed=1)).certificate_().empirical == 1
+    assert (
+        quick(bound="stability").fit(large + line_pairs(5, rows=4, seed=1)).certificate_().empirical
+        == 1
+    )
 
 
 @pytest.mark.parametrize("adapt_params", ["head", "all"])
 def test_logits_stay_bounded_for_any_input_and_any_draw(adapt_params):
-    estimator = quick(bound="stability", adapt_params=adapt_params, prior_std=50.0, max_logit_norm=2.0).fit(line_pairs(10))
+    estimator = quick(
+        bound="stability", adapt_params=adapt_params, prior_std=50.0, max_logit_norm=2.0
+    ).fit(line_pairs(10))
     X, y = line_pairs(1, seed=1)[0]
     losses = scaled(estimator.adapt(1e6 * X, y).predict_proba(1e6 * X), 2, 2.0)
     assert losses.min() >= -1e-6 and losses.max() <= 1 + 1e-6
@@ -112,7 +140,10 @@ def test_logits_stay_bounded_for_any_input_and_any_draw(adapt_params):
         ({"inner_lr": 4.5}, "inner_lr"),
         ({"adapt_params": ["1.*"]}, "adapt_params"),
         ({"adapt_params": "all", "module": nn.Sequential(nn.Linear(3, 3), nn.ReLU())}, "ReLU"),
-        ({"adapt_params": "all", "module": nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))}, "BatchNorm"),
+        (
+            {"adapt_params": "all", "module": nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))},
+            "BatchNorm",
+        ),
         ({"adapt_params": "all", "module": nn.Sequential(*[nn.Linear(3, 3)] * 2)}, "distinct"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -120,3 +151,22 @@ def test_logits_stay_bounded_for_any_input_and_any_draw(adapt_params):
 def test_settings_that_void_the_theorem_are_refused_by_name(params, named):
     with pytest.raises(ValueError, match=named):
         quick(bound="stability", **params).fit(line_pairs(6))
+
+
+def test_queries_that_drift_from_the_support_are_flagged():
+    tasks = [Task(X[:56], y[:56], X[56:], 1 - y[56:]) for X, y in line_pairs(30, rows=60)]
+    with pytest.warns(CertificateWarning, match="do not look drawn like the support"):
+        quick(bound="stability", max_epochs=10).fit(tasks).certificate_()
+
+
+def test_scoring_pairs_that_were_certified_whole_is_flagged():
+    estimator = quick(bound="stability").fit(line_pairs(10))
+    with pytest.warns(CertificateWarning, match="12 support rows, against at least 24"):
+        estimator.score(line_pairs(3, seed=1))
+
+
+def test_blocks_of_rows_are_not_counted_as_too_small():
+    tasks = sample_tasks(
+        *line_pairs(1, rows=200)[0], 60, n_ways=2, n_shots=2, novel="rows", random_state=0
+    )
+    assert quick(bound="stability").fit(tasks).certificate_().empirical < 0.2

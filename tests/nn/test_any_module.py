@@ -33,12 +33,18 @@ def model_of(estimator):
 @pytest.mark.parametrize("tracks", [True, False])
 def test_batch_norm_answers_a_row_alike_alone_sorted_or_among_others(kind, adapt_params, tracks):
     def module():
-        return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16, track_running_stats=tracks), nn.ReLU())
+        return nn.Sequential(
+            nn.Linear(4, 16), nn.BatchNorm1d(16, track_running_stats=tracks), nn.ReLU()
+        )
 
     def far(tasks):  # Off centre, so that unfitted statistics would show.
-        return [replace(t, X_support=9 * t.X_support + 50, X_query=9 * t.X_query + 50) for t in tasks]
+        return [
+            replace(t, X_support=9 * t.X_support + 50, X_query=9 * t.X_query + 50) for t in tasks
+        ]
 
-    estimator = quick(kind, module=module, adapt_params=adapt_params, max_epochs=10, batch_size=4).fit(far(TASKS))
+    estimator = quick(
+        kind, module=module, adapt_params=adapt_params, max_epochs=10, batch_size=4
+    ).fit(far(TASKS))
     before, task = state(model_of(estimator)), far(TESTS)[0]
     order = np.argsort(task.y_query)
     whole, ordered, alone = estimator.predict_proba(
@@ -81,11 +87,16 @@ def test_frozen_unused_and_tied_parameters_need_no_flag(kind, adapt_params):
     estimator = quick(kind, module=module, adapt_params=adapt_params, prior_std=0.01).fit(TASKS)
     model = model_of(estimator)
     trained = [name for name in model.gaussian.shapes if name.startswith("module.")]
-    assert trained == [f"module.{n}" for n in ("first.weight", "first.bias", "second.bias", "unused.weight", "unused.bias")]
+    assert trained == [
+        f"module.{n}"
+        for n in ("first.weight", "first.bias", "second.bias", "unused.weight", "unused.bias")
+    ]
     assert torch.equal(model.network.body.module.frozen.weight, module.frozen.weight)
     weights = model.gaussian.named(estimator._fitted.predictor.fixed)
     twin = copy.deepcopy(module)
-    twin.first.weight.data, twin.first.bias.data, twin.second.bias.data = (weights[n][0] for n in trained[:3])
+    twin.first.weight.data, twin.first.bias.data, twin.second.bias.data = (
+        weights[n][0] for n in trained[:3]
+    )
     rows = torch.from_numpy(TESTS[0].X_query)
     torch.testing.assert_close(model.network.body.shared(weights, rows), twin(rows))
 
@@ -96,26 +107,44 @@ class Tokens(nn.Module):
         self.mixer = mixer
         self.embed = nn.EmbeddingBag(12, 4) if mixer == "bag" else nn.Embedding(12, 4)
         self.lstm = nn.LSTM(4, 4, batch_first=True) if mixer == "lstm" else None
-        self.attend = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True) if mixer == "attention" else None
+        self.attend = (
+            nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+            if mixer == "attention"
+            else None
+        )
 
     def forward(self, tokens):
         assert tokens.dtype == torch.int64
         x = self.embed(tokens)
         if self.mixer == "branch":  # Control flow on values, which vmap cannot run.
             return x.mean(1) if tokens.min() >= 0 else x.sum(1)
-        return x if self.mixer == "bag" else (self.lstm(x)[0] if self.lstm else self.attend(x)).mean(1)
+        return (
+            x if self.mixer == "bag" else (self.lstm(x)[0] if self.lstm else self.attend(x)).mean(1)
+        )
 
 
 def token_tasks(n_tasks):
     rng, y = np.random.default_rng(0), np.arange(8) % 2
-    return [Task(*[part for _ in range(2) for part in (rng.integers(6, size=(8, 3)) + 6 * y[:, None], y)]) for _ in range(n_tasks)]
+    return [
+        Task(
+            *[part for _ in range(2) for part in (rng.integers(6, size=(8, 3)) + 6 * y[:, None], y)]
+        )
+        for _ in range(n_tasks)
+    ]
 
 
 @each_estimator
 @each_scope
 @pytest.mark.parametrize("mixer", ["lstm", "attention", "bag", "branch"])
 def test_token_models_get_integers_and_learn(kind, adapt_params, mixer):
-    estimator = quick(kind, module=Tokens, module_params={"mixer": mixer}, adapt_params=adapt_params, max_epochs=8, lr=0.1)
+    estimator = quick(
+        kind,
+        module=Tokens,
+        module_params={"mixer": mixer},
+        adapt_params=adapt_params,
+        max_epochs=8,
+        lr=0.1,
+    )
     try:
         estimator.fit(token_tasks(6))
     except ValueError as error:
@@ -143,8 +172,12 @@ class Fragile(nn.Linear):
 @each_estimator
 @each_scope
 @pytest.mark.parametrize("calls", [0, 9])
-def test_an_exception_in_forward_arrives_unchanged_and_the_model_stays_whole(kind, adapt_params, calls, monkeypatch):
-    estimator = quick(kind, module=Fragile(4, 4), adapt_params=adapt_params, max_epochs=6).fit(TASKS)
+def test_an_exception_in_forward_arrives_unchanged_and_the_model_stays_whole(
+    kind, adapt_params, calls, monkeypatch
+):
+    estimator = quick(kind, module=Fragile(4, 4), adapt_params=adapt_params, max_epochs=6).fit(
+        TASKS
+    )
     expected, certificate = estimator.predict_proba(TESTS), estimator.certificate_()
     monkeypatch.setattr(Fragile, "fuse", calls)
     for call in (estimator.fit, estimator.predict):
@@ -188,7 +221,9 @@ def test_many_adaptation_steps_hold_no_more_tensors_than_few(kind, adapt_params)
 
     peaks = []
     for steps in (3, 40):
-        estimator = quick(kind, max_epochs=0, inner_steps=steps, adapt_params=adapt_params).fit(TASKS[:4])
+        estimator = quick(kind, max_epochs=0, inner_steps=steps, adapt_params=adapt_params).fit(
+            TASKS[:4]
+        )
         alive, counts = weakref.WeakSet(), [0]
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
             estimator.predict(TESTS)
@@ -202,7 +237,9 @@ def test_a_pretrained_instance_keeps_its_weights_and_is_not_changed(kind):
     before = state(module)
     search = GridSearchCV(clone(quick(kind, module=module)), {"max_epochs": [0]}, cv=2).fit(TASKS)
     gaussian = model_of(search.best_estimator_).gaussian
-    assert torch.equal(gaussian.named(gaussian.prior_mean)["module.0.weight"][0], before["0.weight"])
+    assert torch.equal(
+        gaussian.named(gaussian.prior_mean)["module.0.weight"][0], before["0.weight"]
+    )
     quick(kind, module=module).fit(TASKS)
     torch.testing.assert_close(state(module), before, rtol=0, atol=0)
     assert module.training and all(p.requires_grad and p.grad is None for p in module.parameters())
@@ -211,7 +248,9 @@ def test_a_pretrained_instance_keeps_its_weights_and_is_not_changed(kind):
 
 
 @each_estimator
-@pytest.mark.parametrize("params", [{"inner_lr": 1e12, "adapt_params": "all"}, {"inner_lr": 1e12}, {"lr": 1e9}], ids=str)
+@pytest.mark.parametrize(
+    "params", [{"inner_lr": 1e12, "adapt_params": "all"}, {"inner_lr": 1e12}, {"lr": 1e9}], ids=str
+)
 def test_a_step_size_that_diverges_raises_with_a_hint(kind, params):
     estimator = quick(kind, max_epochs=4, **params)
     with pytest.raises(ValueError, match="Lower inner_lr or lr"):
@@ -249,7 +288,11 @@ class Noisy(nn.Module):
 
 @pytest.mark.parametrize(
     ("module", "message"),
-    [(Centring, "alone than among others"), (Noisy, "random even in eval"), (nn.LSTM(4, 4), "one tensor")],
+    [
+        (Centring, "alone than among others"),
+        (Noisy, "random even in eval"),
+        (nn.LSTM(4, 4), "one tensor"),
+    ],
 )
 def test_modules_that_would_void_the_certificate_are_refused(module, message):
     with pytest.raises(ValueError, match=message):
@@ -265,14 +308,26 @@ def test_lazy_layers_are_sized_and_seeded():
 @pytest.mark.parametrize("then_trainable", [False, True])
 def test_a_frozen_network_sees_each_row_once(kind, then_trainable, monkeypatch):
     X, y = np.random.default_rng(0).normal(size=(400, 4)), np.arange(400) % 20
-    module = nn.Sequential(Counting(4, 4).requires_grad_(False), *[nn.Linear(4, 4)] * then_trainable)
+    module = nn.Sequential(
+        Counting(4, 4).requires_grad_(False), *[nn.Linear(4, 4)] * then_trainable
+    )
     monkeypatch.setattr(Counting, "rows", 0)
     quick(kind, module=module, prior_std=0.01).fit(sample_tasks(X, y, 60, random_state=0))
     assert 300 < Counting.rows < 400 + 100  # The surplus is for trying the module out.
 
 
 def test_a_module_gets_images_in_the_layout_that_it_runs_on():
-    images, y = np.random.default_rng(0).integers(256, size=(6, 8, 6, 6, 3), dtype="uint8"), np.arange(8) % 2
+    images, y = (
+        np.random.default_rng(0).integers(256, size=(6, 8, 6, 6, 3), dtype="uint8"),
+        np.arange(8) % 2,
+    )
     estimator = quick(module=nn.Conv2d(3, 2, 3), label_space="per_task", lr=1e-4)
-    last, first = [(X, y) for X in images], [(X.transpose(0, 3, 1, 2).astype(float), y) for X in images]
-    assert_same(clone(estimator).fit(last).predict_proba(last), estimator.fit(first).predict_proba(last), 1e-5)
+    last, first = (
+        [(X, y) for X in images],
+        [(X.transpose(0, 3, 1, 2).astype(float), y) for X in images],
+    )
+    assert_same(
+        clone(estimator).fit(last).predict_proba(last),
+        estimator.fit(first).predict_proba(last),
+        1e-5,
+    )

@@ -55,7 +55,9 @@ def built(factory, tasks, **params):
     model = fitted.predictor.model
     noise = np.random.default_rng(0).normal(size=len(model.gaussian))
     flat = (model.gaussian.prior_mean.detach() + 0.1 * torch.from_numpy(noise)).requires_grad_()
-    packed = model.relabel(Packer(fitted.blueprint.row_format, None, "score").pack(tasks, range(len(tasks))))
+    packed = model.relabel(
+        Packer(fitted.blueprint.row_format, None, "score").pack(tasks, range(len(tasks)))
+    )
     (batch,) = cut_batches(packed, Stage.RAW, (1, 1), model.classes is None)
     return model, flat, lambda flat: TaskLoss()(model, model.gaussian.named(flat), batch).loss.sum()
 
@@ -77,7 +79,9 @@ def test_second_order_matches_finite_differences_and_differs_from_first_order(na
     assert_matches_finite_differences(loss, flat)
     _, _, first = built(MODULES[name], ragged_tasks(), adapt_params="all", first_order=True)
     assert first(flat).item() == pytest.approx(loss(flat).item())
-    assert (gradient(first, flat) - gradient(loss, flat)).norm() > 0.01 * gradient(loss, flat).norm()
+    assert (gradient(first, flat) - gradient(loss, flat)).norm() > 0.01 * gradient(
+        loss, flat
+    ).norm()
 
 
 @pytest.mark.parametrize("label_space", ["shared", "per_task"])
@@ -110,7 +114,9 @@ def looped_loss(module, weights, tasks, adapted, first_order):
         own = dict(weights)
         for _ in range(2):
             loss = entropy(own, task.X_support, task.y_support)
-            slopes = torch.autograd.grad(loss, [own[n] for n in adapted], create_graph=not first_order)
+            slopes = torch.autograd.grad(
+                loss, [own[n] for n in adapted], create_graph=not first_order
+            )
             own |= {n: own[n] - 0.3 * slope for n, slope in zip(adapted, slopes, strict=True)}
         total = total + entropy(own, task.X_query, task.y_query)
     return total
@@ -121,9 +127,13 @@ def looped_loss(module, weights, tasks, adapted, first_order):
 @pytest.mark.parametrize("name", ["dense", "batch norm"])
 def test_a_ragged_batch_gives_the_gradient_of_a_plain_loop(name, adapt_params, first_order):
     tasks = ragged_tasks()
-    model, flat, loss = built(MODULES[name], tasks, adapt_params=adapt_params, first_order=first_order)
+    model, flat, loss = built(
+        MODULES[name], tasks, adapt_params=adapt_params, first_order=first_order
+    )
     weights = {name: value[0] for name, value in model.gaussian.named(flat).items()}
-    expected = looped_loss(model.network.body.module, weights, tasks, model.network.adapted, first_order)
+    expected = looped_loss(
+        model.network.body.module, weights, tasks, model.network.adapted, first_order
+    )
     torch.testing.assert_close(loss(flat), expected)
     torch.testing.assert_close(gradient(loss, flat), torch.autograd.grad(expected, flat)[0])
 
@@ -160,7 +170,9 @@ def test_ridge_and_prototypes_match_their_closed_forms():
     X, y, queries = task.X_support.astype(float), task.y_support, task.X_query
 
     def probabilities(base_learner):
-        estimator = quick(module=nn.Identity(), max_epochs=0, label_space="per_task", base_learner=base_learner)
+        estimator = quick(
+            module=nn.Identity(), max_epochs=0, label_space="per_task", base_learner=base_learner
+        )
         return estimator.fit(blob_tasks(4)).predict_proba([task])[0]
 
     def softmax(logits):
@@ -183,3 +195,33 @@ def test_one_huge_task_does_not_pad_the_small_ones():
     batches = list(cut_batches(packed, Stage.RAW, (1, 1), True))
     assert sum(b.support_index.size + b.query_index.size for b in batches) < 2.1 * len(packed.index)
     assert sorted(np.concatenate([batch.tasks for batch in batches])) == list(range(301))
+
+
+STACKS = {
+    "dense": MODULES["dense"],
+    "batch norm": MODULES["batch norm"],
+    "rows of tokens": sequence(
+        lambda: nn.Unflatten(1, (2, 2)), lambda: nn.Linear(2, 3), lambda: nn.BatchNorm1d(2), nn.GELU
+    ),
+    "convolutions": sequence(
+        image,
+        lambda: nn.Conv2d(1, 4, 3, padding=2, bias=False),
+        lambda: nn.BatchNorm2d(4),
+        lambda: nn.MaxPool2d(2),
+        lambda: nn.GroupNorm(2, 4, affine=False),
+        lambda: nn.Conv2d(4, 4, 2, padding=1, stride=2, groups=2),
+        nn.Flatten,
+        lambda: nn.Linear(16, 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("adapt_params", ["head", "all", ["*.bias"]], ids=str)
+@pytest.mark.parametrize("name", STACKS)
+def test_the_fast_path_the_vmapped_one_and_the_loop_agree(name, adapt_params):
+    model, flat, loss = built(STACKS[name], ragged_tasks(), adapt_params=adapt_params, max_epochs=1)
+    body = model.network.body
+    assert body.stack is not None
+    fast = loss(flat), gradient(loss, flat)
+    for body.stack, body.loop in ((None, False), (None, True)):
+        torch.testing.assert_close((loss(flat), gradient(loss, flat)), fast)

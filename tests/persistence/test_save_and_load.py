@@ -26,7 +26,11 @@ SETTINGS = [
     {"kl_weight": np.inf, "module_params": {"hidden": (5, 3)}},
     {"kl_weight": 0.5, "adapt_params": "all", "label_space": "per_task"},
     {"bound": "stability", "adapt_params": "all", "predictor": "gibbs"},
-    {"module": nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.Linear(4, 4), nn.BatchNorm1d(4)).double()},
+    {
+        "module": nn.Sequential(
+            nn.Linear(3, 4).requires_grad_(False), nn.Linear(4, 4), nn.BatchNorm1d(4)
+        ).double()
+    },
     {"module": nn.Linear, "module_params": {"in_features": 3, "out_features": 2}},
     {"kind": MetaAdaptClassifier, "task_bound": "pac-bayes", "adapt_params": "all"},
     {"kind": MetaAdaptClassifier, "base_learner": "gibbs", "random_state": None},
@@ -84,7 +88,8 @@ def test_a_model_of_plain_rows_needs_no_rows_either(tmp_path):
 def test_a_fresh_process_gives_the_same_predictions_and_certificate(saved):
     code = (
         "import json, sys, skmeta; model = skmeta.load(sys.argv[1])\n"
-        "print(json.dumps([model.predict_proba([json.load(sys.stdin)])[0].tolist(), model.certificate_()]))"
+        "answer = model.predict_proba([json.load(sys.stdin)])[0]\n"
+        "print(json.dumps([answer.tolist(), model.certificate_()]))"
     )
     task = json.dumps([part.tolist() for part in TESTS[0]])
     printed = subprocess.check_output([sys.executable, "-c", code, saved], input=task, text=True)
@@ -95,12 +100,19 @@ def test_a_fresh_process_gives_the_same_predictions_and_certificate(saved):
 
 
 def test_a_custom_module_is_passed_in_or_trusted_and_must_be_the_same(tmp_path):
-    estimator, path = quick(module=Custom, module_params={"width": 5}).fit(TRAIN), tmp_path / "model"
+    estimator, path = (
+        quick(module=Custom, module_params={"width": 5}).fit(TRAIN),
+        tmp_path / "model",
+    )
     save(estimator, path)
     name = f"{Custom.__module__}.Custom"
     with pytest.raises(ValueError, match=f"runs no code.*trusted=\\['{name}'\\]"):
         load(path)
-    for loaded in (load(path, module=Custom), load(path, module=Custom(5)), load(path, trusted=[name])):
+    for loaded in (
+        load(path, module=Custom),
+        load(path, module=Custom(5)),
+        load(path, trusted=[name]),
+    ):
         assert_same(loaded.predict_proba(TESTS), estimator.predict_proba(TESTS))
     for other in (Custom(6), Custom(5, squash=True)):
         with pytest.raises(ValueError, match="not the one that the model was fitted with"):
@@ -125,7 +137,10 @@ def test_a_failed_save_leaves_the_earlier_file_whole(saved, tmp_path, monkeypatc
 def test_cut_off_and_corrupt_files_are_refused(saved, tmp_path):
     content, path, rng = saved.read_bytes(), tmp_path / "model", np.random.default_rng(0)
     start = content.index(b"estimator")
-    flipped = [content[:i] + bytes([content[i] ^ 1]) + content[i + 1 :] for i in (0, 7, start, *rng.integers(len(content) - 500, len(content), 20))]
+    flipped = [
+        content[:i] + bytes([content[i] ^ 1]) + content[i + 1 :]
+        for i in (0, 7, start, *rng.integers(len(content) - 500, len(content), 20))
+    ]
     cut = [content[:size] for size in (0, 5, 100, len(content) // 2, len(content) - 1)]
     foreign = [pickle.dumps({"a": 1}), safetensors.numpy.save({"a": np.zeros(2)}), content + b"\n"]
     for bad in [*flipped, *cut, *foreign]:
@@ -148,11 +163,16 @@ def test_oversized_and_newer_files_are_refused(saved, tmp_path):
     ("change", "message"),
     [
         (lambda d: d["fit_params"].update(module_params={"hidden": [10**6, 10**6]}), "larger than"),
-        (lambda d: d.update(module={"name": "os.system", "is_instance": False, "layers": None}), "runs no code"),
+        (
+            lambda d: d.update(module={"name": "os.system", "is_instance": False, "layers": None}),
+            "runs no code",
+        ),
         (lambda d: d.pop("evidence"), "corrupt"),
     ],
 )
-def test_a_file_with_a_valid_checksum_still_cannot_run_code_or_exhaust_memory(saved, tmp_path, change, message):
+def test_a_file_with_a_valid_checksum_still_cannot_run_code_or_exhaust_memory(
+    saved, tmp_path, change, message
+):
     document = _container.read(saved, 2**30)
     change(document)
     _container.write(tmp_path / "edited", document)
@@ -170,7 +190,9 @@ def test_joblib_holds_a_whole_pipeline(tmp_path):
     pipeline = make_task_pipeline(StandardScaler(), quick()).fit(blob_tasks(10))
     joblib.dump(pipeline, tmp_path / "pipeline")
     tests = blob_tasks(2, seed=1)
-    assert_same(joblib.load(tmp_path / "pipeline").predict_proba(tests), pipeline.predict_proba(tests))
+    assert_same(
+        joblib.load(tmp_path / "pipeline").predict_proba(tests), pipeline.predict_proba(tests)
+    )
 
 
 FIXTURES = Path(__file__).parent / "format_1"

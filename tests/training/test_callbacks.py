@@ -75,7 +75,9 @@ def test_a_scheduler_replaces_the_cosine_and_is_set_by_nested_name(kind):
 def test_gradient_clipping_limits_the_step(kind):
     def weights(epochs):
         clipping = [GradientNormClipping(1e-3)]
-        estimator = quick(kind, optimizer=torch.optim.SGD, lr=1.0, max_epochs=epochs, callbacks=clipping)
+        estimator = quick(
+            kind, optimizer=torch.optim.SGD, lr=1.0, max_epochs=epochs, callbacks=clipping
+        )
         return estimator.fit(TASKS).net_.module_.gaussian.prior_mean.detach()
 
     assert float((weights(1) - weights(0)).norm()) == pytest.approx(1e-3, rel=0.01)
@@ -103,11 +105,15 @@ def test_an_interrupted_fit_resumes_to_the_same_model(kind, at, others, tmp_path
     resumed = clone(estimator).fit(TASKS)
     assert_same(resumed.predict_proba(TASKS), expected.predict_proba(TASKS))
     assert resumed.certificate_() == expected.certificate_()
-    assert np.allclose(resumed.net_.history[:, "train_loss"], expected.net_.history[:, "train_loss"])
+    assert np.allclose(
+        resumed.net_.history[:, "train_loss"], expected.net_.history[:, "train_loss"]
+    )
 
 
 def test_a_checkpoint_of_another_fit_is_refused(kind, tmp_path):
     checkpoint = Checkpoint(monitor=None, dirname=tmp_path)
-    estimator = two_phases(kind, label_space="per_task", callbacks=[checkpoint, LoadInitState(checkpoint)]).fit(TASKS)
+    estimator = two_phases(
+        kind, label_space="per_task", callbacks=[checkpoint, LoadInitState(checkpoint)]
+    ).fit(TASKS)
     with pytest.raises(ValueError, match="checkpoint is from a fit with other tasks"):
         estimator.fit(TASKS[::-1])

@@ -54,7 +54,6 @@ class ParticleLearner(StochasticLearner):
         log_ratios = log_joint + math.log(log_joint.shape[1])
         report = {
             "scored": torch.from_numpy(scored),
-            "divergence": log_ratios.gather(1, chosen)[:, 0],
             "adapted_meta_loss": (log_hyper.exp() * prior_losses).sum(1).clamp(0, 1),
             "standard_meta_loss": prior_losses.mean(1).clamp(0, 1),
             "hyper_kl": (log_hyper.exp() * (log_hyper + math.log(self.n_priors))).sum(1).clamp(0),
@@ -62,6 +61,8 @@ class ParticleLearner(StochasticLearner):
             "tau": tau,
             "gamma": gamma,
         }
+        if self.holdout is None:
+            report["divergence"] = log_ratios.gather(1, chosen)[:, 0]
         point = centre + offsets.flatten(0, 1)[chosen.to(offsets.device)]
         return Adapted(prior.weights_at(point), report)
 

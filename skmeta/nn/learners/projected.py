@@ -39,7 +39,7 @@ class ProjectedLearner(GradientLearner):
         n_classes = max(2, network.n_classes or 2)
         if not network.body_adapts:
             # The head's input has norm 1, so the unscaled loss has curvature 1/2 at most.
-            step = step_size or min(4.0, math.sqrt(n_rows) / (4 * max(1, steps)))
+            step = step_size or min(4.0, math.sqrt(n_rows) / (3 * max(1, steps)))
             if step > 4:
                 raise ValueError(
                     f"bound='stability' needs inner_lr <= 4, beyond which a step can push two runs "
@@ -64,8 +64,10 @@ class ProjectedLearner(GradientLearner):
     def project(self, weights: Weights) -> Weights:
         projected = dict(weights)
         for names in self.layers:
-            squares = sum(weights[name].flatten(1).square().sum(1) for name in names)
-            shrink = self.radius * torch.clamp(squares, min=self.radius**2).rsqrt()  # type: ignore[call-overload]
+            squares = torch.stack([weights[name].flatten(1).square().sum(1) for name in names]).sum(
+                0
+            )
+            shrink = self.radius * squares.clamp_min(self.radius**2).rsqrt()
             for name in names:
                 projected[name] = weights[name] * shrink.view(-1, *[1] * (weights[name].ndim - 1))
         return projected

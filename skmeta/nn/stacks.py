@@ -1,0 +1,111 @@
+"""An exact fast path for plain stacks of layers: batched products and grouped convolutions.
+
+Values are (tasks, rows, ...) between dense layers. Between convolutions the tasks lie side by side
+as channels, (rows, tasks * channels, height, width), with channels last in memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .modules import CNN
+
+_ELEMENTWISE = (nn.ReLU, nn.ELU, nn.GELU, nn.LeakyReLU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Identity)
+_POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
+_WEIGHTED = (nn.Linear, nn.Conv2d, nn.BatchNorm1d, nn.BatchNorm2d)
+
+
+class Stack:
+    def __init__(self, layers: list[tuple[nn.Module, dict[str, str]]]) -> None:
+        self._layers = layers  # Each with the full names of its trainable parameters.
+        modeless = (*_ELEMENTWISE, *_POOLS, nn.Linear, nn.Conv2d, nn.Flatten)
+        self.ignores_mode = all(type(layer) in modeless for layer, _ in layers)
+
+    @classmethod
+    def of(cls, module: nn.Module, trainable: dict[str, Tensor]) -> "Stack | None":
+        if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
+            return None
+        names, layers = {id(value): name for name, value in trainable.items()}, []
+        for layer in _in_order(module):
+            own = {key: names[id(p)] for key, p in layer.named_parameters() if id(p) in names}
+            is_known = (
+                type(layer) in _WEIGHTED and getattr(layer, "padding_mode", "zeros") == "zeros"
+            )
+            if own and not is_known:
+                return None
+            layers.append((layer, own))
+        return cls(layers)
+
+    def __call__(self, weights: dict[str, Tensor], x: Tensor) -> Tensor:
+        """(tasks, rows, width) from (tasks, rows, ...), in evaluation mode."""
+        n_tasks, side_by_side = len(x), False
+        for layer, own in self._layers:
+            kind = type(layer)
+            if kind in _ELEMENTWISE or (side_by_side and kind in _POOLS):
+                x = layer(x)
+                continue
+            as_channels = bool(own) and kind in (nn.Conv2d, nn.BatchNorm2d)
+            if as_channels != side_by_side:
+                x = _to_channels(x) if as_channels else _to_tasks(x, n_tasks)
+                side_by_side = as_channels
+            if not own:
+                x = layer(x.flatten(0, 1)).unflatten(0, (n_tasks, -1))
+                continue
+            weight, bias = (_parameter(layer, key, own, weights) for key in ("weight", "bias"))
+            apply = _linear if kind is nn.Linear else _convolution if kind is nn.Conv2d else _norm
+            x = apply(layer, x, weight, bias, n_tasks)
+        x = _to_tasks(x, n_tasks) if side_by_side else x
+        return x if x.ndim == 3 else x.reshape(n_tasks, x.shape[1], -1)
+
+
+def _in_order(module: Any) -> list[nn.Module]:
+    if type(module) is CNN:
+        return [module.standardize, *module.layers]
+    if type(module) is nn.Sequential:
+        return [layer for child in module for layer in _in_order(child)]
+    return [module]
+
+
+def _parameter(layer: nn.Module, key: str, own: dict[str, str], weights: dict[str, Tensor]) -> Any:
+    if key in own:
+        return weights[own[key]]
+    frozen = getattr(layer, key)
+    return None if frozen is None else frozen.unsqueeze(0)
+
+
+def _to_channels(x: Tensor) -> Tensor:
+    pixels = x.permute(1, 3, 4, 0, 2).flatten(3)
+    return pixels.flatten(1).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+def _to_tasks(x: Tensor, n_tasks: int) -> Tensor:
+    return x.unflatten(1, (n_tasks, -1)).transpose(0, 1).contiguous()
+
+
+def _for_each(values: Tensor, n_tasks: int) -> Tensor:
+    return values if len(values) == n_tasks else values.expand(n_tasks, *values.shape[1:])
+
+
+def _linear(layer: Any, x: Tensor, weight: Tensor, bias: Any, n_tasks: int) -> Tensor:
+    if len(weight) == 1 and (bias is None or len(bias) == 1):
+        return F.linear(x, weight.squeeze(0), None if bias is None else bias.squeeze(0))
+    rows, matrix = x.flatten(1, -2), _for_each(weight, n_tasks).mT
+    result = rows @ matrix if bias is None else torch.baddbmm(bias.unsqueeze(1), rows, matrix)
+    return result if x.ndim == 3 else result.unflatten(1, x.shape[1:-1])
+
+
+def _convolution(layer: Any, x: Tensor, weight: Tensor, bias: Any, n_tasks: int) -> Tensor:
+    kernel = _for_each(weight, n_tasks).flatten(0, 1)
+    bias = None if bias is None else _for_each(bias, n_tasks).flatten()
+    return F.conv2d(
+        x, kernel, bias, layer.stride, layer.padding, layer.dilation, n_tasks * layer.groups
+    )
+
+
+def _norm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor, n_tasks: int) -> Tensor:
+    scale = _for_each(weight * (layer.running_var + layer.eps).rsqrt(), n_tasks)
+    shift = bias - scale * layer.running_mean
+    shape = (-1, 1, 1) if type(layer) is nn.BatchNorm2d else (n_tasks, 1, -1, *[1] * (x.ndim - 3))
+    return torch.addcmul(shift.reshape(shape), x, scale.reshape(shape))
