@@ -1,4 +1,4 @@
-"""CLINC150 intents on all-MiniLM-L6-v2 features, 5-way, with the default network and learner."""
+"""CLINC150 intents on all-MiniLM-L6-v2 features, 5-way: the defaults, and ridge regression."""
 
 import sys
 from functools import cache
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import data_folder, nearest_centroid_accuracy, options, report
+from torch import nn
 
 from skmeta import PACBUSMetaClassifier, sample_tasks
 
@@ -28,12 +29,12 @@ def load(results, quick):
     return np.load(path), y, order
 
 
-def run(seed, args, shots):
+def run(seed, args, shots, params):
     X, y, order = load(args.results, args.quick)
     seen, count = np.isin(y, order[:120]), 12 if args.quick else 1200
     tasks = sample_tasks(X[seen], y[seen], count, n_shots=shots, holdout=2 / 3, random_state=seed)
     tests = sample_tasks(X[~seen], y[~seen], count, n_shots=shots, holdout=0, random_state=seed)
-    estimator = PACBUSMetaClassifier(max_epochs=5, random_state=seed).fit(tasks)
+    estimator = PACBUSMetaClassifier(max_epochs=5, random_state=seed, **params).fit(tasks)
     accuracy, baseline = estimator.score(tests), nearest_centroid_accuracy(tests)
     return {
         "accuracy": accuracy,
@@ -46,4 +47,7 @@ def run(seed, args, shots):
 if __name__ == "__main__":
     args = options(__doc__)
     for shots in (1, 5):
-        report(args, f"CLINC150 {shots}-shot", run, args, shots)
+        report(args, f"CLINC150 {shots}-shot", run, args, shots, {})
+    # Chosen among four settings by cross-validation on 40 of the intents to fit.
+    ridge = {"module": nn.Identity(), "base_learner": "ridge"}
+    report(args, "CLINC150 5-shot, ridge", run, args, 5, ridge)

@@ -1,6 +1,7 @@
 """The KL divergences, and the inverse of the binary one that most bounds end in."""
 
 import math
+import threading
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -89,13 +90,20 @@ def first_above(holds: Callable[[float], bool], low: float, high: float) -> floa
     return min(1.0, high + ROUNDING)
 
 
+_per_thread = threading.local()  # A problem's parameters are set in place.
+
+
 @lru_cache(maxsize=4096)
 def _solve_with_cvxpy(q: float, c: float) -> float | None:
     import cvxpy as cp  # Takes a second to import, and only certificates need it.
 
-    p = cp.Variable()
-    divergence = cp.rel_entr(q, p) + cp.rel_entr(1 - q, 1 - p)
-    problem = cp.Problem(cp.Maximize(p), [divergence <= c, p >= q, p <= 1])
+    if not hasattr(_per_thread, "program"):  # Compiling takes five times as long as solving.
+        mean, budget, p = cp.Parameter(), cp.Parameter(), cp.Variable()
+        divergence = cp.rel_entr(mean, p) + cp.rel_entr(1 - mean, 1 - p)
+        problem = cp.Problem(cp.Maximize(p), [divergence <= budget, p >= mean, p <= 1])
+        _per_thread.program = problem, mean, budget, p
+    problem, mean, budget, p = _per_thread.program
+    mean.value, budget.value = q, c
     try:
         # Unlike `solve`, these steps do not warn of an inaccuracy that the caller repairs.
         data, chain, inverse = problem.get_problem_data(cp.CLARABEL, solver_opts={})

@@ -19,8 +19,8 @@ from ..nn.body import Body
 from ..nn.feed import Feed
 from ..nn.learners.base import Learner
 from ..nn.model import MetaModel
-from ..nn.modules import MLP, default_module
-from ..nn.network import HEAD, Network
+from ..nn.modules import default_module
+from ..nn.network import Network
 from ..nn.predictor import Predictor
 from ..nn.probing import choose_task_strategy, own_module
 from ..nn.runtime import PrivateRandomness, Stream, derive_seed, own_autograd
@@ -38,7 +38,6 @@ from .training_set import TrainingSet
 if TYPE_CHECKING:
     from .few_shot import FewShotClassifier
 
-_DECAY = 20.0
 _ROW_CHECKS: dict[str, Any] = {"accept_sparse": "csr", "allow_nd": True}
 
 
@@ -313,21 +312,6 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
         if body.names and (network.body_adapts or self._predictor == "gibbs"):
             choose_task_strategy(body, probe, self._derivative_order if network.body_adapts else 0)
         return MetaModel(network, learner, classes, feature_norm)
-
-    def _decay(self, model: MetaModel, data: TrainingSet) -> Tensor | None:
-        """Shrinks the built-in perceptron, the more the fewer rows there are, to a linear model."""
-        module = model.network.body.module
-        if self.module is not None or not isinstance(module, MLP) or len(data.prior) == 0:
-            return None
-        decay = torch.zeros_like(model.gaussian.prior_mean)
-        for name, part in model.gaussian.named(decay).items():
-            if name.startswith("module.layers.") and name.endswith(".weight"):
-                part.fill_(1.0)
-            elif name == "module.log_gain" and module.is_wide:
-                part.fill_(10.0)
-            elif name == HEAD:
-                part[..., len(module.log_gain) : -1] = 1.0
-        return decay * _DECAY / data.n_prior_rows() * (0.1 if self._bounds_weights else 1)
 
     def _evidence(
         self,

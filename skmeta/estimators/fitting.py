@@ -25,7 +25,7 @@ from ..tasks.task import Task, as_sequence
 from ..training.callbacks import for_phase, needs_validation
 from ..training.distributed import Team
 from ..training.net import MetaNet, Schedule
-from ..training.objectives import PriorObjective
+from ..training.objectives import PriorObjective, perceptron_decay
 from .claims import EARLIER_STEPS, repeated_rows, row_evidence
 from .fitted import Blueprint, Fitted
 from .plain_rows import RowSplit, split_rows
@@ -146,7 +146,7 @@ class Fit:
             else self.module
         )
         if self.module is None and len(data.prior) and hasattr(module, "calibrate"):
-            module.calibrate(rows.float())  # type: ignore[operator]
+            module.calibrate(rows.float(), data.has_same_classes())  # type: ignore[operator]
         probe = rows[:6]
         form = find_input_form(module, probe, row_format.channels_last and self.module is not None)
         body, width = make_body(module, form, probe, derive_seed(self.seed, Stream.INIT))
@@ -191,7 +191,12 @@ class Fit:
     def _train(self, data: TrainingSet, n_samples: int) -> None:
         recipe, model = self.recipe, self.model
         task_loss = recipe._task_loss(len(data.census.groups))
-        decay = recipe._decay(model, data)
+        is_ours = self.module is None and len(data.prior) > 0
+        decay = (
+            perceptron_decay(model, data.n_prior_rows(), data.has_same_classes())
+            if is_ours
+            else None
+        )
         self._run_phase(PriorObjective(task_loss, n_samples, decay), data, data.prior, Stream.PRIOR)
         gaussian = model.gaussian
         if isinstance(recipe.prior_std, str):

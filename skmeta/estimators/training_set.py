@@ -62,6 +62,10 @@ class TrainingSet:
         tasks = [*self.known, *(self.bound if census.novel(self.bound) == {"rows"} else [])]
         return int((census.n_support + census.n_query)[tasks].min()) if tasks else 0
 
+    def has_same_classes(self) -> bool:
+        """Whether future tasks are known to have the very classes of the prior's."""
+        return self.census.novel(self.prior) <= {"rows", "episodes"}
+
     def n_groups(self, positions: np.ndarray) -> int:
         return len(np.unique(self.census.groups[positions]))
 

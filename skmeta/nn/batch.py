@@ -185,4 +185,5 @@ class Support:
 
     def loss(self, logits: Tensor) -> Tensor:
         """Each task's mean cross-entropy."""
-        return -(self.masked(logits).log_softmax(2) * self.targets * self.row_weights).sum((1, 2))
+        log_probabilities = self.masked(logits).mT.contiguous().log_softmax(1)
+        return -(log_probabilities * (self.targets * self.row_weights).mT).sum((1, 2))

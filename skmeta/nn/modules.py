@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _WIDE = 128
+_MAX_WEIGHTS = 2**28
 
 
 class Standardize(nn.Module):
@@ -41,24 +42,33 @@ class MLP(nn.Module):
 
     The columns alone give a linear model, which is hard to beat when data are few. Wide
     rows, such as embeddings, are compared by direction (as in SimpleShot; Wang et al. 2019).
+    While the prior trains, the perceptron's inputs get Gaussian noise of deviation ``jitter``.
     """
 
-    def __init__(self, n_inputs: int, hidden: int | Sequence[int] = (64, 64)) -> None:
+    def __init__(
+        self, n_inputs: int, hidden: int | Sequence[int] = (64, 64), jitter: float | None = None
+    ) -> None:
         super().__init__()
         widths = [n_inputs, *([hidden] if isinstance(hidden, int) else hidden)]
         self.standardize = Standardize(n_inputs)
         self.log_gain = nn.Parameter(torch.zeros(n_inputs))
+        self.jitter = jitter
         self.is_wide = n_inputs >= _WIDE
         self.layers = nn.Sequential()
         for fan_in, fan_out in pairwise(widths):
             self.layers.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
 
-    def calibrate(self, rows: Tensor) -> None:
+    def calibrate(self, rows: Tensor, same_classes: bool) -> None:
         self.standardize.calibrate(rows.flatten(1))
+        # A pool's rows come round again and again. With few columns, noise would blur the classes.
+        if self.jitter is None and same_classes and len(self.log_gain) >= 32:
+            self.jitter = 0.5
 
     def forward(self, rows: Tensor) -> Tensor:
         rows = self.standardize(rows.flatten(1))
         columns = rows * self.log_gain.exp()
+        if self.training and self.jitter:
+            rows = rows + self.jitter * torch.randn_like(rows)
         if self.is_wide:
             columns = nn.functional.normalize(columns) * math.sqrt(len(self.log_gain))
         return torch.cat([columns, self.layers(rows)], dim=1) if len(self.layers) else columns
@@ -91,7 +101,7 @@ class CNN(nn.Module):
             self.layers.extend([nn.BatchNorm2d(filters), nn.ReLU(inplace=True)])
             channels, side = filters, side // 2
 
-    def calibrate(self, rows: Tensor) -> None:
+    def calibrate(self, rows: Tensor, same_classes: bool) -> None:
         self.standardize.calibrate(rows)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -108,6 +118,17 @@ class CNN(nn.Module):
 
 
 def default_module(shape: tuple[int, ...], smooth: bool, params: dict) -> nn.Module:
+    with torch.device("meta"):  # Counts the weights without allocating them.
+        size = sum(weight.numel() for weight in _build(shape, smooth, params).parameters())
+    if size > _MAX_WEIGHTS:
+        raise ValueError(
+            f"The built-in network would have {size:,} weights; the limit is {_MAX_WEIGHTS:,}. Use "
+            "fewer features, or smaller module_params."
+        )
+    return _build(shape, smooth, params)
+
+
+def _build(shape: tuple[int, ...], smooth: bool, params: dict) -> nn.Module:
     if smooth:
         return smooth_mlp(math.prod(shape), **params).float()
     if len(shape) == 3:

@@ -14,6 +14,7 @@ from .task import Task, as_task
 # episodes, whose entries take 20 bytes each once they are dealt.
 _KEPT_BYTES_OF_LIST, _KEPT_BYTES_IF_LAZY = 2**31, 2**25
 _KEPT_ENTRIES = 2**23
+_MAX_TASK_VALUES = 2**30
 _CHUNK_TASKS = 512
 _CHUNK_VALUES = 2**21
 
@@ -38,11 +39,21 @@ def read_chunks(tasks: Any, packer: Packer) -> Iterator[tuple[list[Task], Packed
         chunk.append(task)
         if deck_of(task) is None:
             with naming_task(position):
-                for X in (task.X_support, task.X_query):
-                    values += 0 if X is None else getattr(X, "nnz", count_rows(X) * width)
+                values += _count_values(task, width)
         if len(chunk) == _CHUNK_TASKS or values >= _CHUNK_VALUES or position == len(tasks) - 1:
             yield chunk, packer.pack(chunk, range(position + 1 - len(chunk), position + 1))
             chunk, values = [], 0
+
+
+def _count_values(task: Task, width: int) -> int:
+    parts = [X for X in (task.X_support, task.X_query) if X is not None]
+    count = sum(getattr(X, "nnz", count_rows(X) * width) for X in parts)
+    if max(count, count_rows(task.X_support) * width) > _MAX_TASK_VALUES:
+        raise ValueError(
+            f"it has more than {_MAX_TASK_VALUES:,} values. Use fewer rows or features, or split "
+            "it into tasks of one group."
+        )
+    return count
 
 
 class TaskStore:

@@ -7,11 +7,36 @@ from ..bounds import pac_bayes_budget
 from ..bounds._kl import bisect_kl_inverse
 from ..nn.batch import Batch
 from ..nn.model import MetaModel
+from ..nn.modules import MLP
+from ..nn.network import HEAD
 from ..nn.runtime import normal
 from .losses import NOMINAL_DELTA, TaskLoss, square_root_term
 from .stability import stability_penalty
 
 _STABILITY_DRAWS = 3
+
+
+def perceptron_decay(model: MetaModel, n_rows: int, same_classes: bool) -> Tensor | None:
+    """Shrinks the built-in perceptron towards a linear model, the more the fewer rows there are."""
+    module, n_classes = model.network.body.module, model.network.n_classes
+    if not isinstance(module, MLP):
+        return None
+    if same_classes:  # Future tasks have these very classes, so learning them is no overfitting.
+        strength = 0.7
+    elif n_classes:
+        strength = 20 / max(1, n_classes - 1)
+    else:
+        strength = 20 if module.is_wide else 5
+    decay = torch.zeros_like(model.gaussian.prior_mean)
+    for name, part in model.gaussian.named(decay).items():
+        if name.startswith("module.layers.") and name.endswith(".weight"):
+            part.fill_(strength)
+        elif name == HEAD:
+            part[..., len(module.log_gain) : -1] = strength
+        elif name == "module.log_gain" and module.is_wide:
+            part.fill_(200)
+    # The scaled loss of the stability bound is about a tenth of the cross-entropy.
+    return decay / n_rows * (0.1 if model.network.unit_inputs else 1)
 
 
 class PriorObjective(nn.Module):

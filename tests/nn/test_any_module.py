@@ -51,7 +51,7 @@ def test_batch_norm_answers_a_row_alike_alone_sorted_or_among_others(kind, adapt
         [task, *(replace(task, X_query=task.X_query[rows]) for rows in (order, [0]))]
     )
     assert_same([whole[order], whole[:1]], [ordered, alone], atol=1e-4)
-    assert estimator.score(far(TESTS)) > 0.9
+    assert estimator.score(far(blob_tasks(60, seed=1))) > 0.9
     torch.testing.assert_close(state(model_of(estimator)), before, rtol=0, atol=0)
     assert before["network.body.module.1.running_mean"].abs().max() > 5
 

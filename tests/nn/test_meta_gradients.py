@@ -34,6 +34,7 @@ def image():
 
 MODULES = {
     "dense": sequence(lambda: nn.Linear(4, 5), nn.Tanh, lambda: nn.Linear(5, 3, bias=False)),
+    "wide": sequence(lambda: nn.Linear(4, 24), nn.Tanh),  # More features than support rows.
     "layer norm": sequence(lambda: nn.Linear(4, 5), lambda: nn.LayerNorm(5), nn.Tanh),
     "batch norm": sequence(lambda: nn.Linear(4, 5), lambda: nn.BatchNorm1d(5), nn.Tanh),
     "convolution": sequence(
@@ -124,7 +125,7 @@ def looped_loss(module, weights, tasks, adapted, first_order):
 
 @pytest.mark.parametrize("first_order", [False, True])
 @pytest.mark.parametrize("adapt_params", ["head", "all", ["0.*", "head"]], ids=str)
-@pytest.mark.parametrize("name", ["dense", "batch norm"])
+@pytest.mark.parametrize("name", ["dense", "batch norm", "wide"])
 def test_a_ragged_batch_gives_the_gradient_of_a_plain_loop(name, adapt_params, first_order):
     tasks = ragged_tasks()
     model, flat, loss = built(

@@ -162,7 +162,7 @@ def test_oversized_and_newer_files_are_refused(saved, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d["fit_params"].update(module_params={"hidden": [10**6, 10**6]}), "larger than"),
+        (lambda d: d["fit_params"].update(module_params={"hidden": [10**4, 10**4]}), "larger than"),
         (
             lambda d: d.update(module={"name": "os.system", "is_instance": False, "layers": None}),
             "runs no code",

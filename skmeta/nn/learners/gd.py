@@ -1,6 +1,7 @@
 """Full-batch gradient descent on the support's cross-entropy (Finn, Abbeel and Levine 2017)."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ class GradientLearner(Learner):
     step_size: float | None  # None: meta-learned, and relative to the size of the features.
     first_order: bool = False
     from_prototypes: bool = False
+    projects: ClassVar[bool] = False
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         names = [SHARPNESS] if self.from_prototypes else []
@@ -57,11 +59,28 @@ class GradientLearner(Learner):
         inputs = network.head_inputs(support.inputs)
         steps = self._head_steps(weights, inputs, support)
         moves = (inputs.detach() if self.first_order else inputs) * (support.row_weights * steps)
-        for _ in range(self.steps):
-            errors = support.targets - support.masked(inputs @ weights[HEAD].mT).softmax(2)
-            errors = errors.detach() if self.first_order else errors
-            weights = self.project(weights | {HEAD: torch.baddbmm(weights[HEAD], errors.mT, moves)})
-        return weights
+        # Classes come before rows: a softmax over a short last axis is several times slower.
+        targets, columns = support.targets.mT.contiguous(), inputs.mT
+        mask = network.like if support.class_mask is None else support.class_mask.mT
+
+        def errors_of(logits: Tensor) -> Tensor:
+            return targets - (logits.detach() if self.first_order else logits).softmax(1)
+
+        if self.projects or not self.steps or inputs.shape[1] > inputs.shape[2]:
+            for _ in range(self.steps):
+                errors = errors_of(torch.baddbmm(mask, weights[HEAD], columns))
+                weights = self.project(
+                    weights | {HEAD: torch.baddbmm(weights[HEAD], errors, moves)}
+                )
+            return weights
+        # With few rows it is cheaper to follow their logits, and to build the head only once.
+        logits, kernel = torch.baddbmm(mask, weights[HEAD], columns), moves @ columns
+        total = errors = errors_of(logits)
+        for _ in range(self.steps - 1):
+            logits = torch.baddbmm(logits, errors, kernel)
+            errors = errors_of(logits)
+            total = total + errors
+        return weights | {HEAD: torch.baddbmm(weights[HEAD], total, moves)}
 
     def _descend_network(
         self, network: Network, weights: Weights, support: Support, train: bool

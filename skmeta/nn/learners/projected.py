@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from scipy.optimize import brentq
@@ -24,6 +25,7 @@ class ProjectedLearner(GradientLearner):
     n_classes: int = 2
     logit_norm: float = 1.0
     curvature: float = 0.0
+    projects: ClassVar[bool] = True
 
     @classmethod
     def for_network(

@@ -1,0 +1,43 @@
+"""The time to predict, adapt and certify: batched against one task at a time, taking turns."""
+
+from functools import partial
+
+import numpy as np
+from common import options, remembered, timed
+
+from skmeta import MetaAdaptClassifier, PACBUSMetaClassifier
+from skmeta.datasets import make_circle_tasks
+
+
+def measure(kind, quick, rounds):
+    tasks = make_circle_tasks(8 if quick else 1000, n_queries=15, random_state=0)
+    tests = make_circle_tasks(2 if quick else 200, n_queries=15, random_state=1)
+    estimator = kind(max_epochs=1, random_state=0).fit(tasks)
+    estimator.certificate_()  # The first one imports CVXPY.
+
+    def one_by_one():
+        return [estimator.adapt(t.X_support, t.y_support).predict(t.X_query) for t in tests]
+
+    calls = {
+        "predict": partial(estimator.predict, tests),
+        "one by one": one_by_one,
+        "adapt": partial(estimator.adapt, tests[0].X_support, tests[0].y_support),
+    }
+    times = [
+        {name: timed(call)[1] for name, call in calls.items()}
+        | {"certificate": timed(estimator.certificate_, 0.05 / (2 + turn))[1]}
+        for turn in range(rounds)
+    ]
+    return {name: 1000 * float(np.median([row[name] for row in times])) for name in times[0]}
+
+
+if __name__ == "__main__":
+    args = options(__doc__)
+    for kind in (PACBUSMetaClassifier, MetaAdaptClassifier):
+        found = remembered(
+            args, f"inference {kind.__name__}", partial(measure, kind, args.quick, args.seeds)
+        )
+        times = ", ".join(f"{name} {value:.0f} ms" for name, value in found.items())
+        print(
+            f"{kind.__name__}: {times}; batching is {found['one by one'] / found['predict']:.0f} times as fast"
+        )

@@ -1,0 +1,75 @@
+"""The docs' code, the examples, and each benchmark's quick mode all run."""
+
+import doctest
+import importlib
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BENCHMARKS = ROOT / "examples" / "benchmarks"
+BLOCK = re.compile(r"(<!-- not run -->\n+)?```python\n(.*?)```", re.DOTALL)
+PAGES = [
+    p
+    for p in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if BLOCK.search(p.read_text())
+]
+NEED_DATA = ("cifar", "clinc", "mnist", "omniglot", "tables")
+NEED_NONE = (
+    "budget",
+    "circles",
+    "coverage_fits",
+    "coverage_formulas",
+    "coverage_one_task",
+    "digits",
+    "inference",
+    "scale",
+    "speed",
+)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    namespace = {"__name__": "page"}
+    for skipped, code in BLOCK.findall(page.read_text()):
+        program = compile(code, page.name, "exec")
+        if not skipped:
+            exec(program, namespace)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda page: page.name
+)
+def test_links_between_pages_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "name", ["bounds._kl", "bounds._planning", "estimators.pacbus", "estimators.meta_adapt"]
+)
+def test_docstring_examples_give_what_they_show(name):
+    failed, attempted = doctest.testmod(importlib.import_module(f"skmeta.{name}"))
+    assert failed == 0 < attempted
+
+
+@pytest.mark.parametrize("name", ["grouped_table", "one_task", "search"])
+def test_an_example_prints_a_certificate_better_than_guessing(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "With probability 95%" in printed and "Warning" not in printed
+
+
+@pytest.mark.parametrize("name", NEED_NONE + NEED_DATA)
+def test_a_benchmark_runs_in_quick_mode(name, request, monkeypatch, capsys):
+    if name in NEED_DATA:
+        request.getfixturevalue("data_folder")
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr(sys, "argv", [name, "--quick"])
+    runpy.run_path(str(BENCHMARKS / f"{name}.py"), run_name="__main__")
+    assert re.search(r"\d", capsys.readouterr().out)
