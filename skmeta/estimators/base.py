@@ -14,14 +14,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from ..bounds import Certificate
-from ..bounds._evidence import Evidence, Kind
+from ..bounds._evidence import Evidence
 from ..nn.body import Body
-from ..nn.feed import Feed
 from ..nn.learners.base import Learner
 from ..nn.model import MetaModel
 from ..nn.modules import default_module
 from ..nn.network import Network
-from ..nn.predictor import Predictor
 from ..nn.probing import choose_task_strategy, own_module
 from ..nn.runtime import PrivateRandomness, Stream, derive_seed, own_autograd
 from ..tasks.packing import Purpose
@@ -30,10 +28,9 @@ from ..tasks.task import holds_tasks
 from ..training.losses import TaskLoss
 from ..training.objectives import PosteriorObjective
 from .claims import task_evidence
-from .fitted import Blueprint, Fitted, group_mean, over_classes, run_chunks
-from .fitting import Fit
+from .fitted import Blueprint, Fitted, group_mean, over_classes
+from .fitting import Fit, Trained
 from .params import COMMON_RULES, Rule, check_params
-from .training_set import TrainingSet
 
 if TYPE_CHECKING:
     from .few_shot import FewShotClassifier
@@ -84,7 +81,7 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
             With tasks, which hold their own labels, it is ignored.
         """
         recipe = self._unfitted_copy()
-        check_params(recipe, self._rules)
+        check_params(recipe)
         recipe._check_settings(on_rows=not holds_tasks(X))
         result = recipe._unfitted_copy()
         with own_autograd():
@@ -277,9 +274,6 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
     def _bounds_weights(self) -> bool:
         return False
 
-    def _prior_share(self) -> float | str:
-        return self.prior_size
-
     def _labels_are_shared(self) -> bool | None:
         return {"shared": True, "per_task": False}.get(self.label_space)
 
@@ -313,27 +307,11 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
             choose_task_strategy(body, probe, self._derivative_order if network.body_adapts else 0)
         return MetaModel(network, learner, classes, feature_norm)
 
-    def _evidence(
-        self,
-        predictor: Predictor,
-        feed: Feed,
-        data: TrainingSet,
-        blueprint: Blueprint,
-        kind: Kind,
-        divergence: float,
-    ) -> Evidence | str:
-        if refusal := self._refusal():
-            return refusal
-        losses = self._measure(predictor, "errors", feed, data)
-        return task_evidence(kind, losses, data.census, data.bound, divergence=divergence)
-
-    def _measure(
-        self, predictor: Predictor, method: str, feed: Feed, data: TrainingSet, seeds: Any = None
-    ) -> np.ndarray:
-        """The losses of the bound's tasks, with shape (1, tasks)."""
-        sizes = (data.census.n_support + data.census.n_query)[data.bound]
-        chunks = run_chunks(predictor, method, feed, data.bound, sizes, self.n_jobs, seeds)
-        return np.concatenate(chunks)[None]
+    def _evidence(self, trained: Trained) -> Evidence:
+        losses, data = trained.measure("errors", self.n_jobs), trained.data
+        return task_evidence(
+            trained.kind, losses, data.census, data.bound, divergence=trained.divergence
+        )
 
 
 def _is_fitted_attribute(name: str) -> bool:

@@ -7,15 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..bounds import stability_term
-from ..bounds._evidence import Evidence, Kind
-from ..nn.feed import Feed
+from ..bounds._evidence import Evidence
 from ..nn.learners.base import Learner
 from ..nn.learners.gd import GradientLearner
 from ..nn.learners.projected import ProjectedLearner
 from ..nn.learners.prototype import PrototypeLearner
 from ..nn.learners.ridge import RidgeLearner
 from ..nn.network import Network
-from ..nn.predictor import Predictor
 from ..nn.runtime import Stream, derive_seed
 from ..tasks.packing import Purpose
 from ..training.losses import ScaledLoss, TaskLoss
@@ -23,6 +21,7 @@ from ..training.objectives import PosteriorObjective
 from .base import BaseMetaClassifier
 from .claims import task_evidence
 from .fitted import Blueprint
+from .fitting import Trained
 from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, number, one_of
 from .training_set import TrainingSet
 
@@ -232,28 +231,20 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
     def _labels_are_shared(self) -> bool | None:
         return self.bound == "stability" or super()._labels_are_shared()
 
-    def _evidence(
-        self,
-        predictor: Predictor,
-        feed: Feed,
-        data: TrainingSet,
-        blueprint: Blueprint,
-        kind: Kind,
-        divergence: float,
-    ) -> Evidence | str:
-        if refusal := self._refusal():
-            return refusal
+    def _evidence(self, trained: Trained) -> Evidence:
+        predictor, data, kind = trained.predictor, trained.data, trained.kind
         method = "scaled_losses" if self.bound == "stability" else "errors"
         passes = _monte_carlo_seeds(data, predictor.seed) if kind == "gibbs" else [None]
-        losses = np.vstack(
-            [self._measure(predictor, method, feed, data, seeds) for seeds in passes]
-        )
-        details: dict[str, Any] = {"divergence": divergence}
+        losses = np.vstack([trained.measure(method, self.n_jobs, seeds) for seeds in passes])
+        details: dict[str, Any] = {"divergence": trained.divergence}
         doubts = _shared_draws(data) if kind == "gibbs" else ()
         if isinstance(learner := predictor.model.learner, ProjectedLearner):
             # m beta does not depend on m, so the term is greatest for the smallest task. Tasks
             # smaller than any of the prior's may occur, seen or not: they count as lost.
-            smallest, (losses, on_queries) = blueprint.smallest_task, np.moveaxis(losses, 2, 0)
+            smallest, (losses, on_queries) = (
+                trained.blueprint.smallest_task,
+                np.moveaxis(losses, 2, 0),
+            )
             term = stability_term(learner.beta(smallest), smallest, 0)
             doubts += _drift((on_queries - losses).mean(0), term)
             losses[:, (data.census.n_support + data.census.n_query)[data.bound] < smallest] = 1.0

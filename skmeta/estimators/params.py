@@ -85,10 +85,10 @@ COMMON_RULES = {
 }
 
 
-def check_params(estimator: Any, rules: dict[str, Rule]) -> None:
-    for name, rule in rules.items():
-        value = getattr(estimator, name)
-        if not rule.accepts(value):
+def check_params(estimator: Any) -> None:
+    for name, value in estimator.get_params(deep=False).items():
+        rule = estimator._rules.get(name)
+        if rule is not None and not rule.accepts(value):
             options = rule.wording.split("'")[1::2]
             close = get_close_matches(value, options, 1) if isinstance(value, str) else []
             hint = f" Did you mean {close[0]!r}?" if close else ""

@@ -16,6 +16,7 @@ from ..tasks.store import TaskStore
 _SAMPLE_TASKS = 256
 _SAMPLE_VALUES = 2**23
 _NAMING_GROUPS = 50
+_PRIOR_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +93,7 @@ def divide(
         share = 0.0
     elif isinstance(prior_size, str):
         # `sample_tasks` has made this choice already, and its blocks are few.
-        share = 0.0 if has_blocks and not census.certifiable.all() else _default_share(n_groups)
+        share = 0.0 if has_blocks and not census.certifiable.all() else _PRIOR_SHARE
     else:
         share = prior_size
     known = reserve_groups(census.certifiable, share, rng)
@@ -104,7 +105,3 @@ def divide(
     return TrainingSet(
         store, census, row_format, prior, census.tasks_of(~known), census.tasks_of(known)
     )
-
-
-def _default_share(n_groups: int) -> float:
-    return 0.5

@@ -20,8 +20,8 @@ Weights = dict[str, Tensor]
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 PREFIX = "module."
 
-# The choice of attention kernel is global to the process.
-_ATTENTION_LOCK = threading.RLock()
+# The choice of kernels is global to the process.
+_KERNEL_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ class Body(nn.Module):
         self.has_encoder = any(True for _ in self.encoder.parameters())
         self.stack = Stack.of(self.module, {name: self.get_parameter(name) for name in self.names})
         self.loop = False  # Run tasks one by one, for what vmap cannot.
-        self.math_attention = False  # The only kernel with a second derivative.
+        self.plain_kernels = False  # Fused ones have no second derivative.
+        self.is_recurrent = any(isinstance(part, nn.RNNBase) for part in self.module.modules())
         self._training_seed: int | None = None
         self._lock = threading.RLock()  # `functional_call` swaps the module's weights in place.
         self.requires_grad_(False).eval()
@@ -128,15 +129,18 @@ class Body(nn.Module):
 
     def _call(self, own: dict[str, Tensor], rows: Tensor) -> Tensor:
         own = {name.removeprefix(PREFIX): value for name, value in own.items()}
-        with self._lock, _math_attention() if self.math_attention else nullcontext():
+        # cuDNN's recurrent layers have no derivative in eval mode, and never a second one.
+        is_plain = self.plain_kernels or (self.is_recurrent and rows.is_cuda)
+        with self._lock, _plain_kernels(rows.is_cuda) if is_plain else nullcontext():
             features = functional_call(self.module, own, (rows,))
         return features.reshape(len(rows), -1).to(self.dtype)
 
 
 @contextmanager
-def _math_attention() -> Iterator[None]:
+def _plain_kernels(on_gpu: bool) -> Iterator[None]:
     # Any function mode turns off the fused transformer layer, which has no derivative at all.
-    with _ATTENTION_LOCK, sdpa_kernel(SDPBackend.MATH), BaseTorchFunctionMode():
+    no_cudnn = torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
+    with _KERNEL_LOCK, sdpa_kernel(SDPBackend.MATH), no_cudnn, BaseTorchFunctionMode():
         yield
 
 

@@ -110,12 +110,12 @@ def choose_task_strategy(body: Body, rows: Tensor, order: int) -> None:
     if body.stack and _differentiates(body, rows, order):
         return
     body.stack = None
-    needs_loop = any(isinstance(part, nn.RNNBase | nn.EmbeddingBag) for part in parts)
+    needs_loop = body.is_recurrent or any(isinstance(part, nn.EmbeddingBag) for part in parts)
     has_attention = any(isinstance(part, nn.MultiheadAttention) for part in parts)
     failure: Exception | None = None
     for loop in (True,) if needs_loop else (False, True):
-        for math_attention in (True,) if has_attention else (False, True):
-            body.loop, body.math_attention = loop, math_attention
+        for plain_kernels in (True,) if has_attention else (False, True):
+            body.loop, body.plain_kernels = loop, plain_kernels
             try:
                 return _differentiate(body, rows, order)
             except Exception as error:

@@ -1,5 +1,6 @@
 """Saving and loading models, in a format that runs no code."""
 
-from ._models import load, save
+from ._loading import load
+from ._saving import save
 
 __all__ = ["load", "save"]

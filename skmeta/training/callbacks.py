@@ -62,20 +62,10 @@ def for_phase(callbacks: Any, phase: str, writes_files: bool) -> list[Any]:
     for checkpoint in {id(c): c for c in found}.values():
         if isinstance(checkpoint, Checkpoint | TrainEndCheckpoint):
             checkpoint.fn_prefix += f"{phase}_"
-    return [
-        item
-        for item, callback in zip(copies, unnamed(copies), strict=True)
-        if writes_files
-        or not isinstance(callback, Checkpoint | TrainEndCheckpoint)
-        or _mute(callback)
-    ]
-
-
-def _mute(checkpoint: Any) -> bool:
-    """Keep a checkpoint's reading, in a process that must leave the writing to another."""
-    if isinstance(checkpoint, Checkpoint):
-        checkpoint.save_model = _skip
-    return isinstance(checkpoint, Checkpoint)
+        if isinstance(checkpoint, Checkpoint) and not writes_files:
+            checkpoint.save_model = _skip  # It must still read what another process writes.
+    pairs = zip(copies, unnamed(copies), strict=True)
+    return [item for item, c in pairs if writes_files or not isinstance(c, TrainEndCheckpoint)]
 
 
 def _skip(net: Any) -> None:

@@ -27,7 +27,7 @@ class TaskLoss:
 
     def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
         support, _, logits = model(weights, batch)
-        return Outcome(*_loss_and_error(logits, batch.query_labels), support)
+        return Outcome(*loss_and_error(logits, batch.query_labels), support)
 
 
 class ScaledLoss(TaskLoss):
@@ -37,7 +37,7 @@ class ScaledLoss(TaskLoss):
         assert isinstance(model.learner, ProjectedLearner)
         support, adapted, logits = model(weights, batch)
         logits = torch.cat([model.network.logits(adapted.weights, support.inputs), logits], dim=1)
-        entropy, _ = _loss_and_error(logits, np.hstack([batch.support_labels, batch.query_labels]))
+        entropy, _ = loss_and_error(logits, np.hstack([batch.support_labels, batch.query_labels]))
         loss = model.learner.scaled_loss(entropy)
         return Outcome(loss, loss.detach().clamp(0, 1), support)
 
@@ -52,7 +52,7 @@ class MLAPLoss(TaskLoss):
 
     def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
         support, adapted, logits = model(weights, batch)
-        loss, error = _loss_and_error(logits, batch.query_labels)
+        loss, error = loss_and_error(logits, batch.query_labels)
         if not self.on_queries:
             loss = support.loss(model.network.logits(adapted.weights, support.inputs))
         nats = adapted.report["kl"] + (2 * self.n_tasks * support.sizes / NOMINAL_DELTA).log()
@@ -60,7 +60,7 @@ class MLAPLoss(TaskLoss):
         return Outcome(loss + self.kl_weight * complexity, error, support)
 
 
-def _loss_and_error(logits: Tensor, labels: np.ndarray) -> tuple[Tensor, Tensor]:
+def loss_and_error(logits: Tensor, labels: np.ndarray) -> tuple[Tensor, Tensor]:
     targets = torch.from_numpy(labels).to(logits.device)
     sizes = torch.from_numpy(np.maximum(1, (labels != PADDING).sum(1))).to(logits)
     # With classes last, a softmax over a few of them is several times slower.

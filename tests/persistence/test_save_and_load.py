@@ -25,7 +25,7 @@ TRAIN, TESTS = PAIRS[:12], PAIRS[12:]
 SETTINGS = [
     {"kl_weight": np.inf, "module_params": {"hidden": (5, 3)}},
     {"kl_weight": 0.5, "adapt_params": "all", "label_space": "per_task"},
-    {"bound": "stability", "adapt_params": "all", "predictor": "gibbs"},
+    {"bound": "stability", "adapt_params": "all", "predictor": "gibbs", "support_size": 12},
     {
         "module": nn.Sequential(
             nn.Linear(3, 4).requires_grad_(False), nn.Linear(4, 4), nn.BatchNorm1d(4)

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import skorch
@@ -117,3 +119,19 @@ def test_a_checkpoint_of_another_fit_is_refused(kind, tmp_path):
     ).fit(TASKS)
     with pytest.raises(ValueError, match="checkpoint is from a fit with other tasks"):
         estimator.fit(TASKS[::-1])
+
+
+class TensorCount(Callback):
+    def on_epoch_end(self, net, **_):
+        net.history.record(
+            "tensors", sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+        )
+
+
+def test_tensors_do_not_pile_up_over_epochs(kind):
+    gc.collect()
+    estimator = two_phases(kind, adapt_params="all", max_epochs=4, callbacks=[TensorCount()]).fit(
+        TASKS
+    )
+    for net in (estimator.prior_net_, estimator.net_):
+        assert net.history[-1, "tensors"] <= net.history[0, "tensors"]

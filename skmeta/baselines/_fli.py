@@ -1,0 +1,39 @@
+"""Follow the last iterate."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..nn.batch import Batch
+from ..nn.body import Weights
+from ..nn.model import MetaModel
+from ..training.losses import Outcome, TaskLoss, loss_and_error
+from ._base import fixed
+from ._maml import MAMLClassifier
+
+
+class _DistanceToLastIterate(TaskLoss):
+    def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
+        with torch.no_grad():
+            support, adapted, logits = model(weights, batch)
+        squares = [
+            (start - adapted.weights[name].detach()).flatten(1).square().sum(1)
+            for name, start in weights.items()
+        ]
+        distance = sum(squares, torch.zeros_like(support.sizes)) / 2
+        return Outcome(distance, loss_and_error(logits, batch.query_labels)[1], support)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class FLIBatchClassifier(MAMLClassifier):
+    """Move the start towards where descent on each support ends (Khodak et al. 2019).
+
+    Like Reptile, it never differentiates through adaptation, and does not learn from queries. The
+    whole network adapts; the parameters are otherwise those of `MAMLClassifier`.
+    """
+
+    adapt_params: str | list[str] = fixed("all")
+    first_order: bool = fixed(True)
+
+    def _task_loss(self, n_tasks: int) -> TaskLoss:
+        return _DistanceToLastIterate()

@@ -1,0 +1,34 @@
+"""Model-agnostic meta-learning."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ..estimators.fitted import Blueprint
+from ..estimators.params import COMMON_RULES, FLAG, POSITIVE, Rule
+from ..nn.learners.base import Learner
+from ..nn.learners.gd import GradientLearner
+from ..nn.network import Network
+from ._base import UncertifiedBaseline, fixed
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MAMLClassifier(UncertifiedBaseline):
+    """Learn weights from which a few gradient steps solve a task (Finn, Abbeel and Levine 2017).
+
+    The parameters are those of `PACBUSMetaClassifier` with the same names. By default the whole
+    network adapts, with steps of 0.1. With labels per task, the head starts at zero.
+    """
+
+    adapt_params: str | list[str] = "all"
+    inner_lr: float | str = 0.1
+    head_init: str = fixed("learned")
+    first_order: bool = False
+
+    _rules: ClassVar[dict[str, Rule]] = COMMON_RULES | {"inner_lr": POSITIVE, "first_order": FLAG}
+
+    def _learner(self, network: Network, blueprint: Blueprint) -> Learner:
+        return GradientLearner(self.inner_steps, float(self.inner_lr), self.first_order)
+
+    @property
+    def _derivative_order(self) -> int:
+        return 1 if self.first_order else 2
