@@ -1,0 +1,23 @@
+"""Pictures of certificates, searches, training and adaptation. Drawing needs matplotlib."""
+
+from ._adaptation import plot_adaptation
+from ._certificate import plot_certificate
+from ._delta import plot_certificate_vs_delta
+from ._display import Display
+from ._kl_traces import plot_kl_traces
+from ._projection import plot_certificate_vs_tasks
+from ._search import plot_search
+from ._task_errors import plot_task_errors
+from ._training import plot_training
+
+__all__ = [
+    "Display",
+    "plot_adaptation",
+    "plot_certificate",
+    "plot_certificate_vs_delta",
+    "plot_certificate_vs_tasks",
+    "plot_kl_traces",
+    "plot_search",
+    "plot_task_errors",
+    "plot_training",
+]

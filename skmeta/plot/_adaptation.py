@@ -1,0 +1,148 @@
+"""A task with two features, before and after adapting."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..bounds._checks import check_count
+from ..estimators.few_shot import FewShotClassifier, _transformed
+from ..nn.learners.gd import GradientLearner
+from ..tasks.labels import join_labels, read_labels
+from ..tasks.rows import to_numpy
+from ..tasks.task import as_task
+from ._canvas import BLUE, GREEN, GREY, MARKERS, ORANGE, PINK, RED, SKY, literal, panels
+from ._display import Display
+
+_COLOURS = (BLUE, ORANGE, GREEN, PINK, RED, SKY)
+_NO_START = "Labels are per task, so there is\nno classifier before adapting."
+
+
+def plot_adaptation(
+    fitted: Any, task: Any, *, grid_resolution: int = 200, ax: Any = None
+) -> Display:
+    """Draw the predicted classes of a task with two features, before and after adapting.
+
+    "Before" is the meta-learned network with its shared head; with ``predictor="gibbs"``, the
+    posterior's mean. If labels are per task there is no such head, and that panel has only points.
+
+    Parameters
+    ----------
+    fitted : skmeta estimator, or a pipeline or search that ends in one
+    task : Task, or a tuple in the order of its fields
+        All rows of an ``(X, y)`` pair are its support, as in ``adapt``.
+    grid_resolution : int
+        Points along each axis at which the classes are predicted.
+    ax : two matplotlib Axes, optional
+
+    Returns
+    -------
+    Display
+        ``data_`` has the grid as ``"x0"`` and ``"x1"``, its labels ``"before"`` and ``"after"``,
+        and the errors on the queries ``"error_before"`` and ``"error_after"``. What does not
+        exist is None.
+    """
+    check_count(2, grid_resolution=grid_resolution)
+    task = as_task(task, 0)
+    columns = list(getattr(task.X_support, "columns", []))
+    support = _points(task.X_support, columns)
+    queries = support[:0] if task.X_query is None else _points(task.X_query, columns)
+    classifier = FewShotClassifier(fitted).fit(task.X_support, task.y_support)
+    y_support = read_labels(task.y_support, len(support))
+    is_scored = task.y_query is not None and len(queries) > 0
+    y_query = read_labels(task.y_query, len(queries)) if is_scored else y_support[:0]
+    classes = np.unique(join_labels([classifier.classes_, y_support, y_query]))
+
+    x0, x1 = _grid(np.concatenate([support, queries]), grid_resolution)
+    rows: Any = np.concatenate([np.column_stack([x0.ravel(), x1.ravel()]), queries])
+    if columns:
+        rows = type(task.X_support)(dict(zip(columns, rows.T, strict=True)))
+    outcomes = {
+        "before": _unadapted(classifier, rows),
+        "after": (classifier.classes_, classifier.predict_proba(rows)),
+    }
+
+    axes = panels(ax, 2, (8.4, 3.7))
+    data: dict[str, Any] = {"x0": x0, "x1": x1}
+    for one, (when, outcome) in zip(axes, outcomes.items(), strict=True):
+        title, data[when], data[f"error_{when}"] = f"{when.capitalize()} adapting", None, None
+        if when == "after":
+            title += f" to {len(support)} row{'s' * (len(support) > 1)}"
+        if outcome is None:
+            box = {"facecolor": "white", "edgecolor": GREY}
+            one.text(0.5, 0.04, _NO_START, transform=one.transAxes, ha="center", bbox=box, zorder=5)
+        else:
+            outputs, probabilities = outcome
+            labels = outputs[probabilities.argmax(1)]
+            data[when] = labels[: x0.size].reshape(x0.shape)
+            _draw_regions(one, x0, x1, probabilities[: x0.size], classes.searchsorted(outputs))
+            if is_scored:
+                data[f"error_{when}"] = error = float(np.mean(labels[x0.size :] != y_query))
+                title += f": {error:.1%} error"
+        if is_scored:
+            _draw_points(one, queries, y_query, classes, "query", s=9, linewidths=0)
+        _draw_points(one, support, y_support, classes, "support", s=70, edgecolors="black")
+        one.set(xlim=(x0.min(), x0.max()), ylim=(x1.min(), x1.max()), box_aspect=1)
+        one.set_title(title, fontsize="medium")
+        one.locator_params(nbins=5)
+        if columns:
+            one.set(xlabel=literal(columns[0]), ylabel=literal(columns[1]))
+    axes[1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return Display(axes, data)
+
+
+def _points(X: Any, columns: list[Any]) -> np.ndarray:
+    X = X[columns] if columns and hasattr(X, "columns") else X
+    points = X.toarray() if hasattr(X, "toarray") else to_numpy(X)
+    if points.shape[1:] != (2,):
+        raise ValueError(f"plot_adaptation needs rows with 2 features; got shape {points.shape}.")
+    return points.astype(np.float64)
+
+
+def _grid(points: np.ndarray, resolution: int) -> tuple[np.ndarray, np.ndarray]:
+    low, high = points.min(0), points.max(0)
+    margin = np.where(high > low, 0.06 * (high - low), 1)
+    x0, x1 = np.meshgrid(*np.linspace(low - margin, high + margin, resolution).T)
+    return x0, x1
+
+
+def _unadapted(classifier: FewShotClassifier, X: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """The shared head's labels and their probabilities, at the weights that adaptation is given."""
+    fitted = classifier._fitted
+    if fitted.blueprint.classes is None:
+        return None
+    predictor, model = fitted.predictor, fitted.predictor.model
+    with torch.no_grad():
+        flat = predictor.fixed
+        if flat is None:
+            flat = model.gaussian.draw(torch.zeros_like(model.gaussian.prior_mean))
+        weights = model.gaussian.named(flat)
+        if isinstance(model.learner, GradientLearner):
+            weights = model.learner.project(weights)
+    rows = fitted.read_rows(_transformed(classifier._steps, X))
+    return fitted.blueprint.classes, predictor.probabilities_of_rows(weights, rows)
+
+
+def _draw_regions(
+    ax: Any, x0: np.ndarray, x1: np.ndarray, probabilities: np.ndarray, numbers: np.ndarray
+) -> None:
+    # Contours of each class's lead are smooth, where those of the winner's number are jagged.
+    for column in np.unique(probabilities.argmax(1)):
+        rivals = np.delete(probabilities, column, axis=1).max(1, initial=0)
+        lead = (probabilities[:, column] - rivals).reshape(x0.shape)
+        ax.contourf(x0, x1, lead, [0, 2], colors=[_colour(numbers[column])], alpha=0.15)
+        if lead.min() < 0 < lead.max():
+            ax.contour(x0, x1, lead, [0], colors=GREY, linewidths=0.8)
+
+
+def _draw_points(
+    ax: Any, points: np.ndarray, labels: np.ndarray, classes: np.ndarray, role: str, **style: Any
+) -> None:
+    for number, name in enumerate(classes):
+        if (own := labels == name).any():
+            look = {"color": _colour(number), "marker": MARKERS[number % len(MARKERS)], "zorder": 3}
+            ax.scatter(*points[own].T, label=f"{literal(name)} ({role})", **look, **style)
+
+
+def _colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
