@@ -15,7 +15,6 @@ from ._canvas import BLUE, GREEN, GREY, MARKERS, ORANGE, PINK, RED, SKY, literal
 from ._display import Display
 
 _COLOURS = (BLUE, ORANGE, GREEN, PINK, RED, SKY)
-_NO_START = "Labels are per task, so there is\nno classifier before adapting."
 
 
 def plot_adaptation(
@@ -69,8 +68,7 @@ def plot_adaptation(
         if when == "after":
             title += f" to {len(support)} row{'s' * (len(support) > 1)}"
         if outcome is None:
-            box = {"facecolor": "white", "edgecolor": GREY}
-            one.text(0.5, 0.04, _NO_START, transform=one.transAxes, ha="center", bbox=box, zorder=5)
+            title += ": no classifier yet"
         else:
             outputs, probabilities = outcome
             labels = outputs[probabilities.argmax(1)]

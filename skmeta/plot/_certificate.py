@@ -44,7 +44,8 @@ def plot_certificate(
         ("Complexity", certificate.complexity, ORANGE),
         *([("Stability", certificate.stability, PINK)] if is_scaled else []),
     ]
-    rows = [("Certificate", float(certificate), f"≤ {_percent(certificate)}")]
+    heading = "Certificate\n(scaled loss)" if is_scaled else "Certificate"
+    rows = [(heading, float(certificate), f"≤ {_percent(certificate)}")]
     if is_scaled and (implied := certificate.error_bound) is not None:
         # A scaled loss does not compare with the test error, but this does.
         rows.append(("Implied error bound", implied, f"≤ {_percent(implied)}"))
