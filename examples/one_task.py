@@ -9,11 +9,8 @@ print(estimator.certificate_(0.05))
 
 classifier = estimator.adapt(customer.X_support, customer.y_support)
 print(classifier.certificate_(0.05))
-print(
-    f"Error on 500 new rows of this task: {1 - classifier.score(customer.X_query, customer.y_query):.1%}"
-)
+error = 1 - classifier.score(customer.X_query, customer.y_query)
+print(f"Error on 500 new rows of this task: {error:.1%}")
 
 loss, kl = classifier.adaptation_["loss"], classifier.adaptation_["kl_to_learned"]
-print(
-    f"In {len(loss)} steps the loss went from {loss[0]:.2f} to {loss[-1]:.2f}, for {kl[-1]:.1f} nats."
-)
+print(f"Adapting took the loss from {loss[0]:.2f} to {loss[-1]:.2f}, for {kl[-1]:.1f} nats.")

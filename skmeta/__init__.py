@@ -1,6 +1,6 @@
 """Few-shot meta-learning with certificates, as scikit-learn estimators."""
 
-from . import bounds, datasets, metrics
+from . import baselines, bounds, datasets, metrics, plot
 from ._version import __version__
 from .bounds import Certificate, CertificateWarning, kl_inverse
 from .estimators.few_shot import FewShotClassifier
@@ -24,6 +24,7 @@ __all__ = [
     "TaskKFold",
     "TaskTransformer",
     "__version__",
+    "baselines",
     "bounds",
     "certify",
     "datasets",
@@ -32,6 +33,7 @@ __all__ = [
     "load",
     "make_task_pipeline",
     "metrics",
+    "plot",
     "sample_tasks",
     "save",
     "tasks_from_groups",

@@ -38,6 +38,5 @@ if __name__ == "__main__":
             args, f"inference {kind.__name__}", partial(measure, kind, args.quick, args.seeds)
         )
         times = ", ".join(f"{name} {value:.0f} ms" for name, value in found.items())
-        print(
-            f"{kind.__name__}: {times}; batching is {found['one by one'] / found['predict']:.0f} times as fast"
-        )
+        gain = found["one by one"] / found["predict"]
+        print(f"{kind.__name__}: {times}; batching is {gain:.0f} times as fast")

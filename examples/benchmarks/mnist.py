@@ -155,15 +155,11 @@ def print_comparison(runs):
 if __name__ == "__main__":
     args = options(__doc__, [*MAKERS, "plain"])
     if "plain" in args.only:
-        print("The plain recipe, on a small perceptron:")
-        print_comparison(
-            [
-                remembered(
-                    args, f"plain {s}", lambda s=s: compare(fit_plain(s, args.quick), s, args.quick)
-                )
-                for s in range(args.seeds)
-            ]
+        print("The plain recipe, on a small perceptron (first seed only):")
+        plain = remembered(
+            args, "plain 0", lambda: compare(fit_plain(0, args.quick), 0, args.quick)
         )
+        print_comparison([plain])
     for maker in (name for name in MAKERS if name in args.only):
         report(args, f"MNIST {maker}", run, args.quick, maker)
     if "permuted" in args.only:

@@ -51,8 +51,8 @@ class Evidence:
         for text in self.warnings:
             warnings.warn(text, CertificateWarning, stacklevel=3)
         notes = self.warnings
-        if error_above is None and value >= self._loss_of_guessing():
-            notes += (f"This is no better than guessing ({self._loss_of_guessing():.3g}).",)
+        if error_above is None and value >= (guessing := self._loss_of_guessing()):
+            notes += (f"This is no better than guessing, whose {loss} is {guessing:.3g}.",)
         error_bound = error_from_scaled_loss(value, *self.loss_scale) if self.loss_scale else value
         return Certificate(
             value,

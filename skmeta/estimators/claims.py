@@ -6,6 +6,7 @@ import numpy as np
 
 from ..bounds._evidence import Evidence, Kind
 from ..tasks.census import Census
+from ..tasks.repeats import repeated_share
 
 EARLIER_STEPS = (
     "This certificate is void if an earlier step, such as a scaler or feature selection, learned "
@@ -91,10 +92,11 @@ def row_evidence(
 
 
 def repeated_rows(hashes: np.ndarray, distinctive: bool) -> tuple[str, ...]:
-    share = 1 - len(np.unique(hashes)) / len(hashes)
+    _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    share = repeated_share(places, counts[places] > 1)
     if not distinctive or share <= 0.01:
         return ()
     return (
-        f"{share:.0%} of the rows are copies of others, so they do not look independent. Remove "
+        f"{share:.0%} of the rows have copies, so they do not look independent. Remove "
         "the copies; do not oversample before fitting.",
     )

@@ -35,7 +35,7 @@ class TrainingSet:
         sizes = (self.census.n_support + self.census.n_query)[positions]
         width = min(4096, int(np.prod(self.row_format.shape)))
         count = np.searchsorted(np.cumsum(sizes) * width, _SAMPLE_VALUES)
-        return self.store.take(positions[: max(count, min(len(positions), 8))])
+        return self.store.take(np.sort(positions[: max(count, min(len(positions), 8))]))
 
     def labels_look_shared(self) -> bool:
         if len(self.prior) == 0 or "classes" in self.census.novel(self.prior):

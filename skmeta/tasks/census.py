@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from .hashing import hash_name
 from .packing import PackedTasks
-from .repeats import RowSketch, chance_of_matches, rows_are_distinctive
+from .repeats import RowSketch, chance_of_matches, repeated_share, rows_are_distinctive
 from .splitting import GroupNumbers
 from .task import PoolPart, Task, origin_of
 
@@ -216,7 +216,7 @@ class SeenData:
 
     def seen_share(self, hashes: np.ndarray) -> float:
         sampled = hashes[hashes < self.row_hash_limit]
-        return float(np.isin(sampled, self.row_hashes).mean()) if len(sampled) else 0.0
+        return repeated_share(sampled, np.isin(sampled, self.row_hashes))
 
     def doubts(self, hashes: np.ndarray) -> list[str]:
         share = self.seen_share(hashes)

@@ -70,8 +70,19 @@ class RowSketch:
         """The share of the bound groups' rows that another group has too. Owner -1 is no group."""
         hashes, groups = _distinct_pairs(self.hashes, np.append(group_of_owner, -1)[self.owners])
         _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-        is_shared = (counts[places] > 1)[np.append(in_bound, False)[groups]]
-        return float(is_shared.mean()) if len(is_shared) else 0.0
+        own = places[np.append(in_bound, False)[groups]]
+        return repeated_share(own, counts[own] > 1)
+
+
+def repeated_share(rows: np.ndarray, is_repeated: np.ndarray) -> float:
+    """The share of rows that repeat. Unless that is large, each distinct row counts once.
+
+    A few rows that recur everywhere, as imputed ones do, are no sign of reuse.
+    """
+    if len(rows) == 0:
+        return 0.0
+    share = float(is_repeated.mean())
+    return share if share > 0.25 else len(np.unique(rows[is_repeated])) / len(np.unique(rows))
 
 
 def _distinct_pairs(hashes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -234,3 +234,10 @@ def test_the_gibbs_predictor_is_flagged_when_supports_recur():
     with pytest.warns(CertificateWarning) as caught:
         quick(predictor="gibbs", prior_size=0.05).fit(tasks).certificate_()
     assert any("share one draw" in str(warning.message) for warning in caught)
+
+
+def test_a_few_imputed_rows_are_not_taken_for_a_shared_pool():
+    pairs = line_pairs(60)
+    for X, _ in pairs:
+        X[0] = 0.25
+    assert quick().fit(pairs).certificate_().warnings == ()
