@@ -1,5 +1,6 @@
 """Scorers for searches and cross-validation over tasks."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import signature
@@ -72,6 +73,15 @@ class _TaskScorer:
             found.transform(X), "score", final.device, final.n_jobs
         )
         values = np.array([self._score(answer) for answer in answers])
+        defined = ~np.isnan(values)
+        if defined.any() and not defined.all():
+            warnings.warn(
+                f"The metric is undefined for {(~defined).sum()} of {len(values)} tasks, as AUC is "
+                "for queries of one class. The score leaves them out.",
+                stacklevel=2,
+            )
+            values, groups = values[defined], groups[defined]
+            sample_weight = None if sample_weight is None else np.asarray(sample_weight)[defined]
         return self.sign * group_mean(values, groups, sample_weight)
 
     def _score(self, answer: Answer) -> float:

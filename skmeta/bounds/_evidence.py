@@ -52,7 +52,11 @@ class Evidence:
             warnings.warn(text, CertificateWarning, stacklevel=3)
         notes = self.warnings
         if error_above is None and value >= (guessing := self._loss_of_guessing()):
-            notes += (f"This is no better than guessing, whose {loss} is {guessing:.3g}.",)
+            notes += (
+                f"This is no better than guessing at random, whose {loss} is {guessing:.3g}.",
+            )
+        if delta > 0.5:
+            notes += ("delta is the chance of failure. For 95% confidence, pass delta=0.05.",)
         error_bound = error_from_scaled_loss(value, *self.loss_scale) if self.loss_scale else value
         return Certificate(
             value,

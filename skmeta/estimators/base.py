@@ -25,6 +25,7 @@ from ..nn.runtime import PrivateRandomness, Stream, derive_seed, own_autograd
 from ..tasks.packing import Purpose
 from ..tasks.rows import to_numpy
 from ..tasks.task import holds_tasks
+from ..training.callbacks import check_callbacks
 from ..training.losses import TaskLoss
 from ..training.objectives import PosteriorObjective
 from .claims import task_evidence
@@ -82,6 +83,7 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
         """
         recipe = self._unfitted_copy()
         check_params(recipe)
+        check_callbacks(recipe.callbacks)
         recipe._check_settings(on_rows=not holds_tasks(X))
         result = recipe._unfitted_copy()
         with own_autograd():
@@ -222,6 +224,8 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
                 "These look like (X, y) pairs whose X is 1-D. Give each X one row per example; "
                 "for a single feature, use X.reshape(-1, 1)."
             )
+        if isinstance(X, list) and isinstance(y, list) and y and np.size(y[0]) > 1:
+            raise ValueError("y holds arrays of labels. For tasks, pass list(zip(X, y)) alone.")
         X, y = (to_numpy(v) if isinstance(v, Tensor) else v for v in (X, y))
         return validate_data(self, X, y, **_ROW_CHECKS, **checks)
 

@@ -13,9 +13,9 @@ EARLIER_STEPS = (
     "from these rows. skmeta.get_certificate(pipeline) checks that."
 )
 _SUBJECTS = {
-    "classes": "a new task of unseen classes",
-    "rows": "a new task of unseen rows of these classes",
-    "episodes": "a new episode from this same pool",
+    "classes": "a new task with {} (unseen classes)",
+    "rows": "a new task with {} (same classes, unseen rows)",
+    "episodes": "a new episode with {} from this same pool",
 }
 _SAMPLING = {
     "classes": "The pool's classes and future ones are drawn independently from one population.",
@@ -46,6 +46,7 @@ def task_evidence(
     is_grouped = groups.max() + 1 < len(groups)
     unit = "groups" if is_grouped else "tasks"
     subject = "a task of a new group (each group counting once)" if is_grouped else "a new task"
+    subject += " with {}"
     sampling = f"These {unit} and future ones are drawn independently from one distribution."
     sizes = census.n_support[positions]
     rows = f"{sizes.min()}" if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
@@ -55,7 +56,7 @@ def task_evidence(
         kind,
         losses,
         groups,
-        about=f"{_SUBJECTS.get(novelty or '', subject)} with {rows}",
+        about=_SUBJECTS.get(novelty or "", subject).format(rows),
         chance=float(np.mean(np.bincount(groups, guessing) / np.bincount(groups))),
         assumptions=(
             _SAMPLING.get(novelty or "", sampling),

@@ -91,5 +91,6 @@ def check_params(estimator: Any) -> None:
         if rule is not None and not rule.accepts(value):
             options = rule.wording.split("'")[1::2]
             close = get_close_matches(value, options, 1) if isinstance(value, str) else []
+            close = ["cuda"] if name == "device" and close == ["cpu"] and "g" in value else close
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"{name} must be {rule.wording}; got {value!r}.{hint}")

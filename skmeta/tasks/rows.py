@@ -112,7 +112,10 @@ class RowFormat:
                 f"X has {shape[0]} features, but {self.shape[0]} are expected. "
                 "Give all tasks the same features."
             )
-        raise ValueError(f"Rows have shape {shape}, but {self.shape} is expected. Resize them.")
+        remedy = (
+            "For a single row, pass X[None]." if len(shape) < len(self.shape) else "Resize them."
+        )
+        raise ValueError(f"Rows have shape {shape}, but {self.shape} is expected. {remedy}")
 
 
 def first_non_finite_row(rows: Any) -> int | None:
@@ -145,7 +148,7 @@ def _numeric(X: Any) -> Any:
     if rows.ndim < 2:
         raise ValueError(
             f"X has shape {rows.shape}; expected one row per example. For a single feature, use "
-            "X.reshape(-1, 1)."
+            "X.reshape(-1, 1); for a single row, X.reshape(1, -1)."
         )
     return rows
 

@@ -107,6 +107,8 @@ def as_sequence(tasks: Any) -> Any:
     """Something with a length and integer indexing, which holds at least one task."""
     if isinstance(tasks, Task) or (isinstance(tasks, tuple) and _is_task(tasks)):
         raise TypeError("Expected a list of tasks but got a single task. Pass [task].")
+    if hasattr(type(tasks), "ngroups"):
+        raise TypeError("Expected a list of tasks but got a groupby. Use skmeta.tasks_from_groups.")
     if isinstance(tasks, Mapping | str) or not (
         isinstance(tasks, Iterable) or hasattr(tasks, "__getitem__")
     ):
@@ -120,6 +122,8 @@ def as_sequence(tasks: Any) -> Any:
 
 def holds_tasks(X: Any) -> bool:
     """Whether ``X`` is a collection of tasks, not of rows. Dimensions decide, never lengths."""
+    if hasattr(type(X), "ngroups"):
+        return True  # A pandas groupby, left for `as_sequence` to explain.
     if issparse(X) or hasattr(X, "columns") or X is None:
         return False
     if hasattr(X, "dtype") and (X.dtype != object or X.ndim != 1):

@@ -4,15 +4,29 @@ from copy import deepcopy
 from typing import Any
 
 from skorch.callbacks import (
+    BatchScoring,
     Callback,
     Checkpoint,
     EarlyStopping,
+    EpochScoring,
     LoadInitState,
     LRScheduler,
     PassthroughScoring,
     TrainEndCheckpoint,
 )
 from tqdm.auto import tqdm
+
+_COLUMNS = (
+    "train_loss",
+    "train_loss_best",
+    "valid_loss",
+    "valid_loss_best",
+    "train_error",
+    "kl",
+    "running_bound",
+    "dur",
+    "epoch",
+)
 
 
 class Progress(Callback):
@@ -70,6 +84,20 @@ def for_phase(callbacks: Any, phase: str, writes_files: bool) -> list[Any]:
 
 def _skip(net: Any) -> None:
     pass
+
+
+def check_callbacks(callbacks: Any) -> None:
+    found = unnamed(callbacks)
+    # A callback of the user's own may record more columns.
+    all_stock = all(type(callback).__module__.startswith("skorch.") for callback in found)
+    for callback in found:
+        monitor = getattr(callback, "monitor", None)
+        is_unknown = all_stock and isinstance(monitor, str) and monitor not in _COLUMNS
+        if is_unknown or isinstance(callback, EpochScoring | BatchScoring):
+            raise ValueError(
+                f"{type(callback).__name__} needs scores of rows, but a batch holds tasks. "
+                f"Callbacks can monitor {', '.join(_COLUMNS)}."
+            )
 
 
 def needs_validation(callbacks: Any) -> bool:

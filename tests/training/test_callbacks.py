@@ -9,6 +9,7 @@ from skorch.callbacks import (
     Callback,
     Checkpoint,
     EarlyStopping,
+    EpochScoring,
     GradientNormClipping,
     LoadInitState,
     LRScheduler,
@@ -135,3 +136,9 @@ def test_tensors_do_not_pile_up_over_epochs(kind):
     )
     for net in (estimator.prior_net_, estimator.net_):
         assert net.history[-1, "tensors"] <= net.history[0, "tensors"]
+
+
+@pytest.mark.parametrize("callback", [EpochScoring("accuracy"), EarlyStopping(monitor="valid_acc")])
+def test_callbacks_that_need_row_scores_are_refused_with_the_columns(kind, callback):
+    with pytest.raises(ValueError, match=r"can monitor .*valid_loss"):
+        quick(kind, callbacks=[callback]).fit(TASKS)
