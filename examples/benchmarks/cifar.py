@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import data_folder, nearest_centroid_accuracy, options, report
+from common import against_nearest_centroid, data_folder, options, report
 from torch import nn
 
 from skmeta import PACBUSMetaClassifier, sample_tasks
@@ -44,14 +44,15 @@ class RememberingEncoder(nn.Module):
 
 
 def load():
-    """Images, labels, and which belong to the 20 test classes."""
+    """Images, labels, and for each whether its class is for "train", "val" or "test"."""
     data = np.load(data_folder() / "cifar_fs_60.npz")
     images = np.ascontiguousarray(data["images"].transpose(0, 3, 1, 2))
-    return images, data["labels"], data["class_split"][data["labels"]] == "test"
+    return images, data["labels"], data["class_split"][data["labels"]]
 
 
 def run(seed, quick, shots):
-    images, y, is_test = load()
+    images, y, split = load()
+    is_test = split == "test"
     module, sizes = RememberingEncoder(quick), {"n_shots": shots, "random_state": seed}
     tasks = sample_tasks(images[~is_test], y[~is_test], 4 if quick else 200, holdout=0.75, **sizes)
     estimator = PACBUSMetaClassifier(module, max_epochs=1 if quick else 20, random_state=seed).fit(
@@ -62,13 +63,7 @@ def run(seed, quick, shots):
         sample_tasks(X, y[is_test], 4 if quick else 500, holdout=0, **sizes)
         for X in (images[is_test], features)
     )
-    accuracy, baseline = estimator.score(tests), nearest_centroid_accuracy(same_tests)
-    return {
-        "accuracy": accuracy,
-        "nearest centroid": baseline,
-        "lead": accuracy - baseline,
-        "certificate": estimator.certificate_(),
-    }
+    return against_nearest_centroid(estimator, tests, same_tests)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,15 @@
 """Circles, at delta = 0.01: the defaults, the stability bound and the Gibbs predictor."""
 
-import numpy as np
-from common import options, report, timed
+from common import error_and_scaled_loss, options, report, timed
 
-from skmeta import PACBUSMetaClassifier, bounds
+from skmeta import PACBUSMetaClassifier
 from skmeta.datasets import make_circle_tasks
 
 DELTA = 0.01
 
 
-def scaled_loss(estimator, tasks, logit_norm=4.0):
-    low, high = bounds.cross_entropy_range(2, logit_norm)
-    probabilities = estimator.predict_proba(tasks)
-    entropies = [
-        -np.log(p[np.arange(len(p)), task.y_query]).mean()
-        for p, task in zip(probabilities, tasks, strict=True)
-    ]
-    return (np.mean(entropies) - low) / (high - low)
-
-
 def run(seed, quick, n_tasks, n_support, n_queries, params):
+    seed += 100  # Lower seeds were seen while the defaults were chosen.
     sizes = {"n_support": n_support}
     tasks = make_circle_tasks(
         40 if quick else n_tasks, **sizes, n_queries=n_queries, random_state=seed
@@ -31,7 +21,7 @@ def run(seed, quick, n_tasks, n_support, n_queries, params):
     result = {"error": 1 - estimator.score(tests), "certificate": certificate}
     if estimator.bound == "stability":
         result |= {
-            "test loss": scaled_loss(estimator, tests),
+            "test loss": error_and_scaled_loss(estimator, tests)[1],
             "stability term": certificate.stability,
             "error bound": certificate.error_bound,
         }

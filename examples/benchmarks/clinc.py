@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import data_folder, nearest_centroid_accuracy, options, report
+from common import against_nearest_centroid, data_folder, options, report
 from torch import nn
 
 from skmeta import PACBUSMetaClassifier, sample_tasks
@@ -31,23 +31,24 @@ def load(results, quick):
 
 def run(seed, args, shots, params):
     X, y, order = load(args.results, args.quick)
-    seen, count = np.isin(y, order[:120]), 12 if args.quick else 1200
-    tasks = sample_tasks(X[seen], y[seen], count, n_shots=shots, holdout=2 / 3, random_state=seed)
-    tests = sample_tasks(X[~seen], y[~seen], count, n_shots=shots, holdout=0, random_state=seed)
+
+    def episodes(intents, count, holdout):
+        rows, count = np.isin(y, intents), count // 100 if args.quick else count
+        return sample_tasks(
+            X[rows], y[rows], count, n_shots=shots, holdout=holdout, random_state=seed
+        )
+
+    # Settings were chosen on the first 40 intents, so those may only train the prior.
+    tasks = episodes(order[:40], 400, holdout=0) + episodes(order[40:120], 800, holdout=1)
+    tests = episodes(order[120:], 1200, holdout=0)
     estimator = PACBUSMetaClassifier(max_epochs=5, random_state=seed, **params).fit(tasks)
-    accuracy, baseline = estimator.score(tests), nearest_centroid_accuracy(tests)
-    return {
-        "accuracy": accuracy,
-        "nearest centroid": baseline,
-        "lead": accuracy - baseline,
-        "certificate": estimator.certificate_(),
-    }
+    return against_nearest_centroid(estimator, tests, tests)
 
 
 if __name__ == "__main__":
     args = options(__doc__)
     for shots in (1, 5):
         report(args, f"CLINC150 {shots}-shot", run, args, shots, {})
-    # Chosen among four settings by cross-validation on 40 of the intents to fit.
+    # Chosen among four settings by cross-validation on the prior's intents.
     ridge = {"module": nn.Identity(), "base_learner": "ridge"}
     report(args, "CLINC150 5-shot, ridge", run, args, 5, ridge)

@@ -8,11 +8,19 @@ from pathlib import Path
 
 import numpy as np
 from scipy import stats
+from sklearn.model_selection import ParameterGrid
+
+from skmeta import bounds
 
 
-def options(description, parts=(), seeds=3):
+def options(description, parts=(), seeds=3, full=None, default_parts=None):
+    """``full`` says what ``--full`` runs, for a script that follows a paper."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--quick", action="store_true", help="a tiny run, only to check the script")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--quick", action="store_true", help="a tiny run, only to check the script")
+    if full:
+        size.add_argument("--full", action="store_true", help=f"the paper's settings: {full}")
+        parser.add_argument("--device", default="cpu")
     parser.add_argument("--seeds", type=int, default=seeds)
     parser.add_argument(
         "--results",
@@ -21,10 +29,16 @@ def options(description, parts=(), seeds=3):
         help="finished runs are kept here and not repeated; empty it after changing the code",
     )
     if parts:
-        parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+        parser.add_argument("--only", nargs="+", choices=parts, default=default_parts or parts)
     args = parser.parse_args()
     args.seeds = 1 if args.quick else args.seeds
+    if full and args.full:
+        args.results /= "full"
     return args
+
+
+def sized(args, quick, usual, full):
+    return quick if args.quick else full if args.full else usual
 
 
 def data_folder():
@@ -37,7 +51,7 @@ def remembered(args, name, compute):
     """The result of ``compute()``, from an earlier run if there was one."""
     if args.quick:
         return compute()
-    path = args.results / ("".join(c if c.isalnum() or c in ".=" else "_" for c in name) + ".json")
+    path = args.results / ("".join(c if c.isalnum() or c in ".=-" else "_" for c in name) + ".json")
     if not path.exists():
         result = compute()
         args.results.mkdir(parents=True, exist_ok=True)
@@ -46,12 +60,25 @@ def remembered(args, name, compute):
     return json.loads(path.read_text())
 
 
-def report(args, name, run, *arguments):
-    """Print the mean of each figure of ``run(seed, *arguments)`` over the seeds."""
-    runs = [
+def each_seed(args, name, run, *arguments):
+    return [
         remembered(args, f"{name} {seed}", lambda seed=seed: run(seed, *arguments))
         for seed in range(args.seeds)
     ]
+
+
+def tuned(args, name, grid, validate):
+    """The setting with the highest ``validate(setting)``. Every method is tuned through this."""
+    settings = list(ParameterGrid(grid))[: 1 if args.quick else None]
+    scores = [remembered(args, f"{name} {s}", lambda s=s: validate(s)) for s in settings]
+    best = settings[int(np.argmax(scores))]
+    print(f"{name}: {best}, of {len(settings)} that scored {min(scores):.3f} to {max(scores):.3f}")
+    return best
+
+
+def report(args, name, run, *arguments):
+    """Print the mean of each figure of ``run(seed, *arguments)`` over the seeds."""
+    runs = each_seed(args, name, run, *arguments)
     figures = (f"{key} {interval([run[key] for run in runs])}" for key in runs[0])
     print(f"{name}: " + "; ".join(figures), flush=True)
     return runs
@@ -94,6 +121,27 @@ def nearest_centroid_accuracy(tasks):
         distances = np.linalg.norm(task.X_query[:, None] - means, axis=2)
         scores.append(np.mean(classes[distances.argmin(1)] == task.y_query))
     return float(np.mean(scores))
+
+
+def against_nearest_centroid(estimator, tests, same_tests_as_features):
+    accuracy, baseline = estimator.score(tests), nearest_centroid_accuracy(same_tests_as_features)
+    return {
+        "accuracy": accuracy,
+        "nearest centroid": baseline,
+        "lead": accuracy - baseline,
+        "certificate": estimator.certificate_(),
+    }
+
+
+def error_and_scaled_loss(estimator, tasks, logit_norm=4.0):
+    """For shared labels 0, 1, ... The loss is clipped, since only PAC-BUS keeps logits in range."""
+    low, high = bounds.cross_entropy_range(len(estimator.classes_), logit_norm)
+    results = []
+    for p, task in zip(estimator.predict_proba(tasks), tasks, strict=True):
+        entropy = -np.log(p[np.arange(len(p)), task.y_query] + 1e-300)
+        scaled = np.clip((entropy - low) / (high - low), 0, 1)
+        results.append((np.mean(p.argmax(1) != task.y_query), scaled.mean()))
+    return np.mean(results, axis=0)
 
 
 def coverage(pairs, delta):

@@ -2,9 +2,10 @@
 
 from ._fli import FLIBatchClassifier
 from ._maml import MAMLClassifier
-from ._mlap import MLAPClassifier, VariationalClassifier
+from ._mlap import MLAPClassifier
 from ._mr_maml import MRMAMLClassifier
 from ._prototypical import PrototypicalClassifier
+from ._variational import VariationalClassifier
 
 __all__ = [
     "FLIBatchClassifier",

@@ -1,17 +1,20 @@
 """Meta-regularised MAML."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from torch import Tensor
 
 from ..bounds import mr_maml_bound
+from ..bounds._evidence import Evidence
+from ..estimators.fitted import group_mean
+from ..estimators.fitting import Trained
 from ..estimators.pacbus import PACBUSMetaClassifier
 from ..estimators.params import WEIGHT, Rule
 from ..nn.model import MetaModel
 from ..training.losses import TaskLoss
 from ..training.objectives import PosteriorObjective
-from ._base import fixed
+from ._base import fixed, published_terms
 
 
 class _LinearKL(PosteriorObjective):
@@ -40,13 +43,23 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
 
     _rules: ClassVar[dict[str, Rule]] = PACBUSMetaClassifier._rules | {"kl_weight": WEIGHT}
 
-    def published_bound(self, n_queries: int, delta: float = 0.05) -> float:
-        """The authors' bound, if each task has ``n_queries`` queries, to compare with ours.
+    def published_bound(self, delta: float = 0.05, *, empirical: float | None = None) -> float:
+        """The authors' bound on the error, to compare with `certificate_`. It may exceed 1.
 
-        It uses a sampled mean loss as if it were exact, so it is a figure and not a certificate.
+        It takes a sampled mean as if it were exact, so it is not a certificate. For another loss
+        in [0, 1], pass its mean on the certified tasks' queries as ``empirical``.
         """
-        found = self.certificate_(delta)
-        return mr_maml_bound(found.empirical, found.divergence, found.n, n_queries, delta)
+        return mr_maml_bound(**published_terms(self, empirical), delta=delta)
+
+    def _evidence(self, trained: Trained) -> Evidence:
+        evidence, data = super()._evidence(trained), trained.data
+        terms = {
+            "empirical": group_mean(evidence.losses.mean(0), evidence.groups),
+            "kl": evidence.divergence,
+            "n": data.n_groups(data.bound),
+            "n_queries": int(data.census.n_query[data.bound].min()),
+        }
+        return replace(evidence, published=terms)
 
     def _posterior_objective(
         self, task_loss: TaskLoss, n_samples: int, pays: bool

@@ -3,7 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Evidence:
     per_row: bool = False  # The samples are rows, not tasks.
     stability: float = 0.0
     loss_scale: tuple[int, float] | None = None  # Classes and logit norm of a scaled loss.
+    published: dict[str, Any] | None = None  # The arguments of a baseline's own bound.
 
     def certificate(
         self, delta: float, n_candidates: int = 1, error_above: float | None = None

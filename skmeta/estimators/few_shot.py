@@ -14,7 +14,7 @@ from ..bounds._evidence import Evidence
 from ..nn.learners.base import Adapted
 from ..tasks.labels import join_labels, read_labels
 from ..tasks.packing import PackedTasks, Packer
-from ..tasks.pipeline import TaskTransformer
+from ..tasks.pipeline import TaskTransformer, in_fitted_order
 from ..tasks.repeats import rows_are_distinctive
 from ..tasks.rows import count_rows, unshared
 from ..tasks.task import Task
@@ -136,9 +136,7 @@ _NO_TASK_CERTIFICATE = (
 def _transformed(steps: list[Any], X: Any) -> Any:
     X = unshared(X) if steps else X
     for step in steps:
-        names = list(getattr(step, "feature_names_in_", []))
-        is_reordered = names and hasattr(X, "columns") and set(X.columns) == set(names)
-        X = step.transform(X[names] if is_reordered else X)
+        X = step.transform(in_fitted_order(X, step))
     return X
 
 

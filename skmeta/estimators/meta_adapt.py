@@ -55,61 +55,11 @@ class MetaAdaptClassifier(BaseMetaClassifier):
         "pac-bayes" adapts to all rows, predicts with one draw, and pays its KL to the prior.
     holdout_size : float in (0, 1), default=0.5
         With "split", the share of each class that is kept out, rounded down.
-    module : torch.nn.Module class or instance, optional
-        From rows to features; a linear head is added. An instance keeps its weights and is never
-        changed. None picks a perceptron for tables and a four-layer CNN for images.
-    module_params : dict, optional
-        Arguments of the class, also settable as ``module__name``. The built-in perceptron takes
-        ``hidden``, the CNN ``filters``, and both ``jitter``.
-    adapt_params : "head", "all" or list of str, default="head"
-        What adapts to a task. A list holds name patterns such as ``["layers.2.*", "head"]``.
-    head_init : {"auto", "prototype", "learned"}, default="auto"
-        Whether adaptation starts from the support's class means. "auto": if labels are per task.
-    label_space : {"auto", "shared", "per_task"}, default="auto"
-        "shared": labels mean the same in every task, so a class that the support lacks can be
-        predicted. "per_task": a task's classes are those of its support. "auto" decides from the
-        prior's tasks.
-    support_size : int or float, optional
-        The rows, or the share, of an ``(X, y)`` pair that form its support. None takes half.
-    prior_size : float in [0, 1) or "auto", default="auto"
-        The share of groups that trains the prior and stays out of the bound; 0 is a data-free
-        prior. "auto" takes half, or what `sample_tasks` left outside its blocks.
-    prior_std : float or "auto", default="auto"
-        The prior's width. "auto" is 3% of each tensor's typical size, or 30% for a data-free prior.
-    max_epochs : int or "auto", default="auto"
-        For each of the two phases. "auto" aims at 1,200 steps for the prior, in at most 100
-        epochs, and 400 for the posterior, in at most 20.
-    batch_size : int, default=16
-        Tasks per step.
-    max_queries : int or None, default=64
-        Training samples at most this many queries of a task at each step. Bounds use them all.
-    lr : float, default=0.01
-        Falls along a cosine in each phase, unless a callback schedules it.
-    optimizer : torch optimizer class, default=torch.optim.Adam
-    optimizer_params : dict, optional
-        Also settable as ``optimizer__name``.
-    callbacks : list of skorch callbacks, optional
-        Each phase runs its own copies.
-    device : str or torch.device, default="cpu"
-        "auto" takes a GPU if there is one.
-    verbose : int, default=0
-        Shows a progress bar with the loss and the running bound.
-    n_jobs : int, optional
-        joblib workers for predicting, and for measuring the certificate's losses.
-    distributed : bool, default=False
-        Share each batch among the processes of the current ``torch.distributed`` group.
-    random_state : int, RandomState or Generator, optional
-        Trying several and keeping the best is a search, and must be paid for as one.
 
-    Attributes
-    ----------
-    prior_net_, net_ : skorch.NeuralNet
-        The nets, with their ``history``, of the prior's phase and of the last phase.
-    label_space_ : "shared" or "per_task"
-    classes_ : ndarray
-        The labels, if they are shared.
-    n_features_in_, feature_names_in_
-        As in scikit-learn.
+    Notes
+    -----
+    The other parameters, from ``module`` to ``random_state``, and the fitted attributes are those
+    of `PACBUSMetaClassifier`.
 
     Examples
     --------

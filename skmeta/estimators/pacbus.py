@@ -65,7 +65,7 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
         changed. None picks a perceptron for tables and a four-layer CNN for images.
     module_params : dict, optional
         Arguments of the class, also settable as ``module__name``. The built-in perceptron takes
-        ``hidden``, the CNN ``filters``, and both ``jitter``.
+        ``hidden`` and the CNN ``filters``, each one width or one per layer, and both ``jitter``.
     adapt_params : "head", "all" or list of str, default="head"
         What adapts to a task. A list holds name patterns such as ``["layers.2.*", "head"]``.
     head_init : {"auto", "prototype", "learned"}, default="auto"

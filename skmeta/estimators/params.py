@@ -78,7 +78,7 @@ COMMON_RULES = {
     "optimizer": Rule("a torch optimizer class", callable),
     "optimizer_params": of_type("a dict", dict) | NONE,
     "callbacks": of_type("a list of skorch callbacks", list, tuple) | NONE,
-    "device": Rule("a torch device such as 'cpu' or 'cuda'", _is_device) | AUTO,
+    "device": Rule("a torch device, such as 'cuda' for a GPU", _is_device) | AUTO,
     "verbose": integer(0, 1000) | FLAG,
     "n_jobs": Rule("an integer other than 0", lambda v: isinstance(v, Integral) and v != 0) | NONE,
     "distributed": FLAG,
@@ -91,6 +91,5 @@ def check_params(estimator: Any) -> None:
         if rule is not None and not rule.accepts(value):
             options = rule.wording.split("'")[1::2]
             close = get_close_matches(value, options, 1) if isinstance(value, str) else []
-            close = ["cuda"] if name == "device" and close == ["cpu"] and "g" in value else close
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"{name} must be {rule.wording}; got {value!r}.{hint}")

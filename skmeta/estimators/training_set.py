@@ -58,10 +58,10 @@ class TrainingSet:
         return min(dealt, pooled or dealt)
 
     def smallest_task(self) -> int:
-        """In rows, among the known tasks and the blocks of rows, whose size was set by design."""
-        census = self.census
-        tasks = [*self.known, *(self.bound if census.novel(self.bound) == {"rows"} else [])]
-        return int((census.n_support + census.n_query)[tasks].min()) if tasks else 0
+        """In rows, among the known tasks and the sizes that blocks of rows were ordered in."""
+        sizes = (self.census.n_support + self.census.n_query)[self.known].tolist()
+        sizes += [part.task_size for part in self.census.parts if part.novel == "rows"]
+        return min(sizes, default=0)
 
     def has_same_classes(self) -> bool:
         """Whether future tasks are known to have the very classes of the prior's."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from numbers import Integral
 
 import torch
 from torch import Tensor, nn
@@ -83,23 +84,26 @@ def smooth_mlp(n_inputs: int, hidden: int | Sequence[int] = (16,)) -> nn.Sequent
 
 
 class CNN(nn.Module):
-    """Four blocks of convolution, pooling, batch norm and ReLU (after Vinyals et al. 2016).
+    """Blocks of convolution, pooling, batch norm and ReLU (after Vinyals et al. 2016).
 
+    ``filters`` is the width of each block, or one width for four blocks.
     While the prior trains, each image is warped at random by up to ``jitter`` of its size.
     """
 
-    def __init__(self, shape: Sequence[int], filters: int = 32, jitter: float = 0.0) -> None:
+    def __init__(
+        self, shape: Sequence[int], filters: int | Sequence[int] = 32, jitter: float = 0.0
+    ) -> None:
         super().__init__()
         channels, side = shape[0], min(shape[1:])
         self.jitter = jitter
         self.standardize = Standardize(channels, 1, 1)
         self.layers = nn.Sequential()
-        for _ in range(4):
-            self.layers.append(nn.Conv2d(channels, filters, 3, padding=1, bias=False))
+        for width in [filters] * 4 if isinstance(filters, Integral) else filters:
+            self.layers.append(nn.Conv2d(channels, width, 3, padding=1, bias=False))
             if side > 1:  # Pooling first leaves the next two layers a quarter of the work.
                 self.layers.append(nn.MaxPool2d(2))
-            self.layers.extend([nn.BatchNorm2d(filters), nn.ReLU(inplace=True)])
-            channels, side = filters, side // 2
+            self.layers.extend([nn.BatchNorm2d(width), nn.ReLU(inplace=True)])
+            channels, side = width, side // 2
 
     def calibrate(self, rows: Tensor, same_classes: bool) -> None:
         self.standardize.calibrate(rows)
@@ -111,10 +115,15 @@ class CNN(nn.Module):
             warp = torch.eye(2, 3).to(noise) + 2 * self.jitter * (2 * noise - 1)
             grid = nn.functional.affine_grid(warp, list(images.shape), align_corners=False)
             images = nn.functional.grid_sample(images, grid, "bilinear", "border", False)
-        # Channels last in memory halves the time on a CPU. Unlike `memory_format`, this way of
-        # asking for it works under vmap.
-        pixels = images.permute(0, 2, 3, 1)
-        return self.layers(pixels.flatten(1).view(pixels.shape).permute(0, 3, 1, 2)).flatten(1)
+        return self.layers(images_of(images.permute(0, 2, 3, 1))).flatten(1)
+
+
+def images_of(pixels: Tensor) -> Tensor:
+    """(rows, height, width, channels) as images that keep their channels last in memory.
+
+    That halves the time on a CPU. Unlike `memory_format`, this way of asking works under vmap.
+    """
+    return pixels.flatten(1).view(pixels.shape).permute(0, 3, 1, 2)
 
 
 def default_module(shape: tuple[int, ...], smooth: bool, params: dict) -> nn.Module:

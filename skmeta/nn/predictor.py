@@ -66,8 +66,7 @@ class Predictor:
         with own_autograd(), torch.no_grad():
             for batch, weights, support, adapted in self._adapt(packed, stage, seeds):
                 for columns, logits in self._query_logits(batch, weights, support, adapted):
-                    labels, answers = batch.query_labels[:, columns], logits.cpu().numpy().argmax(2)
-                    wrong[batch.tasks] += ((answers != labels) & (labels != PADDING)).sum(1)
+                    wrong[batch.tasks] += _count_wrong(logits, batch.query_labels[:, columns])
         return wrong / packed.n_query
 
     def scaled_losses(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> np.ndarray:
@@ -89,6 +88,19 @@ class Predictor:
                     totals[1, batch.tasks] += total(logits, batch.query_labels[:, columns])
         on_queries = totals[1] / np.where(packed.n_query > 0, packed.n_query, np.nan)
         return np.column_stack([np.minimum(totals.sum(0) / packed.sizes, 1.0), on_queries])
+
+    def support_errors_and_kls(
+        self, packed: PackedTasks, stage: Stage, seeds: Any = None
+    ) -> np.ndarray:
+        """(tasks, 2): a variational learner's error on the support, and its KL to the prior."""
+        results = np.zeros((len(packed), 2))
+        with own_autograd(), torch.no_grad():
+            for batch, _, support, adapted in self._adapt(packed, stage, seeds):
+                logits = support.masked(self.model.network.logits(adapted.weights, support.inputs))
+                wrong = _count_wrong(self._checked(logits), batch.support_labels)
+                results[batch.tasks, 0] = wrong / packed.n_support[batch.tasks]
+                results[batch.tasks, 1] = adapted.report["kl_to_learned"][:, -1].clamp_min(0).cpu()
+        return results
 
     def adapt_one(self, packed: PackedTasks) -> Adapted:
         """One task's own weights, on the CPU. They answer for it without its rows."""
@@ -167,6 +179,10 @@ class DivergenceError(ValueError):
 
 def _count_distinct(packed: PackedTasks) -> int:
     return int(np.count_nonzero(np.bincount(packed.index - packed.index.min())))
+
+
+def _count_wrong(logits: Tensor, labels: np.ndarray) -> np.ndarray:
+    return ((logits.cpu().numpy().argmax(2) != labels) & (labels != PADDING)).sum(1)
 
 
 def _softmax(logits: Tensor) -> np.ndarray:

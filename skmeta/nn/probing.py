@@ -96,7 +96,19 @@ def make_body(module: nn.Module, form: InputForm, rows: Tensor, seed: int) -> tu
             "The module gives a row other features alone than among others, so queries would leak "
             "into each other. Use BatchNorm or per-row layers, and batch_first=True for sequences."
         )
-    return Body(module, form, dtype), together[0].numel()
+    body = Body(module, form, dtype)
+    if body.stack and body.names and not _stack_agrees(body, rows, together):
+        body.stack = None
+    return body, together[0].numel()
+
+
+def _stack_agrees(body: Body, rows: Tensor, features: Tensor) -> bool:
+    weights = {name: value[None] for name, value in body.initial_weights().items()}
+    try:
+        with torch.no_grad():
+            return _close(body.shared(weights, body.encode(rows)), features.reshape(len(rows), -1))
+    except RuntimeError:  # A shape that the fast path does not take.
+        return False
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .modules import CNN
+from .modules import CNN, images_of
 
 _ELEMENTWISE = (nn.ReLU, nn.ELU, nn.GELU, nn.LeakyReLU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Identity)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
@@ -76,8 +76,7 @@ def _parameter(layer: nn.Module, key: str, own: dict[str, str], weights: dict[st
 
 
 def _to_channels(x: Tensor) -> Tensor:
-    pixels = x.permute(1, 3, 4, 0, 2).flatten(3)
-    return pixels.flatten(1).view(pixels.shape).permute(0, 3, 1, 2)
+    return images_of(x.permute(1, 3, 4, 0, 2).flatten(3))
 
 
 def _to_tasks(x: Tensor, n_tasks: int) -> Tensor:

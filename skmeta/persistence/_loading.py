@@ -23,7 +23,8 @@ from ..nn.probing import make_body
 from ..nn.runtime import PrivateRandomness, own_autograd
 from ..tasks.census import SeenData
 from ..tasks.rows import MAX_ROW_SIZE, RowFormat
-from ..training.objectives import PriorObjective
+from ..training.net import MetaNet
+from ..training.objectives import PosteriorObjective, PriorObjective
 from . import _container, _modules
 from ._schema import ATTRIBUTES, ESTIMATORS, NETS, check_features, probe_rows
 
@@ -103,13 +104,20 @@ def _rebuild(document: dict[str, Any], module: Any, trusted: Collection[str]) ->
     estimator = _estimator(document["estimator"], document["params"], module)
     estimator._adopt(fitted)
     _set_attributes(estimator, document["attributes"])
-    for name in NETS:
-        epochs = document["histories"].get(name, [])
-        objective = PriorObjective(recipe._task_loss(1), 1)
-        net = make_net(recipe, model, objective, len(epochs))
-        net.history = History([epoch | {"batches": []} for epoch in epochs])
-        setattr(estimator, name, net)
+    prior, last = (document["histories"].get(name, []) for name in NETS)
+    loss = recipe._task_loss(1)
+    estimator.prior_net_ = estimator.net_ = _net(recipe, model, PriorObjective(loss, 1), prior)
+    if last != prior:
+        estimator.net_ = _net(recipe, model, PosteriorObjective(loss, 1, 0.0), last)
     return estimator
+
+
+def _net(
+    recipe: BaseMetaClassifier, model: MetaModel, objective: PriorObjective, epochs: list[Any]
+) -> MetaNet:
+    net = make_net(recipe, model, objective, len(epochs))
+    net.history = History([epoch | {"batches": []} for epoch in epochs])
+    return net
 
 
 def _resolve_module(

@@ -30,7 +30,7 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     is_adapted = isinstance(estimator, FewShotClassifier)
     if not (is_adapted or ESTIMATORS.get(type(estimator).__name__) is type(estimator)):
         raise TypeError(
-            f"save takes a {', '.join(ESTIMATORS)} or FewShotClassifier; got "
+            "save takes one of skmeta's estimators or baselines, or a FewShotClassifier; got "
             f"{type(estimator).__name__}. For pipelines, searches and subclasses use joblib.dump."
         )
     check_is_fitted(estimator)

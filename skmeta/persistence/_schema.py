@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import baselines
 from ..estimators.fitted import Blueprint
 from ..estimators.meta_adapt import MetaAdaptClassifier
 from ..estimators.pacbus import PACBUSMetaClassifier
@@ -13,7 +14,7 @@ from ..tasks.hashing import mix
 
 ESTIMATORS: dict[str, Any] = {
     kind.__name__: kind for kind in (PACBUSMetaClassifier, MetaAdaptClassifier)
-}
+} | {name: getattr(baselines, name) for name in baselines.__all__}
 ATTRIBUTES = ("classes_", "n_features_in_", "feature_names_in_", "adaptation_")
 NETS = ("prior_net_", "net_")
 

@@ -214,11 +214,15 @@ class _TransformedTasks(Sequence[Task]):
         return bool(self.marked_identities) and _identity(task, position) in self.marked_identities
 
     def _rows(self, X: Any) -> Any:
-        names = list(getattr(self.transformer, "feature_names_in_", []))
-        columns = list(getattr(X, "columns", names))
-        if columns != names and set(columns) == set(names):
-            X = X[names]
+        X = in_fitted_order(X, self.transformer)
         return self.transformer.transform(stack_rows([X]))  # A copy, for those with copy=False.
+
+
+def in_fitted_order(X: Any, transformer: Any) -> Any:
+    """A table that has the columns that the transformer was fitted on, in that order."""
+    names = list(getattr(transformer, "feature_names_in_", []))
+    columns = list(getattr(X, "columns", names))
+    return X[names] if columns != names and set(columns) == set(names) else X
 
 
 def _checked(X: Any) -> Any:

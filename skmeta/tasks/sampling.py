@@ -74,9 +74,10 @@ def sample_tasks(
     n_held = min(n_tasks, int(np.ceil(holdout * n_tasks - 1e-9)))
 
     def deck(families: Families, rows: np.ndarray, is_held: bool) -> Deck:
-        part = PoolPart(pool_id, novel, np.sort(rows).astype(np.int64), len(blocks[:n_held]))
-        group = part if is_held and novel != "episodes" else None
         queries = 1 if is_held and novel == "rows" else n_queries
+        sizes = len(blocks[:n_held]), n_ways * (n_shots + queries)
+        part = PoolPart(pool_id, novel, np.sort(rows).astype(np.int64), *sizes)
+        group = part if is_held and novel != "episodes" else None
         seed = int(rng.integers(2**63))
         return Deck(pool, families, n_ways, n_shots, queries, seed, part, group, is_held)
 

@@ -60,6 +60,7 @@ class PoolPart:
     novel: str
     rows: np.ndarray
     n_blocks: int = 0  # How many were laid out with it.
+    task_size: int = 0  # The rows that each of its episodes was cut with.
 
     @cached_property
     def _key(self) -> tuple[str, str, str]:

@@ -1,12 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 from torch import nn
 from toys import assert_same, blob_tasks, line_pairs
 
-from skmeta import PACBUSMetaClassifier, Task, baselines, bounds, certify
+from skmeta import PACBUSMetaClassifier, Task, baselines, certify, load, save
 
 PAIRS, TESTS = line_pairs(40), line_pairs(40, seed=1)
 
@@ -58,9 +61,51 @@ def test_one_full_step_of_fli_lands_on_the_mean_of_the_last_iterates():
 def test_mr_maml_pays_for_its_kl_and_its_own_bound_is_looser_than_ours():
     free, tight = (small(baselines.MRMAMLClassifier, kl_weight=w).fit(PAIRS) for w in (0.0, 1.0))
     assert tight.certificate_().divergence < free.certificate_().divergence / 2
-    assert tight.certificate_() < tight.published_bound(n_queries=12)
+    assert tight.certificate_() < tight.published_bound()
 
 
-def test_the_bound_of_mlap_is_at_least_its_price_for_few_tasks_and_rows():
-    estimator = small(baselines.MLAPClassifier, max_epochs=2).fit(PAIRS)
-    assert estimator.published_bound(TESTS[:5]) > bounds.mlap_bound(0.0, 0.0, [0.0] * 5, 24, 0.05)
+def marked_and_certified():
+    tasks = [Task(X[:10], y[:10], X[10:], y[10:]) for X, y in PAIRS]
+    return [replace(task, certifiable=False) for task in tasks[:20]], tasks[20:]
+
+
+def test_the_bound_of_mr_maml_is_its_formula_on_the_certified_tasks():
+    marked, certified = marked_and_certified()
+    estimator = small(baselines.MRMAMLClassifier).fit(marked + certified)
+    found = estimator.certificate_()
+    gap = (26**-0.5 + 38**-0.5) * np.sqrt(found.divergence + np.log(20 * 15 / 0.1))
+    assert estimator.published_bound(0.1) == pytest.approx(found.empirical + gap)
+    assert estimator.published_bound(0.1, empirical=0.25) == pytest.approx(0.25 + gap)
+
+
+def test_the_bound_of_mlap_is_its_formula_on_tasks_adapted_one_by_one():
+    marked, certified = marked_and_certified()
+    estimator = small(baselines.MLAPClassifier, max_epochs=2, inner_steps=3)
+    estimator.fit(marked + certified)
+    supports = [(task.X_support, task.y_support) for task in certified]
+    adapted = [estimator.adapt(*support) for support in supports]
+    error = 1 - np.mean([one.score(*rows) for one, rows in zip(adapted, supports, strict=True)])
+    kls = np.array([one.adaptation_["kl_to_learned"][-1] for one in adapted])
+    gap = np.sqrt(np.log(40 / 0.05) / 38) + np.sqrt((kls + np.log(400 / 0.05)) / 18).mean()
+    assert estimator.published_bound() == pytest.approx(error + gap, abs=1e-5)
+
+
+def test_a_published_bound_is_refused_without_certified_tasks():
+    estimator = small(baselines.MLAPClassifier, max_epochs=1, inner_steps=1)
+    with pytest.raises(NotFittedError):
+        estimator.published_bound()
+    with pytest.raises(ValueError, match="Fit on tasks"):
+        estimator.fit(*PAIRS[0]).published_bound()
+    with pytest.raises(ValueError, match="No task was left"):
+        estimator.fit(marked_and_certified()[0]).published_bound()
+
+
+@pytest.mark.parametrize("name", baselines.__all__)
+def test_each_baseline_comes_back_whole_from_a_file(name, tmp_path):
+    estimator = small(getattr(baselines, name), max_epochs=1).fit(PAIRS)
+    save(estimator, tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert type(loaded) is type(estimator)
+    assert_same(loaded.predict_proba(TESTS), estimator.predict_proba(TESTS))
+    if hasattr(estimator, "published_bound"):
+        assert loaded.published_bound() == estimator.published_bound()

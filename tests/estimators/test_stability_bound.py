@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -170,3 +171,17 @@ def test_blocks_of_rows_are_not_counted_as_too_small():
         *line_pairs(1, rows=200)[0], 60, n_ways=2, n_shots=2, novel="rows", random_state=0
     )
     assert quick(bound="stability").fit(tasks).certificate_().empirical < 0.2
+
+
+def test_shortening_a_block_of_rows_does_not_change_the_learner():
+    tasks = sample_tasks(
+        *line_pairs(1, rows=200)[0], 60, n_ways=2, n_shots=2, novel="rows", random_state=0
+    )
+    at = next(i for i, task in enumerate(tasks) if task.certifiable)
+    short = replace(tasks[at], X_query=tasks[at].X_query[:1], y_query=tasks[at].y_query[:1])
+    whole, edited = (
+        quick(bound="stability").fit(given).certificate_()
+        for given in (tasks, [*tasks[:at], short, *tasks[at + 1 :]])
+    )
+    assert edited.stability == whole.stability
+    assert edited.empirical > whole.empirical  # The short task counts as lost.

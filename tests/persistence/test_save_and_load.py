@@ -62,6 +62,8 @@ def test_estimators_and_adapted_classifiers_come_back_whole_and_hold_no_rows(par
     assert loaded.certificate_(0.1).to_dict() == estimator.certificate_(0.1).to_dict()
     assert repr(loaded) == repr(estimator)
     assert loaded.net_.history[:, "train_loss"] == estimator.net_.history[:, "train_loss"]
+    assert loaded.net_.criterion_.phase == estimator.net_.criterion_.phase
+    assert (loaded.net_ is loaded.prior_net_) == (estimator.net_ is estimator.prior_net_)
     with pytest.raises(ValueError, match="not held out"):
         certify(loaded, TRAIN)
     assert not any(row.tobytes() in path.read_bytes() for rows, _ in TRAIN for row in rows)
@@ -203,4 +205,6 @@ FIXTURES = Path(__file__).parent / "format_1"
 def test_files_of_format_1_give_the_results_that_they_gave_when_saved(path):
     expected, model = json.loads(path.with_suffix(".json").read_text()), load(path)
     assert_same(model.predict_proba(expected["input"]), expected["probabilities"], atol=1e-4)
-    assert model.certificate_(0.05) == pytest.approx(expected["certificate"], abs=1e-9)
+    for method, key in (("certificate_", "certificate"), ("published_bound", "published")):
+        if key in expected:
+            assert getattr(model, method)(0.05) == pytest.approx(expected[key], abs=1e-9)

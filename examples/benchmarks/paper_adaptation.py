@@ -1,0 +1,82 @@
+"""Meta-adaptation against Bayesian variational inference (Friedman and Meir 2023), on CIFAR-FS.
+
+A linear head adapts on frozen DINOv2 features, 5-way. The 64 training classes are for meta-training,
+the 16 validation classes for tuning, and the 20 test classes for the results.
+"""
+
+from functools import cache, partial
+
+import numpy as np
+import torch
+from cifar import RememberingEncoder, load
+from common import interval, nearest_centroid_accuracy, options, report, sized, tuned
+from torch import nn
+
+from skmeta import MetaAdaptClassifier, sample_tasks
+from skmeta.baselines import VariationalClassifier
+
+GRID = {"inner_lr": [0.1, 0.5, 2.5, 12.5]}
+
+
+def methods(args, head_init):
+    """All adapt to every support row, predict with one draw, and take as many steps."""
+    rounds, n_draws = sized(args, (1, 1), (3, 3), (200, 10))
+    shared = {"head_init": head_init, "n_draws": n_draws}
+    standard = partial(VariationalClassifier, inner_steps=5 * (rounds + 1), **shared)
+    return {
+        "Bayesian VI": standard,
+        "standard meta-testing": partial(standard, kl_weight=0.05),
+        "meta-adaptation": partial(
+            MetaAdaptClassifier, meta_steps=rounds, task_bound="pac-bayes", **shared
+        ),
+    }
+
+
+@cache
+def features(results, quick):
+    images, y, split = load()
+    path = results / "cifar_fs.npy"
+    if path.exists() and not quick:
+        return np.load(path), y, split
+    X = RememberingEncoder(quick)(torch.from_numpy(images).float()).numpy()
+    if not quick:
+        results.mkdir(parents=True, exist_ok=True)
+        np.save(path, X)
+    return X, y, split
+
+
+def episodes(args, part, count, shots, seed):
+    X, y, split = features(args.results, args.quick)
+    rows, count = split == part, 2 if args.quick else count
+    return sample_tasks(X[rows], y[rows], count, n_shots=shots, holdout=0, random_state=seed)
+
+
+def run(seed, args, method, setting, shots, part):
+    estimator = method(
+        nn.Identity(), max_epochs=1, lr=0.05, device=args.device, random_state=seed, **setting
+    )
+    estimator.fit(episodes(args, "train", sized(args, 2, 1600, 20_000), shots, seed))
+    return {"accuracy": estimator.score(episodes(args, part, 300, shots, seed))}
+
+
+def compare(args, head_init, shots):
+    accuracies = {}
+    for label, method in methods(args, head_init).items():
+        name = f"CIFAR-FS {shots}-shot, {head_init} start, {label}"
+        best = tuned(
+            args, name, GRID, lambda s, m=method: run(0, args, m, s, shots, "val")["accuracy"]
+        )
+        runs = report(args, name, run, args, method, best, shots, "test")
+        accuracies[label] = np.array([one["accuracy"] for one in runs])
+    lead = accuracies["meta-adaptation"] - accuracies["Bayesian VI"]
+    print(f"Lead of meta-adaptation over Bayesian VI, on the same tasks: {interval(lead)}")
+
+
+if __name__ == "__main__":
+    full = "1,000 steps of meta-adaptation, 10 draws a step, and 20,000 tasks"
+    args = options(__doc__, ["prototype", "learned"], full=full)
+    for shots in (5,) if args.quick else (5, 20):
+        tests = [episodes(args, "test", 300, shots, seed) for seed in range(args.seeds)]
+        print(f"Nearest centroid: {interval([nearest_centroid_accuracy(one) for one in tests])}")
+        for head_init in args.only:
+            compare(args, head_init, shots)
