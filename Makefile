@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?=
 BIN := .venv/bin
 
-.PHONY: demo test lint test-oldest
+.PHONY: demo test lint docs test-oldest
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build
+
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --constraint .ci/oldest.txt --editable '.[test]'
@@ -27,6 +30,6 @@ test-oldest:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.test .venv/.lint: .venv/.%: .venv/.package
+.venv/.test .venv/.lint .venv/.docs: .venv/.%: .venv/.package
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

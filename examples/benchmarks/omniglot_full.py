@@ -4,7 +4,6 @@ One fit serves all four problems. Settings were chosen by fitting on the first 1
 scoring on the next 172, as `--only validation` does.
 """
 
-import numpy as np
 import torch
 from common import options, report, sized, timed
 from omniglot import load

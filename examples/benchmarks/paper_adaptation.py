@@ -1,7 +1,7 @@
 """Meta-adaptation against Bayesian variational inference (Friedman and Meir 2023), on CIFAR-FS.
 
-A linear head adapts on frozen DINOv2 features, 5-way. The 64 training classes are for meta-training,
-the 16 validation classes for tuning, and the 20 test classes for the results.
+A linear head adapts on frozen DINOv2 features, 5-way. Of the 100 classes, 64 are for meta-training,
+16 for tuning, and 20 for the results.
 """
 
 from functools import cache, partial

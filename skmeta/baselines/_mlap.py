@@ -21,6 +21,7 @@ class MLAPClassifier(VariationalClassifier):
 
     adapt_params: str | list[str] = "all"
     head_init: str = fixed("learned")
+    norm_weight: float = fixed(0.0)
     meta_loss: str = fixed("support")
 
     def published_bound(self, delta: float = 0.05, *, empirical: float | None = None) -> float:

@@ -56,7 +56,10 @@ def meta_adaptation_bound(
 
 
 def meta_testing_bound(standard_loss: float, m: int, delta: float, lam: float, tau: float) -> float:
-    """`meta_adaptation_bound` when the hyper-prior is not adapted (their Corollary A.3)."""
+    """`meta_adaptation_bound` when the hyper-prior is not adapted.
+
+    Corollary A.3 of Friedman and Meir (2023).
+    """
     return meta_adaptation_bound(standard_loss, 0.0, m, delta, lam, tau)
 
 
@@ -69,10 +72,11 @@ def gibbs_hyper_posterior_bound(
     tau: float,
     gamma: float,
 ) -> float:
-    """`meta_adaptation_bound` for priors weighted by ``exp(-gamma loss)`` (their Corollary 3.3).
+    """`meta_adaptation_bound` for priors weighted by ``exp(-gamma loss)``.
 
-    The KL is replaced by its upper bound ``gamma (standard_loss - adapted_loss)``, the two losses
-    being means under the hyper-prior and the hyper-posterior. The KL itself is never worse.
+    Corollary 3.3 of Friedman and Meir (2023). The KL is replaced by its upper bound
+    ``gamma (standard_loss - adapted_loss)``, the two losses being means under the hyper-prior and
+    the hyper-posterior. The KL itself is never worse.
     """
     check_unit(standard_loss=standard_loss)
     check_at_least(0, gamma=gamma)

@@ -46,7 +46,8 @@ def make_fixed_label_tasks(
 
     Returns
     -------
-    list of Task, which refer to the pool and copy nothing.
+    list of Task
+        They refer to the pool and copy nothing.
     """
     check_count(1, n_ways=n_ways, n_shots=n_shots, n_queries=n_queries)
     seed = as_seed(random_state)

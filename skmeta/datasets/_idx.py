@@ -26,7 +26,8 @@ def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
 
     Returns
     -------
-    ndarray of the shape and type that the file states, in native byte order.
+    ndarray
+        Of the shape and type that the file states, in native byte order.
     """
     path = Path(path).expanduser()
     with path.open("rb") as file:

@@ -45,7 +45,8 @@ def fetch_omniglot(
 
     Returns
     -------
-    Bunch, as from `load_omniglot`.
+    Bunch
+        As from `load_omniglot`.
     """
     if subset not in ("background", "evaluation", "all"):
         raise ValueError(f"subset must be 'background', 'evaluation' or 'all'; got {subset!r}.")

@@ -36,7 +36,8 @@ def make_permuted_label_tasks(
 
     Returns
     -------
-    list of Task, each with a copy of its rows.
+    list of Task
+        Each has a copy of its rows.
     """
     sizes = {"n_ways": n_ways, "n_shots": n_shots, "n_queries": n_queries}
     seed = as_seed(random_state)
@@ -72,7 +73,8 @@ def make_shuffled_pixel_tasks(
 
     Returns
     -------
-    list of Task, each with a copy of its rows.
+    list of Task
+        Each has a copy of its rows.
     """
     if issparse(X):
         raise ValueError("X is sparse, but pixels are shuffled in dense images. Pass X.toarray().")

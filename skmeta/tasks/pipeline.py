@@ -51,7 +51,8 @@ class TaskTransformer(BaseEstimator):
 
     Attributes
     ----------
-    transformer_ : the fitted copy of ``transformer``.
+    transformer_
+        The fitted copy of ``transformer``.
     """
 
     transformer_: Any

@@ -62,7 +62,8 @@ def sample_tasks(
 
     Returns
     -------
-    list of Task, in random order.
+    list of Task
+        In random order.
     """
     _check_request(n_tasks, novel, holdout, n_ways=n_ways, n_shots=n_shots, n_queries=n_queries)
     rng = np.random.default_rng(as_seed(random_state))
