@@ -17,3 +17,4 @@ autodoc_inherit_docstrings = False
 numpydoc_show_class_members = False
 toc_object_entries_show_parents = "hide"
 maximum_signature_line_length = 100
+smartquotes = False  # Option values in docstrings can then be copied.

@@ -17,7 +17,17 @@ PAGES = [
     for p in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if BLOCK.search(p.read_text())
 ]
-NEED_DATA = ("cifar", "clinc", "mnist", "omniglot", "tables")
+NEED_DATA = (
+    "cifar",
+    "clinc",
+    "mnist",
+    "omniglot",
+    "omniglot_fixed",
+    "omniglot_full",
+    "paper_adaptation",
+    "paper_mini_wiki",
+    "tables",
+)
 NEED_NONE = (
     "budget",
     "circles",
@@ -26,6 +36,7 @@ NEED_NONE = (
     "coverage_one_task",
     "digits",
     "inference",
+    "paper_circles",
     "scale",
     "speed",
 )
