@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+import joblib
 import numpy as np
 from scipy import stats
 from sklearn.model_selection import ParameterGrid
@@ -61,6 +62,8 @@ def remembered(args, name, compute):
 
 
 def each_seed(args, name, run, *arguments):
+    # A tuned setting may change between runs, and must not be served another's results.
+    name += " " + joblib.hash(repr([value for value in arguments if isinstance(value, dict)]))[:8]
     return [
         remembered(args, f"{name} {seed}", lambda seed=seed: run(seed, *arguments))
         for seed in range(args.seeds)

@@ -80,7 +80,9 @@ def compare(args):
         method: tuned(
             args,
             f"Fixed labels, {method}",
-            grid | ({"inner_lr": [0.5]} if args.full else {}),
+            {name: values[:1] for name, values in grid.items()} | {"inner_lr": [0.5]}
+            if args.full
+            else grid,
             lambda s, m=method: descend(0, args, m, s, 1, "validation")["accuracy"],
         )
         for method, grid in GRIDS.items()

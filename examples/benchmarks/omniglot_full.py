@@ -1,7 +1,8 @@
 """Omniglot, 5- and 20-way, 1- and 5-shot: fit on the first 1,200 characters, test on the other 423.
 
 One fit serves all four problems. Settings were chosen by fitting on the first 1,028 characters and
-scoring on the next 172, as `--only validation` does.
+scoring on the next 172, as `--only validation` does. The certificates are about new, turned
+characters of the test alphabets.
 """
 
 import torch
@@ -76,9 +77,10 @@ def run(seed, args, split):
         name, count = f"{ways}-way {shots}-shot", 1 if args.quick else 8400 // ways
         sizes = {"n_ways": ways, "n_shots": shots, "n_queries": 5}
         tests = episodes(fit_end, score_end, count, holdout=0, **sizes)
-        blocks = episodes(fit_end, score_end, max(1, count // 4), holdout=1, **sizes)
         results[name] = estimator.score(tests)
-        results[f"{name} certificate"] = certify(estimator, blocks)
+        if split == "test":
+            blocks = episodes(fit_end, score_end, max(1, count // 4), holdout=1, **sizes)
+            results[f"{name} certificate"] = certify(estimator, blocks)
         Strokes.joins_turns = False
         results[f"{name}, one turn"] = estimator.score(tests)
         Strokes.joins_turns = True

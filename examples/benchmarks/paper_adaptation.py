@@ -16,12 +16,13 @@ from skmeta import MetaAdaptClassifier, sample_tasks
 from skmeta.baselines import VariationalClassifier
 
 GRID = {"inner_lr": [0.1, 0.5, 2.5, 12.5]}
+STARTS = {"means": "prototype", "zero": "learned"}  # With labels per task, no head is learned.
 
 
-def methods(args, head_init):
+def methods(args, start):
     """All adapt to every support row, predict with one draw, and take as many steps."""
     rounds, n_draws = sized(args, (1, 1), (3, 3), (200, 10))
-    shared = {"head_init": head_init, "n_draws": n_draws}
+    shared = {"head_init": STARTS[start], "n_draws": n_draws}
     standard = partial(VariationalClassifier, inner_steps=5 * (rounds + 1), **shared)
     return {
         "Bayesian VI": standard,
@@ -59,24 +60,25 @@ def run(seed, args, method, setting, shots, part):
     return {"accuracy": estimator.score(episodes(args, part, 300, shots, seed))}
 
 
-def compare(args, head_init, shots):
+def compare(args, start, shots):
     accuracies = {}
-    for label, method in methods(args, head_init).items():
-        name = f"CIFAR-FS {shots}-shot, {head_init} start, {label}"
+    for label, method in methods(args, start).items():
+        name = f"CIFAR-FS {shots}-shot, from {start}, {label}"
         best = tuned(
             args, name, GRID, lambda s, m=method: run(0, args, m, s, shots, "val")["accuracy"]
         )
         runs = report(args, name, run, args, method, best, shots, "test")
         accuracies[label] = np.array([one["accuracy"] for one in runs])
-    lead = accuracies["meta-adaptation"] - accuracies["Bayesian VI"]
-    print(f"Lead of meta-adaptation over Bayesian VI, on the same tasks: {interval(lead)}")
+    ours = accuracies.pop("meta-adaptation")
+    for label, theirs in accuracies.items():
+        print(f"Lead of meta-adaptation over {label}, on the same tasks: {interval(ours - theirs)}")
 
 
 if __name__ == "__main__":
     full = "1,000 steps of meta-adaptation, 10 draws a step, and 20,000 tasks"
-    args = options(__doc__, ["prototype", "learned"], full=full)
+    args = options(__doc__, list(STARTS), full=full)
     for shots in (5,) if args.quick else (5, 20):
         tests = [episodes(args, "test", 300, shots, seed) for seed in range(args.seeds)]
         print(f"Nearest centroid: {interval([nearest_centroid_accuracy(one) for one in tests])}")
-        for head_init in args.only:
-            compare(args, head_init, shots)
+        for start in args.only:
+            compare(args, start, shots)

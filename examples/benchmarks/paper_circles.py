@@ -28,7 +28,11 @@ PAPER, SMALL, TINY = (500, 10_000, 1000, "auto"), (500, 1000, 500, 3), (4, 4, 4,
 
 def run(seed, args, kind, setting, is_final):
     *counts, epochs = sized(args, TINY, PAPER if is_final else SMALL, PAPER)
+    if kind is MAMLClassifier and epochs == "auto":
+        epochs = 3  # About as many steps as the others take in their two phases.
     rng = np.random.default_rng([seed, is_final])
+    if args.full and is_final:  # With equal sizes and seeds, the grid would have seen the draw.
+        seed += args.seeds
     estimator = kind(
         module_params={"hidden": (32, 32)},
         label_space="shared",

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from ..bounds import mlap_bound
 from ..bounds._evidence import Evidence
 from ..estimators.fitting import Trained
@@ -34,10 +32,8 @@ class MLAPClassifier(VariationalClassifier):
 
     def _evidence(self, trained: Trained) -> Evidence:
         evidence, data = super()._evidence(trained), trained.data
-        errors, kls = (
-            np.bincount(evidence.groups, values) / np.bincount(evidence.groups)
-            for values in trained.measure("support_errors_and_kls", self.n_jobs)[0].T
-        )
+        (measured,) = trained.measure("support_errors_and_kls", self.n_jobs)
+        errors, kls = evidence.group_means(measured.T)
         terms = {
             "empirical": float(errors.mean()),
             "hyper_kl": trained.predictor.model.gaussian.exact_kl(),

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..bounds import mr_maml_bound
 from ..bounds._evidence import Evidence
-from ..estimators.fitted import group_mean
 from ..estimators.fitting import Trained
 from ..estimators.pacbus import PACBUSMetaClassifier
 from ..estimators.params import WEIGHT, Rule
@@ -51,10 +50,17 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
         """
         return mr_maml_bound(**published_terms(self, empirical), delta=delta)
 
+    def _check_settings(self, on_rows: bool) -> None:
+        if on_rows:
+            raise ValueError(
+                "MRMAMLClassifier draws weights for each of many tasks, but fit(X, y) has one. "
+                "Pass a list of tasks."
+            )
+
     def _evidence(self, trained: Trained) -> Evidence:
         evidence, data = super()._evidence(trained), trained.data
         terms = {
-            "empirical": group_mean(evidence.losses.mean(0), evidence.groups),
+            "empirical": float(evidence.group_means(evidence.losses).mean()),
             "kl": evidence.divergence,
             "n": data.n_groups(data.bound),
             "n_queries": int(data.census.n_query[data.bound].min()),

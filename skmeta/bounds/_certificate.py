@@ -72,10 +72,10 @@ class Certificate(float):
         with localcontext(prec=400):  # Enough that no delta is rounded to certainty.
             confidence = format((100 - 100 * Decimal(repr(self.delta))).normalize(), "f")
         is_rate = self.loss != SCALED_LOSS
-        value = _percent(self) if is_rate else f"{_round_up(self, 4):.4f}"
+        value = as_percentage(self) if is_rate else f"{_round_up(self, 4):.4f}"
         text = f"With probability {confidence}%, {self.subject} is at most {value}."
         if not is_rate and self.error_bound is not None:
-            text += f" So the expected error is at most {_percent(self.error_bound)}."
+            text += f" So the expected error is at most {as_percentage(self.error_bound)}."
         if self.n_candidates > 1:
             text += f" This allows for a choice among {self.n_candidates} candidates."
         return text
@@ -107,5 +107,5 @@ def _round_up(value: float, digits: int) -> float:
     return math.ceil(Decimal(repr(float(value))) * 10**digits) / 10**digits
 
 
-def _percent(value: float) -> str:
+def as_percentage(value: float) -> str:
     return f"{_round_up(value, 3):.1%}"

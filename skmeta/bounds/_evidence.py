@@ -42,8 +42,7 @@ class Evidence:
         check_delta(delta)
         check_count(1, n_candidates=n_candidates)
         losses, loss, subject = self._loss(error_above)
-        sizes = np.bincount(self.groups)
-        samples = np.stack([np.bincount(self.groups, one_pass) / sizes for one_pass in losses])
+        sizes, samples = np.bincount(self.groups), self.group_means(losses)
         is_binomial = error_above is not None and sizes.max() == 1 and not self.stopped
         bound, kl_bound, method = self._bound(samples, float(delta) / n_candidates, is_binomial)
         stability = float(self.stability)  # A float32 would round the sum, perhaps down.
@@ -76,6 +75,11 @@ class Evidence:
             assumptions=self.assumptions + _choices(n_candidates, error_above),
             warnings=notes,
         )
+
+    def group_means(self, values: np.ndarray) -> np.ndarray:
+        """From one column for each task to one for each independent sample."""
+        sums = np.stack([np.bincount(self.groups, row) for row in values])
+        return sums / np.bincount(self.groups)
 
     def _loss(self, error_above: float | None) -> tuple[np.ndarray, str, str]:
         if error_above is None:

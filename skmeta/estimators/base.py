@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from ..bounds import Certificate
 from ..bounds._evidence import Evidence
 from ..nn.body import Body
+from ..nn.default_module import default_module
 from ..nn.learners.base import Learner
 from ..nn.model import MetaModel
-from ..nn.modules import default_module
 from ..nn.network import Network
 from ..nn.probing import choose_task_strategy, own_module
 from ..nn.runtime import PrivateRandomness, Stream, derive_seed, own_autograd

@@ -14,9 +14,9 @@ from ..bounds._evidence import Evidence
 from ..nn.learners.base import Adapted
 from ..tasks.labels import join_labels, read_labels
 from ..tasks.packing import PackedTasks, Packer
-from ..tasks.pipeline import TaskTransformer, in_fitted_order
+from ..tasks.pipeline import TaskTransformer, transform_rows
 from ..tasks.repeats import rows_are_distinctive
-from ..tasks.rows import count_rows, unshared
+from ..tasks.rows import count_rows
 from ..tasks.task import Task
 from .claims import repeated_rows, row_evidence
 from .fitted import Fitted, over_classes
@@ -53,7 +53,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         steps = [s.transformer_ if isinstance(s, TaskTransformer) else s for s in found.steps]
         fitted, device = found.estimator._fitted, found.estimator.device
         y = read_labels(y, count_rows(X))
-        task = Task(_transformed(steps, X), y)
+        task = Task(transform_rows(steps, X), y)
         packed = Packer(fitted.blueprint.row_format, None, "support").pack([task], [0])
         fitted.warn_if_uncertified(len(y), int(packed.n_classes[0]))
         outputs, classes = _outputs_and_classes(fitted, packed.labels[0])
@@ -82,7 +82,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of shape (rows, classes), in the order of ``classes_``."""
         check_is_fitted(self, "classes_")
-        rows = self._fitted.read_rows(_transformed(self._steps, X))
+        rows = self._fitted.read_rows(transform_rows(self._steps, X))
         values = self._fitted.predictor.on(self._device).probabilities_of_rows(self._weights, rows)
         return over_classes(values, self._outputs, self.classes_)[1]
 
@@ -94,8 +94,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def certificate_(self, delta: float = 0.05, *, n_candidates: int = 1) -> Certificate:
         """Bound this classifier's error on new rows of its task, from its support alone.
 
-        Needs a `MetaAdaptClassifier`. If you chose this classifier among several by how they did
-        on these rows, pass their number as ``n_candidates``.
+        Needs a `MetaAdaptClassifier`, or the MLAP or variational baseline. If you chose this
+        classifier among several by how they did on these rows, pass their number as
+        ``n_candidates``.
         """
         check_is_fitted(self, "classes_")
         if isinstance(self._evidence, str):
@@ -128,16 +129,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
 
 _NO_TASK_CERTIFICATE = (
-    "Only MetaAdaptClassifier certifies one given task. For the average new task, call "
-    "certificate_ on the estimator that this classifier was adapted from."
+    "Only MetaAdaptClassifier and the baselines built on it certify one given task. For the "
+    "average new task, pass the estimator that this was adapted from to certify or get_certificate."
 )
-
-
-def _transformed(steps: list[Any], X: Any) -> Any:
-    X = unshared(X) if steps else X
-    for step in steps:
-        X = step.transform(in_fitted_order(X, step))
-    return X
 
 
 def _outputs_and_classes(fitted: Fitted, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -54,7 +54,8 @@ def certify(
         As in ``certificate_``. Count every estimator that you certify on these tasks and then
         choose among.
     support_size : int, float or None
-        How to split ``(X, y)`` pairs. The default is the estimator's own, or else half.
+        How to split ``(X, y)`` pairs. The default is the estimator's own, or else half. A task
+        that has queries keeps its own split.
     n_jobs : int or None
         Workers, through joblib. The default is the estimator's own.
     """

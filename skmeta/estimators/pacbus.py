@@ -39,14 +39,15 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
     Parameters
     ----------
     kl_weight : float or "auto", default="auto"
-        Weight of the posterior's KL term. ``inf`` keeps the prior's mean and certifies it as held
-        out, which is tightest when tasks are few. "auto" is ``inf`` below 1,000 samples for the
-        bound, unless another setting asks for a posterior, and 0.2 otherwise.
+        Weight of the posterior's KL term. ``np.inf`` keeps the prior's mean and certifies it as
+        held out, which is tightest when tasks are few. "auto" is infinite below 1,000 samples for
+        the bound, unless another setting asks for a posterior, and 0.2 otherwise.
     stability_weight : float, default=0
         Weight of a penalty on how far one support row can sway the adapted weights.
     stability_penalty : {"log", "published"}, default="log"
         "published" is the penalty of PAC-BUS(H), which falls as the weights grow.
     base_learner : {"gd", "ridge", "prototype"}, default="gd"
+        Adapts by gradient descent, by ridge regression of the head, or by the nearest class mean.
     inner_steps : int, default=5
         Steps of gradient descent on a support.
     inner_lr : float or "auto", default="auto"
@@ -65,7 +66,8 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
         changed. None picks a perceptron for tables and a four-layer CNN for images.
     module_params : dict, optional
         Arguments of the class, also settable as ``module__name``. The built-in perceptron takes
-        ``hidden`` and the CNN ``filters``, each one width or one per layer, and both ``jitter``.
+        ``hidden`` and the CNN ``filters``, as one width or one per layer. Both take ``jitter``, the
+        size of the random changes to their input in training.
     adapt_params : "head", "all" or list of str, default="head"
         What adapts to a task. A list holds name patterns such as ``["layers.2.*", "head"]``.
     head_init : {"auto", "prototype", "learned"}, default="auto"
@@ -75,7 +77,8 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
         predicted. "per_task": a task's classes are those of its support. "auto" decides from the
         prior's tasks.
     support_size : int or float, optional
-        The rows, or the share, of an ``(X, y)`` pair that form its support. None takes half.
+        The rows, or the share, of an ``(X, y)`` pair that form its support. None takes half. A
+        task that has queries keeps its own split.
     prior_size : float in [0, 1) or "auto", default="auto"
         The share of groups that trains the prior and stays out of the bound; 0 is a data-free
         prior. "auto" takes half, or what `sample_tasks` left outside its blocks.

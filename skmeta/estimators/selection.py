@@ -47,9 +47,9 @@ def get_certificate(
 ) -> Certificate:
     """The certificate of the estimator inside a fitted pipeline or search.
 
-    It pays for a search's candidates, except for those that differ only in a
-    `PACBUSMetaClassifier`'s finite ``kl_weight`` and ``stability_weight``. It refuses a pipeline
-    in which a step learned from the certified data.
+    It pays for a search's candidates, except for those that differ only in the finite
+    ``kl_weight`` and ``stability_weight`` of a `PACBUSMetaClassifier` or of MR-MAML. It refuses a
+    pipeline in which a step learned from the certified data.
 
     Parameters
     ----------

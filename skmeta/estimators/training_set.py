@@ -60,7 +60,9 @@ class TrainingSet:
     def smallest_task(self) -> int:
         """In rows, among the known tasks and the sizes that blocks of rows were ordered in."""
         sizes = (self.census.n_support + self.census.n_query)[self.known].tolist()
-        sizes += [part.task_size for part in self.census.parts if part.novel == "rows"]
+        parts = [part for part in self.census.parts if part.novel == "rows"]
+        if len({part.pool for part in parts}) == 1:  # With many pools, sizes are part of the data.
+            sizes += [part.task_size for part in parts]
         return min(sizes, default=0)
 
     def has_same_classes(self) -> bool:

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from numbers import Integral
 
 import torch
 from torch import Tensor, nn
 
 _WIDE = 128
-_MAX_WEIGHTS = 2**28
 
 
 class Standardize(nn.Module):
@@ -47,10 +45,10 @@ class MLP(nn.Module):
     """
 
     def __init__(
-        self, n_inputs: int, hidden: int | Sequence[int] = (64, 64), jitter: float | None = None
+        self, n_inputs: int, hidden: Sequence[int] = (64, 64), jitter: float | None = None
     ) -> None:
         super().__init__()
-        widths = [n_inputs, *([hidden] if isinstance(hidden, int) else hidden)]
+        widths = [n_inputs, *hidden]
         self.standardize = Standardize(n_inputs)
         self.log_gain = nn.Parameter(torch.zeros(n_inputs))
         self.jitter = jitter
@@ -75,10 +73,10 @@ class MLP(nn.Module):
         return torch.cat([columns, self.layers(rows)], dim=1) if len(self.layers) else columns
 
 
-def smooth_mlp(n_inputs: int, hidden: int | Sequence[int] = (16,)) -> nn.Sequential:
+def smooth_mlp(n_inputs: int, hidden: Sequence[int] = (16,)) -> nn.Sequential:
     """A plain perceptron whose slope is Lipschitz, as the stability bound needs."""
     layers = nn.Sequential(nn.Flatten())
-    for fan_in, fan_out in pairwise([n_inputs, *([hidden] if isinstance(hidden, int) else hidden)]):
+    for fan_in, fan_out in pairwise([n_inputs, *hidden]):
         layers.extend([nn.Linear(fan_in, fan_out), nn.ELU()])
     return layers
 
@@ -86,19 +84,18 @@ def smooth_mlp(n_inputs: int, hidden: int | Sequence[int] = (16,)) -> nn.Sequent
 class CNN(nn.Module):
     """Blocks of convolution, pooling, batch norm and ReLU (after Vinyals et al. 2016).
 
-    ``filters`` is the width of each block, or one width for four blocks.
     While the prior trains, each image is warped at random by up to ``jitter`` of its size.
     """
 
     def __init__(
-        self, shape: Sequence[int], filters: int | Sequence[int] = 32, jitter: float = 0.0
+        self, shape: Sequence[int], filters: Sequence[int] = (32,) * 4, jitter: float = 0.0
     ) -> None:
         super().__init__()
         channels, side = shape[0], min(shape[1:])
         self.jitter = jitter
         self.standardize = Standardize(channels, 1, 1)
         self.layers = nn.Sequential()
-        for width in [filters] * 4 if isinstance(filters, Integral) else filters:
+        for width in filters:
             self.layers.append(nn.Conv2d(channels, width, 3, padding=1, bias=False))
             if side > 1:  # Pooling first leaves the next two layers a quarter of the work.
                 self.layers.append(nn.MaxPool2d(2))
@@ -106,7 +103,7 @@ class CNN(nn.Module):
             channels, side = width, side // 2
 
     def calibrate(self, rows: Tensor, same_classes: bool) -> None:
-        self.standardize.calibrate(rows)
+        self.standardize.calibrate(rows.unsqueeze(1) if rows.ndim == 3 else rows)
 
     def forward(self, rows: Tensor) -> Tensor:
         images = self.standardize(rows)
@@ -124,22 +121,3 @@ def images_of(pixels: Tensor) -> Tensor:
     That halves the time on a CPU. Unlike `memory_format`, this way of asking works under vmap.
     """
     return pixels.flatten(1).view(pixels.shape).permute(0, 3, 1, 2)
-
-
-def default_module(shape: tuple[int, ...], smooth: bool, params: dict) -> nn.Module:
-    with torch.device("meta"):  # Counts the weights without allocating them.
-        size = sum(weight.numel() for weight in _build(shape, smooth, params).parameters())
-    if size > _MAX_WEIGHTS:
-        raise ValueError(
-            f"The built-in network would have {size:,} weights; the limit is {_MAX_WEIGHTS:,}. Use "
-            "fewer features, or smaller module_params."
-        )
-    return _build(shape, smooth, params)
-
-
-def _build(shape: tuple[int, ...], smooth: bool, params: dict) -> nn.Module:
-    if smooth:
-        return smooth_mlp(math.prod(shape), **params).float()
-    if len(shape) == 3:
-        return CNN(shape, **params).float()
-    return MLP(math.prod(shape), **params).float()

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from ..bounds._checks import check_count
-from ..estimators.few_shot import FewShotClassifier, _transformed
+from ..estimators.few_shot import FewShotClassifier
 from ..nn.learners.gd import GradientLearner
 from ..tasks.labels import join_labels, read_labels
+from ..tasks.pipeline import transform_rows
 from ..tasks.rows import to_numpy
 from ..tasks.task import as_task
 from ._canvas import BLUE, GREEN, GREY, MARKERS, ORANGE, PINK, RED, SKY, literal, panels
@@ -117,7 +118,7 @@ def _unadapted(classifier: FewShotClassifier, X: Any) -> tuple[np.ndarray, np.nd
         weights = model.gaussian.named(flat)
         if isinstance(model.learner, GradientLearner):
             weights = model.learner.project(weights)
-    rows = fitted.read_rows(_transformed(classifier._steps, X))
+    rows = fitted.read_rows(transform_rows(classifier._steps, X))
     return fitted.blueprint.classes, predictor.probabilities_of_rows(weights, rows)
 
 

@@ -3,7 +3,7 @@
 from textwrap import fill
 from typing import Any
 
-from ..bounds._certificate import SCALED_LOSS, _percent
+from ..bounds._certificate import SCALED_LOSS, Certificate, as_percentage
 from ..estimators.few_shot import FewShotClassifier
 from ..estimators.wrappers import unwrap_fitted
 from ._canvas import BLUE, GREY, ORANGE, PINK, as_percent, literal, panel
@@ -25,6 +25,7 @@ def plot_certificate(
     Parameters
     ----------
     fitted : skmeta estimator, a pipeline or search that ends in one, or FewShotClassifier
+        Or a finished `skmeta.Certificate`, as from `skmeta.certify`, which is drawn as it is.
     X, y : optional
         Test tasks; or test rows and their labels, if ``fitted`` classifies rows.
     delta, n_candidates
@@ -36,7 +37,10 @@ def plot_certificate(
     Display
         ``data_`` has ``"certificate"`` and ``"test_error"``, which is None without ``X``.
     """
-    certificate = certificate_of(fitted, delta, n_candidates)
+    is_finished = isinstance(fitted, Certificate)
+    if is_finished and (X is not None or n_candidates != 1):
+        raise ValueError("A Certificate is drawn as it is. Leave out X and n_candidates.")
+    certificate = fitted if is_finished else certificate_of(fitted, delta, n_candidates)
     test_error = None if X is None else 1 - _accuracy(fitted, X, y)
     is_scaled = certificate.loss == SCALED_LOSS
     parts = [
@@ -45,10 +49,10 @@ def plot_certificate(
         *([("Stability", certificate.stability, PINK)] if is_scaled else []),
     ]
     heading = "Certificate\n(scaled loss)" if is_scaled else "Certificate"
-    rows = [(heading, float(certificate), f"≤ {_percent(certificate)}")]
+    rows = [(heading, float(certificate), f"≤ {as_percentage(certificate)}")]
     if is_scaled and (implied := certificate.error_bound) is not None:
         # A scaled loss does not compare with the test error, but this does.
-        rows.append(("Implied error bound", implied, f"≤ {_percent(implied)}"))
+        rows.append(("Implied error bound", implied, f"≤ {as_percentage(implied)}"))
     if test_error is not None:
         rows.append(("Test error", test_error, f"{test_error:.1%}"))
     title = [fill(line, 72) for line in str(certificate).splitlines()]

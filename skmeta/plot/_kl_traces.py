@@ -43,7 +43,8 @@ def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None)
     check_is_fitted(classifier, "adaptation_")
     if "kl_to_learned" not in classifier.adaptation_:
         raise ValueError(
-            "Only MetaAdaptClassifier with base_learner='variational' records KL traces."
+            "Only MetaAdaptClassifier with base_learner='variational', and the baselines built on "
+            "it, record KL traces."
         )
     traces = {key: classifier.adaptation_[key].copy() for key in _TITLES}
     recipe = classifier._fitted.recipe

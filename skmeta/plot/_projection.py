@@ -85,8 +85,7 @@ def _counts(n_tasks: ArrayLike | None, present: int) -> np.ndarray:
 
 def _resized(evidence: Evidence, n: int) -> Evidence:
     """``n`` even quantiles of the samples: at a multiple of their number, exact copies."""
-    sizes = np.bincount(evidence.groups)
-    samples = np.stack([np.bincount(evidence.groups, row) / sizes for row in evidence.losses])
-    ranks = (2 * np.arange(n) + 1) * len(sizes) // (2 * n)
+    samples = evidence.group_means(evidence.losses)
+    ranks = (2 * np.arange(n) + 1) * samples.shape[1] // (2 * n)
     losses = samples[:, samples.mean(0).argsort()[ranks]]
     return replace(evidence, losses=losses, groups=np.arange(n), warnings=())

@@ -215,11 +215,19 @@ class _TransformedTasks(Sequence[Task]):
         return bool(self.marked_identities) and _identity(task, position) in self.marked_identities
 
     def _rows(self, X: Any) -> Any:
-        X = in_fitted_order(X, self.transformer)
+        X = _in_fitted_order(X, self.transformer)
         return self.transformer.transform(stack_rows([X]))  # A copy, for those with copy=False.
 
 
-def in_fitted_order(X: Any, transformer: Any) -> Any:
+def transform_rows(transformers: list[Any], X: Any) -> Any:
+    """Plain rows after each fitted row transformer in turn. ``X`` is left as it is."""
+    X = unshared(X) if transformers else X
+    for transformer in transformers:
+        X = transformer.transform(_in_fitted_order(X, transformer))
+    return X
+
+
+def _in_fitted_order(X: Any, transformer: Any) -> Any:
     """A table that has the columns that the transformer was fitted on, in that order."""
     names = list(getattr(transformer, "feature_names_in_", []))
     columns = list(getattr(X, "columns", names))

@@ -109,3 +109,8 @@ def test_each_baseline_comes_back_whole_from_a_file(name, tmp_path):
     assert_same(loaded.predict_proba(TESTS), estimator.predict_proba(TESTS))
     if hasattr(estimator, "published_bound"):
         assert loaded.published_bound() == estimator.published_bound()
+
+
+def test_mr_maml_refuses_plain_rows_in_its_own_terms():
+    with pytest.raises(ValueError, match="MRMAMLClassifier draws"):
+        small(baselines.MRMAMLClassifier).fit(*PAIRS[0])

@@ -185,3 +185,16 @@ def test_shortening_a_block_of_rows_does_not_change_the_learner():
     )
     assert edited.stability == whole.stability
     assert edited.empirical > whole.empirical  # The short task counts as lost.
+
+
+def test_the_size_of_a_certified_pools_tasks_does_not_change_the_learner():
+    def episodes(seed, n_shots, holdout):
+        sizes = {"n_ways": 2, "n_shots": n_shots, "n_queries": 1, "holdout": holdout}
+        pool = line_pairs(1, rows=60, seed=seed)[0]
+        return sample_tasks(*pool, 20, **sizes, novel="rows", random_state=0)
+
+    same, smaller = (
+        quick(bound="stability").fit(episodes(0, 3, 0) + episodes(1, n_shots, 1)).net_.module_
+        for n_shots in (3, 2)
+    )
+    assert smaller.learner.step_size == same.learner.step_size

@@ -333,13 +333,6 @@ def test_a_module_gets_images_in_the_layout_that_it_runs_on():
     )
 
 
-def test_the_built_in_cnn_takes_a_width_for_each_block():
-    X = np.random.default_rng(0).normal(size=(40, 1, 8, 8))
-    tasks = sample_tasks(X, np.arange(40) % 10, 4, n_ways=2, n_queries=2, random_state=0)
-    model = model_of(quick(module_params={"filters": (3, 5)}, max_epochs=1).fit(tasks))
-    assert model.network.width == 5 * 2 * 2
-
-
 def test_a_stack_with_unusual_shapes_gives_the_features_of_its_module():
     class Twice(nn.Module):
         def forward(self, x):

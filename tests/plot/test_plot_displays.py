@@ -16,6 +16,7 @@ from skmeta import (
     PACBUSMetaClassifier,
     Task,
     TaskKFold,
+    certify,
     get_certificate,
     load,
     make_task_pipeline,
@@ -232,3 +233,12 @@ def test_a_missing_matplotlib_names_the_extra(estimator, monkeypatch):
         patch.setitem(sys.modules, "matplotlib.pyplot", None)
         with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
             plot.plot_training(estimator)
+
+
+def test_a_finished_certificate_is_drawn_as_it_is(estimator):
+    found = certify(estimator, NEW, 0.1)
+    ax = plot.plot_certificate(found).ax_
+    assert sum(bar.get_width() for bar in ax.patches) == pytest.approx(found)
+    assert "90%" in ax.get_title("left")
+    with pytest.raises(ValueError, match="Leave out X"):
+        plot.plot_certificate(found, NEW)

@@ -1,7 +1,7 @@
 """Full-batch gradient descent on the support's cross-entropy (Finn, Abbeel and Levine 2017)."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .base import Adapted, Learner, mean_square_norm, new_settings, setting
 from .prototype import SHARPNESS, starting_head
 
 _STEP, _BIAS_STEP, _BODY_STEP = "learner.step", "learner.bias_step", "learner.body_step"
+_BODY_SHARE = 0.1  # With the whole loss, descent is stable but its meta-gradient is too rough.
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,17 @@ class GradientLearner(Learner):
                 for n, w in ((n, weights[n]) for n in names)
             }
             with torch.enable_grad():
-                loss = support.loss(network.logits(weights | points, support.inputs)).sum()
-                slopes = torch.autograd.grad(
-                    loss, list(points.values()), create_graph=keep_graph, materialize_grads=True
+                losses = support.loss(network.logits(weights | points, support.inputs))
+                found = torch.autograd.grad(
+                    losses.sum(),
+                    [*points.values()],
+                    create_graph=keep_graph,
+                    materialize_grads=True,
                 )
-            moved = {n: _step(weights[n], steps[n], s) for n, s in zip(names, slopes, strict=True)}
+            slopes, sizes = dict(zip(names, found, strict=True)), steps
+            if self.step_size is None:
+                sizes = _without_overshoot(steps, slopes, losses if keep_graph else losses.detach())
+            moved = {n: _step(weights[n], sizes[n], slopes[n]) for n in names}
             weights = self.project(weights | moved)
         return weights
 
@@ -113,6 +120,20 @@ class GradientLearner(Learner):
         step = 0.02 * setting(weights, _BODY_STEP)
         body = {name: step.view(-1, *[1] * (weights[name].ndim - 1)) for name in network.adapted}
         return {**body, HEAD: self._head_steps(weights, inputs, support)}
+
+
+def _without_overshoot(steps: dict[str, Any], slopes: Weights, losses: Tensor) -> dict[str, Any]:
+    """Shorten the body's step so that its slope promises at most a share of the loss (Polyak 1969).
+
+    A head at the class means is steep where features are close, and a fixed step would diverge.
+    """
+    body = [name for name in slopes if name != HEAD]
+    promised = sum(
+        steps[n].flatten() * slopes[n].reshape(len(losses), -1).square().sum(1) for n in body
+    )
+    allowed = _BODY_SHARE * losses + 1e-6
+    share = allowed / torch.maximum(promised, allowed)
+    return steps | {n: steps[n] * share.view(-1, *[1] * (slopes[n].ndim - 1)) for n in body}
 
 
 def _step(value: Tensor, size: Tensor | float, slope: Tensor) -> Tensor:
