@@ -1,4 +1,4 @@
-"""Programs written against a release must keep working, and every public name must be documented."""
+"""Programs written against a release must keep working, and every public name is documented."""
 
 import inspect
 import json

@@ -128,7 +128,7 @@ def _without_overshoot(steps: dict[str, Any], slopes: Weights, losses: Tensor) -
     A head at the class means is steep where features are close, and a fixed step would diverge.
     """
     body = [name for name in slopes if name != HEAD]
-    promised = sum(
+    promised: Any = sum(
         steps[n].flatten() * slopes[n].reshape(len(losses), -1).square().sum(1) for n in body
     )
     allowed = _BODY_SHARE * losses + 1e-6
