@@ -21,7 +21,10 @@ METHODS = {
     "MAML": (MAMLClassifier, DESCENT),
     "FLI-Batch": (FLIBatchClassifier, DESCENT),
     "MR-MAML": (MRMAMLClassifier, DESCENT),
-    "MLAP": (MLAPClassifier, {"inner_lr": [1, 3, 10], "inner_steps": [1, 5]}),
+    "MLAP": (
+        MLAPClassifier,
+        {"inner_lr": [3, 10, 30], "inner_steps": [5], "kl_weight": [1e-3, 0.03]},
+    ),
     "PAC-BUS": (
         PACBUSMetaClassifier,
         {"bound": ["stability"], "inner_lr": [0.25, 1, 4], "inner_steps": [1, 5]},
