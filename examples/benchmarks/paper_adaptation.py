@@ -16,20 +16,31 @@ from skmeta import MetaAdaptClassifier, sample_tasks
 from skmeta.baselines import VariationalClassifier
 
 GRID = {"inner_lr": [0.1, 0.5, 2.5, 12.5]}
-STARTS = {"means": "prototype", "zero": "learned"}  # With labels per task, no head is learned.
+# What predicts, and where the head starts. With labels per task, a "learned" head is zero.
+RECIPES = {
+    "draw-from-means": ("draw", "prototype"),
+    "draw-from-zero": ("draw", "learned"),
+    "mean-from-means": ("mean", "prototype"),
+    "mean-from-zero": ("mean", "learned"),
+}
 
 
-def methods(args, start):
-    """All adapt to every support row, predict with one draw, and take as many steps."""
+def methods(args, recipe):
+    """All adapt to every support row, and take as many steps."""
     rounds, n_draws = sized(args, (1, 1), (3, 3), (200, 10))
-    shared = {"head_init": STARTS[start], "n_draws": n_draws}
-    standard = partial(VariationalClassifier, inner_steps=5 * (rounds + 1), **shared)
+    predictor, head_init = RECIPES[recipe]
+    shared = {"head_init": head_init, "n_draws": n_draws}
+    if predictor == "draw":
+        ours = partial(MetaAdaptClassifier, task_bound="pac-bayes", **shared)
+        standard = partial(VariationalClassifier, **shared)
+    else:  # A split predicts with the posterior's mean, and this one rounds down to no rows.
+        ours = partial(MetaAdaptClassifier, holdout_size=0.01, **shared)
+        standard = partial(ours, meta_steps=0)
+    standard = partial(standard, inner_steps=5 * (rounds + 1))
     return {
-        "Bayesian VI": standard,
+        "Bayesian VI": partial(standard, kl_weight=1.0),
         "standard meta-testing": partial(standard, kl_weight=0.05),
-        "meta-adaptation": partial(
-            MetaAdaptClassifier, meta_steps=rounds, task_bound="pac-bayes", **shared
-        ),
+        "meta-adaptation": partial(ours, meta_steps=rounds),
     }
 
 
@@ -60,10 +71,10 @@ def run(seed, args, method, setting, shots, part):
     return {"accuracy": estimator.score(episodes(args, part, 300, shots, seed))}
 
 
-def compare(args, start, shots):
+def compare(args, recipe, shots):
     accuracies = {}
-    for label, method in methods(args, start).items():
-        name = f"CIFAR-FS {shots}-shot, from {start}, {label}"
+    for label, method in methods(args, recipe).items():
+        name = f"CIFAR-FS {shots}-shot, {recipe}, {label}"
         best = tuned(
             args, name, GRID, lambda s, m=method: run(0, args, m, s, shots, "val")["accuracy"]
         )
@@ -76,9 +87,9 @@ def compare(args, start, shots):
 
 if __name__ == "__main__":
     full = "1,000 steps of meta-adaptation, 10 draws a step, and 20,000 tasks"
-    args = options(__doc__, list(STARTS), full=full)
+    args = options(__doc__, list(RECIPES), full=full)
     for shots in (5,) if args.quick else (5, 20):
         tests = [episodes(args, "test", 300, shots, seed) for seed in range(args.seeds)]
         print(f"Nearest centroid: {interval([nearest_centroid_accuracy(one) for one in tests])}")
-        for start in args.only:
-            compare(args, start, shots)
+        for recipe in args.only:
+            compare(args, recipe, shots)
