@@ -1,7 +1,7 @@
 """What every estimator promises: scikit-learn's checks for rows, and ours for tasks."""
 
 import pickle
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, quick
 
 from skmeta import CertificateWarning, FewShotClassifier, MetaAdaptClassifier, Task
+from skmeta.estimators.base import BaseMetaClassifier
 
 TASKS, TESTS = blob_tasks(16), blob_tasks(5, seed=1)
 SETTINGS = [
@@ -130,13 +131,21 @@ class TestEachEstimator:
                 kind(**{name: -1.5}).fit(TASKS)
 
     def test_every_parameter_is_documented(self, kind):
-        documented = {
-            n.strip()
-            for line in kind.__doc__.splitlines()
-            if " : " in line
-            for n in line.split(" : ")[0].split(",")
-        }
-        assert set(kind().get_params()) <= documented
+        def documented(owner):
+            entries = [line for line in owner.__doc__.splitlines() if " : " in line]
+            return {n.strip() for line in entries for n in line.split(" : ")[0].split(",")}
+
+        # Those that all estimators share are described once.
+        shared = {field.name for field in fields(BaseMetaClassifier)}
+        assert shared <= documented(ESTIMATORS[0])
+        assert set(kind().get_params()) - shared <= documented(kind)
+
+    def test_the_order_of_plain_rows_does_not_even_change_their_rounding(self, kind):
+        rng = np.random.default_rng(0)
+        X = rng.normal(size=(43, 3))
+        estimator = quick(kind).fit(X, np.arange(43) % 3)
+        for order in (rng.permutation(43) for _ in range(20)):
+            assert (estimator.predict_proba(X[order]) == estimator.predict_proba(X)[order]).all()
 
     def test_rows_need_a_support_unless_fit_had_rows(self, kind):
         with pytest.raises(ValueError, match="adapt"):
