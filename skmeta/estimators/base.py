@@ -22,7 +22,6 @@ from ..nn.model import MetaModel
 from ..nn.network import Network
 from ..nn.probing import choose_task_strategy, own_module
 from ..nn.runtime import PrivateRandomness, Stream, derive_seed, own_autograd
-from ..tasks.hashing import hash_rows
 from ..tasks.packing import Purpose
 from ..tasks.rows import to_numpy
 from ..tasks.task import holds_tasks
@@ -238,9 +237,7 @@ class BaseMetaClassifier(ClassifierMixin, BaseEstimator, ABC):
                 "list of tasks, or call adapt(X_support, y_support).predict(X)."
             )
         rows = fitted.read_rows(self._validate_rows(X, "no_validation", reset=False))
-        # A matrix product rounds a row by its place, so their order must not be the caller's.
-        order, predictor = np.argsort(hash_rows(rows)), fitted.predictor.on(self.device)
-        values = predictor.probabilities_of_rows(fitted.row_weights, rows[order])[np.argsort(order)]
+        values = fitted.predictor.on(self.device).probabilities_of_rows(fitted.row_weights, rows)
         assert fitted.blueprint.classes is not None
         return over_classes(values, fitted.blueprint.classes, self.classes_)[1]
 

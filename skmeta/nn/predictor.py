@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..tasks.hashing import hash_rows
 from ..tasks.packing import PackedTasks
 from .batch import PADDING, UNKNOWN, VALUES_PER_BATCH, Batch, Stage, Support, cut_batches
 from .body import Weights
@@ -113,7 +114,8 @@ class Predictor:
 
     def probabilities_of_rows(self, own: Weights, rows: Any) -> np.ndarray:
         """(rows, classes), under weights from `adapt_one`."""
-        network, index = self.model.network, np.arange(rows.shape[0])[None]
+        # A matrix product rounds a row by its place, so their order must not be the caller's.
+        network, index = self.model.network, np.argsort(hash_rows(rows))[None]
         one, n_classes = np.zeros(1, int), own[HEAD].shape[1]
         batch = Batch(rows, Stage.RAW, one, index[:, :1], index[:, :1], index, index, one, one)
         result = np.empty((rows.shape[0], n_classes))
@@ -121,7 +123,7 @@ class Predictor:
             weights = {} if self.fixed is None else self.model.gaussian.named(self.fixed)
             weights |= {name: value.to(network.like.device) for name, value in own.items()}
             for columns, logits in self._query_logits(batch, weights, None, Adapted(weights)):
-                result[columns] = _softmax(logits)[0]
+                result[index[0, columns]] = _softmax(logits)[0]
         return result
 
     def _adapt(

@@ -144,8 +144,10 @@ class TestEachEstimator:
         rng = np.random.default_rng(0)
         X = rng.normal(size=(43, 3))
         estimator = quick(kind).fit(X, np.arange(43) % 3)
+        adapted = estimator.adapt(X, np.arange(43) % 3)
         for order in (rng.permutation(43) for _ in range(20)):
             assert (estimator.predict_proba(X[order]) == estimator.predict_proba(X)[order]).all()
+            assert (adapted.predict_proba(X[order]) == adapted.predict_proba(X)[order]).all()
 
     def test_rows_need_a_support_unless_fit_had_rows(self, kind):
         with pytest.raises(ValueError, match="adapt"):
