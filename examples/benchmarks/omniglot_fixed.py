@@ -22,6 +22,7 @@ GRIDS = {
     "MAML": {"inner_lr": [0.5, 1, 2, 4]},
     "PAC-BUS(H)": {"inner_lr": [1, 2], "prior_std": [0.003, 0.01]},
 }
+FULL_GRIDS = {"MAML": {"inner_lr": [0.5]}, "PAC-BUS(H)": {"inner_lr": [0.5], "prior_std": [0.003]}}
 
 
 def network(filters):
@@ -80,12 +81,10 @@ def compare(args):
         method: tuned(
             args,
             f"Fixed labels, {method}",
-            {name: values[:1] for name, values in grid.items()} | {"inner_lr": [0.5]}
-            if args.full
-            else grid,
+            grid,
             lambda s, m=method: descend(0, args, m, s, 1, "validation")["accuracy"],
         )
-        for method, grid in GRIDS.items()
+        for method, grid in (FULL_GRIDS if args.full else GRIDS).items()
     }
     for shots in (1,) if args.quick else (1, 5):
         maml, ours = (

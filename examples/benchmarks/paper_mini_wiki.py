@@ -6,7 +6,7 @@ The prior's tasks come from 40 intents, the certified ones from 80, and the test
 
 import numpy as np
 from clinc import load
-from common import error_and_scaled_loss, options, report, sized, tuned
+from common import options, report, sized, tuned
 from comparison import measure
 from torch import nn
 
@@ -68,7 +68,7 @@ def run(seed, args, kind, setting, shots):
     *tasks, new = (episodes(args, *part, shots, 62, rng) for part in parts)
     estimator = linear(args, kind, setting, seed)
     results = measure(estimator, *tasks, DELTA)
-    return {"accuracy on new intents": 1 - error_and_scaled_loss(estimator, new)[0]} | results
+    return {"accuracy on new intents": estimator.score(new)} | results
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ def _choose(shape: tuple[int, ...], smooth: bool) -> tuple[Callable[..., nn.Modu
 
 
 def _widths(name: str, value: Any) -> list[int]:
-    value, is_cnn = value.tolist() if isinstance(value, np.ndarray) else value, name == "filters"
+    is_cnn = name == "filters"
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     widths = value if isinstance(value, list | tuple) else [value] * (4 if is_cnn else 1)
     are_counts = all(isinstance(w, Integral) and w is not True and int(w) > 0 for w in widths)
     if not are_counts or (is_cnn and not widths):
