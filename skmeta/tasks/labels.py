@@ -1,5 +1,6 @@
-"""The user's own labels: checking them, and numbering them within a task."""
+"""The user's own labels or numbers: checking them, and numbering labels within a task."""
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -8,38 +9,60 @@ from .rows import to_numpy
 
 
 def read_labels(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
+    """Class labels: strings, booleans or whole numbers, in the type that they came in."""
+    labels = read_targets(y, n_rows, name)
+    if labels.dtype.kind == "f" and (is_fraction := labels != np.round(labels)).any():
+        raise ValueError(
+            f"{name} is continuous (it holds {labels[is_fraction][0]}); expected class labels. "
+            "Bin the values into classes, or use a regressor."
+        )
+    return labels
+
+
+def read_numbers(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
+    """A regression's targets, as finite float64."""
+    targets = read_targets(y, n_rows, name)
+    if targets.dtype.kind in "UO" and n_rows:
+        raise ValueError(
+            f"{name} holds text (such as {str(targets[0])[:40]!r}); expected numbers. Convert it, "
+            "or use a classifier."
+        )
+    return targets.astype(np.float64)
+
+
+def read_targets(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
+    """Labels or numbers, whichever they are: one for each row, of one type, and none missing."""
     if y is None:
         raise ValueError(f"{name} is missing. Give one label for each of the {n_rows} rows.")
-    labels = to_numpy(y)
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.shape != (n_rows,):
+    targets = to_numpy(y)
+    if targets.ndim == 2 and targets.shape[1] == 1:
+        targets = targets[:, 0]
+    if targets.shape != (n_rows,):
         raise ValueError(
-            f"{name} has shape {labels.shape}, but there are {n_rows} rows. Give one label per row."
+            f"{name} has shape {targets.shape}, but there are {n_rows} rows. Give one label per "
+            "row."
         )
-    if labels.dtype.kind == "O" or (labels.dtype.kind == "U" and isinstance(y, list | tuple)):
-        labels = _of_one_type(np.ravel(np.array(y, dtype=object)).tolist(), labels, name)
-    if labels.dtype.kind == "f":
-        if not np.isfinite(labels).all():
-            raise ValueError(f"{name} contains NaN or infinity. Drop the rows without a label.")
-        if (labels != np.round(labels)).any():
-            raise ValueError(
-                f"{name} is continuous (it holds {labels[labels != np.round(labels)][0]}); "
-                "expected class labels. Bin the values into classes."
-            )
-    elif labels.dtype.kind not in "biuUO":
-        raise ValueError(f"{name} holds {labels.dtype}; expected strings or integers.")
-    return labels
+    if np.ma.is_masked(y):
+        raise ValueError(f"{name} has masked cells. Drop the rows without a label.")
+    if targets.dtype.kind == "T":  # numpy's strings of any length.
+        targets = targets.astype(object)
+    if targets.dtype.kind == "O" or (targets.dtype.kind == "U" and isinstance(y, list | tuple)):
+        targets = _of_one_type(np.ravel(np.array(y, dtype=object)).tolist(), targets, name)
+    if targets.dtype.kind not in "biufUO":
+        raise ValueError(f"{name} holds {targets.dtype}; expected strings or numbers. Convert it.")
+    if targets.dtype.kind == "f" and not np.isfinite(targets).all():
+        raise ValueError(f"{name} contains NaN or infinity. Drop the rows without a label.")
+    return targets
 
 
 def _of_one_type(values: list[Any], labels: np.ndarray, name: str) -> np.ndarray:
     if all(isinstance(value, str) for value in values):
         return labels
-    if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
-        return np.array(values)
+    if all(isinstance(value, int | float | np.number | np.bool_ | Decimal) for value in values):
+        return np.array([float(v) if isinstance(v, Decimal) else v for v in values])
     kinds = sorted({type(value).__name__ for value in values})
     raise ValueError(
-        f"{name} holds {' and '.join(kinds)}; expected only strings or only integers. Drop rows "
+        f"{name} holds {' and '.join(kinds)}; expected only strings or only numbers. Drop rows "
         "without a label, and convert the others."
     )
 

@@ -15,7 +15,7 @@ from sklearn.utils import Tags, TransformerTags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from .hashing import hash_name
-from .labels import read_labels
+from .labels import read_targets
 from .packing import naming_task
 from .pools import Deck, Episode, Pool, deck_of
 from .rows import count_rows, stack_rows, take_rows, to_numpy, unshared
@@ -280,7 +280,7 @@ def _labelled_rows(tasks: dict[int, Task]) -> tuple[Any, np.ndarray]:
         label_name = name.replace("X", "y")
         with naming_task(position):
             y = getattr(tasks[position], label_name)
-            labels.append(read_labels(y, count_rows(X), label_name))
+            labels.append(read_targets(y, count_rows(X), label_name))
         rows.append(X)
     return stack_rows(rows), np.concatenate(labels)
 

@@ -11,7 +11,7 @@ from scipy.sparse import coo_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
 from .hashing import hash_rows
-from .labels import read_labels
+from .labels import read_labels, read_targets
 from .pools import Deck, Episode, Pool
 from .rows import count_rows, take_rows, to_numpy
 from .splitting import as_seed, check_support_size, is_nan, support_count, untensored
@@ -68,7 +68,7 @@ def sample_tasks(
     _check_request(n_tasks, novel, holdout, n_ways=n_ways, n_shots=n_shots, n_queries=n_queries)
     rng = np.random.default_rng(as_seed(random_state))
     X = X.tocsr() if issparse(X) else X
-    y = _read_table(X, y)
+    y = read_labels(y, _count_some_rows(X))
     ties = np.arange(len(y)) if groups is None else number_groups(groups, len(y))[1]
     weights = 1 / np.bincount(ties)[ties] if groups is not None and novel == "rows" else None
     pool, pool_id = Pool(X, y, weights), _pool_id(X)
@@ -211,10 +211,10 @@ def _check_request(n_tasks: int, novel: str, holdout: float, **sizes: int) -> No
         raise ValueError(f"holdout must be a share between 0 and 1; got {holdout!r}.")
 
 
-def _read_table(X: Any, y: Any) -> np.ndarray:
+def _count_some_rows(X: Any) -> int:
     if count_rows(X) == 0:
         raise ValueError("X has no rows. Pass the labelled rows to cut tasks from.")
-    return read_labels(y, count_rows(X))
+    return count_rows(X)
 
 
 def _pool_id(X: Any) -> str:
@@ -264,7 +264,8 @@ def tasks_from_groups(
     Parameters
     ----------
     X, y, groups
-        The rows, their labels, and whose they are. The id becomes the task's ``group``.
+        The rows, their labels or numeric targets, and whose they are. The id becomes the task's
+        ``group``.
     support_size : int, float or None
         Rows, or a share of rows, in each support; the others are queries. Groups that have no row
         to spare are skipped with a warning. None leaves the split to the estimator.
@@ -277,7 +278,7 @@ def tasks_from_groups(
         raise ValueError("shuffle=False takes the first rows as support, so give support_size.")
     rng = np.random.default_rng(as_seed(random_state))
     X = X.tocsr() if issparse(X) else X
-    y = _read_table(X, y)
+    y = read_targets(y, _count_some_rows(X))
     names, codes = number_groups(groups, len(y))
     sizes = np.bincount(codes)
     counts = np.array([support_count(size, support_size) for size in sizes])
