@@ -1,25 +1,31 @@
 """Few-shot meta-learning with certificates, as scikit-learn estimators."""
 
-from . import baselines, bounds, datasets, metrics, plot
+from . import baselines, bounds, datasets, learners, metrics, plot
 from ._version import __version__
 from .bounds import Certificate, CertificateWarning, kl_inverse
-from .estimators.few_shot import FewShotClassifier
-from .estimators.held_out import certify
-from .estimators.meta_adapt import MetaAdaptClassifier
-from .estimators.pacbus import PACBUSMetaClassifier
-from .estimators.selection import get_certificate
+from .certification.held_out import certify
+from .certification.selection import get_certificate
+from .estimators.few_shot import FewShotClassifier, FewShotRegressor
+from .estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
+from .estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
+from .estimators.release_1 import register_stand_ins as _register_stand_ins
 from .persistence import load, save
 from .tasks.pipeline import TaskTransformer, make_task_pipeline
 from .tasks.sampling import sample_tasks, tasks_from_groups
 from .tasks.splitting import TaskKFold
 from .tasks.task import Task
 
+_register_stand_ins()
+
 __all__ = [
     "Certificate",
     "CertificateWarning",
     "FewShotClassifier",
+    "FewShotRegressor",
     "MetaAdaptClassifier",
+    "MetaAdaptRegressor",
     "PACBUSMetaClassifier",
+    "PACBUSMetaRegressor",
     "Task",
     "TaskKFold",
     "TaskTransformer",
@@ -30,6 +36,7 @@ __all__ = [
     "datasets",
     "get_certificate",
     "kl_inverse",
+    "learners",
     "load",
     "make_task_pipeline",
     "metrics",

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from .bounds._checks import check_delta
-from .estimators.fitted import Answer, group_mean, over_classes
-from .estimators.selection import get_certificate
+from .certification.selection import get_certificate
 from .estimators.wrappers import unwrap_fitted
 from .tasks.labels import join_labels
+from .tasks.predictions import TaskPredictions, group_mean, over_classes
 from .tasks.task import holds_tasks
 
 __all__ = ["certificate_scorer", "task_scorer"]
@@ -68,11 +68,10 @@ class _TaskScorer:
         if not holds_tasks(X):
             raise TypeError("task_scorer scores tasks. For rows, use sklearn.metrics.make_scorer.")
         found = unwrap_fitted(estimator, "task_scorer")
-        final = found.estimator
-        answers, groups = final._fitted.answers(
-            found.transform(X), "score", final.device, final.n_jobs
-        )
-        values = np.array([self._score(answer) for answer in answers])
+        tasks = found.estimator._read(found.transform(X), "score")
+        groups = tasks.groups
+        by_task = [task for chunk in tasks.predictions() for task in chunk.by_task()]
+        values = np.array([self._score(task) for task in by_task])
         defined = ~np.isnan(values)
         if defined.any() and not defined.all():
             warnings.warn(
@@ -84,15 +83,17 @@ class _TaskScorer:
             sample_weight = None if sample_weight is None else np.asarray(sample_weight)[defined]
         return self.sign * group_mean(values, groups, sample_weight)
 
-    def _score(self, answer: Answer) -> float:
+    def _score(self, task: TaskPredictions) -> float:
         if self.response_method == "predict":
-            return self.metric(answer.truth, answer.labels, **self.kwargs)
-        assert answer.truth is not None
-        known = np.unique(join_labels([answer.classes, answer.truth]))
-        classes, values = over_classes(answer.probabilities, answer.classes, known)
+            return self.metric(task.truth, task.answers, **self.kwargs)
+        if task.classes is None or task.probabilities is None:
+            raise ValueError("A regressor has no probabilities. Use response_method='predict'.")
+        assert task.truth is not None
+        classes = np.unique(join_labels([task.classes, task.truth]))
+        values = over_classes(task.probabilities, task.classes, classes)
         extra = {"labels": classes} if "labels" in signature(self.metric).parameters else {}
         return self.metric(
-            answer.truth, values[:, 1] if len(classes) == 2 else values, **extra | self.kwargs
+            task.truth, values[:, 1] if len(classes) == 2 else values, **extra | self.kwargs
         )
 
 

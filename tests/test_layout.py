@@ -1,6 +1,8 @@
 import ast
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -8,34 +10,75 @@ import pytest
 import skmeta
 
 ROOT = Path(skmeta.__file__).parent
-LAYERS = {"_version": 0, "bounds": 1, "tasks": 2, "nn": 3, "training": 4, "estimators": 5}
-TOP = 6
+LAYERS = [
+    "_version",
+    "bounds",
+    "tasks",
+    "losses",
+    "nn",
+    "training",
+    "fitting",
+    "estimators",
+    "certification",
+]
+FORBIDDEN = {
+    "bounds": {"torch", "skorch"},
+    "tasks": {"torch", "skorch", "skmeta.bounds"},
+    "losses": {"torch", "skorch"},
+    "nn": {"skorch"},
+}
 
 
-def imports(path):
-    package = path.relative_to(ROOT).parts[:-1]
+def import_graph(root):
+    """What each file imports, also inside functions and under TYPE_CHECKING."""
+    files = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts): path
+        for path in root.rglob("*.py")
+    }
+    modules = {name.removesuffix(".__init__") for name in files}
+    return {
+        name.removesuffix(".__init__"): set(imports(path, name.rpartition(".")[0], modules))
+        for name, path in files.items()
+    }
+
+
+def imports(path, package, modules):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level == 0:
-            yield node.module.split(".")[0]
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = [*package[: len(package) - node.level + 1], *(node.module or "").split(".")]
-            for alias in node.names:
-                yield "." + next(part for part in [*base, alias.name] if part)
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            names = (f"{source}.{alias.name}" for alias in node.names)
+            yield from (name if name in modules else source for name in names)
 
 
-@pytest.mark.parametrize("layer", [name for name in LAYERS if name != "_version"])
+def is_within(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
+GRAPH = import_graph(ROOT)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_downward(layer):
-    found = {name for path in (ROOT / layer).rglob("*.py") for name in imports(path)}
-    assert "skmeta" not in found
-    assert all(LAYERS.get(name[1:], TOP) <= LAYERS[layer] for name in found if name[0] == ".")
-    if layer in ("bounds", "tasks"):
-        assert not found & {"torch", "skorch"}
-    if layer in ("tasks", "nn"):
-        assert "skorch" not in found
-    if layer == "tasks":
-        assert ".bounds" not in found
+    allowed = [f"skmeta.{name}" for name in LAYERS[: LAYERS.index(layer) + 1]]
+    for importer in (name for name in GRAPH if is_within(name, f"skmeta.{layer}")):
+        for name in GRAPH[importer]:
+            assert not any(is_within(name, other) for other in FORBIDDEN.get(layer, ())), importer
+            if is_within(name, "skmeta"):
+                assert any(is_within(name, lower) for lower in allowed), (importer, name)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    TopologicalSorter(GRAPH).prepare()
+
+
+@pytest.mark.parametrize("hiding", ["if TYPE_CHECKING:", "def later():"])
+def test_a_hidden_circle_would_be_seen(hiding, tmp_path):
+    (tmp_path / "first.py").write_text("from . import second")
+    (tmp_path / "second.py").write_text(f"{hiding}\n    from .first import Thing")
+    with pytest.raises(CycleError):
+        TopologicalSorter(import_graph(tmp_path)).prepare()
 
 
 def test_importing_the_package_loads_neither_cvxpy_nor_matplotlib():

@@ -12,7 +12,7 @@ import skmeta
 ROOT = Path(__file__).parents[1]
 # Only ever add to this file.
 RELEASED = json.loads((ROOT / "tests" / "released_api.json").read_text())
-MODULES = (skmeta, skmeta.baselines, skmeta.bounds, skmeta.datasets, skmeta.metrics, skmeta.plot)
+MODULES = (skmeta, *(m for name in skmeta.__all__ if inspect.ismodule(m := getattr(skmeta, name))))
 
 
 def public_callables():

@@ -69,7 +69,7 @@ def test_docstring_examples_give_what_they_show(name):
     assert failed == 0 < attempted
 
 
-@pytest.mark.parametrize("name", ["grouped_table", "one_task", "search"])
+@pytest.mark.parametrize("name", ["grouped_table", "one_task", "own_learner", "search"])
 def test_an_example_prints_a_certificate_better_than_guessing(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr().out

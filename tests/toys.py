@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from skmeta import MetaAdaptClassifier, PACBUSMetaClassifier, Task
+from skmeta import MetaAdaptClassifier, MetaAdaptRegressor, PACBUSMetaClassifier, Task
 
 ESTIMATORS = [PACBUSMetaClassifier, MetaAdaptClassifier]
 
 
 def quick(kind=PACBUSMetaClassifier, **params):
     small = {"max_epochs": 2, "inner_steps": 2, "random_state": 0}
-    if kind is MetaAdaptClassifier:
+    if kind in (MetaAdaptClassifier, MetaAdaptRegressor):
         small |= {"meta_steps": 1, "n_posteriors": 2, "n_draws": 2}
     return kind(**small | params)
 
@@ -37,6 +37,15 @@ def line_pairs(n_tasks, rows=24, width=3, seed=0):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n_tasks, rows, width)).astype("float32")
     y = (X[:, :, 0] > 0.5 * rng.normal(size=(n_tasks, 1))).astype(int)
+    return list(zip(X, y, strict=True))
+
+
+def number_pairs(n_tasks, rows=24, seed=0):
+    """(X, y) pairs on a line with noise of 2, whose height varies by 10 with the task."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_tasks, rows, 3)).astype("float32")
+    heights = 100 + 10 * rng.normal(size=(n_tasks, 1))
+    y = heights + 10 * X[:, :, 0] + 2 * rng.normal(size=(n_tasks, rows))
     return list(zip(X, y, strict=True))
 
 

@@ -1,39 +1,36 @@
 """What the baselines share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
-from ..estimators.base import BaseMetaClassifier
-from ..training.losses import TaskLoss
+from ..bounds._evidence import Refusal
+from ..estimators.base import BaseMetaEstimator
+from ..estimators.classifier import TaskClassifier
+from ..estimators.params import fixed
+from ..fitting.plan import Plan
 
 
-def fixed(value: Any) -> Any:
-    """Turns an inherited parameter into a constant of the method."""
-    return field(default=value, init=False)
-
-
-def published_terms(estimator: BaseMetaClassifier, empirical: float | None) -> dict[str, Any]:
+def published_terms(estimator: BaseMetaEstimator, empirical: float | None) -> dict[str, Any]:
     """The arguments of the authors' bound, as they were measured at fit."""
     check_is_fitted(estimator)
     evidence = estimator._fitted.evidence
-    if isinstance(evidence, str):
-        raise ValueError(evidence)
+    if isinstance(evidence, Refusal):
+        raise ValueError(evidence.reason)
     if evidence.published is None:
         raise ValueError("The published bound is about tasks, but fit got rows. Fit on tasks.")
     return evidence.published | ({} if empirical is None else {"empirical": empirical})
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class UncertifiedBaseline(BaseMetaClassifier):
+class UncertifiedBaseline(TaskClassifier):
     """Trains one set of weights on all the tasks, so none is left for a bound."""
 
     prior_size: float | str = fixed(1.0)
     prior_std: float | str = fixed(0.0)
 
-    def _posterior_objective(self, task_loss: TaskLoss, n_samples: int, pays: bool) -> None:
-        return None
-
-    def _refusal(self) -> str:
-        return f"{type(self).__name__} trains on every task. Pass held-out ones to skmeta.certify."
+    def _plan_with(self, **particulars: Any) -> Plan:
+        name = type(self).__name__
+        refusal = Refusal(f"{name} trains on every task. Pass held-out ones to skmeta.certify.")
+        return super()._plan_with(refusal=refusal, **particulars)

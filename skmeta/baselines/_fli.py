@@ -1,27 +1,29 @@
 """Follow the last iterate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from ..estimators.params import fixed
+from ..fitting.plan import Plan
 from ..nn.batch import Batch
 from ..nn.body import Weights
 from ..nn.model import MetaModel
 from ..training.losses import Outcome, TaskLoss, loss_and_error
-from ._base import fixed
 from ._maml import MAMLClassifier
 
 
 class _DistanceToLastIterate(TaskLoss):
     def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
         with torch.no_grad():
-            support, adapted, logits = model(weights, batch)
+            support, adapted, outputs = model(weights, batch)
         squares = [
             (start - adapted.weights[name].detach()).flatten(1).square().sum(1)
             for name, start in weights.items()
         ]
         distance = sum(squares, torch.zeros_like(support.sizes)) / 2
-        return Outcome(distance, loss_and_error(logits, batch.query_labels)[1], support)
+        _, error = loss_and_error(model.network.likelihood, outputs, batch.query)
+        return Outcome(distance, error, support, adapted)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -35,5 +37,5 @@ class FLIBatchClassifier(MAMLClassifier):
     adapt_params: str | list[str] = fixed("all")
     first_order: bool = fixed(True)
 
-    def _task_loss(self, n_tasks: int) -> TaskLoss:
-        return _DistanceToLastIterate()
+    def _plan(self) -> Plan:
+        return replace(super()._plan(), task_loss=_DistanceToLastIterate())

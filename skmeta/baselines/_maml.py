@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ..estimators.fitted import Blueprint
-from ..estimators.params import COMMON_RULES, FLAG, POSITIVE, Rule
-from ..nn.learners.base import Learner
+from ..estimators.params import COMMON_RULES, FLAG, POSITIVE, Rule, fixed
+from ..fitting.plan import Plan
 from ..nn.learners.gd import GradientLearner
-from ..nn.network import Network
-from ._base import UncertifiedBaseline, fixed
+from ._base import UncertifiedBaseline
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -26,9 +24,6 @@ class MAMLClassifier(UncertifiedBaseline):
 
     _rules: ClassVar[dict[str, Rule]] = COMMON_RULES | {"inner_lr": POSITIVE, "first_order": FLAG}
 
-    def _learner(self, network: Network, blueprint: Blueprint) -> Learner:
-        return GradientLearner(self.inner_steps, float(self.inner_lr), self.first_order)
-
-    @property
-    def _derivative_order(self) -> int:
-        return 1 if self.first_order else 2
+    def _plan(self) -> Plan:
+        learner = GradientLearner(self.inner_steps, float(self.inner_lr), self.first_order)
+        return self._plan_with(learner=learner)

@@ -1,12 +1,55 @@
 """Meta-learning by adjusting priors."""
 
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
 
 from ..bounds import mlap_bound
 from ..bounds._evidence import Evidence
-from ..estimators.fitting import Trained
-from ._base import fixed, published_terms
+from ..estimators.params import fixed
+from ..fitting.measuring import Yardstick
+from ..fitting.plan import Plan
+from ..fitting.scheme import Scheme, Trained
+from ..nn.batch import Stage
+from ..nn.predictor import Predictor
+from ..nn.runtime import own_autograd
+from ..tasks.packed import PackedTasks
+from ..training.losses import loss_and_error
+from ._base import published_terms
 from ._variational import VariationalClassifier
+
+
+class _WithPublishedTerms(Scheme):
+    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
+        evidence = super().evidence(trained, yardstick)
+        data = trained.data
+        measured = np.hstack(trained.runner.run(_support_errors_and_kls, data.bound))
+        errors, kls = evidence.group_means(measured)
+        terms = {
+            "empirical": float(errors.mean()),
+            "hyper_kl": trained.runner.predictor.model.gaussian.exact_kl(),
+            "task_kls": kls,
+            "m": int(data.census.n_support[data.bound].min()),
+        }
+        return replace(evidence, published=terms)
+
+
+def _support_errors_and_kls(
+    predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
+) -> np.ndarray:
+    """(2, tasks): each posterior's error on its support, and its KL to the prior."""
+    results = np.zeros((2, len(packed)))
+    likelihood = predictor.model.network.likelihood
+    with own_autograd(), torch.no_grad():
+        for part in predictor.adapted_batches(packed, stage, seeds):
+            outputs = predictor.support_outputs(part)
+            outputs = replace(outputs, values=outputs.values.cpu().double())
+            _, errors = loss_and_error(likelihood, outputs, part.batch.support)
+            kls = part.adapted.report["kl_to_learned"][:, -1].clamp_min(0).cpu()
+            results[:, part.batch.tasks] = errors, kls
+    return results
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -30,14 +73,5 @@ class MLAPClassifier(VariationalClassifier):
         """
         return mlap_bound(**published_terms(self, empirical), delta=delta)
 
-    def _evidence(self, trained: Trained) -> Evidence:
-        evidence, data = super()._evidence(trained), trained.data
-        (measured,) = trained.measure("support_errors_and_kls", self.n_jobs)
-        errors, kls = evidence.group_means(measured.T)
-        terms = {
-            "empirical": float(errors.mean()),
-            "hyper_kl": trained.predictor.model.gaussian.exact_kl(),
-            "task_kls": kls,
-            "m": int(data.census.n_support[data.bound].min()),
-        }
-        return replace(evidence, published=terms)
+    def _plan(self) -> Plan:
+        return replace(super()._plan(), scheme=_WithPublishedTerms())

@@ -3,22 +3,28 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from torch import Tensor
-
 from ..bounds import mr_maml_bound
 from ..bounds._evidence import Evidence
-from ..estimators.fitting import Trained
 from ..estimators.pacbus import PACBUSMetaClassifier
-from ..estimators.params import WEIGHT, Rule
-from ..nn.model import MetaModel
-from ..training.losses import TaskLoss
-from ..training.objectives import PosteriorObjective
-from ._base import fixed, published_terms
+from ..estimators.params import WEIGHT, Rule, fixed
+from ..fitting.measuring import Yardstick
+from ..fitting.plan import Plan
+from ..fitting.scheme import Scheme, Trained
+from ..training.objectives import LinearKLObjective
+from ._base import published_terms
 
 
-class _LinearKL(PosteriorObjective):
-    def penalty(self, model: MetaModel) -> Tensor:
-        return self.kl_weight * model.gaussian.kl()
+class _WithPublishedTerms(Scheme):
+    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
+        evidence = super().evidence(trained, yardstick)
+        data = trained.data
+        terms = {
+            "empirical": float(evidence.group_means(evidence.losses).mean()),
+            "kl": evidence.divergence,
+            "n": data.n_samples,
+            "n_queries": int(data.census.n_query[data.bound].min()),
+        }
+        return replace(evidence, published=terms)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -50,24 +56,7 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
         """
         return mr_maml_bound(**published_terms(self, empirical), delta=delta)
 
-    def _check_settings(self, on_rows: bool) -> None:
-        if on_rows:
-            raise ValueError(
-                "MRMAMLClassifier draws weights for each of many tasks, but fit(X, y) has one. "
-                "Pass a list of tasks."
-            )
-
-    def _evidence(self, trained: Trained) -> Evidence:
-        evidence, data = super()._evidence(trained), trained.data
-        terms = {
-            "empirical": float(evidence.group_means(evidence.losses).mean()),
-            "kl": evidence.divergence,
-            "n": data.n_groups(data.bound),
-            "n_queries": int(data.census.n_query[data.bound].min()),
-        }
-        return replace(evidence, published=terms)
-
-    def _posterior_objective(
-        self, task_loss: TaskLoss, n_samples: int, pays: bool
-    ) -> PosteriorObjective:
-        return _LinearKL(task_loss, n_samples, float(self.kl_weight))
+    def _plan(self) -> Plan:
+        plan = super()._plan()
+        posterior = replace(plan.posterior, objective=LinearKLObjective)
+        return replace(plan, posterior=posterior, scheme=_WithPublishedTerms())

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..estimators.fitted import Blueprint
-from ..nn.learners.base import Learner
+from ..estimators.params import fixed
+from ..fitting.plan import Plan
 from ..nn.learners.prototype import PrototypeLearner
-from ..nn.network import Network
-from ._base import UncertifiedBaseline, fixed
+from ._base import UncertifiedBaseline
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -23,5 +22,5 @@ class PrototypicalClassifier(UncertifiedBaseline):
     inner_steps: int = fixed(0)
     inner_lr: float | str = fixed("auto")
 
-    def _learner(self, network: Network, blueprint: Blueprint) -> Learner:
-        return PrototypeLearner()
+    def _plan(self) -> Plan:
+        return self._plan_with(learner=PrototypeLearner())

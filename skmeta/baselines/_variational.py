@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..estimators.meta_adapt import MetaAdaptClassifier
-from ._base import fixed
+from ..estimators.params import fixed
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

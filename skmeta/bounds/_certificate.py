@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from decimal import Decimal, localcontext
+from decimal import ROUND_CEILING, Decimal, localcontext
 from html import escape
 from typing import Any
 
@@ -35,7 +35,11 @@ class Certificate(float):
     kl_bound : float
         What the plain kl-inverse gives, for comparison only.
     error_bound : float or None
-        The bound on the error rate that follows; None for a share of bad tasks.
+        The bound on the error rate that follows; None for a share of bad tasks, and for a
+        regressor.
+    cap, capped_share : float or None
+        For a loss in the target's units: the most that one row counts, and the share of the
+        measured errors that were larger.
     assumptions, warnings : tuple of str
         What must hold, and what looks wrong.
     """
@@ -54,6 +58,8 @@ class Certificate(float):
     error_bound: float | None
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    cap: float | None = None
+    capped_share: float | None = None
 
     def __new__(cls, value: float, **details: Any) -> "Certificate":
         certificate = super().__new__(cls, value)
@@ -71,10 +77,10 @@ class Certificate(float):
     def _sentence(self) -> str:
         with localcontext(prec=400):  # Enough that no delta is rounded to certainty.
             confidence = format((100 - 100 * Decimal(repr(self.delta))).normalize(), "f")
-        is_rate = self.loss != SCALED_LOSS
-        value = as_percentage(self) if is_rate else f"{_round_up(self, 4):.4f}"
-        text = f"With probability {confidence}%, {self.subject} is at most {value}."
-        if not is_rate and self.error_bound is not None:
+        text = f"With probability {confidence}%, {self.subject} is at most {as_text(self)}."
+        if self.capped_share is not None:
+            text += f" The cap cut {self.capped_share:.1%} of the measured errors."
+        if self.loss == SCALED_LOSS and self.error_bound is not None:
             text += f" So the expected error is at most {as_percentage(self.error_bound)}."
         if self.n_candidates > 1:
             text += f" This allows for a choice among {self.n_candidates} candidates."
@@ -105,6 +111,16 @@ SCALED_LOSS = "scaled cross-entropy"
 
 def _round_up(value: float, digits: int) -> float:
     return math.ceil(Decimal(repr(float(value))) * 10**digits) / 10**digits
+
+
+def as_text(certificate: Certificate) -> str:
+    """The bound, rounded up."""
+    if certificate.cap is not None:
+        with localcontext(prec=3, rounding=ROUND_CEILING):
+            return f"{float(+Decimal(repr(float(certificate)))):g}"
+    if certificate.loss == SCALED_LOSS:
+        return f"{_round_up(certificate, 4):.4f}"
+    return as_percentage(certificate)
 
 
 def as_percentage(value: float) -> str:

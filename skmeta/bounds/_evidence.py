@@ -3,12 +3,12 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from ._certificate import SCALED_LOSS, Certificate, CertificateWarning
-from ._checks import check_count, check_delta, check_unit
+from ._checks import check_count, check_delta
 from ._held_out import betting_bound, binomial_bound, held_out_bound
 from ._kl import kl_inverse
 from ._pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget
@@ -16,6 +16,16 @@ from ._stability import cross_entropy_range, error_from_scaled_loss
 
 Kind = Literal["held-out", "held-out rows", "draw", "gibbs"]
 _MONTE_CARLO_SHARE = 0.2  # Of delta.
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Stands in for `Evidence` where no certificate can be given."""
+
+    reason: str  # With what to do about it.
+
+    def certificate(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ValueError(self.reason)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +36,7 @@ class Evidence:
     losses: np.ndarray  # (passes, tasks); only "gibbs" has more than one pass.
     groups: np.ndarray  # For each task, the independent sample that it is part of: 0, 1, ...
     about: str  # Completes "the expected error on ...".
-    chance: float  # The error of guessing.
+    chance: float  # The loss of guessing, on the scale of `losses`.
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     divergence: float = 0.0
@@ -35,6 +45,9 @@ class Evidence:
     stability: float = 0.0
     loss_scale: tuple[int, float] | None = None  # Classes and logit norm of a scaled loss.
     published: dict[str, Any] | None = None  # The arguments of a baseline's own bound.
+    loss: str = "error"
+    cap: float | None = None  # Of a loss in the target's units; `losses` are divided by it.
+    capped_share: float | None = None
 
     def certificate(
         self, delta: float, n_candidates: int = 1, error_above: float | None = None
@@ -51,27 +64,30 @@ class Evidence:
         for text in self.warnings:
             warnings.warn(text, CertificateWarning, stacklevel=3)
         notes = self.warnings
+        cap = self.cap if error_above is None else None
+        unit = cap or 1.0
         if error_above is None and value >= (guessing := self._loss_of_guessing()):
-            notes += (
-                f"This is no better than guessing at random, whose {loss} is {guessing:.3g}.",
-            )
+            guess = "always answering the mean" if cap else "guessing at random"
+            notes += (f"This is no better than {guess}, whose {loss} is {unit * guessing:.3g}.",)
         if delta > 0.5:
             notes += ("delta is the chance of failure. For 95% confidence, pass delta=0.05.",)
         error_bound = error_from_scaled_loss(value, *self.loss_scale) if self.loss_scale else value
         return Certificate(
-            value,
+            unit * value,
             subject=subject,
             delta=float(delta),
-            empirical=empirical,
-            complexity=bound - empirical,
+            empirical=unit * empirical,
+            complexity=unit * (bound - empirical),
             stability=min(stability, 1 - bound),
             n=len(sizes),
             n_candidates=int(n_candidates),
             loss=loss,
             method=method + (", plus uniform stability" if self.loss_scale else ""),
             divergence=float(self.divergence),
-            kl_bound=min(1.0, kl_bound + stability),
-            error_bound=error_bound if error_above is None else None,
+            kl_bound=unit * min(1.0, kl_bound + stability),
+            error_bound=error_bound if error_above is None and not self.cap else None,
+            cap=cap,
+            capped_share=self.capped_share if cap else None,
             assumptions=self.assumptions + _choices(n_candidates, error_above),
             warnings=notes,
         )
@@ -85,18 +101,24 @@ class Evidence:
         if error_above is None:
             if self.loss_scale:
                 return self.losses, SCALED_LOSS, f"the expected {SCALED_LOSS} on {self.about}"
-            return self.losses, "error", f"the expected error on {self.about}"
-        check_unit(error_above=error_above)
+            capping = f", capped at {self.cap:g} for each row," if self.cap else ""
+            return self.losses, self.loss, f"the expected {self.loss}{capping} on {self.about}"
+        if not 0 <= error_above <= (self.cap or 1):
+            raise ValueError(
+                f"error_above must lie in [0, {self.cap or 1:g}]; got {error_above!r}."
+            )
         if self.loss_scale or self.per_row:
             raise ValueError(
                 "error_above counts tasks by their error on query rows, which this certificate did "
                 "not measure. Fit on tasks with bound='query', or pass held-out tasks to certify."
             )
         level = f"{100 * error_above:g}%"
+        if self.cap:
+            level = f"{error_above:g} (each row's capped at {self.cap:g})"
         return (
-            (self.losses > error_above).astype(np.float64),
-            f"error above {level}",
-            f"the chance of a measured error above {level} on {self.about}",
+            (self.losses > error_above / (self.cap or 1)).astype(np.float64),
+            f"{self.loss} above {level}",
+            f"the chance of a measured {self.loss} above {level} on {self.about}",
         )
 
     def _bound(

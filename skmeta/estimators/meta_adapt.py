@@ -1,24 +1,96 @@
-"""`MetaAdaptClassifier`."""
+"""`MetaAdaptClassifier` and `MetaAdaptRegressor`."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ..fitting.plan import Plan, PosteriorPlan
 from ..nn.learners.base import Learner
 from ..nn.learners.particles import ParticleLearner
 from ..nn.learners.variational import VariationalLearner
-from ..nn.network import Network
-from ..nn.runtime import Stream, derive_seed
-from ..training.losses import MLAPLoss, TaskLoss
-from ..training.objectives import PosteriorObjective
-from .base import BaseMetaClassifier
-from .fitted import Blueprint
-from .params import COMMON_RULES, SHARE, WEIGHT, Rule, integer, number, one_of
+from ..training.losses import MLAPLoss
+from .base import BaseMetaEstimator
+from .classifier import TaskClassifier
+from .params import COMMON_RULES, SHARE, WEIGHT, Rule, fixed, integer, number, one_of
+from .regressor import TaskRegressor
 
 _PARTICLE_PRIORS = 16
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class MetaAdaptClassifier(BaseMetaClassifier):
+class MetaAdaptSettings(BaseMetaEstimator):
+    hyper_prior: str = "adaptive"
+    meta_steps: int = 3
+    kl_weight: float = 0.05
+    hyper_kl_weight: float = 0.05
+    norm_weight: float = 0.0
+    base_learner: str = "variational"
+    n_posteriors: int = 4
+    n_draws: int = 3
+    n_particles: int = 256
+    eval_size: float = 0.8
+    meta_loss: str = "query"
+    task_bound: str = "split"
+    holdout_size: float = 0.5
+
+    _rules: ClassVar[dict[str, Rule]] = COMMON_RULES | {
+        "inner_steps": integer(1, 100_000),
+        "hyper_prior": one_of("learned", "zero", "adaptive"),
+        "meta_steps": integer(0, 100_000),
+        "kl_weight": WEIGHT,
+        "hyper_kl_weight": WEIGHT,
+        "norm_weight": WEIGHT,
+        "base_learner": one_of("variational", "gibbs"),
+        "n_posteriors": integer(1, 1000),
+        "n_draws": integer(1, 1000),
+        "n_particles": integer(_PARTICLE_PRIORS, 2**16),
+        "eval_size": number("a share in (0, 1]", lambda v: 0 < v <= 1),
+        "meta_loss": one_of("query", "support"),
+        "task_bound": one_of("split", "pac-bayes"),
+        "holdout_size": SHARE,
+    }
+
+    def _plan(self) -> Plan:
+        return self._plan_with(
+            learner=self._learner(),
+            task_loss=MLAPLoss(self.kl_weight, on_queries=self.meta_loss == "query"),
+            posterior=PosteriorPlan(usual_kl_weight=1.0),
+        )
+
+    def _learner(self) -> Learner:
+        is_split = self.task_bound == "split"
+        shared: dict[str, Any] = {
+            "hyper_prior": self.hyper_prior,
+            "meta_steps": self.meta_steps,
+            "kl_weight": self.kl_weight,
+            "hyper_kl_weight": self.hyper_kl_weight,
+            "holdout": self.holdout_size if is_split else None,
+        }
+        variational = VariationalLearner(
+            **shared,
+            steps=self.inner_steps,
+            step_size=None if isinstance(self.inner_lr, str) else self.inner_lr,
+            norm_weight=self.norm_weight,
+            n_posteriors=self.n_posteriors,
+            n_draws=self.n_draws,
+            eval_size=self.eval_size,
+        )
+        if self.base_learner == "variational":
+            return variational
+        if self.head_init == "prototype" and not is_split:
+            raise ValueError(
+                "With task_bound='pac-bayes', particles are drawn before the support is seen, so "
+                "they cannot start from its class means. Use task_bound='split'."
+            )
+        return ParticleLearner(
+            **shared,
+            n_priors=_PARTICLE_PRIORS,
+            particles_per_prior=self.n_particles // _PARTICLE_PRIORS,
+            trainer=variational,
+        )
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
     """Adapt a meta-learned prior to a task, and certify that one task from its support.
 
     MLAP (Amit and Meir 2018) learns a Gaussian prior over the weights that adapt. For each task,
@@ -70,78 +142,15 @@ class MetaAdaptClassifier(BaseMetaClassifier):
     True
     """
 
-    hyper_prior: str = "adaptive"
-    meta_steps: int = 3
-    kl_weight: float = 0.05
-    hyper_kl_weight: float = 0.05
-    norm_weight: float = 0.0
-    base_learner: str = "variational"
-    n_posteriors: int = 4
-    n_draws: int = 3
-    n_particles: int = 256
-    eval_size: float = 0.8
-    meta_loss: str = "query"
-    task_bound: str = "split"
-    holdout_size: float = 0.5
 
-    _rules: ClassVar[dict[str, Rule]] = COMMON_RULES | {
-        "inner_steps": integer(1, 100_000),
-        "hyper_prior": one_of("learned", "zero", "adaptive"),
-        "meta_steps": integer(0, 100_000),
-        "kl_weight": WEIGHT,
-        "hyper_kl_weight": WEIGHT,
-        "norm_weight": WEIGHT,
-        "base_learner": one_of("variational", "gibbs"),
-        "n_posteriors": integer(1, 1000),
-        "n_draws": integer(1, 1000),
-        "n_particles": integer(_PARTICLE_PRIORS, 2**16),
-        "eval_size": number("a share in (0, 1]", lambda v: 0 < v <= 1),
-        "meta_loss": one_of("query", "support"),
-        "task_bound": one_of("split", "pac-bayes"),
-        "holdout_size": SHARE,
-    }
+@dataclass(eq=False, repr=False, kw_only=True)
+class MetaAdaptRegressor(TaskRegressor, MetaAdaptSettings):
+    """`MetaAdaptClassifier` for a numeric target.
 
-    def _learner(self, network: Network, blueprint: Blueprint) -> Learner:
-        is_split = self.task_bound == "split"
-        from_prototypes = self._starts_from_prototypes(network)
-        if self.base_learner == "gibbs" and not is_split:
-            if self.head_init == "prototype":
-                raise ValueError(
-                    "With task_bound='pac-bayes', particles are drawn before the support is seen, "
-                    "so they cannot start from its class means. Use task_bound='split'."
-                )
-            from_prototypes = False
-        shared: dict[str, Any] = {
-            "seed": derive_seed(blueprint.seed, Stream.LEARNER),
-            "hyper_prior": self.hyper_prior,
-            "meta_steps": self.meta_steps,
-            "kl_weight": self.kl_weight,
-            "hyper_kl_weight": self.hyper_kl_weight,
-            "from_prototypes": from_prototypes,
-            "holdout": self.holdout_size if is_split else None,
-        }
-        variational = VariationalLearner(
-            **shared,
-            steps=self.inner_steps,
-            step_size=0.5 if isinstance(self.inner_lr, str) else self.inner_lr,
-            norm_weight=self.norm_weight,
-            n_posteriors=self.n_posteriors,
-            n_draws=self.n_draws,
-            eval_size=self.eval_size,
-        )
-        if self.base_learner == "variational":
-            return variational
-        return ParticleLearner(
-            **shared,
-            n_priors=_PARTICLE_PRIORS,
-            particles_per_prior=self.n_particles // _PARTICLE_PRIORS,
-            trainer=variational,
-        )
+    Both certificates bound the absolute error, in the target's units, with each row's error capped
+    as for `PACBUSMetaRegressor`. The parameters and fitted attributes are the classifier's, except
+    for those about classes.
+    """
 
-    def _task_loss(self, n_tasks: int) -> TaskLoss:
-        return MLAPLoss(self.kl_weight, n_tasks, on_queries=self.meta_loss == "query")
-
-    def _posterior_objective(
-        self, task_loss: TaskLoss, n_samples: int, pays: bool
-    ) -> PosteriorObjective | None:
-        return PosteriorObjective(task_loss, n_samples, kl_weight=1.0) if pays else None
+    label_space: str = fixed("shared")
+    head_init: str = fixed("learned")

@@ -1,36 +1,114 @@
-"""`PACBUSMetaClassifier`."""
+"""`PACBUSMetaClassifier` and `PACBUSMetaRegressor`."""
 
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
-from ..bounds import stability_term
-from ..bounds._evidence import Evidence
+from ..bounds._evidence import Refusal
+from ..fitting.plan import Plan, PosteriorPlan
+from ..fitting.stability_scheme import StabilityScheme
 from ..nn.learners.base import Learner
 from ..nn.learners.gd import GradientLearner
+from ..nn.learners.head import HeadLearner, UsersLearner
 from ..nn.learners.projected import ProjectedLearner
 from ..nn.learners.prototype import PrototypeLearner
 from ..nn.learners.ridge import RidgeLearner
-from ..nn.network import Network
-from ..nn.runtime import Stream, derive_seed
-from ..tasks.packing import Purpose
-from ..training.losses import ScaledLoss, TaskLoss
-from ..training.objectives import PosteriorObjective
-from .base import BaseMetaClassifier
-from .claims import task_evidence
-from .fitted import Blueprint
-from .fitting import Trained
-from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, number, one_of
-from .training_set import TrainingSet
+from ..training.losses import ScaledLoss
+from .base import BaseMetaEstimator
+from .classifier import TaskClassifier
+from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, fixed, number, of_type, one_of
+from .regressor import TaskRegressor
 
 _CLOSED_FORMS = {"ridge": RidgeLearner, "prototype": PrototypeLearner}
-_MONTE_CARLO_DRAWS, _MONTE_CARLO_PASSES = 20_000, 20
+_HEAD_LEARNER = of_type("an instance of a skmeta.learners.HeadLearner", HeadLearner)
+_MEAN_IS_NOT_COVERED = Refusal(
+    "PAC-Bayes bounds cover draws from the posterior, not its mean. Pass held-out tasks to "
+    "skmeta.certify, or use predictor='draw'."
+)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class PACBUSMetaClassifier(BaseMetaClassifier):
+class PACBUSSettings(BaseMetaEstimator):
+    kl_weight: float | str = "auto"
+    stability_weight: float = 0.0
+    stability_penalty: str = "log"
+    base_learner: str | HeadLearner = "gd"
+    first_order: bool = False
+    bound: str = "query"
+    max_logit_norm: float = 4.0
+    predictor: str = "draw"
+
+    _rules: ClassVar[dict[str, Rule]] = COMMON_RULES | {
+        "kl_weight": number("a number, at least 0", lambda v: v >= 0) | AUTO,
+        "stability_weight": WEIGHT,
+        "stability_penalty": one_of("log", "published"),
+        "base_learner": one_of("gd", "ridge", "prototype") | _HEAD_LEARNER,
+        "first_order": FLAG,
+        "bound": one_of("query", "stability"),
+        "max_logit_norm": POSITIVE,
+        "predictor": one_of("draw", "gibbs", "mean"),
+    }
+
+    def _plan(self) -> Plan:
+        posterior = PosteriorPlan(
+            kl_weight=self.kl_weight,
+            stability_weight=self.stability_weight,
+            published_penalty=self.stability_penalty == "published",
+            predictor=self.predictor,
+        )
+        is_uncovered = self.predictor == "mean" and self.kl_weight != math.inf
+        refusal = _MEAN_IS_NOT_COVERED if is_uncovered else None
+        if self.bound == "query":
+            return self._plan_with(learner=self._learner(), posterior=posterior, refusal=refusal)
+        return self._plan_with(
+            learner=self._stable_learner(),
+            posterior=posterior,
+            refusal=refusal,
+            label_space="shared",
+            task_loss=ScaledLoss(),
+            scheme=StabilityScheme(),
+        )
+
+    def _learner(self) -> Learner:
+        if self.base_learner == "gd":
+            return GradientLearner(self.inner_steps, self._step_size(), self.first_order)
+        if self.adapt_params not in ("head", ["head"]):
+            raise ValueError(
+                f"base_learner={self.base_learner!r} solves for the head alone. Use "
+                "adapt_params='head', or base_learner='gd'."
+            )
+        if isinstance(self.base_learner, HeadLearner):
+            return UsersLearner(self.base_learner)
+        return _CLOSED_FORMS[self.base_learner]()
+
+    def _stable_learner(self) -> Learner:
+        voiding = {
+            "base_learner": (self.base_learner != "gd", "the theorem is about gradient descent"),
+            "head_init": (self.head_init == "prototype", "the start may not depend on the support"),
+            "label_space": (self.label_space == "per_task", "one row could change the classes"),
+        }
+        for name, (voids, reason) in voiding.items():
+            if voids:
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} voids bound='stability', as {reason}. Leave "
+                    f"{name} at its default, or use bound='query'."
+                )
+        return ProjectedLearner(
+            self.inner_steps, self._step_size(), self.first_order, logit_norm=self.max_logit_norm
+        )
+
+    def _step_size(self) -> float | None:
+        return None if isinstance(self.inner_lr, str) else float(self.inner_lr)
+
+    def _free_params(self, params: dict[str, Any]) -> set[str]:
+        """Of these settings, those that act on the posterior alone, so choosing them is free."""
+        weight = params.get("kl_weight", self.kl_weight)
+        is_finite = not isinstance(weight, str) and weight < math.inf
+        return {"kl_weight", "stability_weight"} if is_finite else set()
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
     """Meta-learn a starting point for few-shot tasks, and certify its error on a new task.
 
     A prior is trained on some of the tasks, and a Gaussian posterior over its weights on the
@@ -46,8 +124,9 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
         Weight of a penalty on how far one support row can sway the adapted weights.
     stability_penalty : {"log", "published"}, default="log"
         "published" is the penalty of PAC-BUS(H), which falls as the weights grow.
-    base_learner : {"gd", "ridge", "prototype"}, default="gd"
-        Adapts by gradient descent, by ridge regression of the head, or by the nearest class mean.
+    base_learner : {"gd", "ridge", "prototype"} or HeadLearner, default="gd"
+        Adapts by gradient descent, by ridge regression of the head, by the nearest class mean, or
+        by your own `skmeta.learners.HeadLearner`.
     inner_steps : int, default=5
         Steps of gradient descent on a support.
     inner_lr : float or "auto", default="auto"
@@ -113,7 +192,10 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
     ----------
     prior_net_, net_ : skorch.NeuralNet
         The nets, with their ``history``, of the prior's phase and of the last phase.
-    label_space_ : "shared" or "per_task"
+    label_space_, head_init_, kl_weight_, inner_lr_, prior_size_, prior_std_, max_epochs_
+        What each parameter that can be "auto" came to. ``inner_lr_`` is None unless the step is a
+        fixed number, ``prior_std_`` is the mean width, and ``max_epochs_`` maps each phase to the
+        epochs that it ran.
     classes_ : ndarray
         The labels, if they are shared.
     n_features_in_, feature_names_in_
@@ -128,160 +210,40 @@ class PACBUSMetaClassifier(BaseMetaClassifier):
     True
     """
 
-    kl_weight: float | str = "auto"
-    stability_weight: float = 0.0
-    stability_penalty: str = "log"
-    base_learner: str = "gd"
-    first_order: bool = False
-    bound: str = "query"
-    max_logit_norm: float = 4.0
-    predictor: str = "draw"
 
-    _rules: ClassVar[dict[str, Rule]] = COMMON_RULES | {
-        "kl_weight": number("a number, at least 0", lambda v: v >= 0) | AUTO,
-        "stability_weight": WEIGHT,
-        "stability_penalty": one_of("log", "published"),
-        "base_learner": one_of("gd", "ridge", "prototype"),
-        "first_order": FLAG,
-        "bound": one_of("query", "stability"),
-        "max_logit_norm": POSITIVE,
-        "predictor": one_of("draw", "gibbs", "mean"),
+@dataclass(eq=False, repr=False, kw_only=True)
+class PACBUSMetaRegressor(TaskRegressor, PACBUSSettings):
+    """`PACBUSMetaClassifier` for a numeric target.
+
+    The certificate bounds the absolute error, in the target's units. Each row's error is capped
+    at a size that is chosen on the prior's tasks, and that the certificate states.
+
+    Parameters
+    ----------
+    base_learner : {"gd", "ridge"} or HeadLearner, default="gd"
+        As for the classifier, on the squared error.
+
+    Notes
+    -----
+    The other parameters and the fitted attributes are the classifier's, except for those about
+    classes and ``bound="stability"``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(100, 20, 2))
+    >>> tasks = [(x, 3 * x[:, 0] + rng.normal(size=20) + 2 * rng.normal()) for x in X]
+    >>> estimator = PACBUSMetaRegressor(max_epochs=20, random_state=0).fit(tasks)
+    >>> estimator.certificate_(0.05) < 1.2
+    True
+    """
+
+    label_space: str = fixed("shared")
+    head_init: str = fixed("learned")
+    bound: str = fixed("query")
+    max_logit_norm: float = fixed(4.0)
+
+    _rules: ClassVar[dict[str, Rule]] = PACBUSSettings._rules | {
+        "base_learner": one_of("gd", "ridge") | _HEAD_LEARNER
     }
-
-    def _check_settings(self, on_rows: bool) -> None:
-        if self.base_learner != "gd" and self.adapt_params not in ("head", ["head"]):
-            raise ValueError(
-                f"base_learner={self.base_learner!r} solves for the head alone. Use "
-                "adapt_params='head', or base_learner='gd'."
-            )
-        if on_rows and (self.bound == "stability" or self.predictor == "gibbs"):
-            raise ValueError(
-                "bound='stability' and predictor='gibbs' are about many tasks, but fit(X, y) has "
-                "one. Use the defaults, or pass a list of tasks."
-            )
-        if self.bound != "stability":
-            return
-        voiding = {
-            "base_learner": (self.base_learner != "gd", "the theorem is about gradient descent"),
-            "head_init": (self.head_init == "prototype", "the start may not depend on the support"),
-            "label_space": (self.label_space == "per_task", "one row could change the classes"),
-        }
-        for name, (voids, reason) in voiding.items():
-            if voids:
-                raise ValueError(
-                    f"{name}={getattr(self, name)!r} voids bound='stability', as {reason}. Leave "
-                    f"{name} at its default, or use bound='query'."
-                )
-
-    def _learner(self, network: Network, blueprint: Blueprint) -> Learner:
-        if self.base_learner != "gd":
-            return _CLOSED_FORMS[self.base_learner]()
-        descent = (
-            self.inner_steps,
-            None if isinstance(self.inner_lr, str) else float(self.inner_lr),
-            self.first_order,
-        )
-        if self.bound == "stability":
-            return ProjectedLearner.for_network(
-                network, *descent, self.max_logit_norm, blueprint.smallest_task
-            )
-        return GradientLearner(*descent, self._starts_from_prototypes(network))
-
-    def _task_loss(self, n_tasks: int) -> TaskLoss:
-        return ScaledLoss() if self.bound == "stability" else TaskLoss()
-
-    def _posterior_objective(
-        self, task_loss: TaskLoss, n_samples: int, pays: bool
-    ) -> PosteriorObjective | None:
-        weight = self.kl_weight
-        if isinstance(weight, str):
-            is_asked_for = self.stability_weight > 0 or self.predictor != "draw"
-            weight = 0.2 if is_asked_for or pays else math.inf
-        if weight == math.inf:
-            return None
-        published = self.stability_penalty == "published"
-        return PosteriorObjective(task_loss, n_samples, weight, self.stability_weight, published)
-
-    def _free_params(self, params: dict[str, Any]) -> set[str]:
-        weight = params.get("kl_weight", self.kl_weight)
-        is_finite = not isinstance(weight, str) and weight < math.inf
-        return {"kl_weight", "stability_weight"} if is_finite else set()
-
-    def _refusal(self) -> str | None:
-        if self.predictor != "mean" or self.kl_weight == math.inf:
-            return None
-        return (
-            "PAC-Bayes bounds cover draws from the posterior, not its mean. Pass held-out tasks to "
-            "skmeta.certify, or use predictor='draw'."
-        )
-
-    @property
-    def _purpose(self) -> Purpose:
-        return "support" if self.bound == "stability" else "score"
-
-    @property
-    def _predictor(self) -> str:
-        return self.predictor
-
-    @property
-    def _derivative_order(self) -> int:
-        return 1 if self.first_order else 2
-
-    @property
-    def _bounds_weights(self) -> bool:
-        return self.bound == "stability"
-
-    def _labels_are_shared(self) -> bool | None:
-        return self.bound == "stability" or super()._labels_are_shared()
-
-    def _evidence(self, trained: Trained) -> Evidence:
-        predictor, data, kind = trained.predictor, trained.data, trained.kind
-        method = "scaled_losses" if self.bound == "stability" else "errors"
-        passes = _monte_carlo_seeds(data, predictor.seed) if kind == "gibbs" else [None]
-        losses = np.vstack([trained.measure(method, self.n_jobs, seeds) for seeds in passes])
-        details: dict[str, Any] = {"divergence": trained.divergence}
-        doubts = _shared_draws(data) if kind == "gibbs" else ()
-        if isinstance(learner := predictor.model.learner, ProjectedLearner):
-            # m beta does not depend on m, so the term is greatest for the smallest task. Tasks
-            # smaller than any of the prior's may occur, seen or not: they count as lost.
-            smallest, (losses, on_queries) = (
-                trained.blueprint.smallest_task,
-                np.moveaxis(losses, 2, 0),
-            )
-            term = stability_term(learner.beta(smallest), smallest, 0)
-            doubts += _drift((on_queries - losses).mean(0), term)
-            losses[:, (data.census.n_support + data.census.n_query)[data.bound] < smallest] = 1.0
-            details["stability"] = term
-            details["loss_scale"] = learner.n_classes, learner.logit_norm
-            details["assumptions"] = ("Within a task, all rows are drawn independently and alike.",)
-        return task_evidence(kind, losses, data.census, data.bound, warnings=doubts, **details)
-
-
-def _monte_carlo_seeds(data: TrainingSet, seed: int) -> list[Any]:
-    """For each pass, the seed of each task's draw: a new one for every group, as in the bound."""
-    groups = np.unique(data.census.groups[data.bound], return_inverse=True)[1]
-    n_passes = min(_MONTE_CARLO_PASSES, math.ceil(_MONTE_CARLO_DRAWS / len(groups)))
-    rng = np.random.default_rng(derive_seed(seed, Stream.MONTE_CARLO))
-    return list(rng.integers(2**63, size=(n_passes, groups.max() + 1))[:, groups])
-
-
-def _drift(excess: np.ndarray, term: float) -> tuple[str, ...]:
-    """If a task's rows are alike, its queries do no worse than all its rows, but for ``term``."""
-    excess = excess[~np.isnan(excess)]
-    if len(excess) < 5 or excess.mean() <= term + 3.5 * excess.std(ddof=1) / math.sqrt(len(excess)):
-        return ()
-    return (
-        "The queries do worse than stability allows, so they do not look drawn like the support "
-        "rows, and the certificate does not hold for them. Use bound='query'.",
-    )
-
-
-def _shared_draws(data: TrainingSet) -> tuple[str, ...]:
-    counts = np.unique(data.census.support_hashes[data.bound], return_counts=True)[1]
-    # Tasks that share a draw move the error together. Allow that less spread than sampling has.
-    if (counts * (counts - 1)).sum() <= len(data.bound) / 4:
-        return ()
-    return (
-        "Many supports have equal features. With predictor='gibbs' those share one draw, while the "
-        "certificate is about a new draw for each task. Use predictor='draw'.",
-    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import field
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -42,6 +43,11 @@ def of_type(wording: str, *types: type) -> Rule:
     return Rule(wording, lambda v: isinstance(v, types))
 
 
+def fixed(value: Any) -> Any:
+    """Turns an inherited parameter into a constant of the subclass."""
+    return field(default=value, init=False)
+
+
 def _is_device(value: Any) -> bool:
     try:
         return isinstance(value, str | torch.device) and torch.device(value) is not None
@@ -54,7 +60,8 @@ def _is_patterns(value: Any) -> bool:
     return isinstance(patterns, list | tuple) and {type(p) for p in patterns} == {str}
 
 
-AUTO, NONE = one_of("auto"), one_of(None)
+AUTO = one_of("auto")
+NONE = one_of(None)
 FLAG = of_type("True or False", bool, np.bool_)
 POSITIVE = number("a positive number", lambda v: 0 < v < math.inf)
 WEIGHT = number("a finite number, at least 0", lambda v: 0 <= v < math.inf)

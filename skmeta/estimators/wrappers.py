@@ -7,7 +7,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from .base import BaseMetaClassifier
+from .base import BaseMetaEstimator
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Unwrapped:
 
 
 def unwrap(model: Any) -> Unwrapped:
-    steps, searches = [], []
+    steps = []
+    searches = []
     while True:
         if isinstance(model, FrozenEstimator):
             model = model.estimator
@@ -47,7 +48,7 @@ def unwrap_fitted(model: Any, caller: str) -> Unwrapped:
     if is_search(found.estimator):
         check_is_fitted(found.estimator)
         raise ValueError(f"{caller} needs the search's final fit. Run it with refit=True.")
-    if not isinstance(found.estimator, BaseMetaClassifier):
+    if not isinstance(found.estimator, BaseMetaEstimator):
         raise TypeError(
             f"{caller} needs a fitted skmeta estimator, or a pipeline or search that ends in one; "
             f"got {type(found.estimator).__name__}."

@@ -11,12 +11,11 @@ from scipy.sparse import issparse
 from torch import Tensor
 
 from ..tasks.hashing import mix
-from ..tasks.packing import PackedTasks
+from ..tasks.packed import PackedTasks
 
 PADDING = -2
 UNKNOWN = -1  # A label that the head has no output for. It counts as an error.
 VALUES_PER_BATCH = 2**24
-_MASKED_LOGIT = -1e30
 
 
 class Stage(IntEnum):
@@ -28,24 +27,37 @@ class Stage(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
-    """Indices and labels have shape (tasks, rows). Both hold `PADDING` past a task's end."""
+class Rows:
+    """The supports, or the queries, of a batch. Each array has shape (tasks, rows)."""
 
+    index: np.ndarray  # `PADDING` past a task's end.
+    labels: np.ndarray  # Outputs of the head, `UNKNOWN` or `PADDING`. For a number, 0.
+    numbers: np.ndarray | None = None  # Standardised; 0 where there is none.
+
+    def part(self, tasks: slice) -> "Rows":
+        numbers = None if self.numbers is None else self.numbers[tasks]
+        return Rows(self.index[tasks], self.labels[tasks], numbers)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
     rows: Any
     stage: Stage
     tasks: np.ndarray  # Places in the pack that the batch was cut from.
-    support_index: np.ndarray
-    support_labels: np.ndarray
-    query_index: np.ndarray
-    query_labels: np.ndarray
+    support: Rows
+    query: Rows
     n_classes: np.ndarray
     seeds: np.ndarray
 
     def part(self, tasks: slice) -> "Batch":
-        per_task = {
-            name: value for name, value in vars(self).items() if name not in ("rows", "stage")
-        }
-        return replace(self, **{name: value[tasks] for name, value in per_task.items()})
+        return replace(
+            self,
+            tasks=self.tasks[tasks],
+            support=self.support.part(tasks),
+            query=self.query.part(tasks),
+            n_classes=self.n_classes[tasks],
+            seeds=self.seeds[tasks],
+        )
 
 
 def cut_batches(
@@ -61,30 +73,27 @@ def cut_batches(
     In training, tasks whose split was arbitrary are split anew, and ``max_queries`` are sampled.
     A task's randomness never depends on the others, so the work can be shared out in any way.
     """
-    n_query, entries, seeds = packed.n_query, np.arange(len(packed.index)), packed.support_hashes
+    n_query = packed.n_query
+    entries = np.arange(len(packed.index))
+    seeds = packed.support_hashes
     if training_seed is not None:
         n_query = np.minimum(n_query, max_queries or n_query)
         seeds = mix(seeds + np.uint64(training_seed))
         if packed.shuffled.any() or (n_query < packed.n_query).any():
             entries = _reshuffled(packed, seeds)
     for tasks in _similar_sizes(packed.n_support, n_query, *costs):
-        starts, n_support = packed.starts[tasks], packed.n_support[tasks]
-        support = _padded(packed, entries, starts, n_support)
-        query = _padded(packed, entries, starts + n_support, n_query[tasks])
-        labels, n_classes = (support[1], query[1]), packed.n_classes[tasks]
+        starts = packed.starts[tasks]
+        n_support = packed.n_support[tasks]
+        support = _padded(packed, entries, starts, n_support, least_width=1)
+        query = _padded(packed, entries, starts + n_support, n_query[tasks], least_width=0)
+        n_classes = packed.n_classes[tasks]
         if per_task_labels:
-            labels, n_classes = _classes_of_support(*labels)
-        yield Batch(
-            packed.rows,
-            stage,
-            tasks,
-            support[0],
-            labels[0],
-            query[0],
-            labels[1],
-            n_classes,
-            seeds[tasks],
-        )
+            labels, n_classes = _classes_of_support(support.labels, query.labels)
+            support.labels[:], query.labels[:] = labels
+        else:
+            for labels_of_part in (support.labels, query.labels):
+                labels_of_part[labels_of_part >= n_classes[0]] = UNKNOWN
+        yield Batch(packed.rows, stage, tasks, support, query, n_classes, seeds[tasks])
 
 
 def _classes_of_support(
@@ -109,14 +118,20 @@ def _reshuffled(packed: PackedTasks, seeds: np.ndarray) -> np.ndarray:
 
 
 def _padded(
-    packed: PackedTasks, entries: np.ndarray, starts: np.ndarray, sizes: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    steps = np.arange(sizes.max())
+    packed: PackedTasks,
+    entries: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    least_width: int,
+) -> Rows:
+    steps = np.arange(max(least_width, sizes.max()))
     chosen = entries.take(starts[:, None] + steps, mode="clip")
-    index, labels = packed.index[chosen], packed.codes[chosen].astype(np.int64)
     is_padding = steps >= sizes[:, None]
-    index[is_padding] = labels[is_padding] = PADDING
-    return index, labels
+    index = np.where(is_padding, PADDING, packed.index[chosen])
+    labels = np.where(is_padding, PADDING, packed.codes[chosen].astype(np.int64))
+    if packed.numbers is None:
+        return Rows(index, labels)
+    return Rows(index, labels, np.where(labels < 0, 0.0, packed.numbers[chosen]))
 
 
 def _similar_sizes(
@@ -140,50 +155,3 @@ def rows_as_tensor(rows: Any, index: np.ndarray, device: torch.device) -> Tensor
     if values.dtype.kind == "u" and values.dtype.itemsize > 1:
         values = values.astype(np.int64)
     return torch.from_numpy(values).to(device)
-
-
-@dataclass(frozen=True, eq=False)
-class Support:
-    """What a base learner sees of a batch."""
-
-    inputs: Tensor  # (tasks, rows, ...): features, or encoded rows if the body adapts.
-    targets: Tensor  # (tasks, rows, classes): one-hot, and zero for padding and unknown labels.
-    row_weights: Tensor  # (tasks, rows, 1): 1 / size where there is a target.
-    sizes: Tensor  # (tasks,)
-    class_mask: Tensor | None  # (tasks, 1, classes): added to logits, to hide padded classes.
-    labels: np.ndarray
-    seeds: np.ndarray
-
-    @classmethod
-    def of(cls, batch: Batch, inputs: Tensor, like: Tensor) -> "Support":
-        classes = np.arange(batch.n_classes.max())
-        is_padded = classes >= batch.n_classes[:, None, None]
-        mask = torch.from_numpy(is_padded).to(like) * _MASKED_LOGIT if is_padded.any() else None
-        targets = torch.from_numpy(batch.support_labels[..., None] == classes).to(like)
-        sizes = torch.from_numpy((batch.support_labels != PADDING).sum(1)).to(like)
-        weights = targets.sum(2, keepdim=True) / sizes[:, None, None]
-        return cls(inputs, targets, weights, sizes, mask, batch.support_labels, batch.seeds)
-
-    def only(self, kept: np.ndarray) -> "Support":
-        """The same tasks with all other rows turned into padding."""
-        labels = np.where(kept, self.labels, PADDING)
-        targets = self.targets * torch.from_numpy(kept[..., None]).to(self.targets)
-        sizes = torch.from_numpy((labels != PADDING).sum(1)).to(self.sizes)
-        weights = targets.sum(2, keepdim=True) / sizes[:, None, None]
-        return replace(self, targets=targets, row_weights=weights, sizes=sizes, labels=labels)
-
-    def detached(self) -> "Support":
-        return replace(self, inputs=self.inputs.detach())
-
-    def masked(self, logits: Tensor) -> Tensor:
-        return logits if self.class_mask is None else logits + self.class_mask
-
-    def mean(self, values: Tensor) -> Tensor:
-        """The mean over each task's labelled rows, keeping that axis."""
-        total = self.row_weights.sum(1, keepdim=True).clamp_min(1e-12)
-        return (values * self.row_weights).sum(1, keepdim=True) / total
-
-    def loss(self, logits: Tensor) -> Tensor:
-        """Each task's mean cross-entropy."""
-        log_probabilities = self.masked(logits).mT.contiguous().log_softmax(1)
-        return -(log_probabilities * (self.targets * self.row_weights).mT).sum((1, 2))

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..tasks.packing import PackedTasks
-from .batch import UNKNOWN, Batch, Stage, Support, rows_as_tensor
+from ..tasks.packed import PackedTasks
+from ..tasks.targets import Target
+from .batch import Batch, Stage, rows_as_tensor
 from .body import Weights
 from .gaussian import GaussianWeights
 from .learners.base import Adapted, Learner
+from .likelihoods import Outputs
 from .network import HEAD, Network
+from .support import Support
 
 _VALUES_PER_PASS = 2**18  # Of input. Small passes keep a network's activations in cache.
 
@@ -22,13 +25,15 @@ class MetaModel(nn.Module):
     signature: Tensor
 
     def __init__(
-        self, network: Network, learner: Learner, classes: np.ndarray | None, feature_norm: float
+        self, network: Network, learner: Learner, target: Target, feature_norm: float
     ) -> None:
         super().__init__()
-        self.network, self.learner, self.classes = network, learner, classes
+        self.network = network
+        self.learner = learner
+        self.target = target
         initial = network.body.initial_weights()
-        if classes is not None:
-            initial[HEAD] = torch.zeros(len(classes), network.width + 1)
+        if network.n_outputs is not None and learner.has_linear_head:
+            initial[HEAD] = torch.zeros(network.n_outputs, network.width + 1)
         initial |= learner.initial_weights(network, feature_norm)
         self.gaussian = GaussianWeights(initial, network.body.dtype)
         self.register_buffer("signature", torch.zeros((), dtype=torch.int64))
@@ -42,43 +47,41 @@ class MetaModel(nn.Module):
             )
         return super().load_state_dict(state_dict, *args, **kwargs)
 
-    def forward(self, weights: Weights, batch: Batch) -> tuple[Support, Adapted, Tensor]:
-        """Adapt to a batch's supports and give its queries' logits, differentiably."""
+    @property
+    def has_per_task_labels(self) -> bool:
+        return self.network.n_outputs is None
+
+    def forward(self, weights: Weights, batch: Batch) -> tuple[Support, Adapted, Outputs]:
+        """Adapt to a batch's supports and give its queries' outputs, differentiably."""
         network = self.network
         if network.body_adapts and network.body.updates_norms:
             self._refresh_norms(weights, batch)
-        inputs, queries = network.inputs(weights, batch, batch.support_index, batch.query_index)
+        inputs, queries = network.inputs(weights, batch, batch.support.index, batch.query.index)
         support = Support.of(batch, inputs, network.like)
         adapted = self.learner.adapt(network, weights, support, train=True)
         if queries.shape[1] == 0:
-            return support, adapted, support.targets[:, :0]
-        return support, adapted, support.masked(network.logits(adapted.weights, queries))
+            return support, adapted, Outputs(support.targets[:, :0])
+        outputs = self.learner.predict(network, adapted.weights, queries)
+        return support, adapted, support.masked_outputs(outputs)
 
     @torch.no_grad()
     def _refresh_norms(self, weights: Weights, batch: Batch) -> None:
         # Tasks with their own weights use running statistics, so a shared pass keeps those fresh.
-        (rows,) = self.network.inputs(weights, batch, batch.support_index)
+        (rows,) = self.network.inputs(weights, batch, batch.support.index)
         self.network.body.shared(weights, rows.flatten(0, 1))
 
     def costs(self, packed: PackedTasks, own_weights: bool = False) -> tuple[int, int]:
         """Roughly how many values a batch holds for each row, and for each task."""
-        network, copies = self.network, self.learner.copies
-        width, n_classes = int(np.prod(packed.rows.shape[1:])), int(packed.n_classes.max())
+        network = self.network
+        copies = self.learner.copies
+        width = int(np.prod(packed.rows.shape[1:]))
+        n_classes = int(packed.n_classes.max())
         per_row = width * (8 if packed.rows.ndim > 2 else 1) + 2 * network.width
+        per_row += self.learner.values_per_row
         per_task = n_classes * (network.width + 1)
         if network.body_adapts or own_weights:
             return copies * (per_row + n_classes), copies * (per_task + len(self.gaussian))
         return per_row + copies * n_classes, copies * per_task
-
-    def relabel(self, packed: PackedTasks) -> PackedTasks:
-        """Turn each task's label codes into outputs of the head."""
-        if self.classes is None:
-            return packed
-        outputs = {name: place for place, name in enumerate(self.classes.tolist())}
-        names = [name for labels in packed.labels for name in labels.tolist()]
-        codes = np.array([outputs.get(name, UNKNOWN) for name in names], np.int32)
-        codes = np.where(packed.codes < 0, UNKNOWN, codes[packed.label_slots()])
-        return replace(packed, codes=codes, n_classes=np.full(len(packed), len(outputs)))
 
     @torch.no_grad()
     def advance(self, packed: PackedTasks, stage: Stage, weights: Weights | None) -> PackedTasks:

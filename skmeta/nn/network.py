@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .batch import PADDING, Batch, Stage, Support, rows_as_tensor
+from .batch import PADDING, Batch, Stage, rows_as_tensor
 from .body import PREFIX, Body, Weights
+from .likelihoods import Likelihood
+from .support import Support
 
 HEAD = "head"  # (tasks, classes, width + 1); the last column is the bias.
 # Past this, joining the gradients of support and queries costs more than a second pass.
@@ -16,9 +18,9 @@ _JOINT_ROWS = 2048
 
 
 class Network(nn.Module):
-    """Maps weights and rows to logits.
+    """Maps weights and rows to logits, or to standardised numbers.
 
-    ``n_classes`` is None if labels are per task; the head then exists only after adaptation.
+    ``n_outputs`` is None if labels are per task; the head then exists only after adaptation.
     With ``unit_inputs``, what enters the adapted layers is rescaled to norm at most 1.
     """
 
@@ -28,12 +30,16 @@ class Network(nn.Module):
         self,
         body: Body,
         width: int,
-        n_classes: int | None,
+        n_outputs: int | None,
+        likelihood: Likelihood,
         adapt_params: str | Sequence[str],
         unit_inputs: bool = False,
     ) -> None:
         super().__init__()
-        self.body, self.width, self.n_classes = body, width, n_classes
+        self.body = body
+        self.width = width
+        self.n_outputs = n_outputs
+        self.likelihood = likelihood
         self.adapted = _matching_names(adapt_params, body.names)
         self.body_adapts = self.adapted != [HEAD]
         self.unit_inputs = unit_inputs
@@ -43,9 +49,12 @@ class Network(nn.Module):
         """The rows at each (tasks, rows) index, after all of the network that does not adapt."""
         if len(indices) > 1 and indices[1].size > _JOINT_ROWS and not self.body.updates_norms:
             return [self.inputs(weights, batch, index)[0] for index in indices]
-        flat, spread = np.concatenate([index.ravel() for index in indices]), None
+        flat = np.concatenate([index.ravel() for index in indices])
+        spread = None
         if flat.min() == PADDING:  # Padding is not worth a pass: it repeats the row before it.
-            flat, spread = flat[flat != PADDING], np.maximum(np.cumsum(flat != PADDING) - 1, 0)
+            is_real = flat != PADDING
+            spread = np.maximum(np.cumsum(is_real) - 1, 0)
+            flat = flat[is_real] if is_real.any() else np.zeros(1, int)
         values = rows_as_tensor(batch.rows, flat, self.like.device)
         if batch.stage == Stage.RAW:
             values = self.body.encode(values)
@@ -74,7 +83,7 @@ class Network(nn.Module):
         with_one = nn.functional.pad(features, (0, 1), value=1.0)
         return with_one * self._rescaling(features) if self._rescales else with_one
 
-    def logits(self, weights: Weights, inputs: Tensor) -> Tensor:
+    def outputs(self, weights: Weights, inputs: Tensor) -> Tensor:
         return self.apply_head(weights[HEAD], self.features(weights, inputs))
 
     def apply_head(self, head: Tensor, features: Tensor) -> Tensor:

@@ -11,16 +11,25 @@ import torch
 from torch import Tensor
 
 from ..tasks.hashing import hash_rows
-from ..tasks.packing import PackedTasks
-from .batch import PADDING, UNKNOWN, VALUES_PER_BATCH, Batch, Stage, Support, cut_batches
+from ..tasks.packed import PackedTasks
+from ..tasks.predictions import Predictions
+from .batch import PADDING, VALUES_PER_BATCH, Batch, Rows, Stage, cut_batches
 from .body import Weights
 from .learners.base import Adapted
-from .learners.projected import ProjectedLearner
+from .likelihoods import Outputs
 from .model import MetaModel
-from .network import HEAD
 from .runtime import derive_seed, normal, own_autograd, resolve_device
+from .support import Support
 
 _ROWS_PER_PASS = 2**13
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptedBatch:
+    batch: Batch
+    weights: Weights  # Before adapting.
+    support: Support
+    adapted: Adapted
 
 
 @dataclass(eq=False)
@@ -33,7 +42,7 @@ class Predictor:
     _copies: dict[torch.device, "Predictor"] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_copies": {}}  # So that a pickle opens without a GPU.
+        return vars(self) | {"_copies": {}}  # So that a worker needs no GPU to open it.
 
     def on(self, device: Any) -> "Predictor":
         device = resolve_device(device)
@@ -48,98 +57,76 @@ class Predictor:
                 self._copies[device] = Predictor(deepcopy(self.model).to(device), fixed, self.seed)
         return self._copies[device]
 
-    def probabilities(
-        self, packed: PackedTasks, stage: Stage, seeds: Any = None
-    ) -> list[np.ndarray]:
-        """For each task, (queries, classes)."""
-        results = [np.empty(size) for size in zip(packed.n_query, packed.n_classes, strict=True)]
+    def predict(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> Predictions:
+        """For the queries of an encoded pack. ``seeds`` replace those of a draw per task."""
+        answers = _Answers(int(packed.n_query.sum()), int(packed.n_classes.max()))
+        first_rows = np.cumsum(packed.n_query) - packed.n_query
         with own_autograd(), torch.no_grad():
-            for batch, weights, support, adapted in self._adapt(packed, stage, seeds):
-                for columns, logits in self._query_logits(batch, weights, support, adapted):
-                    for task, values in zip(batch.tasks, _softmax(logits), strict=True):
-                        target = results[task][columns]
-                        target[:] = values[: len(target), : target.shape[1]]
-        return results
-
-    def errors(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> np.ndarray:
-        """Each task's error rate on its queries. ``seeds`` replace those of a draw per task."""
-        wrong = np.zeros(len(packed))
-        with own_autograd(), torch.no_grad():
-            for batch, weights, support, adapted in self._adapt(packed, stage, seeds):
-                for columns, logits in self._query_logits(batch, weights, support, adapted):
-                    wrong[batch.tasks] += _count_wrong(logits, batch.query_labels[:, columns])
-        return wrong / packed.n_query
-
-    def scaled_losses(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> np.ndarray:
-        """(tasks, 2): the mean scaled cross-entropy on all rows, and on the queries (or NaN)."""
-        learner, totals = self.model.learner, np.zeros((2, len(packed)))
-        assert isinstance(learner, ProjectedLearner)
-
-        def total(logits: Tensor, labels: np.ndarray) -> np.ndarray:
-            picked = torch.from_numpy(np.maximum(labels, 0)).unsqueeze(2)
-            entropy = -logits.cpu().double().log_softmax(2).gather(2, picked).squeeze(2)
-            losses = learner.scaled_loss(entropy).clamp(0, 1).numpy()
-            return (np.where(labels == UNKNOWN, 1.0, losses) * (labels != PADDING)).sum(1)
-
-        with own_autograd(), torch.no_grad():
-            for batch, weights, support, adapted in self._adapt(packed, stage, seeds):
-                logits = self._checked(self.model.network.logits(adapted.weights, support.inputs))
-                totals[0, batch.tasks] = total(logits, batch.support_labels)
-                for columns, logits in self._query_logits(batch, weights, support, adapted):
-                    totals[1, batch.tasks] += total(logits, batch.query_labels[:, columns])
-        on_queries = totals[1] / np.where(packed.n_query > 0, packed.n_query, np.nan)
-        return np.column_stack([np.minimum(totals.sum(0) / packed.sizes, 1.0), on_queries])
-
-    def support_errors_and_kls(
-        self, packed: PackedTasks, stage: Stage, seeds: Any = None
-    ) -> np.ndarray:
-        """(tasks, 2): a variational learner's error on the support, and its KL to the prior."""
-        results = np.zeros((len(packed), 2))
-        with own_autograd(), torch.no_grad():
-            for batch, _, support, adapted in self._adapt(packed, stage, seeds):
-                logits = support.masked(self.model.network.logits(adapted.weights, support.inputs))
-                wrong = _count_wrong(self._checked(logits), batch.support_labels)
-                results[batch.tasks, 0] = wrong / packed.n_support[batch.tasks]
-                results[batch.tasks, 1] = adapted.report["kl_to_learned"][:, -1].clamp_min(0).cpu()
-        return results
+            for part in self.adapted_batches(packed, stage, seeds):
+                index = part.batch.query.index
+                places = first_rows[part.batch.tasks, None] + np.arange(index.shape[1])
+                places[index == PADDING] = PADDING
+                for columns, outputs in self.query_outputs(part):
+                    answers.fill(places[:, columns], *self._predictive(outputs))
+        return self.model.target.decode(packed, answers.values, answers.variance)
 
     def adapt_one(self, packed: PackedTasks) -> Adapted:
-        """One task's own weights, on the CPU. They answer for it without its rows."""
+        """What one encoded task adds to the shared weights, on the CPU."""
         with own_autograd(), torch.no_grad():
-            ((*_, adapted),) = self._adapt(packed, Stage.RAW)
-            own = self.model.network.adapted
-            names = {*own, HEAD} if self.fixed is not None else set(adapted.weights)
-            weights = {name: adapted.weights[name].cpu().contiguous().clone() for name in names}
-            return Adapted(weights, {name: value.cpu() for name, value in adapted.report.items()})
+            (part,) = self.adapted_batches(packed, Stage.RAW)
+            shared = {} if self.fixed is None else part.weights
+            own = {
+                name: value.cpu().contiguous().clone()
+                for name, value in part.adapted.weights.items()
+                if value is not shared.get(name)
+            }
+            return Adapted(own, {name: value.cpu() for name, value in part.adapted.report.items()})
 
-    def probabilities_of_rows(self, own: Weights, rows: Any) -> np.ndarray:
-        """(rows, classes), under weights from `adapt_one`."""
+    def predict_rows(self, own: Weights, rows: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """Probabilities or standardised means, and any variances, under weights of `adapt_one`."""
         # A matrix product rounds a row by its place, so their order must not be the caller's.
-        network, index = self.model.network, np.argsort(hash_rows(rows))[None]
-        one, n_classes = np.zeros(1, int), own[HEAD].shape[1]
-        batch = Batch(rows, Stage.RAW, one, index[:, :1], index[:, :1], index, index, one, one)
-        result = np.empty((rows.shape[0], n_classes))
+        index = np.argsort(hash_rows(rows))[None]
+        queries = Rows(index, index)
+        one = np.zeros(1, int)
+        batch = Batch(rows, Stage.RAW, one, queries, queries, one, one)
+        answers = None
         with own_autograd(), torch.no_grad():
             weights = {} if self.fixed is None else self.model.gaussian.named(self.fixed)
-            weights |= {name: value.to(network.like.device) for name, value in own.items()}
-            for columns, logits in self._query_logits(batch, weights, None, Adapted(weights)):
-                result[index[0, columns]] = _softmax(logits)[0]
-        return result
+            device = self.model.network.like.device
+            weights |= {name: value.to(device) for name, value in own.items()}
+            for columns, outputs in self._outputs(batch, weights, weights):
+                answers = answers or _Answers(rows.shape[0], outputs.values.shape[2])
+                answers.fill(index[:, columns], *self._predictive(outputs))
+        assert answers is not None
+        return answers.values, answers.variance
 
-    def _adapt(
+    def adapted_batches(
         self, packed: PackedTasks, stage: Stage, seeds: Any = None
-    ) -> Iterator[tuple[Batch, Weights, Support, Adapted]]:
-        model, network = self.model, self.model.network
+    ) -> Iterator[AdaptedBatch]:
+        """Call under `own_autograd` and ``no_grad``."""
+        model = self.model
+        network = model.network
         shared = None if self.fixed is None else model.gaussian.named(self.fixed)
         rows_recur = len(packed.index) > 2 * min(packed.rows.shape[0], _count_distinct(packed))
         if shared is not None and not network.body_adapts and rows_recur:
-            packed, stage = model.advance(packed, stage, shared), Stage.FEATURES
+            packed = model.advance(packed, stage, shared)
+            stage = Stage.FEATURES
         costs = model.costs(packed, own_weights=shared is None)
-        for batch in cut_batches(packed, stage, costs, model.classes is None):
+        for batch in cut_batches(packed, stage, costs, model.has_per_task_labels):
             weights = self._draws(batch, seeds) if shared is None else shared
-            (inputs,) = network.inputs(weights, batch, batch.support_index)
+            (inputs,) = network.inputs(weights, batch, batch.support.index)
             support = Support.of(batch, inputs, network.like)
-            yield batch, weights, support, model.learner.adapt(network, weights, support, False)
+            adapted = model.learner.adapt(network, weights, support, train=False)
+            yield AdaptedBatch(batch, weights, support, adapted)
+
+    def query_outputs(self, part: AdaptedBatch) -> Iterator[tuple[slice, Outputs]]:
+        """The outputs for the queries, a few columns of the batch at a time."""
+        for columns, outputs in self._outputs(part.batch, part.weights, part.adapted.weights):
+            yield columns, part.support.masked_outputs(outputs)
+
+    def support_outputs(self, part: AdaptedBatch) -> Outputs:
+        outputs = self._checked_outputs(part.adapted.weights, part.support.inputs)
+        return part.support.masked_outputs(outputs)
 
     def _draws(self, batch: Batch, seeds: Any) -> Weights:
         gaussian = self.model.gaussian
@@ -151,24 +138,45 @@ class Predictor:
         noise = torch.stack([normal(seed, len(gaussian), like=like) for seed in chosen])
         return gaussian.named(gaussian.draw(noise.to(gaussian.shift.device)))
 
-    def _query_logits(
-        self, batch: Batch, weights: Weights, support: Support | None, adapted: Adapted
-    ) -> Iterator[tuple[slice, Tensor]]:
-        network, (n_tasks, n_queries) = self.model.network, batch.query_index.shape
+    def _outputs(
+        self, batch: Batch, weights: Weights, adapted: Weights
+    ) -> Iterator[tuple[slice, Outputs]]:
+        network = self.model.network
+        n_tasks, n_queries = batch.query.index.shape
         width = int(np.prod(batch.rows.shape[1:])) * (32 if batch.rows.ndim > 2 else 1)
         rows_per_pass = min(_ROWS_PER_PASS, VALUES_PER_BATCH // (width + network.width))
         step = max(16, rows_per_pass // n_tasks)
         for start in range(0, n_queries, step):
             columns = slice(start, start + step)
-            (inputs,) = network.inputs(weights, batch, batch.query_index[:, columns])
-            logits = self._checked(network.logits(adapted.weights, inputs))
-            yield columns, logits if support is None else support.masked(logits)
+            (inputs,) = network.inputs(weights, batch, batch.query.index[:, columns])
+            yield columns, self._checked_outputs(adapted, inputs)
 
-    @staticmethod
-    def _checked(logits: Tensor) -> Tensor:
-        if not bool(logits.isfinite().all()):
-            raise DivergenceError("Adapting to a task gave logits that are not finite.")
-        return logits
+    def _checked_outputs(self, adapted: Weights, inputs: Tensor) -> Outputs:
+        outputs = self.model.learner.predict(self.model.network, adapted, inputs)
+        if not bool(outputs.values.isfinite().all()):
+            raise DivergenceError("Adapting to a task gave outputs that are not finite.")
+        return outputs
+
+    def _predictive(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray | None]:
+        means = self.model.network.likelihood.means(outputs.values.cpu().double(), dim=2)
+        variance = None if outputs.variance is None else outputs.variance.cpu().double().numpy()
+        return means.numpy(), variance
+
+
+class _Answers:
+    """Collects padded parts into flat arrays."""
+
+    def __init__(self, n_rows: int, n_outputs: int) -> None:
+        self.values = np.zeros((n_rows, n_outputs))
+        self.variance: np.ndarray | None = None
+
+    def fill(self, places: np.ndarray, values: np.ndarray, variance: np.ndarray | None) -> None:
+        is_real = places != PADDING
+        self.values[places[is_real], : values.shape[2]] = values[is_real]
+        if variance is not None:
+            if self.variance is None:
+                self.variance = np.zeros_like(self.values)
+            self.variance[places[is_real]] = variance[is_real]
 
 
 class DivergenceError(ValueError):
@@ -181,11 +189,3 @@ class DivergenceError(ValueError):
 
 def _count_distinct(packed: PackedTasks) -> int:
     return int(np.count_nonzero(np.bincount(packed.index - packed.index.min())))
-
-
-def _count_wrong(logits: Tensor, labels: np.ndarray) -> np.ndarray:
-    return ((logits.cpu().numpy().argmax(2) != labels) & (labels != PADDING)).sum(1)
-
-
-def _softmax(logits: Tensor) -> np.ndarray:
-    return logits.cpu().double().softmax(2).numpy()

@@ -13,8 +13,8 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from .._version import __version__
+from ..fitting.document import FORMAT
 
-FORMAT = 1
 _MAX_HEADER_BYTES = 2**26
 
 

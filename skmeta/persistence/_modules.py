@@ -76,16 +76,22 @@ def stock_class(name: str) -> Any:
     return getattr(nn, short) if short in _ARGUMENTS else None
 
 
-def trusted_class(name: str, trusted: Collection[str], hint: str) -> Any:
+def trusted_class(
+    name: str, trusted: Collection[str], argument: str, needs_instance: bool = False
+) -> Any:
+    """``argument`` is the one of `load` that could supply the class instead."""
     if name not in ([trusted] if isinstance(trusted, str) else trusted):
+        remedy = f"Pass the class as {argument}=, or allow its import with trusted=[{name!r}]."
+        if needs_instance:
+            remedy = f"Pass an instance of it as {argument}=."
         raise UntrustedModuleError(
-            f"The model uses the module {name!r}, and load runs no code that a file names. {hint}"
+            f"The model uses {name!r}, and load runs no code that a file names. {remedy}"
         )
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UntrustedModuleError(
-            f"Cannot import {name!r} ({error}). Pass it as module=."
+            f"Cannot import {name!r} ({error}). Pass it as {argument}=."
         ) from None
 
 

@@ -108,7 +108,7 @@ def _grid(points: np.ndarray, resolution: int) -> tuple[np.ndarray, np.ndarray]:
 def _unadapted(classifier: FewShotClassifier, X: Any) -> tuple[np.ndarray, np.ndarray] | None:
     """The shared head's labels and their probabilities, at the weights that adaptation is given."""
     fitted = classifier._fitted
-    if fitted.blueprint.classes is None:
+    if fitted.shared_labels is None or not fitted.predictor.model.learner.has_linear_head:
         return None
     predictor, model = fitted.predictor, fitted.predictor.model
     with torch.no_grad():
@@ -119,7 +119,7 @@ def _unadapted(classifier: FewShotClassifier, X: Any) -> tuple[np.ndarray, np.nd
         if isinstance(model.learner, GradientLearner):
             weights = model.learner.project(weights)
     rows = fitted.read_rows(transform_rows(classifier._steps, X))
-    return fitted.blueprint.classes, predictor.probabilities_of_rows(weights, rows)
+    return fitted.shared_labels, predictor.predict_rows(weights, rows)[0]
 
 
 def _draw_regions(

@@ -3,12 +3,12 @@
 from typing import Any
 
 from ..bounds import Certificate
-from ..estimators.few_shot import FewShotClassifier
-from ..estimators.selection import get_certificate
+from ..certification.selection import get_certificate
+from ..estimators.few_shot import BaseFewShot
 
 
 def certificate_of(fitted: Any, delta: float, n_candidates: int) -> Certificate:
-    if isinstance(fitted, FewShotClassifier):
+    if isinstance(fitted, BaseFewShot):
         return fitted.certificate_(delta, n_candidates=n_candidates)
     return get_certificate(fitted, delta, n_candidates=n_candidates)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ..estimators.few_shot import FewShotClassifier
+from ..estimators.few_shot import BaseFewShot
 from ._canvas import literal, panels, whole_ticks
 from ._display import Display
 
@@ -35,7 +35,7 @@ def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None)
     Display
         ``data_`` has ``"kl_to_learned"``, ``"kl_to_zero"`` and ``"loss"``, with a value per step.
     """
-    if not isinstance(classifier, FewShotClassifier):
+    if not isinstance(classifier, BaseFewShot):
         raise TypeError(
             "plot_kl_traces needs the classifier of one task, from estimator.adapt(X, y); got "
             f"{type(classifier).__name__}."
@@ -47,7 +47,7 @@ def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None)
             "it, record KL traces."
         )
     traces = {key: classifier.adaptation_[key].copy() for key in _TITLES}
-    recipe = classifier._fitted.recipe
+    recipe = classifier._record.recipe
     steps, turn = np.arange(1, len(traces["loss"]) + 1), recipe.meta_steps * recipe.inner_steps
 
     axes, name = panels(ax, 3, (9.6, 3.2)), "" if label is None else f"{literal(label)}: "

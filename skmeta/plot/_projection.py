@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..bounds._checks import check_count
 from ..bounds._evidence import Evidence
-from ..estimators.few_shot import FewShotClassifier
+from ..estimators.few_shot import BaseFewShot
 from ..estimators.wrappers import unwrap
 from ._canvas import as_percent, from_zero, literal, panel
 from ._certified import axis_label, certificate_of
@@ -50,7 +50,7 @@ def plot_certificate_vs_tasks(
         ``data_`` has the arrays ``"n_tasks"`` and ``"projection"``, and the real ``"certificate"``.
     """
     real = certificate_of(fitted, delta, n_candidates)
-    is_adapted = isinstance(fitted, FewShotClassifier)
+    is_adapted = isinstance(fitted, BaseFewShot)
     evidence = fitted._evidence if is_adapted else unwrap(fitted).estimator._fitted.evidence
     counts = _counts(n_tasks, real.n)
     projection = np.array(

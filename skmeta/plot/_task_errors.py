@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..estimators.fitted import group_mean
 from ..estimators.wrappers import unwrap_fitted
+from ..tasks.predictions import group_mean
 from ..tasks.task import holds_tasks
 from ._canvas import as_percent, literal, panel
 from ._display import Display
@@ -37,7 +37,9 @@ def plot_task_errors(
     if not holds_tasks(tasks):
         raise TypeError("plot_task_errors takes a list of tasks, not rows.")
     final = found.estimator
-    errors, groups = final._fitted.errors(found.transform(tasks), final.device, final.n_jobs)
+    read = final._read(found.transform(tasks), "score")
+    errors = read.losses(final._fitted.yardstick.losses()[0])
+    groups = read.groups
     mean = group_mean(errors, groups)
     # A histogram would show false peaks, as errors on few queries take few values.
     levels, places = np.unique(errors, return_inverse=True)

@@ -8,7 +8,7 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 from .hashing import hash_name
-from .packing import PackedTasks
+from .packed import PackedTasks
 from .repeats import RowSketch, chance_of_matches, repeated_share, rows_are_distinctive
 from .splitting import GroupNumbers
 from .task import PoolPart, Task, origin_of
@@ -37,6 +37,10 @@ class Census:
     n_copies: int
     sketch: RowSketch
     merged: np.ndarray  # The final group of each group as it was first numbered.
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.n_support + self.n_query
 
     def tasks_of(self, group_mask: np.ndarray) -> np.ndarray:
         return np.flatnonzero(group_mask[self.groups])

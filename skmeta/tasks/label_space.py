@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy.sparse import issparse
 
-from .packing import PackedTasks
+from .packed import PackedTasks
 
 _SAMPLED_ROWS = 64
 

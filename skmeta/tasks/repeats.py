@@ -4,7 +4,7 @@ import numpy as np
 from scipy.sparse import issparse
 from scipy.stats import binom
 
-from .packing import PackedTasks
+from .packed import PackedTasks
 
 _SKETCH_SIZE = 2**16
 _DISTINCTIVE_BITS = 30

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .packing import PackedTasks, Packer, Purpose, concatenate, naming_task, size_in_bytes
+from .packed import PackedTasks, concatenate
+from .packing import EMPTY_SUPPORT, Packer, naming_task, size_in_bytes
 from .pools import deck_of
 from .rows import RowFormat, count_rows
 from .task import Task, as_task
@@ -22,11 +23,12 @@ Observer = Callable[[list[Task], PackedTasks], None]
 
 
 def row_format_of(tasks: Any, dtype: str) -> RowFormat:
-    X = as_task(tasks[0], 0).X_support
+    task = as_task(tasks[0], 0)
     with naming_task(0):
-        if count_rows(X) == 0:
-            raise ValueError("its support is empty. Give it at least one labelled row.")
-        return RowFormat.of(X, dtype)
+        for X in (task.X_support, task.X_query):
+            if X is not None and count_rows(X):
+                return RowFormat.of(X, dtype)
+        raise ValueError(EMPTY_SUPPORT)
 
 
 def read_chunks(tasks: Any, packer: Packer) -> Iterator[tuple[list[Task], PackedTasks]]:
@@ -62,15 +64,9 @@ class TaskStore:
     packed: PackedTasks | None
     copied_width = 1  # Values that fetching one row copies; episodes only point into their pool.
 
-    def __init__(
-        self,
-        tasks: Any,
-        row_format: RowFormat,
-        support_size: int | float | None,
-        purpose: Purpose,
-        observe: Observer,
-    ) -> None:
-        self._tasks, self._packer = tasks, Packer(row_format, support_size, purpose)
+    def __init__(self, tasks: Any, packer: Packer, observe: Observer) -> None:
+        self._tasks = tasks
+        self._packer = packer
         is_list = isinstance(tasks, list | tuple | np.ndarray)
         budget = _KEPT_BYTES_OF_LIST if is_list else _KEPT_BYTES_IF_LAZY
         kept: list[PackedTasks] = []
@@ -81,7 +77,7 @@ class TaskStore:
             entries += len(packed.index)
             kept = [*kept, packed] if row_bytes <= budget and entries <= _KEPT_ENTRIES else []
             if not all(map(deck_of, chunk)):
-                self.copied_width = int(np.prod(row_format.shape))
+                self.copied_width = int(np.prod(packer.row_format.shape))
         self.packed = concatenate(kept) if kept else None
 
     def take(self, positions: np.ndarray) -> PackedTasks:

@@ -1,16 +1,18 @@
 """What meta-training minimises for each task. Certificates are computed afterwards, apart."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..nn.batch import PADDING, Batch, Support
+from ..nn.batch import PADDING, Batch, Rows
 from ..nn.body import Weights
+from ..nn.learners.base import Adapted
 from ..nn.learners.projected import ProjectedLearner
+from ..nn.likelihoods import Likelihood, Outputs
 from ..nn.model import MetaModel
+from ..nn.support import Support, targets_of
 
 NOMINAL_DELTA = 0.05  # Training needs some delta; the certificate takes the user's.
 
@@ -18,16 +20,22 @@ NOMINAL_DELTA = 0.05  # Training needs some delta; the certificate takes the use
 @dataclass(frozen=True)
 class Outcome:
     loss: Tensor  # (tasks,)
-    measured: Tensor  # (tasks,): the loss in [0, 1] that the certificate will be about.
+    measured: Tensor  # (tasks,): a loss in [0, 1], like the one that will be certified.
     support: Support
+    adapted: Adapted
 
 
 class TaskLoss:
-    """The adapted weights' cross-entropy on the queries."""
+    """The likelihood's loss on the queries, after adapting."""
+
+    def for_tasks(self, n_tasks: int) -> "TaskLoss":
+        """This loss in a fit on so many tasks."""
+        return self
 
     def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
-        support, _, logits = model(weights, batch)
-        return Outcome(*loss_and_error(logits, batch.query_labels), support)
+        support, adapted, outputs = model(weights, batch)
+        loss, error = loss_and_error(model.network.likelihood, outputs, batch.query)
+        return Outcome(loss, error, support, adapted)
 
 
 class ScaledLoss(TaskLoss):
@@ -35,11 +43,16 @@ class ScaledLoss(TaskLoss):
 
     def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
         assert isinstance(model.learner, ProjectedLearner)
-        support, adapted, logits = model(weights, batch)
-        logits = torch.cat([model.network.logits(adapted.weights, support.inputs), logits], dim=1)
-        entropy, _ = loss_and_error(logits, np.hstack([batch.support_labels, batch.query_labels]))
+        network = model.network
+        support, adapted, outputs = model(weights, batch)
+        on_support = support.loss(
+            network.likelihood, network.outputs(adapted.weights, support.inputs)
+        )
+        on_queries, _ = loss_and_error(network.likelihood, outputs, batch.query)
+        n_queries = torch.from_numpy((batch.query.labels != PADDING).sum(1)).to(on_queries)
+        entropy = torch.lerp(on_support, on_queries, n_queries / (n_queries + support.sizes))
         loss = model.learner.scaled_loss(entropy)
-        return Outcome(loss, loss.detach().clamp(0, 1), support)
+        return Outcome(loss, loss.detach().clamp(0, 1), support, adapted)
 
 
 @dataclass(frozen=True)
@@ -47,28 +60,38 @@ class MLAPLoss(TaskLoss):
     """A posterior's loss, plus its task's term in the bound of Amit and Meir (2018)."""
 
     kl_weight: float
-    n_tasks: int
     on_queries: bool
+    n_tasks: int = 1
+
+    def for_tasks(self, n_tasks: int) -> "MLAPLoss":
+        return replace(self, n_tasks=n_tasks)
 
     def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
-        support, adapted, logits = model(weights, batch)
-        loss, error = loss_and_error(logits, batch.query_labels)
+        outcome = super().__call__(model, weights, batch)
+        network = model.network
+        support = outcome.support
+        loss = outcome.loss
         if not self.on_queries:
-            loss = support.loss(model.network.logits(adapted.weights, support.inputs))
-        nats = adapted.report["kl"] + (2 * self.n_tasks * support.sizes / NOMINAL_DELTA).log()
+            outputs = model.learner.predict(network, outcome.adapted.weights, support.inputs)
+            loss = support.loss(network.likelihood, outputs.values)
+        confidence = (2 * self.n_tasks * support.sizes / NOMINAL_DELTA).log()
+        nats = outcome.adapted.report["kl"] + confidence
         complexity = (nats / (2 * (support.sizes - 1).clamp_min(1))).sqrt()
-        return Outcome(loss + self.kl_weight * complexity, error, support)
+        return replace(outcome, loss=loss + self.kl_weight * complexity)
 
 
-def loss_and_error(logits: Tensor, labels: np.ndarray) -> tuple[Tensor, Tensor]:
-    targets = torch.from_numpy(labels).to(logits.device)
-    sizes = torch.from_numpy(np.maximum(1, (labels != PADDING).sum(1))).to(logits)
+def loss_and_error(likelihood: Likelihood, outputs: Outputs, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Each task's mean loss and mean error on these rows. Outputs may have more leading axes."""
     # With classes last, a softmax over a few of them is several times slower.
-    log_probabilities = logits.mT.contiguous().log_softmax(1)
-    picked = log_probabilities.gather(1, targets.clamp_min(0).unsqueeze(1)).squeeze(1)
-    with torch.no_grad():
-        is_right = (log_probabilities.max(1).indices == targets).sum(1)
-    return -(picked * (targets >= 0)).sum(1) / sizes, 1 - is_right / sizes
+    values = outputs.values.mT.contiguous()
+    variance = None if outputs.variance is None else outputs.variance.mT
+    targets = targets_of(rows, values.shape[-2], values).mT
+    labels = torch.from_numpy(rows.labels).to(values.device)
+    is_real = labels != PADDING
+    sizes = is_real.sum(1).clamp_min(1)
+    losses = likelihood.losses(values, targets, -2, variance) * (labels >= 0)
+    errors = likelihood.errors(values.detach(), targets, -2) * is_real
+    return losses.sum(-1) / sizes, errors.sum(-1) / sizes
 
 
 def square_root_term(kl: Tensor, n: int) -> Tensor:

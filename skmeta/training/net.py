@@ -173,7 +173,7 @@ class MetaNet(NeuralNet):
     def _totals(self, draws: Tensor, step: Step, learn: bool) -> Tensor:
         """This process's part of the step's mean objective and mean measured loss."""
         model, totals = self.module_, draws.new_zeros(2)
-        costs, per_task_labels = model.costs(step.packed), model.classes is None
+        costs, per_task_labels = model.costs(step.packed), model.has_per_task_labels
         for whole in cut_batches(
             step.packed, step.stage, costs, per_task_labels, step.seed, step.max_queries
         ):

@@ -18,7 +18,8 @@ _STABILITY_DRAWS = 3
 
 def perceptron_decay(model: MetaModel, n_rows: int, same_classes: bool) -> Tensor | None:
     """Shrinks the built-in perceptron towards a linear model, the more the fewer rows there are."""
-    module, n_classes = model.network.body.module, model.network.n_classes
+    module = model.network.body.module
+    n_classes = model.network.n_outputs
     if not isinstance(module, MLP):
         return None
     if same_classes:  # Future tasks have these very classes, so learning them is no overfitting.
@@ -105,8 +106,15 @@ class PosteriorObjective(PriorObjective):
             return super().forward(model, draws, batch)
         weights = [model.gaussian.named(draw) for draw in torch.unbind(draws)]
         outcome = self.task_loss(model, weights[0], batch)
-        penalty = stability_penalty(model, weights, batch, outcome.support, self.published)
+        penalty = stability_penalty(model, weights, batch, outcome, self.published)
         return outcome.loss + self.stability_weight * penalty, outcome.measured
 
     def penalty(self, model: MetaModel) -> Tensor:
         return self.kl_weight * square_root_term(model.gaussian.kl(), max(1, self.n_groups))
+
+
+class LinearKLObjective(PosteriorObjective):
+    """Pays ``kl_weight`` for each nat, as MR-MAML does (Yin et al. 2020)."""
+
+    def penalty(self, model: MetaModel) -> Tensor:
+        return self.kl_weight * model.gaussian.kl()

@@ -2,36 +2,56 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..nn.batch import Batch, Support
+from ..nn.batch import Batch
 from ..nn.body import Weights
 from ..nn.model import MetaModel
 from ..nn.network import HEAD
+from .losses import Outcome
 
 
 def stability_penalty(
-    model: MetaModel, draws: list[Weights], batch: Batch, support: Support, published: bool
+    model: MetaModel, draws: list[Weights], batch: Batch, outcome: Outcome, published: bool
 ) -> Tensor:
     """One value per task, with constants that are the largest over the draws.
 
-    ``support`` was computed under the first draw.
+    ``outcome`` was computed under the first draw.
     """
     network = model.network
+    support = outcome.support
     head_inputs = network.head_inputs(network.features(draws[0], support.inputs))
-    reach = model.learner.reach(draws[0], head_inputs, support).flatten()
+    length = model.learner.step_length(draws[0], head_inputs, support)
+    if length is None:
+        return _measured_sway(model, draws[0], outcome).log1p()
+    length = length.flatten()
     if published or network.body_adapts:
         constants = torch.stack([_layer_constants(weights, network.like) for weights in draws])
         lipschitz, smoothness = constants.amax(0)
         if published:
-            step = reach / max(1, getattr(model.learner, "steps", 1))
+            step = length / max(1, getattr(model.learner, "steps", 1))
             return published_penalty(lipschitz, smoothness, step, support.sizes)
     else:
-        others = [network.inputs(weights, batch, batch.support_index)[0] for weights in draws[1:]]
+        others = [network.inputs(weights, batch, batch.support.index)[0] for weights in draws[1:]]
         inputs = torch.stack([head_inputs, *map(network.head_inputs, others)])
-        lipschitz = math.sqrt(2) * (inputs.norm(dim=3) * support.targets.sum(2)).amax((0, 2))
-    return (2 * lipschitz**2 * reach / support.sizes).log1p()
+        lipschitz = math.sqrt(2) * (inputs.norm(dim=3) * support.is_labelled[..., 0]).amax((0, 2))
+    return (2 * lipschitz**2 * length / support.sizes).log1p()
+
+
+def _measured_sway(model: MetaModel, weights: Weights, outcome: Outcome) -> Tensor:
+    """How far the outputs on the support move when its first row is left out."""
+    network = model.network
+    learner = model.learner
+    support = outcome.support
+    kept = np.ones(support.labels.shape, bool)
+    kept[:, 0] = (support.labels >= 0).sum(1) < 2  # Not every learner takes an empty support.
+    without = learner.adapt(network, weights, support.only(kept), train=True)
+    before = learner.predict(network, outcome.adapted.weights, support.inputs).values
+    after = learner.predict(network, without.weights, support.inputs).values
+    moves = (before - after) * (support.masked(torch.zeros_like(before)) == 0)
+    return (support.mean(moves.square().sum(2, keepdim=True)).flatten() + 1e-12).sqrt()
 
 
 def published_penalty(lipschitz: Tensor, smoothness: Tensor, step: Tensor, m: Tensor) -> Tensor:

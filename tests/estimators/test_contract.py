@@ -11,7 +11,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, quick
 
 from skmeta import CertificateWarning, FewShotClassifier, MetaAdaptClassifier, Task
-from skmeta.estimators.base import BaseMetaClassifier
+from skmeta.estimators.base import BaseMetaEstimator
 
 TASKS, TESTS = blob_tasks(16), blob_tasks(5, seed=1)
 SETTINGS = [
@@ -123,6 +123,16 @@ class TestEachEstimator:
         task = Task([[1, 0, 0], [2, 0, 0]], [1, 1], [[-3, 0, 0], [3, 0, 0]])
         assert estimator.label_space_ == "shared" and list(estimator.predict([task])[0]) == [0, 1]
 
+    def test_what_auto_chose_is_an_attribute_that_gives_the_same_fit_when_passed(self, kind):
+        auto = quick(kind, max_epochs="auto", batch_size=8, module_params={"hidden": 2}).fit(TASKS)
+        assert (auto.label_space_, auto.head_init_) == ("per_task", "prototype")
+        assert auto.prior_size_ == 0.5 and auto.max_epochs_ == {"prior": len(auto.net_.history)}
+        names = ["label_space", "head_init", "prior_size"]
+        names.append("inner_lr" if kind is MetaAdaptClassifier else "kl_weight")
+        chosen = {name: getattr(auto, f"{name}_") for name in names}
+        told = clone(auto).set_params(**chosen, max_epochs=auto.max_epochs_["prior"]).fit(TASKS)
+        assert_same(told.predict_proba(TESTS), auto.predict_proba(TESTS))
+
     def test_a_bad_parameter_is_named_with_a_guess(self, kind):
         with pytest.raises(ValueError, match=r"label_space must be .* Did you mean 'per_task'"):
             kind(label_space="per-task").fit(TASKS)
@@ -136,7 +146,7 @@ class TestEachEstimator:
             return {n.strip() for line in entries for n in line.split(" : ")[0].split(",")}
 
         # Those that all estimators share are described once.
-        shared = {field.name for field in fields(BaseMetaClassifier)}
+        shared = {field.name for field in fields(BaseMetaEstimator)}
         assert shared <= documented(ESTIMATORS[0])
         assert set(kind().get_params()) - shared <= documented(kind)
 

@@ -56,10 +56,10 @@ def built(factory, tasks, **params):
     model = fitted.predictor.model
     noise = np.random.default_rng(0).normal(size=len(model.gaussian))
     flat = (model.gaussian.prior_mean.detach() + 0.1 * torch.from_numpy(noise)).requires_grad_()
-    packed = model.relabel(
+    packed = model.target.encode(
         Packer(fitted.blueprint.row_format, None, "score").pack(tasks, range(len(tasks)))
     )
-    (batch,) = cut_batches(packed, Stage.RAW, (1, 1), model.classes is None)
+    (batch,) = cut_batches(packed, Stage.RAW, (1, 1), model.has_per_task_labels)
     return model, flat, lambda flat: TaskLoss()(model, model.gaussian.named(flat), batch).loss.sum()
 
 
@@ -194,7 +194,7 @@ def test_one_huge_task_does_not_pad_the_small_ones():
     fitted = quick(max_epochs=0).fit(tasks[:4])._fitted
     packed = Packer(fitted.blueprint.row_format, None, "score").pack(tasks, range(len(tasks)))
     batches = list(cut_batches(packed, Stage.RAW, (1, 1), True))
-    assert sum(b.support_index.size + b.query_index.size for b in batches) < 2.1 * len(packed.index)
+    assert sum(b.support.index.size + b.query.index.size for b in batches) < 2.1 * len(packed.index)
     assert sorted(np.concatenate([batch.tasks for batch in batches])) == list(range(301))
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -155,9 +156,9 @@ def test_oversized_and_newer_files_are_refused(saved, tmp_path):
     with pytest.raises(ValueError, match="max_bytes=100"):
         load(saved, max_bytes=100)
     with safe_open(saved, "np") as file:
-        metadata = file.metadata() | {"skmeta_format": "2"}
+        metadata = file.metadata() | {"skmeta_format": "3"}
     safetensors.numpy.save_file(safetensors.numpy.load_file(saved), tmp_path / "newer", metadata)
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         load(tmp_path / "newer")
 
 
@@ -169,7 +170,7 @@ def test_oversized_and_newer_files_are_refused(saved, tmp_path):
             lambda d: d.update(module={"name": "os.system", "is_instance": False, "layers": None}),
             "runs no code",
         ),
-        (lambda d: d.pop("evidence"), "corrupt"),
+        (lambda d: d.pop("measured"), "corrupt"),
     ],
 )
 def test_a_file_with_a_valid_checksum_still_cannot_run_code_or_exhaust_memory(
@@ -195,6 +196,17 @@ def test_joblib_holds_a_whole_pipeline(tmp_path):
     assert_same(
         joblib.load(tmp_path / "pipeline").predict_proba(tests), pipeline.predict_proba(tests)
     )
+
+
+def test_a_pickle_names_none_of_our_internal_classes():
+    for model in (quick(kl_weight=1.0, verbose=1).fit(TRAIN), quick().fit(TRAIN).adapt(*TESTS[0])):
+        named = set(re.findall(rb"skmeta\.[\w.]+\n\w+", pickle.dumps(model, protocol=2)))
+        assert {name.split()[1] for name in named} <= {
+            b"PACBUSMetaClassifier",
+            b"FewShotClassifier",
+            b"restore",
+        }
+        assert b"skmeta.estimators.record\nrestore" in named
 
 
 FIXTURES = Path(__file__).parent / "format_1"

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ..batch import Support
 from ..body import Weights
+from ..likelihoods import Outputs
 from ..network import Network
+from ..support import Support
 
 # A learner's own settings are stored as logarithms divided by this, so that they can travel a
 # few orders of magnitude at the learning rate that suits a network's weights.
@@ -21,10 +23,41 @@ class Adapted:
     report: dict[str, Tensor] = field(default_factory=dict)  # Each with a leading task axis.
 
 
+@dataclass(frozen=True)
+class Context:
+    """What a learner may know of a fit. All of it comes from the prior's tasks."""
+
+    network: Network
+    seed: int
+    from_prototypes: bool
+    typical_support: float | None  # None: steps take no notice of a support's size.
+
+
 class Learner(ABC):
     """Adapts all tasks of a batch at once. No task's result depends on another's."""
 
-    copies = 1  # How many sets of weights a task holds at a time.
+    has_linear_head: ClassVar[bool] = True
+    bounds_weights: ClassVar[bool] = False
+    takes_empty_support: ClassVar[bool] = False
+
+    @property
+    def copies(self) -> int:
+        """How many sets of weights a task holds at a time."""
+        return 1
+
+    @property
+    def values_per_row(self) -> int:
+        """Roughly what it holds for each row, besides the row's features and outputs."""
+        return 0
+
+    @property
+    def derivative_order(self) -> int:
+        """How often meta-training differentiates a body that adapts."""
+        return 1
+
+    def prepared(self, context: Context) -> "Learner":
+        """This learner, completed for one network."""
+        return self
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         """Settings that are meta-learned with the network, and paid for like its weights."""
@@ -34,9 +67,13 @@ class Learner(ABC):
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         """With ``train``, the result can be differentiated with respect to ``weights``."""
 
-    def reach(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
-        """How far a unit of gradient can move each task's weights: step size times steps."""
-        raise NotImplementedError
+    def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
+        """The outputs for (tasks, rows, ...) inputs, each row alone, under adapted weights."""
+        return Outputs(network.outputs(weights, inputs))
+
+    def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor | None:
+        """How far a unit of gradient can move each task's head. None if there is no formula."""
+        return None
 
 
 def new_settings(*names: str) -> dict[str, Tensor]:

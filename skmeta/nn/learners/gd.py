@@ -1,15 +1,15 @@
-"""Full-batch gradient descent on the support's cross-entropy (Finn, Abbeel and Levine 2017)."""
+"""Full-batch gradient descent on the support's loss (Finn, Abbeel and Levine 2017)."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..batch import Support
 from ..body import Weights
 from ..network import HEAD, Network
-from .base import Adapted, Learner, mean_square_norm, new_settings, setting
+from ..support import Support
+from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
 from .prototype import SHARPNESS, starting_head
 
 _STEP, _BIAS_STEP, _BODY_STEP = "learner.step", "learner.bias_step", "learner.body_step"
@@ -22,7 +22,13 @@ class GradientLearner(Learner):
     step_size: float | None  # None: meta-learned, and relative to the size of the features.
     first_order: bool = False
     from_prototypes: bool = False
-    projects: ClassVar[bool] = False
+
+    @property
+    def derivative_order(self) -> int:
+        return 1 if self.first_order else 2
+
+    def prepared(self, context: Context) -> "GradientLearner":
+        return replace(self, from_prototypes=context.from_prototypes)
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         names = [SHARPNESS] if self.from_prototypes else []
@@ -40,17 +46,20 @@ class GradientLearner(Learner):
         """Applied at the start and after each step."""
         return weights
 
-    def reach(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+    def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
         if self.step_size is not None:
             return head_inputs.new_full((1, 1, 1), self.step_size * self.steps)
         return self.steps * 2 * setting(weights, _STEP) / mean_square_norm(head_inputs, support)
 
-    def _head_steps(self, weights: Weights, inputs: Tensor, support: Support) -> Tensor | float:
+    def _head_steps(
+        self, network: Network, weights: Weights, inputs: Tensor, support: Support
+    ) -> Tensor | float:
         """The step size for each column of the head."""
         if self.step_size is not None:
             return self.step_size
-        step = 2 * setting(weights, _STEP) / mean_square_norm(inputs, support)
-        bias_step = (0.5 * setting(weights, _BIAS_STEP)).expand_as(step)
+        safe_step = 1 / network.likelihood.curvature
+        step = safe_step * setting(weights, _STEP) / mean_square_norm(inputs, support)
+        bias_step = (safe_step / 4 * setting(weights, _BIAS_STEP)).expand_as(step)
         return torch.cat([step.expand(-1, -1, inputs.shape[2] - 1), bias_step], dim=2)
 
     def _descend_head(
@@ -58,16 +67,18 @@ class GradientLearner(Learner):
     ) -> Weights:
         """The head's gradient has a closed form, which is much cheaper than asking autograd."""
         inputs = network.head_inputs(support.inputs)
-        steps = self._head_steps(weights, inputs, support)
+        steps = self._head_steps(network, weights, inputs, support)
         moves = (inputs.detach() if self.first_order else inputs) * (support.row_weights * steps)
         # Classes come before rows: a softmax over a short last axis is several times slower.
-        targets, columns = support.targets.mT.contiguous(), inputs.mT
+        targets = support.targets.mT.contiguous()
+        columns = inputs.mT
         mask = network.like if support.class_mask is None else support.class_mask.mT
 
         def errors_of(logits: Tensor) -> Tensor:
-            return targets - (logits.detach() if self.first_order else logits).softmax(1)
+            logits = logits.detach() if self.first_order else logits
+            return network.likelihood.residuals(logits, targets, dim=1)
 
-        if self.projects or not self.steps or inputs.shape[1] > inputs.shape[2]:
+        if self.bounds_weights or not self.steps or inputs.shape[1] > inputs.shape[2]:
             for _ in range(self.steps):
                 errors = errors_of(torch.baddbmm(mask, weights[HEAD], columns))
                 weights = self.project(
@@ -75,7 +86,8 @@ class GradientLearner(Learner):
                 )
             return weights
         # With few rows it is cheaper to follow their logits, and to build the head only once.
-        logits, kernel = torch.baddbmm(mask, weights[HEAD], columns), moves @ columns
+        logits = torch.baddbmm(mask, weights[HEAD], columns)
+        kernel = moves @ columns
         total = errors = errors_of(logits)
         for _ in range(self.steps - 1):
             logits = torch.baddbmm(logits, errors, kernel)
@@ -86,7 +98,8 @@ class GradientLearner(Learner):
     def _descend_network(
         self, network: Network, weights: Weights, support: Support, train: bool
     ) -> Weights:
-        names, n_tasks = network.adapted, len(support.targets)
+        names = network.adapted
+        n_tasks = len(support.targets)
         steps = self._network_steps(network, weights, support)
         weights = weights | {n: weights[n].expand(n_tasks, *weights[n].shape[1:]) for n in names}
         keep_graph = train and not self.first_order
@@ -97,14 +110,16 @@ class GradientLearner(Learner):
                 for n, w in ((n, weights[n]) for n in names)
             }
             with torch.enable_grad():
-                losses = support.loss(network.logits(weights | points, support.inputs))
+                outputs = network.outputs(weights | points, support.inputs)
+                losses = support.loss(network.likelihood, outputs)
                 found = torch.autograd.grad(
                     losses.sum(),
                     [*points.values()],
                     create_graph=keep_graph,
                     materialize_grads=True,
                 )
-            slopes, sizes = dict(zip(names, found, strict=True)), steps
+            slopes = dict(zip(names, found, strict=True))
+            sizes = steps
             if self.step_size is None:
                 sizes = _without_overshoot(steps, slopes, losses if keep_graph else losses.detach())
             moved = {n: _step(weights[n], sizes[n], slopes[n]) for n in names}
@@ -119,7 +134,7 @@ class GradientLearner(Learner):
         inputs = network.head_inputs(network.features(weights, support.inputs))
         step = 0.02 * setting(weights, _BODY_STEP)
         body = {name: step.view(-1, *[1] * (weights[name].ndim - 1)) for name in network.adapted}
-        return {**body, HEAD: self._head_steps(weights, inputs, support)}
+        return {**body, HEAD: self._head_steps(network, weights, inputs, support)}
 
 
 def _without_overshoot(steps: dict[str, Any], slopes: Weights, losses: Tensor) -> dict[str, Any]:

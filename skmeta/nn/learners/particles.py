@@ -1,24 +1,26 @@
 """The exact Gibbs rule on particles, under a Gibbs hyper-posterior (Friedman and Meir 2023)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Support
+from ..batch import PADDING
 from ..body import Weights
 from ..network import Network
 from ..runtime import derive_seed
-from .base import Adapted
+from ..support import Support
+from .base import Adapted, Context
 from .stochastic import StochasticLearner, TaskPrior
 from .variational import VariationalLearner
 
 _SHARPEST = 1e6  # Stands in for the infinite inverse temperature of a weight of zero.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ParticleLearner(StochasticLearner):
     """Draws priors from the hyper-prior, and particles from each, with noise fixed at fit."""
 
@@ -27,8 +29,13 @@ class ParticleLearner(StochasticLearner):
     trainer: VariationalLearner  # Weights on particles have no gradient to meta-train with.
 
     @property
-    def copies(self) -> int:  # type: ignore[override]
+    def copies(self) -> int:
         return 2 * self.particles_per_prior
+
+    def prepared(self, context: Context) -> Self:
+        if self.holdout is None:  # Particles are then drawn before the support is seen.
+            context = replace(context, from_prototypes=False)
+        return replace(super().prepared(context), trainer=self.trainer.prepared(context))
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         if train:
@@ -73,8 +80,9 @@ class ParticleLearner(StochasticLearner):
 
     @staticmethod
     def _errors(prior: TaskPrior, points: Tensor) -> Tensor:
-        """(tasks, particles): the error rate on the rows to adapt to."""
+        """(tasks, particles): the mean error on the rows to adapt to."""
         support = prior.support
-        answers = prior.support_logits(points).argmax(2)
-        is_right = answers == torch.from_numpy(support.labels).to(answers).unsqueeze(1)
-        return 1 - is_right.sum(2).cpu().double() / support.sizes.cpu().double().unsqueeze(1)
+        targets = support.targets.mT.unsqueeze(1)
+        errors = prior.network.likelihood.errors(prior.support_outputs(points), targets, dim=2)
+        is_real = torch.from_numpy(support.labels != PADDING).unsqueeze(1)
+        return (errors.cpu().double() * is_real).sum(2) / is_real.sum(2)

@@ -1,7 +1,6 @@
 """Projected gradient descent, whose uniform stability can be proved."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -11,8 +10,11 @@ from torch import nn
 from ... import bounds
 from ..body import PREFIX, Weights
 from ..network import HEAD, Network
+from .base import Context
 from .gd import GradientLearner
 
+# The head's input has norm 1, so the unscaled loss has curvature 1/2 at most.
+MAX_HEAD_STEP = 4.0
 _CURVATURES = {nn.ELU: 1.0, nn.Tanh: 0.77}
 
 
@@ -25,50 +27,38 @@ class ProjectedLearner(GradientLearner):
     n_classes: int = 2
     logit_norm: float = 1.0
     curvature: float = 0.0
-    projects: ClassVar[bool] = True
+    bounds_weights: ClassVar[bool] = True
 
-    @classmethod
-    def for_network(
-        cls,
-        network: Network,
-        steps: int,
-        step_size: float | None,
-        first_order: bool,
-        logit_norm: float,
-        n_rows: int,
-    ) -> "ProjectedLearner":
-        """Balls that keep logits within ``logit_norm``. ``n_rows`` sizes a default step."""
-        n_classes = max(2, network.n_classes or 2)
-        if not network.body_adapts:
-            # The head's input has norm 1, so the unscaled loss has curvature 1/2 at most.
-            step = step_size or min(4.0, math.sqrt(n_rows) / (3 * max(1, steps)))
-            if step > 4:
+    def prepared(self, context: Context) -> "ProjectedLearner":
+        """With balls that keep logits within ``logit_norm``."""
+        n_classes = max(2, context.network.n_outputs or 2)
+        if not context.network.body_adapts:
+            if (self.step_size or 0) > MAX_HEAD_STEP:
                 raise ValueError(
-                    f"bound='stability' needs inner_lr <= 4, beyond which a step can push two runs "
-                    f"apart; got inner_lr={step}."
+                    f"bound='stability' needs inner_lr <= {MAX_HEAD_STEP:g}, beyond which a step "
+                    f"can push two runs apart; got inner_lr={self.step_size}."
                 )
-            return cls(
-                steps, step, first_order, False, ((HEAD,),), logit_norm, n_classes, logit_norm
-            )
-        layers, curvature = _smooth_layers(network)
+            return replace(self, layers=((HEAD,),), radius=self.logit_norm, n_classes=n_classes)
+        layers, curvature = _smooth_layers(context.network)
 
-        def constants(radius: float) -> tuple[float, float, float]:
-            return bounds.mlp_constants(n_classes, 1.0, [radius] * len(layers), curvature)
+        def excess(radius: float) -> float:
+            radii = [radius] * len(layers)
+            return bounds.mlp_constants(n_classes, 1.0, radii, curvature)[0] - self.logit_norm
 
-        radius = brentq(lambda r: constants(r)[0] - logit_norm, 1e-9, logit_norm) * (1 - 1e-9)
-        low, high = bounds.cross_entropy_range(n_classes, logit_norm)
-        # Past this, the gap between two runs grows exponentially with the steps.
-        step = step_size or 1 / (max(1, steps) * constants(radius)[2] * (high - low))
-        return cls(
-            steps, step, first_order, False, layers, radius, n_classes, logit_norm, curvature
-        )
+        radius = brentq(excess, 1e-9, self.logit_norm) * (1 - 1e-9)
+        return replace(self, layers=layers, radius=radius, n_classes=n_classes, curvature=curvature)
+
+    def smoothness(self) -> float:
+        """Of the unscaled loss of a network with hidden layers."""
+        radii = [self.radius] * len(self.layers)
+        low, high = bounds.cross_entropy_range(self.n_classes, self.logit_norm)
+        return bounds.mlp_constants(self.n_classes, 1.0, radii, self.curvature)[2] * (high - low)
 
     def project(self, weights: Weights) -> Weights:
         projected = dict(weights)
         for names in self.layers:
-            squares = torch.stack([weights[name].flatten(1).square().sum(1) for name in names]).sum(
-                0
-            )
+            by_name = [weights[name].flatten(1).square().sum(1) for name in names]
+            squares = torch.stack(by_name).sum(0)
             shrink = self.radius * squares.clamp_min(self.radius**2).rsqrt()
             for name in names:
                 projected[name] = weights[name] * shrink.view(-1, *[1] * (weights[name].ndim - 1))

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..batch import Support
 from ..body import Weights
 from ..network import HEAD, Network
+from ..support import Support
 from .base import Adapted, Learner, new_settings, setting
 
 SHARPNESS = "learner.sharpness"
@@ -18,7 +18,7 @@ class PrototypeLearner(Learner):
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         return Adapted(weights | {HEAD: starting_head(network, weights, support)})
 
-    def reach(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+    def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
         return 2 * _sharpness(weights, head_inputs - support.mean(head_inputs), support)
 
 

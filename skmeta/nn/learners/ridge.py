@@ -1,33 +1,44 @@
 """Ridge regression on what the shared head gets wrong (after Bertinetto et al. 2019)."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from ..batch import Support
 from ..body import Weights
+from ..likelihoods import Categorical
 from ..network import HEAD, Network
-from .base import Adapted, Learner, mean_square_norm, new_settings, setting
+from ..support import Support
+from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
 
 _PENALTY, _GAIN = "learner.penalty", "learner.gain"
 
 
+@dataclass(frozen=True)
 class RidgeLearner(Learner):
+    gain: float = 1.0  # From a residual to an output.
+
+    def prepared(self, context: Context) -> "RidgeLearner":
+        return RidgeLearner(6.0 if isinstance(context.network.likelihood, Categorical) else 1.0)
+
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         return new_settings(_PENALTY, _GAIN)
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
-        head, inputs = network.shared_head(weights, support), network.head_inputs(support.inputs)
-        is_labelled = support.targets.sum(2, keepdim=True)
-        residuals = (support.targets - support.masked(inputs @ head.mT).softmax(2)) * is_labelled
-        penalty, inputs = self._penalty(weights, inputs, support), inputs * is_labelled
+        head = network.shared_head(weights, support)
+        inputs = network.head_inputs(support.inputs)
+        outputs = support.masked(inputs @ head.mT)
+        residuals = network.likelihood.residuals(outputs, support.targets, 2) * support.is_labelled
+        penalty = self._penalty(weights, inputs, support)
+        inputs = inputs * support.is_labelled
         if inputs.shape[1] <= inputs.shape[2]:  # Solve the smaller of two equivalent systems.
             update = _solve(inputs @ inputs.mT, penalty, residuals).mT @ inputs
         else:
             update = _solve(inputs.mT @ inputs, penalty, inputs.mT @ residuals).mT
-        return Adapted(weights | {HEAD: head + 6 * setting(weights, _GAIN) * update})
+        return Adapted(weights | {HEAD: head + self.gain * setting(weights, _GAIN) * update})
 
-    def reach(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
-        gain = 6 * setting(weights, _GAIN) * support.sizes.view(-1, 1, 1)
+    def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+        gain = self.gain * setting(weights, _GAIN) * support.sizes.view(-1, 1, 1)
         return gain / self._penalty(weights, head_inputs, support)
 
     @staticmethod

@@ -1,18 +1,20 @@
 """What the learners with a Gaussian prior over a task's weights have in common."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...tasks.hashing import mix
-from ..batch import PADDING, Support
+from ..batch import PADDING
 from ..body import Weights
 from ..network import HEAD, Network
-from ..runtime import derive_seed, normal
-from .base import Learner, new_settings
+from ..runtime import Stream, derive_seed, normal
+from ..support import Support
+from .base import Context, Learner, new_settings
 from .prototype import SHARPNESS, starting_head
 
 _LOG_STD = "log_std."
@@ -62,12 +64,12 @@ class TaskPrior:
             if name not in own
         }
 
-    def support_logits(self, points: Tensor) -> Tensor:
+    def support_outputs(self, points: Tensor) -> Tensor:
         """(tasks, samples, classes, rows): with classes last, a softmax is several times slower."""
         (n_tasks, n_samples, _), inputs = points.shape, self.support.inputs
         weights = self.weights_at(points)
         if self.network.body_adapts:
-            logits = self.network.logits(weights, inputs.repeat_interleave(n_samples, dim=0)).mT
+            logits = self.network.outputs(weights, inputs.repeat_interleave(n_samples, dim=0)).mT
         else:
             heads = weights[HEAD].reshape(n_tasks, -1, self.network.width + 1)
             logits = heads @ self.network.head_inputs(inputs).mT
@@ -76,19 +78,23 @@ class TaskPrior:
         return logits if mask is None else logits + mask.unsqueeze(3)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StochasticLearner(Learner):
-    seed: int
     hyper_prior: str
     meta_steps: int
     kl_weight: float
     hyper_kl_weight: float
-    from_prototypes: bool
     holdout: float | None  # The share of each class kept out of adaptation, to certify it.
+    seed: int = 0
+    from_prototypes: bool = False
+
+    def prepared(self, context: Context) -> Self:
+        seed = derive_seed(context.seed, Stream.LEARNER)
+        return replace(self, seed=seed, from_prototypes=context.from_prototypes)
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         # The head's noise starts at about 1 on a logit, and the body's at a tenth of its weights.
-        head = torch.full((network.n_classes or 1, network.width + 1), -math.log(feature_norm))
+        head = torch.full((network.n_outputs or 1, network.width + 1), -math.log(feature_norm))
         log_stds = {_LOG_STD + HEAD: head}
         for name, value in network.body.initial_weights().items():
             if name in network.adapted:

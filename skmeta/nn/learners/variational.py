@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import PADDING, Support
+from ..batch import PADDING
 from ..body import Weights
 from ..gaussian import log_density_ratio, standard_kl
 from ..network import Network
 from ..runtime import derive_seed
+from ..support import Support
 from .base import Adapted
 from .stochastic import StochasticLearner, TaskPrior, pick_within_classes
 
@@ -18,17 +19,17 @@ from .stochastic import StochasticLearner, TaskPrior, pick_within_classes
 # `TaskPrior`. All zeros is the learned prior.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VariationalLearner(StochasticLearner):
     steps: int
-    step_size: float
+    step_size: float | None  # None until the fit has chosen it.
     norm_weight: float
     n_posteriors: int
     n_draws: int
     eval_size: float
 
     @property
-    def copies(self) -> int:  # type: ignore[override]
+    def copies(self) -> int:
         return 2 * self.n_posteriors * (self.n_draws + 2)
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
@@ -112,13 +113,14 @@ class VariationalLearner(StochasticLearner):
     def _loss(
         self, prior: TaskPrior, gaussians: Tensor, row_weights: Tensor, key: tuple[int, ...]
     ) -> Tensor:
-        """Each task's cross-entropy, averaged over its Gaussians and over draws from them."""
+        """Each task's loss, averaged over its Gaussians and over draws from them."""
         count = gaussians.shape[1]
         noise = prior.noise(derive_seed(self.seed, *key), count * self.n_draws)
         shift, log_scale = gaussians.unsqueeze(3).unbind(2)
         points = torch.addcmul(shift, log_scale.exp(), noise.reshape(count, self.n_draws, -1))
-        log_probabilities = prior.support_logits(points.flatten(1, 2)).log_softmax(2)
-        by_row = -(log_probabilities * prior.support.targets.mT.unsqueeze(1)).sum(2)
+        outputs = prior.support_outputs(points.flatten(1, 2))
+        targets = prior.support.targets.mT.unsqueeze(1)
+        by_row = prior.network.likelihood.losses(outputs, targets, dim=2)
         return (by_row.unflatten(1, (count, -1)).mean(2) * row_weights).sum(2).mean(1)
 
 
@@ -129,9 +131,12 @@ class _Descent:
     not matter stay put, which keeps the KL small.
     """
 
-    def __init__(self, start: Tensor, step_size: float) -> None:
-        self.gaussians, self.step_size = start.detach().clone().requires_grad_(), step_size
-        self.mean, self.square = torch.zeros_like(start), torch.zeros_like(start[..., :1, :1])
+    def __init__(self, start: Tensor, step_size: float | None) -> None:
+        assert step_size is not None
+        self.gaussians = start.detach().clone().requires_grad_()
+        self.step_size = step_size
+        self.mean = torch.zeros_like(start)
+        self.square = torch.zeros_like(start[..., :1, :1])
         self.count = 0
 
     def step(self, objectives: Tensor) -> None:

@@ -11,12 +11,13 @@ from sklearn.pipeline import Pipeline
 
 from ..bounds import Certificate
 from ..bounds._checks import check_count
-from ..bounds._evidence import Evidence
+from ..bounds._evidence import Refusal
+from ..estimators.base import BaseMetaEstimator
+from ..estimators.pacbus import PACBUSSettings
+from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
+from ..fitting.claims import EARLIER_STEPS
 from ..tasks.pipeline import TaskTransformer, learns
 from ..tasks.splitting import TaskKFold
-from .base import BaseMetaClassifier
-from .claims import EARLIER_STEPS
-from .wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
 
 # Searches that list all their candidates before they see a score.
 _LISTED_IN_ADVANCE = (
@@ -62,8 +63,8 @@ def get_certificate(
     check_count(1, n_candidates=n_candidates)
     found = unwrap_fitted(fitted, "get_certificate")
     evidence = found.estimator._fitted.evidence
-    if not isinstance(evidence, Evidence):
-        raise ValueError(evidence)
+    if isinstance(evidence, Refusal):
+        raise ValueError(evidence.reason)
     _check_steps(found)
     if found.steps:
         evidence = replace(
@@ -108,11 +109,12 @@ def _candidates(search: Any) -> list[dict[str, Any]]:
     return list(search.cv_results_["params"])
 
 
-def _distinct_candidates(search: Any, final: BaseMetaClassifier) -> int:
-    candidates, base = _candidates(search), unwrap(search.estimator).estimator
+def _distinct_candidates(search: Any, final: BaseMetaEstimator) -> int:
+    candidates = _candidates(search)
+    base = unwrap(search.estimator).estimator
     prefix = _prefix(search.estimator)
     may_be_free = (
-        isinstance(base, BaseMetaClassifier)
+        isinstance(base, PACBUSSettings)
         and not _swaps_last_step(candidates, prefix)
         and _draw_is_fresh(search, final)
     )
@@ -133,7 +135,8 @@ def _reachable_fits(search: Any) -> int:
 
 def _check_countable(search: Any) -> None:
     """Refuse a search whose candidates, winners or not, may hold searches of different sizes."""
-    candidates, prefix = _candidates(search), _prefix(search.estimator)
+    candidates = _candidates(search)
+    prefix = _prefix(search.estimator)
     values = [value for params in candidates for value in params.values()]
     varies = any(is_search(unwrap(value).estimator) for value in values)
     if inner := unwrap(search.best_estimator_).searches:
@@ -166,10 +169,10 @@ def _prefix(model: Any) -> str:
     return f"{name}__{_prefix(last)}"
 
 
-def _draw_is_fresh(search: Any, final: BaseMetaClassifier) -> bool:
+def _draw_is_fresh(search: Any, final: BaseMetaEstimator) -> bool:
     """Whether no candidate had as many tasks as the final fit, and so the same draw."""
-    if final._fitted.row_weights is not None:  # Rows are dealt into tasks, so counts can agree.
-        return False
+    if final._fitted.measured.row_weights is not None:
+        return False  # Rows are dealt into tasks, so counts can agree.
     if isinstance(search.cv, list | tuple):
         n_tasks = len(final._fitted.seen.fingerprints)
         return all(len(train) < n_tasks for train, _ in search.cv)

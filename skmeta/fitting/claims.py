@@ -6,7 +6,9 @@ import numpy as np
 
 from ..bounds._evidence import Evidence, Kind
 from ..tasks.census import Census
+from ..tasks.predictions import Predictions, group_mean
 from ..tasks.repeats import repeated_share
+from .measuring import Yardstick
 
 EARLIER_STEPS = (
     "This certificate is void if an earlier step, such as a scaler or feature selection, learned "
@@ -27,7 +29,6 @@ _NO_LEAK = "Nothing that made the features or the starting network learned from 
 
 def task_evidence(
     kind: Kind,
-    losses: np.ndarray,
     census: Census,
     positions: np.ndarray,
     *,
@@ -35,7 +36,7 @@ def task_evidence(
     warnings: tuple[str, ...] = (),
     **details: Any,
 ) -> Evidence:
-    """Evidence from the losses, of shape (passes, tasks), of the tasks at ``positions``."""
+    """Evidence about the tasks at ``positions``. ``details`` hold at least their ``losses``."""
     groups = np.unique(census.groups[positions], return_inverse=True)[1]
     novel, doubts = census.novel(positions), census.doubts(positions)
     if len(novel) > 1:
@@ -52,12 +53,11 @@ def task_evidence(
     rows = f"{sizes.min()}" if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
     rows += " labelled row" if rows == "1" else " labelled rows"
     guessing = 1 - 1 / np.maximum(2, census.n_labels[positions])
+    details.setdefault("chance", group_mean(guessing, groups))
     return Evidence(
         kind,
-        losses,
-        groups,
+        groups=groups,
         about=_SUBJECTS.get(novelty or "", subject).format(rows),
-        chance=float(np.mean(np.bincount(groups, guessing) / np.bincount(groups))),
         assumptions=(
             _SAMPLING.get(novelty or "", sampling),
             "A future task's support is sized and chosen as theirs were.",
@@ -72,23 +72,22 @@ def task_evidence(
 
 def row_evidence(
     kind: Kind,
-    wrong: np.ndarray,
-    n_classes: int,
-    about: str,
+    predictions: Predictions,
+    yardstick: Yardstick,
+    *,
     assumptions: tuple[str, ...],
-    warnings: tuple[str, ...],
-    divergence: float,
+    n_classes: int,
+    **details: Any,
 ) -> Evidence:
+    """Evidence from predictions in which each row is a sample."""
+    measured = np.stack([loss(predictions) for loss in yardstick.losses()])
+    guessing: dict[str, Any] = {"chance": 1 - 1 / max(2, n_classes)}
     return Evidence(
         kind,
-        wrong.astype(np.float64)[None],
-        np.arange(len(wrong)),
-        about=about,
-        chance=1 - 1 / max(2, n_classes),
+        groups=np.arange(len(predictions.sizes)),
         assumptions=(*assumptions, _NO_LEAK),
-        warnings=warnings,
-        divergence=divergence,
         per_row=True,
+        **guessing | yardstick.evidence_fields(measured[None]) | details,
     )
 
 

@@ -10,24 +10,19 @@ from sklearn.base import clone, is_classifier
 
 from ..bounds import Certificate
 from ..bounds._checks import check_count, check_delta
-from ..nn.feed import Feed
-from ..nn.runtime import own_autograd
-from ..tasks.census import Census
+from ..bounds._evidence import Evidence
+from ..estimators.base import BaseMetaEstimator
+from ..estimators.few_shot import BaseFewShot
+from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
+from ..fitting.claims import task_evidence
+from ..fitting.training_set import Reading
 from ..tasks.hashing import hash_name, hash_rows
 from ..tasks.labels import read_labels
-from ..tasks.packing import naming_task
+from ..tasks.packing import Packer, naming_task
 from ..tasks.rows import RowFormat, count_rows, take_rows, to_numpy, unshared
 from ..tasks.splitting import blind_order, check_support_size, number_tasks, support_count
-from ..tasks.store import TaskStore, row_format_of
+from ..tasks.store import row_format_of
 from ..tasks.task import Task, as_sequence, as_task
-from .base import BaseMetaClassifier
-from .claims import task_evidence
-from .few_shot import FewShotClassifier
-from .fitted import run_chunks
-from .training_set import read_tasks
-from .wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
-
-Measured = tuple[np.ndarray, Census, np.ndarray, list[str]]
 
 
 def certify(
@@ -63,10 +58,10 @@ def certify(
     check_count(1, n_candidates=n_candidates)
     check_support_size(support_size)
     tasks = as_sequence(tasks)
-    estimator = estimator.estimator if isinstance(estimator, FewShotClassifier) else estimator
+    if isinstance(estimator, BaseFewShot):
+        estimator = estimator.estimator
     measure = _measure_meta_learner if _ends_in_meta_learner(estimator) else _measure_classifier
-    errors, census, positions, doubts = measure(estimator, tasks, support_size, n_jobs)
-    evidence = task_evidence("held-out", errors[None], census, positions, warnings=tuple(doubts))
+    evidence = measure(estimator, tasks, support_size, n_jobs)
     return evidence.certificate(delta, n_candidates, error_above)
 
 
@@ -74,18 +69,16 @@ def _ends_in_meta_learner(model: Any) -> bool:
     last = unwrap(model).estimator
     if is_search(last):  # Unfitted, or not refitted.
         return _ends_in_meta_learner(last.estimator)
-    return isinstance(last, BaseMetaClassifier)
+    return isinstance(last, BaseMetaEstimator)
 
 
-def _read_held_out(
-    found: Unwrapped, tasks: Any, support_size: Any
-) -> tuple[TaskStore, Census, np.ndarray]:
+def _read_held_out(found: Unwrapped, tasks: Any, support_size: Any) -> tuple[Reading, np.ndarray]:
     """The tasks as the estimator gets them, and the positions to certify. Refuses seen ones."""
     fitted = found.estimator._fitted
-    store, census = read_tasks(
-        found.transform(tasks), fitted.blueprint.row_format, support_size, "score"
-    )
-    overlap, is_certifiable = fitted.seen.overlap(census), census.certifiable[census.groups]
+    reading = Reading.of(found.transform(tasks), fitted.packer("score", support_size))
+    census = reading.census
+    overlap = fitted.seen.overlap(census)
+    is_certifiable = census.certifiable[census.groups]
     if found.steps and not overlap:
         groups, numbers = number_tasks(tasks)
         newly_marked = np.array(numbers.certifiable)[groups] & ~is_certifiable
@@ -98,39 +91,40 @@ def _read_held_out(
             f"These tasks are not held out: {overlap}. Pass new tasks, or use the fitted "
             "certificate, from skmeta.get_certificate."
         )
-    return store, census, _positions(is_certifiable)
+    return reading, _positions(is_certifiable)
 
 
-def _measure_meta_learner(model: Any, tasks: Any, support_size: Any, n_jobs: Any) -> Measured:
+def _measure_meta_learner(model: Any, tasks: Any, support_size: Any, n_jobs: Any) -> Evidence:
     found = unwrap_fitted(model, "certify")
-    estimator, fitted = found.estimator, found.estimator._fitted
-    support_size = support_size or fitted.recipe.support_size
-    store, census, positions = _read_held_out(found, tasks, support_size)
-    predictor = fitted.predictor.on(estimator.device)
-    with own_autograd():
-        feed = Feed(store, predictor.model)
-    sizes = (census.n_support + census.n_query)[positions]
-    errors = run_chunks(predictor, "errors", feed, positions, sizes, n_jobs or estimator.n_jobs)
+    estimator = found.estimator
+    fitted = estimator._fitted
+    reading, positions = _read_held_out(found, tasks, support_size)
+    census = reading.census
+    n_jobs = n_jobs or estimator.n_jobs
+    runner = fitted.runner(reading.store, census.sizes, census.n_classes, estimator.device, n_jobs)
+    measured = runner.losses(fitted.yardstick.losses(), positions)
     doubts = []
     if "episodes" not in census.novel(positions):  # Those are about the seen pool on purpose.
         doubts = fitted.seen.doubts(census.sketch.hashes[census.sketch.owners >= 0])
-    return np.concatenate(errors), census, positions, doubts
+    fields = fitted.yardstick.evidence_fields(measured[None])
+    return task_evidence("held-out", census, positions, warnings=tuple(doubts), **fields)
 
 
-def _measure_classifier(classifier: Any, tasks: Any, support_size: Any, n_jobs: Any) -> Measured:
+def _measure_classifier(classifier: Any, tasks: Any, support_size: Any, n_jobs: Any) -> Evidence:
     if not (hasattr(classifier, "__sklearn_tags__") and is_classifier(classifier)):
         raise TypeError(f"certify needs a classifier; got {type(classifier).__name__}.")
     for part in classifier.get_params().values():
-        if isinstance(part, FewShotClassifier):  # Its clones keep what it learned in fit.
+        if isinstance(part, BaseFewShot):  # Its clones keep what it learned in fit.
             _read_held_out(unwrap_fitted(part.estimator, "certify"), tasks, support_size)
     stand_ins = _StandIns(tasks)
-    _, census = read_tasks(stand_ins, row_format_of(stand_ins, "float32"), support_size, "score")
+    packer = Packer(row_format_of(stand_ins, "float32"), support_size, "score")
+    census = Reading.of(stand_ins, packer).census
     positions = _positions(census.certifiable[census.groups])
     errors = Parallel(n_jobs=n_jobs)(
         delayed(_refit_error)(classifier, as_task(tasks[i], i), i, support_size)
         for i in positions.tolist()
     )
-    return np.array(errors), census, positions, []
+    return task_evidence("held-out", census, positions, losses=np.array([errors]))
 
 
 def _positions(is_certifiable: np.ndarray) -> np.ndarray:

@@ -1,0 +1,147 @@
+"""All that it takes to open what the first release stored: files of format 1, and pickles.
+
+Its pickles name its internal classes. They unpickle into bare attributes, whether a class is
+still there or stands in for one that is gone, and only those attributes are read.
+"""
+
+import sys
+from collections import OrderedDict
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from ..fitting.document import FORMAT, Document, as_arrays
+from .record import FitRecord, body_facts, net_state, restore
+
+# For each estimator, parameters that it did not have, and the values that act as it did.
+_LATER_PARAMETERS: dict[str, dict[str, Any]] = {}
+_GONE = {
+    "skmeta.estimators.fitted": ("Blueprint", "Fitted"),
+    "skmeta.baselines._mr_maml": ("_LinearKL",),
+}
+_EVIDENCE = (
+    "kind losses groups about chance assumptions warnings divergence stopped per_row stability "
+    "loss_scale published"
+)
+_SEEN = "fingerprints group_names row_hashes row_hash_limit pool_rows distinctive"
+
+
+def register_stand_ins() -> None:
+    for path, names in _GONE.items():
+        try:
+            module = import_module(path)
+        except ModuleNotFoundError:
+            module = sys.modules[path] = ModuleType(path)
+        for name in names:
+            setattr(module, name, type(name, (), {"__module__": path}))
+
+
+def upgraded_file(old: Document) -> Document:
+    prior, last = (old["histories"].get(name, []) for name in ("prior_net_", "net_"))
+    histories = {"prior": prior} | ({} if last == prior else {"posterior": last})
+    adapted = old["adapted"]
+    return _upgraded_fit(old, old["fit_params"], histories) | {
+        "format": FORMAT,
+        "estimator": old["estimator"],
+        "fit_params": _LATER_PARAMETERS.get(old["estimator"], {}) | old["fit_params"],
+        "params": old["params"],
+        "module": old["module"],
+        "learner": None,
+        "check": old["check"],
+        "attributes": old["attributes"],
+        "adapted": adapted and adapted | {"evidence": upgraded_evidence(adapted["evidence"])},
+    }
+
+
+def record_of_pickle(old: Any, prior_net: Any = None, last_net: Any = None) -> FitRecord:
+    """From the ``_fitted`` of an estimator, which its adapted classifiers share."""
+    if not hasattr(old, "record"):
+        nets = {} if prior_net is None else {"prior": prior_net}
+        if last_net is not prior_net:
+            nets["posterior"] = last_net
+        old.record = _record_of_pickle(old, nets)
+    return old.record
+
+
+def upgraded_evidence(old: Any) -> Document:
+    if isinstance(old, str):
+        return {"refusal": old}
+    return _fields(old, _EVIDENCE)
+
+
+def _record_of_pickle(old: Any, nets: dict[str, Any]) -> FitRecord:
+    predictor = old.predictor
+    network = predictor.model.network
+    as_file = {
+        "blueprint": old.blueprint,
+        "trainable": network.body.names,
+        "state": as_arrays(predictor.model.state_dict()),
+        "drawn_weights": None if predictor.fixed is None else predictor.fixed.numpy(),
+        "draw_seed": predictor.seed,
+        "evidence": old.evidence,
+        "seen": old.seen,
+        "certified": [old.certified_support, old.certified_classes],
+        "row_weights": old.row_weights and as_arrays(old.row_weights),
+    }
+    recipe = old.recipe
+    for kind in type(recipe).__mro__:
+        vars(recipe).update(_LATER_PARAMETERS.get(kind.__name__, {}))
+    histories: Document = {"prior": []}
+    histories |= {phase: net.history.to_list() for phase, net in nets.items()}
+    document = _upgraded_fit(as_file, vars(recipe), histories) | {
+        "body": body_facts(network),
+        "nets": {phase: net_state(net) for phase, net in nets.items()},
+    }
+    module = None if recipe.module is None else _whole_module(network.body)
+    return restore(FORMAT, recipe, document, module)
+
+
+def _whole_module(body: Any) -> nn.Module:
+    """A body holds the leading frozen layers apart from the rest."""
+    if type(body.encoder) is nn.Identity:
+        return body.module
+    if type(body.module) is nn.Identity:
+        return body.encoder
+    return nn.Sequential(OrderedDict(body.encoder._modules | body.module._modules))
+
+
+def _upgraded_fit(old: Document, params: Document, histories: Document) -> Document:
+    blueprint = _fields(old["blueprint"], "row_format input_form classes seed smallest_task")
+    head_init = params.get("head_init", "learned")  # Baselines that fix it do not store it.
+    if head_init == "auto":
+        head_init = "prototype" if blueprint["classes"] is None else "learned"
+    return {
+        "blueprint": {
+            "row_format": _fields(blueprint["row_format"], "shape columns channels_last dtype"),
+            "input_form": _fields(blueprint["input_form"], "integers layout"),
+            "target": {"kind": "classes", "labels": blueprint["classes"]},
+            "seed": blueprint["seed"],
+            "head_init": head_init,
+            "smallest_task": blueprint["smallest_task"],
+            "typical_support": None,
+        },
+        "trainable": old["trainable"],
+        "state": old["state"],
+        "drawn_weights": old["drawn_weights"],
+        "draw_seed": old["draw_seed"],
+        "measured": {
+            "evidence": upgraded_evidence(old["evidence"]),
+            "least_support": old["certified"][0],
+            "most_classes": old["certified"][1],
+            "row_weights": old["row_weights"],
+            "by_support": [],
+        },
+        "seen": _fields(old["seen"], _SEEN),
+        "choices": {
+            "head_init": head_init,
+            "max_epochs": {phase: len(epochs) for phase, epochs in histories.items()},
+        },
+        "histories": histories,
+    }
+
+
+def _fields(old: Any, names: str) -> Document:
+    values = old if isinstance(old, dict) else vars(old)
+    return {name: values[name] for name in names.split() if name in values}

@@ -1,0 +1,1 @@
+"""One run of `fit`, from a `Plan` to a `Fitted`. Knows no estimator."""

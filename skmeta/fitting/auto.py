@@ -1,0 +1,110 @@
+"""Every rule behind an "auto". Each returns a given value as it is.
+
+A rule may look at the prior's tasks and at counts of groups, but never at the bound's tasks.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..nn.gaussian import GaussianWeights
+from ..nn.learners.base import Learner
+from ..nn.learners.particles import ParticleLearner
+from ..nn.learners.projected import MAX_HEAD_STEP, ProjectedLearner
+from ..nn.learners.variational import VariationalLearner
+from ..nn.network import HEAD
+from ..tasks.census import Census
+from ..tasks.label_space import labels_look_shared
+from .training_set import TrainingSet
+
+# For each phase: the optimizer steps to aim for, and the most epochs.
+_BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
+_POSTERIOR_SAMPLES = 1000  # Below this, PAC-Bayes costs a trained prior more than it wins.
+
+
+def prior_size(given: float | str, census: Census) -> float:
+    """The share of groups to top the prior's up to."""
+    if not isinstance(given, str):
+        return given
+    # `sample_tasks` has made this choice already, and its blocks are few.
+    is_chosen = census.novelties.any() and not census.certifiable.all()
+    return 0.0 if is_chosen else 0.5
+
+
+def prior_size_of_rows(given: float | str) -> float:
+    return 0.7 if isinstance(given, str) else given
+
+
+def label_space(given: str, data: TrainingSet) -> str:
+    if given != "auto":
+        return given
+    if len(data.prior) == 0 or "classes" in data.census.novel(data.prior):
+        return "per_task"
+    return "shared" if labels_look_shared(data.sample()) else "per_task"
+
+
+def head_init(given: str, has_shared_head: bool) -> str:
+    if given != "auto":
+        return given
+    return "learned" if has_shared_head else "prototype"
+
+
+def with_inner_lr(learner: Learner, smallest_task: int) -> Learner:
+    """The learner with a step size, unless it has one or meta-learns it."""
+    if isinstance(learner, ParticleLearner):
+        return replace(learner, trainer=_with_variational_step(learner.trainer))
+    if isinstance(learner, VariationalLearner):
+        return _with_variational_step(learner)
+    if isinstance(learner, ProjectedLearner) and learner.step_size is None:
+        return replace(learner, step_size=_stable_step(learner, smallest_task))
+    return learner
+
+
+def _with_variational_step(learner: VariationalLearner) -> VariationalLearner:
+    return replace(learner, step_size=learner.step_size or 0.5)
+
+
+def _stable_step(learner: ProjectedLearner, smallest_task: int) -> float:
+    steps = max(1, learner.steps)
+    if len(learner.layers) == 1:
+        return min(MAX_HEAD_STEP, math.sqrt(smallest_task) / (3 * steps))
+    # Past this, the gap between two runs grows exponentially with the steps.
+    return 1 / (steps * learner.smoothness())
+
+
+def max_epochs(given: int | str, phase: str, steps_per_epoch: int) -> int:
+    if not isinstance(given, str):
+        return given
+    budget, most = _BUDGETS[phase]
+    return min(most, math.ceil(budget / max(1, steps_per_epoch)))
+
+
+def prior_std(given: float | str, gaussian: GaussianWeights, has_prior: bool) -> Tensor:
+    """The prior's width in each coordinate."""
+    if not isinstance(given, str):
+        return torch.full_like(gaussian.prior_std, given)
+    widths = gaussian.typical_sizes() * (0.03 if has_prior else 0.3)
+    if not has_prior and HEAD in gaussian.shapes:  # It starts at zero.
+        gaussian.named(widths)[HEAD].fill_(0.3)
+    return widths
+
+
+def kl_weight(given: float | str, usual: float, data: TrainingSet, is_asked_for: bool) -> float:
+    """``is_asked_for``: another setting has no effect without a posterior."""
+    if not isinstance(given, str):
+        return given
+    # The count of row blocks is random, so the kind of bound must not follow it.
+    is_large = data.n_samples >= _POSTERIOR_SAMPLES and "rows" not in data.census.novel(data.bound)
+    return usual if is_asked_for or is_large or len(data.prior) == 0 else math.inf
+
+
+def error_cap(errors: np.ndarray, target_scale: float) -> float:
+    """Where to cap a regressor's errors, from their sizes on the prior's tasks.
+
+    For Gaussian errors this is about three deviations. It is rounded, to be read in a sentence.
+    """
+    cap = max(1.5 * float(np.quantile(errors, 0.95)), 0.01 * target_scale)
+    return float(f"{cap:.2g}")

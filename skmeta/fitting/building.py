@@ -1,0 +1,133 @@
+"""Building a fit's model. Whatever this learns from data, it learns from the known tasks alone."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..nn.batch import rows_as_tensor
+from ..nn.body import Body, InputForm
+from ..nn.default_module import default_module
+from ..nn.learners.base import Context
+from ..nn.learners.head import UsersLearner
+from ..nn.learners.head_checks import check_learner
+from ..nn.likelihoods import Categorical, Gaussian
+from ..nn.model import MetaModel
+from ..nn.network import Network
+from ..nn.probing import choose_task_strategy, find_input_form, make_body, own_module
+from ..nn.runtime import PrivateRandomness, Stream, derive_seed
+from ..tasks.rows import RowFormat
+from ..tasks.targets import Numbers, Target
+from . import auto
+from .plan import Plan
+from .training_set import TrainingSet
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    """What, besides the plan, it takes to build the model again."""
+
+    row_format: RowFormat
+    input_form: InputForm
+    target: Target
+    seed: int
+    head_init: str
+    # Among the tasks that may inform the model:
+    smallest_task: int
+    typical_support: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Built:
+    model: MetaModel
+    module: nn.Module  # The whole of it, which the model's body may have cut in two.
+    blueprint: Blueprint
+
+
+def users_module(plan: Plan, seed: int) -> nn.Module | None:
+    if plan.network.module is None:
+        return None
+    seed = derive_seed(seed, Stream.INIT)
+    return own_module(plan.network.module, plan.network.module_params, seed)
+
+
+def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:
+    adapts_body = plan.network.adapt_params not in ("head", ["head"])
+    smooth = plan.learner.bounds_weights and adapts_body
+    with PrivateRandomness(derive_seed(seed, Stream.INIT)):
+        return default_module(shape, smooth, plan.network.module_params).eval()
+
+
+def build(
+    plan: Plan, module: nn.Module | None, data: TrainingSet, target: Target, seed: int
+) -> Built:
+    """``module`` is the user's, or None for a built-in one."""
+    rows = _sample_rows(data)
+    has_prior = len(data.prior) > 0
+    channels_last = data.row_format.channels_last and module is not None
+    if module is None:
+        module = built_in_module(plan, data.row_format.shape, seed)
+        if has_prior and (calibrate := getattr(module, "calibrate", None)):
+            calibrate(rows.float(), data.has_same_classes())
+    probe = rows[:6]
+    form = find_input_form(module, probe, channels_last)
+    body, width = make_body(module, form, probe, derive_seed(seed, Stream.INIT))
+    blueprint = Blueprint(
+        data.row_format,
+        form,
+        target,
+        seed,
+        head_init=auto.head_init(plan.network.head_init, target.n_outputs is not None),
+        smallest_task=data.smallest_task(),
+        typical_support=None,
+    )
+    square_norm = _mean_square_norm(body, rows[:64]) if has_prior else width
+    model = assemble(plan, blueprint, body, width, math.sqrt(square_norm + 1))
+    try_out(plan, model, probe)
+    return Built(model, module, blueprint)
+
+
+def assemble(
+    plan: Plan, blueprint: Blueprint, body: Body, width: int, feature_norm: float = 1.0
+) -> MetaModel:
+    target = blueprint.target
+    network = Network(
+        body,
+        width,
+        target.n_outputs,
+        Gaussian() if isinstance(target, Numbers) else Categorical(),
+        plan.network.adapt_params,
+        unit_inputs=plan.learner.bounds_weights,
+    )
+    from_prototypes = blueprint.head_init == "prototype"
+    context = Context(network, blueprint.seed, from_prototypes, blueprint.typical_support)
+    learner = auto.with_inner_lr(plan.learner.prepared(context), blueprint.smallest_task)
+    with PrivateRandomness(derive_seed(blueprint.seed, Stream.LEARNER)):
+        return MetaModel(network, learner, target, feature_norm)
+
+
+def try_out(plan: Plan, model: MetaModel, probe: Tensor) -> None:
+    """Find how tasks can run under their own weights, and refuse a learner that leaks."""
+    network = model.network
+    if network.body.names and (network.body_adapts or plan.posterior.predictor == "gibbs"):
+        order = model.learner.derivative_order if network.body_adapts else 0
+        choose_task_strategy(network.body, probe, order)
+    if isinstance(model.learner, UsersLearner):
+        kind = "per_task" if model.has_per_task_labels else "shared"
+        kind = "numbers" if isinstance(model.target, Numbers) else kind
+        check_learner(model.learner.head, target=kind, n_features=network.width)
+
+
+def _mean_square_norm(body: Body, rows: Tensor) -> float:
+    weights = {name: value[None] for name, value in body.initial_weights().items()}
+    return float(body.shared(weights, body.encode(rows)).square().sum(1).mean())
+
+
+def _sample_rows(data: TrainingSet) -> Tensor:
+    """Rows of the prior's tasks. If there are none, any rows, only to try the module on."""
+    packed = data.sample() if len(data.prior) else data.store.take(np.zeros(1, int))
+    used = np.random.default_rng(0).permutation(np.unique(packed.index))
+    count = max(8, 2**23 // int(np.prod(data.row_format.shape)))
+    return rows_as_tensor(packed.rows, used[:count], torch.device("cpu"))

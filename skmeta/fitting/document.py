@@ -1,0 +1,141 @@
+"""A `Fitted` as plain data, which files and pickles both hold, and the way back."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from skorch.history import History
+from torch import nn
+
+from ..bounds._evidence import Evidence, Refusal
+from ..nn.body import PREFIX, Body, InputForm
+from ..nn.model import MetaModel
+from ..nn.predictor import Predictor
+from ..tasks.census import SeenData
+from ..tasks.rows import RowFormat
+from ..tasks.targets import Classes, Numbers, Target
+from ..training.net import MetaNet
+from ..training.objectives import PriorObjective
+from .building import Blueprint, Built, assemble
+from .fitted import Fitted
+from .phases import make_net
+from .plan import Plan
+from .scheme import Measured
+
+Document = dict[str, Any]
+FORMAT = 2
+
+
+class WrongModelError(ValueError):
+    """The stored weights are fine, but the code that was given for them is another."""
+
+
+def document_of(fitted: Fitted) -> Document:
+    predictor = fitted.predictor
+    blueprint = fitted.blueprint
+    return {
+        "blueprint": asdict(blueprint) | {"target": _target_document(blueprint.target)},
+        "trainable": predictor.model.network.body.names,
+        "state": as_arrays(predictor.model.state_dict()),
+        "drawn_weights": None if predictor.fixed is None else predictor.fixed.numpy(),
+        "draw_seed": predictor.seed,
+        "measured": _measured_document(fitted.measured),
+        "seen": asdict(fitted.seen),
+        "choices": fitted.choices,
+        "histories": {phase: net.history.to_list() for phase, net in fitted.nets.items()},
+    }
+
+
+def read_blueprint(document: Document) -> Blueprint:
+    stored = document["blueprint"]
+    target = dict(stored["target"])
+    parts = {
+        "row_format": RowFormat(**stored["row_format"]),
+        "input_form": InputForm(**stored["input_form"]),
+        "target": {"classes": Classes, "numbers": Numbers}[target.pop("kind")](**target),
+    }
+    return Blueprint(**stored | parts)
+
+
+def mark_trainable(module: nn.Module, document: Document) -> None:
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad = PREFIX + name in document["trainable"]
+
+
+def read_fitted(
+    document: Document, plan: Plan, module: nn.Module, body: Body, width: int
+) -> Fitted:
+    """``body`` runs ``module``, whose weights are replaced by the document's."""
+    blueprint = read_blueprint(document)
+    model = assemble(plan, blueprint, body, width)
+    try:
+        model.load_state_dict(as_tensors(document["state"]))
+    except RuntimeError as error:
+        raise WrongModelError(
+            f"The module or learner is not the one that the model was fitted with. {error}"
+        ) from None
+    drawn = document["drawn_weights"]
+    return Fitted(
+        plan,
+        Built(model, module, blueprint),
+        Predictor(model, None if drawn is None else torch.tensor(drawn), document["draw_seed"]),
+        _read_measured(document["measured"]),
+        SeenData(**document["seen"]),
+        {phase: _net(plan, model, phase, past) for phase, past in document["histories"].items()},
+        document["choices"],
+    )
+
+
+def evidence_document(evidence: Evidence | Refusal) -> Document:
+    return {"refusal": evidence.reason} if isinstance(evidence, Refusal) else asdict(evidence)
+
+
+def read_evidence(stored: Document) -> Evidence | Refusal:
+    if "refusal" in stored:
+        return Refusal(stored["refusal"])
+    evidence = Evidence(**stored)
+    if not 0 <= evidence.groups.max() < len(evidence.groups) == evidence.losses.shape[1]:
+        raise ValueError("the certificate's groups do not match its losses")
+    return evidence
+
+
+def as_arrays(tensors: dict[str, torch.Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensor.detach().numpy() for name, tensor in tensors.items()}
+
+
+def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def _target_document(target: Target) -> Document:
+    return {"kind": "numbers" if isinstance(target, Numbers) else "classes", **asdict(target)}
+
+
+def _measured_document(measured: Measured) -> Document:
+    return {
+        "evidence": evidence_document(measured.evidence),
+        "error_cap": measured.error_cap,
+        "least_support": measured.least_support,
+        "most_classes": measured.most_classes,
+        "row_weights": measured.row_weights and as_arrays(measured.row_weights),
+        "by_support": [[size, evidence_document(e)] for size, e in measured.by_support.items()],
+    }
+
+
+def _read_measured(stored: Document) -> Measured:
+    parts: Document = {
+        "evidence": read_evidence(stored["evidence"]),
+        "row_weights": stored["row_weights"] and as_tensors(stored["row_weights"]),
+        "by_support": {size: read_evidence(e) for size, e in stored["by_support"]},
+    }
+    return Measured(**stored | parts)
+
+
+def _net(plan: Plan, model: MetaModel, phase: str, epochs: list[Any]) -> MetaNet:
+    objective = PriorObjective(plan.task_loss, 1)
+    if phase == "posterior":
+        objective = plan.posterior.objective(plan.task_loss, 1, 0.0)
+    net = make_net(plan.training, model, objective, len(epochs))
+    net.history = History([{"batches": []} | epoch for epoch in epochs])
+    return net

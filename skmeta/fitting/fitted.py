@@ -1,0 +1,133 @@
+"""The result of a fit, and running it over new tasks."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..bounds import CertificateWarning
+from ..bounds._evidence import Evidence, Refusal
+from ..nn.feed import Feed
+from ..nn.predictor import Predictor
+from ..nn.runtime import own_autograd
+from ..tasks.census import SeenData
+from ..tasks.packed import PackedTasks
+from ..tasks.packing import Packer, Purpose
+from ..tasks.predictions import Predictions
+from ..tasks.rows import first_non_finite_row
+from ..tasks.splitting import GroupNumbers
+from ..tasks.store import TaskStore
+from ..tasks.targets import Classes
+from ..tasks.task import Task, as_sequence
+from ..training.net import MetaNet
+from .building import Blueprint, Built
+from .measuring import Yardstick
+from .plan import Plan
+from .running import Runner
+from .scheme import Measured
+
+
+@dataclass(frozen=True, eq=False)
+class NewTasks:
+    """Tasks that a fitted model has read."""
+
+    runner: Runner
+    groups: np.ndarray  # Of each task, numbered from 0.
+
+    def predictions(self) -> list[Predictions]:
+        return self.runner.predictions(np.arange(len(self.groups)))
+
+    def losses(self, loss: Any) -> np.ndarray:
+        return self.runner.losses([loss], np.arange(len(self.groups)))[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """Never changed after `fit`, so adapted models can share it."""
+
+    plan: Plan
+    built: Built
+    predictor: Predictor
+    measured: Measured
+    seen: SeenData
+    nets: dict[str, MetaNet]  # Of each phase that ran.
+    choices: dict[str, Any]  # By the name of the parameter.
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.built.blueprint
+
+    @property
+    def evidence(self) -> Evidence | Refusal:
+        return self.measured.evidence
+
+    @property
+    def yardstick(self) -> Yardstick:
+        return Yardstick(self.blueprint.target, self.measured.error_cap)
+
+    @property
+    def shared_labels(self) -> np.ndarray | None:
+        target = self.blueprint.target
+        return target.labels if isinstance(target, Classes) else None
+
+    def packer(self, purpose: Purpose, support_size: int | float | None = None) -> Packer:
+        model = self.predictor.model
+        return Packer(
+            self.blueprint.row_format,
+            support_size or self.plan.support_size,
+            purpose,
+            model.target,
+            takes_empty_support=model.learner.takes_empty_support and not model.has_per_task_labels,
+        )
+
+    def read(self, tasks: Any, purpose: Purpose, device: Any, n_jobs: Any) -> NewTasks:
+        survey = _Survey()
+        store = TaskStore(as_sequence(tasks), self.packer(purpose), survey)
+        sizes, n_support, n_classes = np.concatenate(survey.sizes, axis=1)
+        self.warn_if_uncertified(int(n_support.min()), int(n_classes.max()))
+        runner = self.runner(store, sizes, n_classes, device, n_jobs)
+        return NewTasks(runner, np.array(survey.groups))
+
+    def runner(
+        self, store: TaskStore, sizes: np.ndarray, n_classes: np.ndarray, device: Any, n_jobs: Any
+    ) -> Runner:
+        predictor = self.predictor.on(device)
+        with own_autograd():
+            feed = Feed(store, predictor.model)
+        return Runner(predictor, feed, sizes, int(n_classes.max()), n_jobs)
+
+    def warn_if_uncertified(self, n_support: int, n_classes: int) -> None:
+        least_support = self.measured.least_support
+        most_classes = self.measured.most_classes
+        problems = []
+        if least_support and 2 * n_support <= least_support:
+            problems.append(f"{n_support} support rows, against at least {least_support}")
+        if self.predictor.model.has_per_task_labels and 0 < most_classes < n_classes:
+            problems.append(f"{n_classes} classes, against at most {most_classes}")
+        if problems:
+            warnings.warn(
+                f"The fitted certificate does not cover a task with {' and '.join(problems)} in "
+                "fit. For a bound on such tasks, pass held-out ones to skmeta.certify.",
+                CertificateWarning,
+                stacklevel=4,
+            )
+
+    def read_rows(self, X: Any) -> Any:
+        rows = self.blueprint.row_format.read(X)
+        if (bad := first_non_finite_row(rows)) is not None:
+            raise ValueError(f"Row {bad} of X contains NaN or infinity. Remove or impute it.")
+        if rows.shape[0] == 0:
+            raise ValueError("X has no rows. Pass at least one.")
+        return rows
+
+
+class _Survey:
+    def __init__(self) -> None:
+        self._numbers = GroupNumbers()
+        self.groups: list[int] = []
+        self.sizes: list[np.ndarray] = []
+
+    def __call__(self, tasks: list[Task], packed: PackedTasks) -> None:
+        self.groups += [self._numbers.add(t, i) for i, t in enumerate(tasks, len(self.groups))]
+        self.sizes.append(np.stack([packed.sizes, packed.n_support, packed.n_classes]))

@@ -1,0 +1,64 @@
+"""All that a fit needs to know, as an estimator describes it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..bounds._evidence import Refusal
+from ..nn.learners.base import Learner
+from ..tasks.targets import Target
+from ..training.losses import TaskLoss
+from ..training.objectives import PosteriorObjective
+from .scheme import Scheme
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NetworkPlan:
+    module: Any
+    module_params: dict[str, Any]
+    adapt_params: str | list[str]
+    head_init: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrainingPlan:
+    """The same for both phases."""
+
+    max_epochs: int | str
+    batch_size: int
+    max_queries: int | None
+    lr: float
+    optimizer: Any
+    optimizer_params: dict[str, Any]
+    callbacks: list[Any]
+    verbose: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PosteriorPlan:
+    kl_weight: float | str = "auto"  # Infinite: the prior's mean is kept.
+    usual_kl_weight: float = 0.2  # What "auto" takes if it trains a posterior.
+    stability_weight: float = 0.0
+    published_penalty: bool = False
+    objective: type[PosteriorObjective] = PosteriorObjective
+    predictor: str = "draw"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan:
+    target: Target  # Before it has learned anything.
+    label_space: str
+    support_size: int | float | None
+    prior_size: float | str
+    prior_std: float | str
+    network: NetworkPlan
+    learner: Learner
+    training: TrainingPlan
+    task_loss: TaskLoss = field(default_factory=TaskLoss)
+    posterior: PosteriorPlan = field(default_factory=PosteriorPlan)
+    scheme: Scheme = field(default_factory=Scheme)
+    refusal: Refusal | None = None  # Why these settings have no certificate.
+    device: Any
+    n_jobs: int | None
+    distributed: bool
+    random_state: Any
+    settings: dict[str, Any]  # The parameters behind all this, to tell fits apart.

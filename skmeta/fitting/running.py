@@ -1,0 +1,67 @@
+"""Running a predictor over many tasks, in chunks and on several workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from joblib import Parallel, delayed, effective_n_jobs
+
+from ..nn.batch import Stage
+from ..nn.feed import Feed
+from ..nn.predictor import Predictor
+from ..tasks.packed import PackedTasks
+from ..tasks.predictions import Predictions
+
+# Takes a predictor, an encoded pack, its stage, and seeds for a draw per task or None.
+Job = Callable[[Predictor, PackedTasks, Stage, Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    predictor: Predictor
+    feed: Feed
+    sizes: np.ndarray  # The rows of each of the feed's tasks.
+    n_classes: int  # The most that one has.
+    n_jobs: int | None
+
+    def predictions(self, positions: np.ndarray) -> list[Predictions]:
+        return self.run(Predictor.predict, positions)
+
+    def losses(
+        self,
+        losses: Sequence[Callable[[Predictions], np.ndarray]],
+        positions: np.ndarray,
+        seeds: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """(losses, tasks). No more than a chunk of predictions is held at a time."""
+        return np.hstack(self.run(_Losses(losses), positions, seeds))
+
+    def run(self, job: Job, positions: np.ndarray, seeds: np.ndarray | None = None) -> list[Any]:
+        """The job's result for each chunk of these tasks. If any chunk fails, so does the call."""
+        n_workers = effective_n_jobs(self.n_jobs)
+        n_outputs = self.predictor.model.network.n_outputs or self.n_classes
+        chunks = self.feed.chunks(self.sizes[positions], n_outputs, n_workers)
+
+        def arguments(chunk: np.ndarray) -> tuple[Predictor, PackedTasks, Stage, Any]:
+            packed = self.feed.take(positions[chunk])
+            if n_workers > 1:
+                packed = packed.compact()
+            return self.predictor, packed, self.feed.stage, None if seeds is None else seeds[chunk]
+
+        if n_workers == 1:
+            return [job(*arguments(chunk)) for chunk in chunks]
+        # Memory-mapped arguments would reach the workers read-only.
+        parallel = Parallel(n_jobs=self.n_jobs, max_nbytes=None)
+        return parallel(delayed(job)(*arguments(chunk)) for chunk in chunks)
+
+
+@dataclass(frozen=True)
+class _Losses:
+    losses: Sequence[Callable[[Predictions], np.ndarray]]
+
+    def __call__(
+        self, predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
+    ) -> np.ndarray:
+        predictions = predictor.predict(packed, stage, seeds)
+        return np.stack([loss(predictions) for loss in self.losses])

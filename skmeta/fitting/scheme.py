@@ -1,0 +1,147 @@
+"""How groups are divided between training and the bound, and how the bound's are measured."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..bounds._evidence import Evidence, Kind, Refusal
+from ..nn.body import Weights
+from ..nn.runtime import Stream, derive_seed
+from ..tasks.packing import Purpose
+from ..tasks.predictions import NumberPredictions
+from ..tasks.splitting import reserve_groups
+from ..tasks.targets import Numbers
+from . import auto
+from .claims import task_evidence
+from .measuring import Yardstick
+from .running import Runner
+from .training_set import Reading, TrainingSet
+
+_NAMING_GROUPS = 50
+_MONTE_CARLO_DRAWS = 20_000
+_MONTE_CARLO_PASSES = 20
+NO_BOUND_TASKS = Refusal(
+    "No task was left for the bound: all were certifiable=False, or in one group. Pass more "
+    "groups, raise holdout in sample_tasks, or pass held-out tasks to skmeta.certify."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A finished predictor, with what it takes to certify it."""
+
+    runner: Runner
+    kind: Kind
+    divergence: float  # The nats that its bound pays.
+    data: TrainingSet
+    refusal: Refusal | None
+
+    def runner_at_prior(self) -> Runner:
+        """With the prior's mean for weights, which owes nothing to the bound's tasks."""
+        predictor = self.runner.predictor
+        mean = predictor.model.gaussian.prior_mean.detach()
+        return replace(self.runner, predictor=replace(predictor, fixed=mean))
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    evidence: Evidence | Refusal
+    error_cap: float | None = None  # For a regressor.
+    least_support: int = 0  # Among the certified tasks; 0 if there are none.
+    most_classes: int = 0
+    row_weights: Weights | None = None  # After `fit(X, y)`: adapted to its support.
+    by_support: dict[int, Evidence | Refusal] = field(default_factory=dict)  # For a flat table.
+
+
+class Scheme:
+    """Some groups train the prior. The error on the others' queries gives the bound."""
+
+    purpose: ClassVar[Purpose] = "score"
+
+    def divide(
+        self,
+        reading: Reading,
+        prior_size: float | str,
+        needs_targets: bool,
+        rng: np.random.Generator,
+    ) -> TrainingSet:
+        """Blind to the groups' contents. ``needs_targets``: labels or a scale must be learned."""
+        census = reading.census
+        known = reserve_groups(census.certifiable, auto.prior_size(prior_size, census), rng)
+        if needs_targets and not known.any():  # So even a data-free prior costs a few groups.
+            share = 1.0 if len(known) == 1 else min(0.1, _NAMING_GROUPS / len(known))
+            known = reserve_groups(census.certifiable, share, rng)
+        return TrainingSet(
+            **vars(reading),
+            prior=census.tasks_of(known & (prior_size != 0)),
+            bound=census.tasks_of(~known),
+            known=census.tasks_of(known),
+            n_samples=int((~known).sum()),
+        )
+
+    def known_targets(self, data: TrainingSet) -> np.ndarray:
+        return data.known_targets()
+
+    def measure(self, trained: Trained) -> Measured:
+        data = trained.data
+        yardstick = yardstick_of(trained.runner_at_prior(), data.sample_positions())
+        if trained.refusal or len(data.bound) == 0:
+            return Measured(trained.refusal or NO_BOUND_TASKS, yardstick.cap)
+        return Measured(
+            self.evidence(trained, yardstick),
+            yardstick.cap,
+            least_support=int(data.census.n_support[data.bound].min()),
+            most_classes=int(data.census.n_classes[data.bound].max()),
+        )
+
+    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
+        data = trained.data
+        measured = [
+            trained.runner.losses(yardstick.losses(), data.bound, seeds)
+            for seeds in seeds_of_passes(trained)
+        ]
+        return task_evidence(
+            trained.kind,
+            data.census,
+            data.bound,
+            warnings=doubts_about_draws(trained),
+            divergence=trained.divergence,
+            **yardstick.evidence_fields(np.stack(measured)),
+        )
+
+
+def yardstick_of(runner: Runner, known: np.ndarray) -> Yardstick:
+    """For a regressor, its cap follows the errors on the tasks at ``known``."""
+    target = runner.predictor.model.target
+    if not isinstance(target, Numbers):
+        return Yardstick(target)
+    errors = []
+    for chunk in runner.predictions(known):
+        assert isinstance(chunk, NumberPredictions)
+        errors.append(np.abs(chunk.answers - chunk.truth))
+    return Yardstick(target, auto.error_cap(np.concatenate(errors), target.scale))
+
+
+def seeds_of_passes(trained: Trained) -> list[Any]:
+    """For each pass, the seed of each task's draw: a new one for every group, as in the bound."""
+    if trained.kind != "gibbs":
+        return [None]
+    data = trained.data
+    groups = np.unique(data.census.groups[data.bound], return_inverse=True)[1]
+    n_passes = min(_MONTE_CARLO_PASSES, math.ceil(_MONTE_CARLO_DRAWS / len(groups)))
+    rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, Stream.MONTE_CARLO))
+    return list(rng.integers(2**63, size=(n_passes, groups.max() + 1))[:, groups])
+
+
+def doubts_about_draws(trained: Trained) -> tuple[str, ...]:
+    data = trained.data
+    counts = np.unique(data.census.support_hashes[data.bound], return_counts=True)[1]
+    # Tasks that share a draw move the error together. Allow that less spread than sampling has.
+    if trained.kind != "gibbs" or (counts * (counts - 1)).sum() <= len(data.bound) / 4:
+        return ()
+    return (
+        "Many supports have equal features. With predictor='gibbs' those share one draw, while the "
+        "certificate is about a new draw for each task. Use predictor='draw'.",
+    )

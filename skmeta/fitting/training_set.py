@@ -1,0 +1,87 @@
+"""The tasks of one fit, and which of them train the prior and which enter the bound."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..tasks.census import Census, CensusTaker
+from ..tasks.labels import join_labels
+from ..tasks.packed import PackedTasks
+from ..tasks.packing import Packer
+from ..tasks.rows import RowFormat
+from ..tasks.store import TaskStore
+
+_SAMPLE_TASKS = 256
+_SAMPLE_VALUES = 2**23
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """Tasks that have been checked and counted."""
+
+    store: TaskStore
+    census: Census
+    row_format: RowFormat
+
+    @classmethod
+    def of(cls, tasks: Any, packer: Packer) -> "Reading":
+        taker = CensusTaker()
+        store = TaskStore(tasks, packer, taker)
+        return cls(store, taker.finish(), packer.row_format)
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet(Reading):
+    # Positions of tasks:
+    prior: np.ndarray
+    bound: np.ndarray
+    known: np.ndarray  # May inform the model's design. The prior's, if it has any.
+    n_samples: int  # The independent ones that the bound will have.
+
+    def sample_positions(self) -> np.ndarray:
+        """Some of the known tasks, spread over the list and of bounded size."""
+        positions = np.random.default_rng(0).permutation(self.known)[:_SAMPLE_TASKS]
+        width = min(4096, int(np.prod(self.row_format.shape)))
+        count = np.searchsorted(np.cumsum(self.census.sizes[positions]) * width, _SAMPLE_VALUES)
+        return np.sort(positions[: max(count, min(len(positions), 8))])
+
+    def sample(self) -> PackedTasks:
+        return self.store.take(self.sample_positions())
+
+    def known_targets(self) -> np.ndarray:
+        """Every label of the known tasks at least once, or all of their numbers."""
+        found = []
+        for start in range(0, len(self.known), _SAMPLE_TASKS):
+            packed = self.store.take(self.known[start : start + _SAMPLE_TASKS])
+            if packed.numbers is None:
+                found.append(np.unique(join_labels(packed.labels)))
+            else:
+                found.append(packed.numbers)
+        return join_labels(found)
+
+    def n_prior_rows(self) -> int:
+        """Rows that a pool deals again and again count once."""
+        dealt = int(self.census.sizes[self.prior].sum())
+        pooled = sum(len(part.rows) for part, is_block in self.census.parts.items() if not is_block)
+        if self.store.packed is not None:
+            dealt = min(dealt, self.store.packed.rows.shape[0])
+        return min(dealt, pooled or dealt)
+
+    def smallest_task(self) -> int:
+        """In rows, among the known tasks and the sizes that blocks of rows were ordered in."""
+        sizes = self.census.sizes[self.known].tolist()
+        parts = [part for part in self.census.parts if part.novel == "rows"]
+        if len({part.pool for part in parts}) == 1:  # With many pools, sizes are part of the data.
+            sizes += [part.task_size for part in parts]
+        return min(sizes, default=0)
+
+    def has_same_classes(self) -> bool:
+        """Whether future tasks are known to have the very classes of the prior's."""
+        return self.census.novel(self.prior) <= {"rows", "episodes"}
+
+    def prior_share(self) -> float:
+        return self.n_groups(self.prior) / len(self.census.certifiable)
+
+    def n_groups(self, positions: np.ndarray) -> int:
+        return len(np.unique(self.census.groups[positions]))

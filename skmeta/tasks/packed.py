@@ -1,0 +1,109 @@
+"""Tasks as a few flat arrays, which batches are cut from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .hashing import hash_name, mix, segment_sums
+from .rows import stack_rows
+
+
+@dataclass(frozen=True, eq=False)
+class PackedTasks:
+    """Tasks as runs of entries: a task's support, then its queries. An entry points at a row."""
+
+    rows: Any
+    # One per entry:
+    index: np.ndarray
+    codes: np.ndarray  # The label's place in the task's `labels`; -1 if it was not read.
+    hashes: np.ndarray
+    # One per task:
+    n_support: np.ndarray
+    n_query: np.ndarray
+    n_classes: np.ndarray  # The first of a task's `labels`, which its support has.
+    labels: list[np.ndarray]
+    shuffled: np.ndarray  # Any other split of the task's rows is as good as this one.
+    in_order: np.ndarray  # Its rows are in order of time, so any first few are a support.
+    # One per entry, if the targets are numbers. Every task then has the one label 0.
+    numbers: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.n_support)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.n_support + self.n_query
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.sizes) - self.sizes
+
+    @cached_property
+    def support_hashes(self) -> np.ndarray:
+        """A fingerprint of each support's rows, which seeds whatever is random about a task."""
+        return segment_sums(self.hashes, self.starts, self.n_support)
+
+    def fingerprints(self) -> np.ndarray:
+        """Shape (tasks, 2): of the labelled support, and of all labelled rows, in any order."""
+        names = [hash_name(name) for labels in self.labels for name in labels.tolist()]
+        targets = np.array(names, np.uint64)[self.label_slots()]
+        if self.numbers is not None:
+            targets = mix((self.numbers + 0.0).view(np.uint64))  # Adding turns -0.0 into 0.0.
+        hashes = mix(self.hashes + targets)
+        parts = [segment_sums(hashes, self.starts, size) for size in (self.n_support, self.sizes)]
+        return np.stack(parts, axis=1)
+
+    def label_slots(self) -> np.ndarray:
+        """For each entry, its label's place in all tasks' `labels` laid end to end."""
+        counts = np.array([len(labels) for labels in self.labels])
+        return np.repeat(np.cumsum(counts) - counts, self.sizes) + np.maximum(self.codes, 0)
+
+    def entries(self, tasks: np.ndarray) -> np.ndarray:
+        sizes = self.sizes[tasks]
+        offsets = self.starts[tasks] - (np.cumsum(sizes) - sizes)
+        return np.repeat(offsets, sizes) + np.arange(sizes.sum())
+
+    def query_entries(self) -> np.ndarray:
+        first_query = np.repeat(self.starts + self.n_support, self.sizes)
+        return np.flatnonzero(np.arange(len(self.index)) >= first_query)
+
+    def take(self, tasks: np.ndarray) -> "PackedTasks":
+        entries = self.entries(tasks)
+        parts = {name: getattr(self, name)[entries] for name in ("index", *self._per_entry)}
+        parts |= {name: getattr(self, name)[tasks] for name in _PER_TASK}
+        return PackedTasks(self.rows, labels=[self.labels[i] for i in tasks], **parts)
+
+    def compact(self) -> "PackedTasks":
+        """The same tasks without the rows that none of them uses."""
+        used, index = np.unique(self.index, return_inverse=True)
+        if len(used) == self.rows.shape[0]:
+            return self
+        return replace(self, rows=self.rows[used], index=index)
+
+    @property
+    def _per_entry(self) -> tuple[str, ...]:
+        return ("codes", "hashes") if self.numbers is None else ("codes", "hashes", "numbers")
+
+
+_PER_TASK = ("n_support", "n_query", "n_classes", "shuffled", "in_order")
+
+
+def concatenate(packs: Sequence[PackedTasks]) -> PackedTasks:
+    if len(packs) == 1:
+        return packs[0]
+    sources = list({id(pack.rows): pack.rows for pack in packs}.values())
+    ends = np.cumsum([rows.shape[0] for rows in sources])
+    offsets = {id(rows): end - rows.shape[0] for rows, end in zip(sources, ends, strict=True)}
+    parts = {
+        name: np.concatenate([getattr(pack, name) for pack in packs])
+        for name in (*packs[0]._per_entry, *_PER_TASK)
+    }
+    return PackedTasks(
+        rows=sources[0] if len(sources) == 1 else stack_rows(sources),
+        index=np.concatenate([pack.index + offsets[id(pack.rows)] for pack in packs]),
+        labels=[labels for pack in packs for labels in pack.labels],
+        **parts,
+    )
