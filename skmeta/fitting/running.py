@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class Runner:
         seeds: np.ndarray | None = None,
     ) -> np.ndarray:
         """(losses, tasks). No more than a chunk of predictions is held at a time."""
-        return np.hstack(self.run(_Losses(losses), positions, seeds))
+        return np.hstack(self.run(partial(_losses, losses), positions, seeds))
 
     def run(self, job: Job, positions: np.ndarray, seeds: np.ndarray | None = None) -> list[Any]:
         """The job's result for each chunk of these tasks. If any chunk fails, so does the call."""
@@ -56,12 +57,8 @@ class Runner:
         return parallel(delayed(job)(*arguments(chunk)) for chunk in chunks)
 
 
-@dataclass(frozen=True)
-class _Losses:
-    losses: Sequence[Callable[[Predictions], np.ndarray]]
-
-    def __call__(
-        self, predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
-    ) -> np.ndarray:
-        predictions = predictor.predict(packed, stage, seeds)
-        return np.stack([loss(predictions) for loss in self.losses])
+def _losses(
+    losses: Sequence[Callable[[Predictions], np.ndarray]], predictor: Predictor, *arguments: Any
+) -> np.ndarray:
+    predictions = predictor.predict(*arguments)
+    return np.stack([loss(predictions) for loss in losses])

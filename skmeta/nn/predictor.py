@@ -85,7 +85,10 @@ class Predictor:
     def predict_rows(self, own: Weights, rows: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Probabilities or standardised means, and any variances, under weights of `adapt_one`."""
         # A matrix product rounds a row by its place, so their order must not be the caller's.
-        index = np.argsort(hash_rows(rows))[None]
+        order = np.argsort(hash_rows(rows))
+        if rows.ndim == 2:  # It also rounds a tile's leftover rows otherwise, so leave none.
+            order = np.pad(order, (0, -len(order) % 16), mode="edge")
+        index = order[None]
         queries = Rows(index, index)
         one = np.zeros(1, int)
         batch = Batch(rows, Stage.RAW, one, queries, queries, one, one)

@@ -112,5 +112,5 @@ def test_each_baseline_comes_back_whole_from_a_file(name, tmp_path):
 
 
 def test_mr_maml_refuses_plain_rows_in_its_own_terms():
-    with pytest.raises(ValueError, match="MRMAMLClassifier draws"):
+    with pytest.raises(ValueError, match="MR-MAML are about many tasks"):
         small(baselines.MRMAMLClassifier).fit(*PAIRS[0])

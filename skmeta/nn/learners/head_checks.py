@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from ..runtime import own_autograd
+from ..runtime import PrivateRandomness, own_autograd
 from .head import HeadLearner, as_outputs
 
 _OUTPUTS = {"per_task": None, "shared": 3, "numbers": 1}
@@ -35,7 +35,7 @@ def check_learner(learner: HeadLearner, *, target: str = "per_task", n_features:
         raise TypeError(f"check_learner takes an instance of a HeadLearner; got {learner!r}.")
     if target not in _OUTPUTS:
         raise ValueError(f"target must be one of {list(_OUTPUTS)}; got {target!r}.")
-    with own_autograd():
+    with own_autograd(), PrivateRandomness(0):
         _Trial(deepcopy(learner), target, n_features).run()
 
 
