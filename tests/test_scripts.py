@@ -62,7 +62,15 @@ def test_links_between_pages_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["bounds._kl", "bounds._planning", "estimators.pacbus", "estimators.meta_adapt"]
+    "name",
+    [
+        "bounds._betting",
+        "bounds._dirichlet",
+        "bounds._kl",
+        "bounds._planning",
+        "estimators.pacbus",
+        "estimators.meta_adapt",
+    ],
 )
 def test_docstring_examples_give_what_they_show(name):
     failed, attempted = doctest.testmod(importlib.import_module(f"skmeta.{name}"))

@@ -1,6 +1,8 @@
 """Every bound as a plain function of numbers. Logarithms are natural."""
 
+from ._betting import weighted_betting_bound
 from ._certificate import Certificate, CertificateWarning
+from ._dirichlet import dirichlet_bound
 from ._held_out import betting_bound, binomial_bound, held_out_bound
 from ._kl import binary_kl, gaussian_kl, kl_inverse, kl_moment
 from ._one_task import (
@@ -14,6 +16,7 @@ from ._one_task import (
 from ._pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget, pac_bayes_kl_bound
 from ._planning import tasks_needed
 from ._published import (
+    mcallester_bound,
     mlap_bound,
     mlap_hyper_kl,
     mlap_kl_bound,
@@ -39,6 +42,7 @@ __all__ = [
     "binomial_bound",
     "convex_stability",
     "cross_entropy_range",
+    "dirichlet_bound",
     "error_from_scaled_loss",
     "gaussian_kl",
     "gibbs_hyper_posterior_bound",
@@ -48,6 +52,7 @@ __all__ = [
     "kl_moment",
     "linear_constants",
     "log_form_bound",
+    "mcallester_bound",
     "meta_adaptation_bound",
     "meta_testing_bound",
     "mlap_bound",
@@ -65,4 +70,5 @@ __all__ = [
     "task_kl_bound",
     "task_linear_bound",
     "tasks_needed",
+    "weighted_betting_bound",
 ]

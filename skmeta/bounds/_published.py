@@ -9,6 +9,17 @@ from ._checks import check_at_least, check_count, check_delta, check_positive, c
 from ._kl import gaussian_kl, kl_inverse, kl_moment
 
 
+def mcallester_bound(empirical: float, kl: float, n: int, delta: float) -> float:
+    """``empirical + sqrt((kl + log(n / delta)) / (2 (n - 1)))`` (McAllester 2003).
+
+    It bounds the mean loss of every posterior at once, with probability ``1 - delta``, for ``n``
+    i.i.d. losses in [0, 1] and a prior chosen without them. `pac_bayes_kl_bound` is never looser.
+    """
+    _check(empirical, kl, delta)
+    check_count(2, n=n)
+    return empirical + math.sqrt((kl + math.log(n / delta)) / (2 * (n - 1)))
+
+
 def square_root_bound(empirical: float, kl: float, n: int, delta: float) -> float:
     """``empirical + sqrt((kl + log(2 sqrt(n) / delta)) / (2 n))`` (Farid and Majumdar 2021).
 
