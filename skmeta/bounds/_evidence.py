@@ -48,6 +48,8 @@ class Evidence:
     loss: str = "error"
     cap: float | None = None  # Of a loss in the target's units; `losses` are divided by it.
     capped_share: float | None = None
+    queries: str = ""  # How many rows a task's loss was measured on, in words.
+    level_warnings: tuple[str, ...] = ()  # These concern only a share of bad tasks.
 
     def certificate(
         self, delta: float, n_candidates: int = 1, error_above: float | None = None
@@ -61,9 +63,9 @@ class Evidence:
         stability = float(self.stability)  # A float32 would round the sum, perhaps down.
         value, empirical = min(1.0, bound + stability), float(samples.mean())
 
-        for text in self.warnings:
+        notes = self.warnings + (() if error_above is None else self.level_warnings)
+        for text in notes:
             warnings.warn(text, CertificateWarning, stacklevel=3)
-        notes = self.warnings
         cap = self.cap if error_above is None else None
         unit = cap or 1.0
         if error_above is None and value >= (guessing := self._loss_of_guessing()):
@@ -115,10 +117,11 @@ class Evidence:
         level = f"{100 * error_above:g}%"
         if self.cap:
             level = f"{error_above:g} (each row's capped at {self.cap:g})"
+        queries = self.queries or "as many query rows as these had"
         return (
             (self.losses > error_above / (self.cap or 1)).astype(np.float64),
             f"{self.loss} above {level}",
-            f"the chance of a measured {self.loss} above {level} on {self.about}",
+            f"the chance of a measured {self.loss} above {level}, over {queries}, on {self.about}",
         )
 
     def _bound(

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from joblib import Parallel, delayed
 from scipy.sparse import issparse
 from sklearn.base import clone, is_classifier
+from sklearn.utils.parallel import Parallel, delayed
 
 from ..bounds import Certificate
 from ..bounds._checks import check_count, check_delta
@@ -14,15 +14,17 @@ from ..bounds._evidence import Evidence
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.few_shot import BaseFewShot
 from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
-from ..fitting.claims import task_evidence
+from ..fitting.claims import task_evidence, with_frozen_weights
 from ..fitting.training_set import Reading
+from ..tasks.glance import refine_format
 from ..tasks.hashing import hash_name, hash_rows
 from ..tasks.labels import read_labels
 from ..tasks.packing import Packer, naming_task
-from ..tasks.rows import RowFormat, count_rows, take_rows, to_numpy, unshared
-from ..tasks.splitting import blind_order, check_support_size, number_tasks, support_count
+from ..tasks.rows import check_holds_rows, count_rows, indexable, take_rows, to_numpy, unshared
+from ..tasks.splitting import blind_order, check_support_size, number_tasks, salt_of, support_count
 from ..tasks.store import row_format_of
 from ..tasks.task import Task, as_sequence, as_task
+from .frozen import with_frozen_model, with_frozen_steps
 
 
 def certify(
@@ -107,7 +109,10 @@ def _measure_meta_learner(model: Any, tasks: Any, support_size: Any, n_jobs: Any
     if "episodes" not in census.novel(positions):  # Those are about the seen pool on purpose.
         doubts = fitted.seen.doubts(census.sketch.hashes[census.sketch.owners >= 0])
     fields = fitted.yardstick.evidence_fields(measured[None])
-    return task_evidence("held-out", census, positions, warnings=tuple(doubts), **fields)
+    evidence = task_evidence(
+        "held-out", census, positions, warnings=tuple(doubts), seen=fitted.seen, **fields
+    )
+    return with_frozen_steps(with_frozen_weights(evidence, fitted.predictor), found.steps)
 
 
 def _measure_classifier(classifier: Any, tasks: Any, support_size: Any, n_jobs: Any) -> Evidence:
@@ -117,14 +122,16 @@ def _measure_classifier(classifier: Any, tasks: Any, support_size: Any, n_jobs: 
         if isinstance(part, BaseFewShot):  # Its clones keep what it learned in fit.
             _read_held_out(unwrap_fitted(part.estimator, "certify"), tasks, support_size)
     stand_ins = _StandIns(tasks)
-    packer = Packer(row_format_of(stand_ins, "float32"), support_size, "score")
+    row_format = refine_format(row_format_of(stand_ins, "float32"), stand_ins, centres=None)
+    packer = Packer(row_format, support_size, "score")
     census = Reading.of(stand_ins, packer).census
     positions = _positions(census.certifiable[census.groups])
     errors = Parallel(n_jobs=n_jobs)(
-        delayed(_refit_error)(classifier, as_task(tasks[i], i), i, support_size)
+        delayed(_refit_error)(classifier, as_task(tasks[i], i), i, packer)
         for i in positions.tolist()
     )
-    return task_evidence("held-out", census, positions, losses=np.array([errors]))
+    evidence = task_evidence("held-out", census, positions, losses=np.array([errors]))
+    return with_frozen_model(evidence, classifier)
 
 
 def _positions(is_certifiable: np.ndarray) -> np.ndarray:
@@ -136,12 +143,12 @@ def _positions(is_certifiable: np.ndarray) -> np.ndarray:
     return np.flatnonzero(is_certifiable)
 
 
-def _refit_error(classifier: Any, task: Task, position: int, support_size: Any) -> float:
+def _refit_error(classifier: Any, task: Task, position: int, packer: Packer) -> float:
     X, y = task.X_support, read_labels(task.y_support, count_rows(task.X_support))
     if task.X_query is None:
-        numbers = _as_numbers(X)
-        order = blind_order(hash_rows(RowFormat.of(numbers).read(numbers)))
-        support, query = np.split(order, [support_count(len(y), support_size)])
+        salt = salt_of(task, position) if packer.row_format.split_by_group else 0
+        order = blind_order(hash_rows(packer.row_format.read(_as_numbers(X))), salt)
+        support, query = np.split(order, [support_count(len(y), packer.support_size)])
         X, y, queries, truth = take_rows(X, support), y[support], take_rows(X, query), y[query]
     else:
         queries, truth = task.X_query, read_labels(task.y_query, count_rows(task.X_query))
@@ -180,6 +187,8 @@ class _StandIns:
 
 def _as_numbers(X: Any) -> Any:
     """Numbers stay, missing ones become 0, and anything else becomes its fingerprint."""
+    check_holds_rows(X)
+    X = indexable(X)
     values = X if issparse(X) else to_numpy(X)
     if issparse(values) or values.dtype.kind in "biuf":
         return values if issparse(values) else np.nan_to_num(values, posinf=0, neginf=0)

@@ -18,6 +18,7 @@ from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
 from ..fitting.claims import EARLIER_STEPS
 from ..tasks.pipeline import TaskTransformer, learns
 from ..tasks.splitting import TaskKFold
+from .frozen import with_frozen_steps
 
 # Searches that list all their candidates before they see a score.
 _LISTED_IN_ADVANCE = (
@@ -77,7 +78,7 @@ def get_certificate(
             n_candidates *= _reachable_fits(search)
         else:
             n_candidates *= _distinct_candidates(search, found.estimator)
-    return evidence.certificate(delta, n_candidates, error_above)
+    return with_frozen_steps(evidence, found.steps).certificate(delta, n_candidates, error_above)
 
 
 def _check_steps(found: Unwrapped) -> None:

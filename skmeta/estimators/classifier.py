@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 
 from ..losses import ErrorRate
+from ..tasks.labels import check_scored_labels
 from ..tasks.predictions import group_mean, over_classes
 from ..tasks.targets import Classes, Target
 from ..tasks.task import holds_tasks
@@ -43,13 +45,15 @@ class TaskClassifier(ClassifierMixin, BaseMetaEstimator):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean accuracy on the tasks' queries, with each group counting once."""
         if not holds_tasks(X):
+            check_is_fitted(self)
+            check_scored_labels(y, self.classes_)
             return float(super().score(X, y, sample_weight))
         tasks = self._read(X, "score")
         return 1 - group_mean(tasks.losses(ErrorRate()), tasks.groups, sample_weight)
 
     def adapt(self, X: Any, y: Any) -> FewShotClassifier:
         """An ordinary classifier for one task, adapted to its labelled rows."""
-        return FewShotClassifier(self).fit(X, y)
+        return FewShotClassifier(self)._adapt(X, y)
 
     def _read_training_rows(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         X, y = super()._read_training_rows(X, y)

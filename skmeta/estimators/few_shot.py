@@ -1,6 +1,5 @@
 """A meta-trained model as an ordinary classifier or regressor of one task's rows."""
 
-import warnings
 from copy import deepcopy
 from typing import Any, Self
 
@@ -14,10 +13,12 @@ from ..fitting.document import as_arrays, as_tensors, evidence_document, read_ev
 from ..fitting.fitted import Fitted
 from ..fitting.one_task import pack_support, predict_rows
 from ..fitting.task_certificate import one_task_evidence
-from ..tasks.labels import join_labels
-from ..tasks.pipeline import TaskTransformer, transform_rows
+from ..tasks.labels import are_renumbered, check_known_labels, check_scored_labels, join_labels
+from ..tasks.pipeline import row_step
 from ..tasks.predictions import over_classes
 from ..tasks.rows import count_rows
+from ..tasks.targets import Classes
+from ..tasks.transforming import RowStep, transform_rows
 from .base import fitted_attributes
 from .release_1 import record_of_pickle, upgraded_evidence
 from .wrappers import unwrap_fitted
@@ -29,20 +30,27 @@ class BaseFewShot(BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Adapt to the labelled rows, all of which are the task's support."""
+        return self._adapt(X, y, takes_renumbered=True)
+
+    def _adapt(self, X: Any, y: Any, takes_renumbered: bool = False) -> Self:
         found = unwrap_fitted(self.estimator, type(self).__name__)
         source = found.estimator
         if is_classifier(source) != is_classifier(self):
             raise TypeError(
                 f"{type(self).__name__} cannot adapt a {type(source).__name__}. Call its adapt."
             )
-        steps = [s.transformer_ if isinstance(s, TaskTransformer) else s for s in found.steps]
+        steps = [row_step(step) for step in found.steps]
         fitted = source._fitted
         predictor = fitted.predictor.on(source.device)
         target = fitted.blueprint.target
         y = target.read(y, count_rows(X))
+        known = fitted.shared_labels
+        if takes_renumbered and known is not None and are_renumbered(np.unique(y), known):
+            known = np.arange(len(known))
+            target = Classes(known)
         support = pack_support(predictor, fitted.blueprint.row_format, transform_rows(steps, X), y)
         fitted.warn_if_uncertified(len(y), int(support.n_classes[0]))
-        outputs, attributes = self._name_outputs(fitted, support.labels[0])
+        outputs, attributes = self._name_outputs(known, support.labels[0])
         adapted = predictor.adapt_one(target.encode(support))
         evidence = one_task_evidence(fitted, predictor, support, y, adapted, outputs)
         attributes["adaptation_"] = {
@@ -50,7 +58,7 @@ class BaseFewShot(BaseEstimator):
             for name, value in adapted.report.items()
             if name != "divergence"
         }
-        attributes |= _input_attributes((steps or [source])[0])
+        attributes |= _input_attributes(steps[0]) if steps else _input_attributes(source)
 
         for name in fitted_attributes(self):
             delattr(self, name)
@@ -119,7 +127,7 @@ class BaseFewShot(BaseEstimator):
         return self._record.fitted
 
     def _name_outputs(
-        self, fitted: Fitted, labels: np.ndarray
+        self, known: np.ndarray | None, labels: np.ndarray
     ) -> tuple[np.ndarray | None, dict[str, Any]]:
         """The labels of the adapted outputs, and the attributes that follow from them."""
         return None, {}
@@ -136,6 +144,9 @@ class FewShotClassifier(ClassifierMixin, BaseFewShot):
 
     It works wherever scikit-learn takes a classifier, and its clones keep the meta-training. Once
     fitted it holds the task's weights, not its rows, and refitting ``estimator`` leaves it as is.
+
+    Tools such as ``VotingClassifier`` renumber labels. So if the estimator has k shared labels and
+    ``y`` holds exactly 0 to k - 1, these stand for them in sorted order. ``adapt`` never does that.
 
     Parameters
     ----------
@@ -162,20 +173,22 @@ class FewShotClassifier(ClassifierMixin, BaseFewShot):
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy on these rows. Labels in another type or spelling are named."""
+        check_is_fitted(self)
+        check_scored_labels(y, self.classes_)
+        return float(super().score(X, y, sample_weight))
+
     def _name_outputs(
-        self, fitted: Fitted, labels: np.ndarray
+        self, known: np.ndarray | None, labels: np.ndarray
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        outputs = fitted.shared_labels
-        if outputs is None:
+        if known is None:
             return labels, {"classes_": labels}
-        if unknown := sorted(set(labels.tolist()) - set(outputs.tolist())):
-            problem = (
-                f"The labels {unknown[:10]} are not among the shared labels {outputs[:10].tolist()}"
-            )
-            if len(unknown) == len(labels):
-                raise ValueError(f"{problem}. For new labels, fit with label_space='per_task'.")
-            warnings.warn(f"{problem}, and will never be predicted.", stacklevel=3)
-        return outputs, {"classes_": np.unique(join_labels([outputs, labels]))}
+        remedy = "For new labels, fit with label_space='per_task'."
+        if labels.dtype.kind in "iu" and labels[0] == 0 and labels[-1] < len(known):
+            remedy += " A tool that renumbers y needs rows of every class."
+        check_known_labels(labels.tolist(), known, remedy)
+        return known, {"classes_": np.unique(join_labels([known, labels]))}
 
 
 class FewShotRegressor(RegressorMixin, BaseFewShot):
@@ -197,5 +210,9 @@ class FewShotRegressor(RegressorMixin, BaseFewShot):
 
 
 def _input_attributes(first_step: Any) -> dict[str, Any]:
-    names = ("n_features_in_", "feature_names_in_")
+    names = ["n_features_in_", "feature_names_in_"]
+    if isinstance(first_step, RowStep):
+        if not first_step.layout.is_numeric:  # MAPIE would try it on that many zeros.
+            names.remove("n_features_in_")
+        first_step = first_step.transformer
     return {name: getattr(first_step, name) for name in names if hasattr(first_step, name)}

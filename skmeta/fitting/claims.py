@@ -1,15 +1,18 @@
 """What a certificate is about, and what it assumes, in words."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..bounds._evidence import Evidence, Kind
-from ..tasks.census import Census
+from ..bounds._evidence import Evidence, Kind, Refusal
+from ..nn.predictor import Predictor
+from ..tasks.census import Census, SeenData
 from ..tasks.predictions import Predictions, group_mean
 from ..tasks.repeats import repeated_share
 from .measuring import Yardstick
 
+Stated = TypeVar("Stated", bound=Evidence | Refusal)
 EARLIER_STEPS = (
     "This certificate is void if an earlier step, such as a scaler or feature selection, learned "
     "from these rows. skmeta.get_certificate(pipeline) checks that."
@@ -34,9 +37,13 @@ def task_evidence(
     *,
     assumptions: tuple[str, ...] = (),
     warnings: tuple[str, ...] = (),
+    seen: SeenData | None = None,
     **details: Any,
 ) -> Evidence:
-    """Evidence about the tasks at ``positions``. ``details`` hold at least their ``losses``."""
+    """Evidence about the tasks at ``positions``. ``details`` hold at least their ``losses``.
+
+    ``seen`` is what the model's fit saw, if these tasks came later.
+    """
     groups = np.unique(census.groups[positions], return_inverse=True)[1]
     novel, doubts = census.novel(positions), census.doubts(positions)
     if len(novel) > 1:
@@ -49,25 +56,61 @@ def task_evidence(
     subject = "a task of a new group (each group counting once)" if is_grouped else "a new task"
     subject += " with {}"
     sampling = f"These {unit} and future ones are drawn independently from one distribution."
-    sizes = census.n_support[positions]
-    rows = f"{sizes.min()}" if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
-    rows += " labelled row" if rows == "1" else " labelled rows"
+    subject = _SUBJECTS.get(novelty or "", subject)
+    if reused_classes := census.doubts_of_classes(positions, seen):
+        subject = "a new task with {} (of classes that may have been seen)"
     guessing = 1 - 1 / np.maximum(2, census.n_labels[positions])
     details.setdefault("chance", group_mean(guessing, groups))
     return Evidence(
         kind,
         groups=groups,
-        about=_SUBJECTS.get(novelty or "", subject).format(rows),
+        about=subject.format(_supports(census, positions)),
+        queries=_counted(census.n_query[positions], "query row"),
+        level_warnings=census.doubts_of_levels(positions),
         assumptions=(
             _SAMPLING.get(novelty or "", sampling),
             "A future task's support is sized and chosen as theirs were.",
             _NO_LEAK,
             *assumptions,
         ),
-        warnings=(*doubts, *warnings),
+        warnings=(*doubts, *reused_classes, *warnings),
         stopped="rows" in novel,
         **details,
     )
+
+
+def _supports(census: Census, positions: np.ndarray) -> str:
+    sizes = census.n_support[positions]
+    rows = _counted(sizes, "labelled row")
+    if census.have_one_support(positions):
+        return f"the same {rows} as these"
+    if census.is_shuffled[positions].all() and sizes.any():
+        rows += " picked at random"
+    if sizes.min() < sizes.max():
+        rows += f" (averaged over the sizes in these tasks, typically {int(np.median(sizes))})"
+    return rows
+
+
+def _counted(counts: np.ndarray, noun: str) -> str:
+    if counts.min() < counts.max():
+        return f"{counts.min()} to {counts.max()} {noun}s"
+    return f"1 {noun}" if counts[0] == 1 else f"{counts[0]} {noun}s"
+
+
+def with_proviso(evidence: Stated, part: str) -> Stated:
+    """Have the sentence say what it assumes of a ``part`` that was fitted out of our sight."""
+    if not isinstance(evidence, Evidence):
+        return evidence
+    proviso = f"provided that {part} learned from none of the certified data"
+    return replace(evidence, about=f"{evidence.about.removesuffix(',')}, {proviso},")
+
+
+def with_frozen_weights(evidence: Stated, predictor: Predictor) -> Stated:
+    """Frozen weights were trained elsewhere, or there would be no point in keeping them."""
+    body = predictor.model.network.body
+    if sum(1 for _ in body.parameters()) == len(body.names):
+        return evidence
+    return with_proviso(evidence, "the frozen network")
 
 
 def row_evidence(

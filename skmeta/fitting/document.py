@@ -117,6 +117,7 @@ def _measured_document(measured: Measured) -> Document:
         "evidence": evidence_document(measured.evidence),
         "error_cap": measured.error_cap,
         "least_support": measured.least_support,
+        "typical_support": measured.typical_support,
         "most_classes": measured.most_classes,
         "row_weights": measured.row_weights and as_arrays(measured.row_weights),
         "by_support": [[size, evidence_document(e)] for size, e in measured.by_support.items()],

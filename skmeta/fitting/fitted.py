@@ -1,6 +1,7 @@
 """The result of a fit, and running it over new tasks."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,9 @@ from ..nn.feed import Feed
 from ..nn.predictor import Predictor
 from ..nn.runtime import own_autograd
 from ..tasks.census import SeenData
+from ..tasks.labels import check_known_labels
 from ..tasks.packed import PackedTasks
-from ..tasks.packing import Packer, Purpose
+from ..tasks.packing import NOT_FINITE, Packer, Purpose
 from ..tasks.predictions import Predictions
 from ..tasks.rows import first_non_finite_row
 from ..tasks.splitting import GroupNumbers
@@ -85,24 +87,34 @@ class Fitted:
         survey = _Survey()
         store = TaskStore(as_sequence(tasks), self.packer(purpose), survey)
         sizes, n_support, n_classes = np.concatenate(survey.sizes, axis=1)
-        self.warn_if_uncertified(int(n_support.min()), int(n_classes.max()))
+        self.warn_if_uncertified(n_support, int(n_classes.max()))
         runner = self.runner(store, sizes, n_classes, device, n_jobs)
         return NewTasks(runner, np.array(survey.groups))
 
     def runner(
         self, store: TaskStore, sizes: np.ndarray, n_classes: np.ndarray, device: Any, n_jobs: Any
     ) -> Runner:
+        self.check_labels(store.labels)
         predictor = self.predictor.on(device)
         with own_autograd():
             feed = Feed(store, predictor.model)
         return Runner(predictor, feed, sizes, int(n_classes.max()), n_jobs)
 
-    def warn_if_uncertified(self, n_support: int, n_classes: int) -> None:
+    def check_labels(self, labels: Iterable[Any]) -> None:
+        if self.shared_labels is not None:
+            remedy = "For new labels, fit with label_space='per_task'."
+            check_known_labels(labels, self.shared_labels, remedy)
+
+    def warn_if_uncertified(self, n_support: np.ndarray | int, n_classes: int) -> None:
+        """``n_support``: of one task, or of each."""
+        typical_support = self.measured.typical_support
         least_support = self.measured.least_support
         most_classes = self.measured.most_classes
         problems = []
-        if least_support and 2 * n_support <= least_support:
-            problems.append(f"{n_support} support rows, against at least {least_support}")
+        if least_support and 2 * (least := np.min(n_support)) <= least_support:
+            problems.append(f"{least} support rows, against at least {least_support}")
+        elif typical_support and 2 * (typical := int(np.median(n_support))) < typical_support:
+            problems.append(f"{typical} support rows, against a typical {typical_support}")
         if self.predictor.model.has_per_task_labels and 0 < most_classes < n_classes:
             problems.append(f"{n_classes} classes, against at most {most_classes}")
         if problems:
@@ -116,7 +128,7 @@ class Fitted:
     def read_rows(self, X: Any) -> Any:
         rows = self.blueprint.row_format.read(X)
         if (bad := first_non_finite_row(rows)) is not None:
-            raise ValueError(f"Row {bad} of X contains NaN or infinity. Remove or impute it.")
+            raise ValueError(f"Row {bad} of X {NOT_FINITE}")
         if rows.shape[0] == 0:
             raise ValueError("X has no rows. Pass at least one.")
         return rows

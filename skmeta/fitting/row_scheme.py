@@ -7,11 +7,12 @@ import numpy as np
 
 from ..tasks.hashing import hash_rows
 from ..tasks.pools import Episode, Pool
+from ..tasks.rows import take_rows
 from ..tasks.splitting import support_count
 from ..tasks.targets import Classes
 from ..tasks.task import Task
 from . import auto
-from .claims import EARLIER_STEPS, repeated_rows, row_evidence
+from .claims import EARLIER_STEPS, repeated_rows, row_evidence, with_frozen_weights
 from .one_task import pack_support, predict_rows, with_truth
 from .scheme import Measured, Scheme, Trained, yardstick_of
 from .training_set import Reading, TrainingSet
@@ -105,7 +106,8 @@ class RowScheme(Scheme):
         row_format = trained.data.row_format
         rows = row_format.read(self.pool.X)
         y = self.pool.y
-        support = pack_support(predictor, row_format, rows[self.support], y[self.support])
+        own_rows = take_rows(self.pool.X, self.support)
+        support = pack_support(predictor, row_format, own_rows, y[self.support])
         weights = predictor.adapt_one(target.encode(support)).weights
         yardstick = yardstick_of(trained.runner_at_prior(), trained.data.sample_positions())
         labels = target.labels if isinstance(target, Classes) else None
@@ -125,4 +127,6 @@ class RowScheme(Scheme):
             divergence=trained.divergence,
             n_classes=len(np.unique(y)),
         )
-        return Measured(evidence, yardstick.cap, row_weights=weights)
+        return Measured(
+            with_frozen_weights(evidence, predictor), yardstick.cap, row_weights=weights
+        )

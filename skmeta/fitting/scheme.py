@@ -14,7 +14,7 @@ from ..tasks.predictions import NumberPredictions
 from ..tasks.splitting import reserve_groups
 from ..tasks.targets import Numbers
 from . import auto
-from .claims import task_evidence
+from .claims import task_evidence, with_frozen_weights
 from .measuring import Yardstick
 from .running import Runner
 from .training_set import Reading, TrainingSet
@@ -53,6 +53,7 @@ class Measured:
     most_classes: int = 0
     row_weights: Weights | None = None  # After `fit(X, y)`: adapted to its support.
     by_support: dict[int, Evidence | Refusal] = field(default_factory=dict)  # For a flat table.
+    typical_support: int = 0  # The median among the certified tasks, if it is known.
 
 
 class Scheme:
@@ -90,10 +91,11 @@ class Scheme:
         if trained.refusal or len(data.bound) == 0:
             return Measured(trained.refusal or NO_BOUND_TASKS, yardstick.cap)
         return Measured(
-            self.evidence(trained, yardstick),
+            with_frozen_weights(self.evidence(trained, yardstick), trained.runner.predictor),
             yardstick.cap,
             least_support=int(data.census.n_support[data.bound].min()),
             most_classes=int(data.census.n_classes[data.bound].max()),
+            typical_support=int(np.median(data.census.n_support[data.bound])),
         )
 
     def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:

@@ -7,10 +7,11 @@ from ..nn.learners.base import Adapted
 from ..nn.predictor import Predictor
 from ..tasks.packed import PackedTasks
 from ..tasks.repeats import rows_are_distinctive
-from .claims import repeated_rows, row_evidence
+from .claims import repeated_rows, row_evidence, with_frozen_weights
 from .fitted import Fitted
 from .one_task import predict_rows, with_truth
 
+_NOTABLE_SHARE = 0.02
 _NOT_FOR_ONE_TASK = Refusal(
     "Only MetaAdaptClassifier, MetaAdaptRegressor and the baselines built on them certify one "
     "given task. For the average new task, pass the estimator that this was adapted from to "
@@ -43,9 +44,9 @@ def one_task_evidence(
     if len(scored) == 0:
         return _NO_SPARE_ROW
     predictions = predict_rows(predictor, adapted.weights, labels, support.rows[scored])
-    about, assumptions = _wording(None if labels is None else y[scored])
+    about, assumptions = _wording(None if labels is None else y, scored)
     is_distinctive = fitted.seen.distinctive and rows_are_distinctive(support)
-    return row_evidence(
+    evidence = row_evidence(
         "draw" if "divergence" in adapted.report else "held-out rows",
         with_truth(predictions, y[scored]),
         fitted.yardstick,
@@ -54,20 +55,39 @@ def one_task_evidence(
         warnings=(
             *fitted.seen.doubts(support.hashes),
             *repeated_rows(support.hashes, is_distinctive),
+            *(() if labels is None else _doubts_of_classes(y, scored)),
         ),
         divergence=float(adapted.report.get("divergence", 0.0)),
         n_classes=len(np.unique(y[scored])),
     )
+    return with_frozen_weights(evidence, predictor)
 
 
-def _wording(scored_labels: np.ndarray | None) -> tuple[str, tuple[str, ...]]:
+def _doubts_of_classes(y: np.ndarray, scored: np.ndarray) -> tuple[str, ...]:
+    unscored = y[~np.isin(y, y[scored])]
+    share = len(unscored) / len(y)
+    if share <= _NOTABLE_SHARE:
+        return ()
+    names = np.unique(unscored).tolist()
+    return (
+        f"{len(names)} classes, with {share:.0%} of the labelled rows, have no row to spare and "
+        f"were never scored, such as {names[:3]}. The error may be far higher on them, and on "
+        "classes that the support lacks. Label more rows of each.",
+    )
+
+
+def _wording(y: np.ndarray | None, scored: np.ndarray) -> tuple[str, tuple[str, ...]]:
     """What the certificate is about, and what it assumes."""
-    if scored_labels is None:
+    if y is None:
         alike = "The support's rows and future ones are independent and alike."
         return "new rows of this task", (alike,)
-    names, counts = np.unique(scored_labels, return_counts=True)
+    names, counts = np.unique(y[scored], return_counts=True)
     mix = ", ".join(f"{name!r}: {n}" for name, n in zip(names.tolist(), counts, strict=True))
-    about = f"new rows of this task, under the class mix of its {len(scored_labels)} scored rows,"
+    n_classes = len(np.unique(y))
+    rows = "new rows of this task"
+    if len(names) < n_classes:
+        rows += f" from {len(names)} of its {n_classes} classes"
+    about = f"{rows}, under the class mix of its {len(scored)} scored rows,"
     return about, (
         "Within each class, the support's rows and future ones are independent and alike.",
         f"Future rows have the class mix of the scored ones ({mix}).",

@@ -7,33 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-_WIDE = 128
-
-
-class Standardize(nn.Module):
-    """Centres and scales each feature or channel. It is the identity until calibrated."""
-
-    mean: Tensor
-    scale: Tensor
-    limit: Tensor
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("scale", torch.ones(shape))
-        self.register_buffer("limit", torch.tensor(math.inf))
-
-    def calibrate(self, rows: Tensor) -> None:
-        values = rows.transpose(0, 1).flatten(1).double()
-        # The range keeps a rare feature, whose deviation is tiny, from drowning the others.
-        spread = torch.maximum(values.std(1, correction=0), (values.amax(1) - values.amin(1)) / 6)
-        typical = spread[spread > 0].median().nan_to_num(1.0)
-        self.mean.copy_(values.mean(1).view_as(self.mean))
-        self.scale.copy_(torch.where(spread > 0, spread, typical).view_as(self.scale))
-        self.limit.fill_(8.0)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.mean) / self.scale).clamp(-self.limit, self.limit)
+from .scaling import WIDE, Standardize
 
 
 class MLP(nn.Module):
@@ -52,7 +26,7 @@ class MLP(nn.Module):
         self.standardize = Standardize(n_inputs)
         self.log_gain = nn.Parameter(torch.zeros(n_inputs))
         self.jitter = jitter
-        self.is_wide = n_inputs >= _WIDE
+        self.is_wide = n_inputs >= WIDE
         self.layers = nn.Sequential()
         for fan_in, fan_out in pairwise(widths):
             self.layers.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])

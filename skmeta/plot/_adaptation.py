@@ -9,9 +9,9 @@ from ..bounds._checks import check_count
 from ..estimators.few_shot import FewShotClassifier
 from ..nn.learners.gd import GradientLearner
 from ..tasks.labels import join_labels, read_labels
-from ..tasks.pipeline import transform_rows
 from ..tasks.rows import to_numpy
 from ..tasks.task import as_task
+from ..tasks.transforming import transform_rows
 from ._canvas import BLUE, GREEN, GREY, MARKERS, ORANGE, PINK, RED, SKY, literal, panels
 from ._display import Display
 

@@ -1,19 +1,30 @@
 """What one pass over the tasks finds out: their sizes, and which of them are independent."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
-from .hashing import hash_name
+from .class_names import ClassNames
+from .ids import id_fingerprint, possible_fingerprints
 from .packed import PackedTasks
-from .repeats import RowSketch, chance_of_matches, repeated_share, rows_are_distinctive
+from .repeats import (
+    RepeatsWithin,
+    RowSketch,
+    chance_of_matches,
+    repeated_share,
+    repeats_within,
+    rows_are_distinctive,
+    targets_are_distinctive,
+)
 from .splitting import GroupNumbers
+from .table_tasks import is_pair
 from .task import PoolPart, Task, origin_of
 
 _NOTABLE_SHARE = 0.01
+_FEWEST_TASKS = 5  # To speak of a pattern.
 _NOVELTIES = (None, "episodes", "rows", "classes")
 
 
@@ -28,12 +39,17 @@ class Census:
     fingerprints: np.ndarray
     support_hashes: np.ndarray  # Of the features alone.
     novelties: np.ndarray
+    is_pair: np.ndarray
+    is_shuffled: np.ndarray
+    repeats: RepeatsWithin
     # One per group:
     certifiable: np.ndarray
     # For all:
-    group_names: np.ndarray
+    group_ids: list[Hashable]  # As they were written.
+    class_names: ClassNames
     parts: dict[PoolPart, bool]  # And whether it is a block that may enter a bound.
     distinctive: bool
+    distinctive_targets: bool
     n_copies: int
     sketch: RowSketch
     merged: np.ndarray  # The final group of each group as it was first numbered.
@@ -41,6 +57,10 @@ class Census:
     @property
     def sizes(self) -> np.ndarray:
         return self.n_support + self.n_query
+
+    @property
+    def group_names(self) -> np.ndarray:
+        return np.array([id_fingerprint(name) for name in self.group_ids], np.uint64)
 
     def tasks_of(self, group_mask: np.ndarray) -> np.ndarray:
         return np.flatnonzero(group_mask[self.groups])
@@ -75,7 +95,69 @@ class Census:
                     "were cut from one pool, the certificate is about this pool only, not about "
                     "new rows or classes. Cut them with skmeta.sample_tasks, or set Task.group."
                 )
-        return doubts
+        return doubts + self._doubts_of_repeats(tasks) + self._doubts_of_splits(tasks)
+
+    def doubts_of_classes(self, tasks: np.ndarray, seen: "SeenData | None") -> list[str]:
+        """Signs that classes called unseen are in other groups, or that a fit has ``seen`` them."""
+        groups = np.flatnonzero(np.isin(self.merged, self.groups[tasks]))
+        labels = self.class_names.not_new(groups)
+        where = "other groups"
+        if not labels and seen is not None and seen.class_names is not None:
+            labels = self.class_names.not_new(groups, seen.class_names)
+            where = "the tasks of fit"
+        if not labels:
+            return []
+        return [
+            f"{len(labels)} of the certified classes, such as {labels[:3]}, also occur in {where}, "
+            "so the certificate says nothing of unseen classes. Split the pool by class, not by "
+            "row. If other classes only share these labels, give each class a label of its own."
+        ]
+
+    def doubts_of_levels(self, tasks: np.ndarray) -> tuple[str, ...]:
+        """Signs that a share of bad tasks is not that of tasks like the user's."""
+        blocks = [part for part, is_block in self.parts.items() if is_block]
+        if "rows" not in self.novel(tasks) or all(part.queries_left_out == 0 for part in blocks):
+            return ()
+        return (
+            "Blocks of rows are scored on one query of each class. With the n_queries that you "
+            "asked for, many more tasks may be above the level. Use the expected error, which "
+            "does not depend on their number.",
+        )
+
+    def have_one_support(self, tasks: np.ndarray) -> bool:
+        """Whether the very same rows are labelled in all these tasks, as in a questionnaire."""
+        is_one = len(np.unique(self.support_hashes[tasks])) == 1 and self.n_support[tasks[0]] > 0
+        return bool(is_one and len(tasks) >= _FEWEST_TASKS and self._rows_differ(tasks))
+
+    def _rows_differ(self, tasks: np.ndarray) -> bool:
+        return bool(np.median(self.repeats.n_distinct[tasks]) >= 4)
+
+    def _doubts_of_repeats(self, tasks: np.ndarray) -> list[str]:
+        share = np.mean(self.repeats.known_queries[tasks] / np.maximum(self.n_query[tasks], 1))
+        is_fanned_out = (
+            len(tasks) >= _FEWEST_TASKS and self.repeats.is_fanned_out[tasks].mean() > 0.5
+        )
+        is_unlikely = self.distinctive or self.distinctive_targets or is_fanned_out
+        if share <= 2 * _NOTABLE_SHARE or not is_unlikely:
+            return []
+        return [
+            f"{share:.0%} of the scored rows are copies of a labelled row of their own task, so "
+            "the certificate is too low for rows that are new. Drop duplicate rows; oversampling "
+            "or a join may have made them."
+        ]
+
+    def _doubts_of_splits(self, tasks: np.ndarray) -> list[str]:
+        pairs = tasks[self.is_pair[tasks] & (self.n_query[tasks] > 0)]
+        if len(pairs) < _FEWEST_TASKS or not self._rows_differ(pairs):
+            return []
+        counts = np.unique(self.support_hashes[pairs], return_counts=True)[1]
+        if (counts * (counts - 1)).sum() <= 0.15 * len(pairs) * (len(pairs) - 1):
+            return []
+        return [
+            f"{counts.max()} of {len(pairs)} (X, y) pairs have the same features, and were split "
+            "alike, so the certificate is about that choice of labelled rows only. Cut them with "
+            "skmeta.tasks_from_groups(..., support_size=...), which splits each at random."
+        ]
 
 
 class CensusTaker:
@@ -86,29 +168,36 @@ class CensusTaker:
         self._columns: list[np.ndarray] = []
         self._fingerprints: list[np.ndarray] = []
         self._parts: dict[PoolPart, int] = {}
-        self._distinctive, self._count = False, 0
+        self._repeats: list[RepeatsWithin] = []
+        self._class_names = ClassNames()
+        self._distinctive = self._distinctive_targets = False
+        self._count = 0
 
     def __call__(self, tasks: list[Task], packed: PackedTasks) -> None:
         if self._count == 0:
             self._distinctive = rows_are_distinctive(packed)
+            self._distinctive_targets = targets_are_distinctive(packed)
         facts = []
         for position, task in enumerate(tasks, start=self._count):
             group, origin = self._numbers.add(task, position), origin_of(task)
             if origin is not None:
                 is_block = task.group is not None and origin.novel != "episodes"
                 self._parts.setdefault(origin, group if is_block else -1)
+            is_named = task.group is not None
+            self._class_names.add(packed.labels[position - self._count], group, origin, is_named)
             novelty = _NOVELTIES.index(origin.novel if origin else None)
-            facts.append((group, novelty, task.group is not None, bool(task.certifiable)))
-        groups, novelties, named, certifiable = np.array(facts).T
+            facts.append((group, novelty, is_named, is_pair(task), bool(task.certifiable)))
+        groups, novelties, named, pairs, certifiable = np.array(facts).T
+        self._repeats.append(repeats_within(packed))
         n_labels = np.array([len(labels) for labels in packed.labels])
         sizes = packed.n_support, packed.n_query, packed.n_classes, n_labels
-        self._columns.append(np.stack([groups, novelties, named, *sizes]))
+        self._columns.append(np.stack([groups, novelties, named, pairs, packed.shuffled, *sizes]))
         self._fingerprints.append(np.column_stack([packed.fingerprints(), packed.support_hashes]))
         self._sketch.add(packed.hashes, np.repeat(np.where(certifiable, groups, -1), packed.sizes))
         self._count += len(tasks)
 
     def finish(self) -> Census:
-        groups, novelties, named, *sizes = np.concatenate(self._columns, axis=1)
+        groups, novelties, named, pairs, shuffled, *sizes = np.concatenate(self._columns, axis=1)
         fingerprints = np.concatenate(self._fingerprints)
         marks = np.array(self._numbers.certifiable)
         # Of discrete tasks, those in named groups are taken at their word. Episodes of one pool
@@ -133,7 +222,12 @@ class CensusTaker:
             support_hashes=fingerprints[:, 2],
             novelties=novelties,
             certifiable=certifiable,
-            group_names=np.array([hash_name(name) for name in self._numbers.named], np.uint64),
+            is_pair=pairs.astype(bool),
+            is_shuffled=shuffled.astype(bool),
+            repeats=RepeatsWithin(*map(np.concatenate, zip(*self._repeats, strict=True))),
+            group_ids=list(self._numbers.named),
+            class_names=self._class_names,
+            distinctive_targets=self._distinctive_targets,
             parts=parts,
             distinctive=self._distinctive,
             n_copies=int(marks.sum() - (np.bincount(merged, marks) > 0).sum()),
@@ -180,6 +274,7 @@ class SeenData:
     row_hash_limit: int
     pool_rows: dict[str, np.ndarray]
     distinctive: bool
+    class_names: np.ndarray | None = None  # The first release kept none.
 
     @classmethod
     def of(cls, census: Census) -> "SeenData":
@@ -191,13 +286,13 @@ class SeenData:
             int(census.sketch.limit),
             _rows_by_pool(census.parts),
             census.distinctive,
+            census.class_names.fingerprints(),
         )
 
     def overlap(self, new: Census) -> str | None:
         """What the new tasks have in common with the seen ones, beyond chance."""
-        in_both = int(np.isin(new.group_names, self.group_names).sum())
-        if in_both:
-            return f"{in_both} of their groups were seen in fit"
+        if in_both := self.seen_ids(new.group_ids):
+            return f"{len(in_both)} of their groups were seen in fit, such as {in_both[0]!r}"
         blocks = _rows_by_pool(part for part, is_block in new.parts.items() if is_block)
         if any(np.isin(rows, self.pool_rows.get(pool, [])).any() for pool, rows in blocks.items()):
             return "their blocks overlap rows or classes of the same pool that were seen in fit"
@@ -205,6 +300,11 @@ class SeenData:
         if matches.any() and (matches.all() or not self._may_match_by_chance(new)):
             return f"task {int(matches.argmax())} was seen in fit"
         return None
+
+    def seen_ids(self, ids: Iterable[Hashable]) -> list[Hashable]:
+        """Those of the ids that fit saw, in any spelling."""
+        seen = set(self.group_names.tolist())
+        return [name for name in ids if not seen.isdisjoint(possible_fingerprints(name))]
 
     def _may_match_by_chance(self, new: Census) -> bool:
         if self.distinctive and not new.novelties.any():

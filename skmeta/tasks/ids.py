@@ -11,6 +11,8 @@ from uuid import UUID
 
 import numpy as np
 
+from .hashing import hash_name
+
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(\.0*)?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:|$)")
 _BLANKS = re.compile(r"[\s\u200b\ufeff]+")
@@ -42,6 +44,20 @@ def canonical_id(name: Any) -> Hashable:
     if isinstance(name, float | np.floating | Decimal):
         return str(int(name)) if float(name).is_integer() else str(name).lower()
     return name
+
+
+def id_fingerprint(name: Any) -> int:
+    """What a model keeps of an id, to know it again."""
+    return hash_name(canonical_id(name))
+
+
+def possible_fingerprints(name: Any) -> set[int]:
+    """`id_fingerprint`, and those that the first release kept: of the id as it was written."""
+    key = canonical_id(name)
+    found = {hash_name(key), hash_name(name)}
+    if isinstance(key, str) and _WHOLE_NUMBER.fullmatch(key):
+        found.add(hash_name(int(key)))
+    return found
 
 
 def _text_key(text: str) -> str:

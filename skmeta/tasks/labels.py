@@ -1,10 +1,12 @@
 """The user's own labels or numbers: checking them, and numbering labels within a task."""
 
+import warnings
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from .ids import canonical_id
 from .rows import to_numpy
 
 
@@ -78,6 +80,7 @@ def number_labels(labels: np.ndarray, n_support: int) -> tuple[np.ndarray, int, 
     in_support[codes[:n_support]] = True
     if in_support.all():
         return distinct, len(distinct), codes
+    warn_of_spellings(distinct)
     order = np.argsort(~in_support, kind="stable")
     return distinct[order], int(in_support.sum()), np.argsort(order)[codes]
 
@@ -88,3 +91,55 @@ def join_labels(parts: list[np.ndarray]) -> np.ndarray:
     if len({part.dtype.kind in "UO" for part in parts}) > 1:
         raise ValueError("Some labels are strings and others are numbers. Use one type.")
     return np.concatenate(parts)
+
+
+def label_key(label: Any) -> Any:
+    """One key for the spellings of a label. Single letters keep their case: "a" is not "A"."""
+    is_letter = isinstance(label, str) and len(label.strip()) == 1
+    return label.strip() if is_letter else canonical_id(label)
+
+
+def warn_of_spellings(distinct: np.ndarray) -> None:
+    """Warn if labels that count as different classes look like one, typed in several ways."""
+    if distinct.dtype.kind not in "UO":
+        return
+    spellings: dict[Any, list[Any]] = {}
+    for label in distinct.tolist():
+        spellings.setdefault(label_key(label), []).append(label)
+    if alike := [labels for labels in spellings.values() if len(labels) > 1]:
+        warnings.warn(
+            f"The labels {', '.join(map(str, alike[:3]))} differ only in letter case, spaces or "
+            "zeros, and count as different classes. If they are the same, spell them one way.",
+            stacklevel=3,
+        )
+
+
+def check_known_labels(labels: Any, known: np.ndarray, remedy: str = "") -> None:
+    """Warn of labels that a model can never answer with. If all are such, refuse them."""
+    found = set(labels)
+    unknown = sorted(found - set(known.tolist()), key=str)
+    if not unknown:
+        return
+    problem = f"The labels {unknown[:10]} are not among the model's labels {known[:10].tolist()}"
+    known_keys = set(map(label_key, known.tolist()))
+    if any(label_key(label) in known_keys for label in unknown):
+        remedy = "They differ only in type or spelling: write them as they were in fit."
+    if len(unknown) == len(found):
+        raise ValueError(f"{problem}. {remedy}".strip())
+    warnings.warn(f"{problem}, and will never be predicted. {remedy}".strip(), stacklevel=3)
+
+
+def check_scored_labels(y: Any, known: np.ndarray) -> None:
+    """For ``score`` on rows, where a class that is simply new is an error like any other."""
+    found = set(np.ravel(to_numpy(y)).tolist())
+    names = set(known.tolist())
+    keys = set(map(label_key, names))
+    is_respelled = any(label_key(label) in keys for label in found - names)
+    if is_respelled or (len(found) > 1 and found.isdisjoint(names)):
+        check_known_labels(found, known)
+
+
+def are_renumbered(labels: np.ndarray, known: np.ndarray) -> bool:
+    """Whether distinct labels are the places 0..k-1 of the k known ones, as LabelEncoder gives."""
+    is_range = labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(known)))
+    return is_range and labels.tolist() != known.tolist()

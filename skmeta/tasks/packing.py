@@ -1,7 +1,7 @@
 """Checking tasks, and packing them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,8 @@ from .labels import join_labels
 from .packed import PackedTasks, concatenate
 from .pools import Pool, deck_of
 from .rows import RowFormat, count_rows, first_non_finite_row, stack_rows
-from .splitting import blind_order, support_count
+from .splitting import blind_order, salt_of, support_count
+from .table_tasks import gather_rows, table_of
 from .targets import Classes, Target
 from .task import Task
 
@@ -51,19 +52,21 @@ class Packer:
     _pools: dict[Pool, tuple[Any, np.ndarray]] = field(default_factory=dict)
 
     def pack(self, tasks: Sequence[Task], positions: Sequence[int]) -> PackedTasks:
-        def pool_of(numbered: tuple[int, Task]) -> Pool | None:
+        def source_of(numbered: tuple[int, Task]) -> tuple[Pool | None, int]:
             deck = deck_of(numbered[1])
-            return deck.pool if deck else None
+            return deck.pool if deck else None, id(table_of(numbered[1]))
 
-        runs = groupby(zip(positions, tasks, strict=True), key=pool_of)
-        return concatenate([self._pack_run(list(run), pool) for pool, run in runs])
+        runs = groupby(zip(positions, tasks, strict=True), key=source_of)
+        return concatenate([self._pack_run(list(run), pool) for (pool, _), run in runs])
 
     def _pack_run(self, run: list[tuple[int, Task]], pool: Pool | None) -> PackedTasks:
         rows, hashes, parts = self._deal(run, pool) if pool else self._read(run)
         is_pair = np.array([part.n_support is None for part in parts])
         for place in np.flatnonzero(is_pair):
-            with naming_task(run[place][0]):
-                parts[place] = self._split_pair(parts[place], hashes)
+            position, task = run[place]
+            salt = salt_of(task, position) if self.row_format.split_by_group else 0
+            with naming_task(position):
+                parts[place] = self._split_pair(parts[place], hashes, salt)
         index = np.concatenate([part.index for part in parts])
         sizes = np.array([len(part.index) for part in parts])
         n_support = np.array([part.n_support for part in parts])
@@ -84,7 +87,7 @@ class Packer:
                 rows = self.row_format.read(pool.X)
                 self.target.read(pool.y, len(pool.y), "its pool's y")
                 if (bad := first_non_finite_row(rows)) is not None:
-                    raise ValueError(f"row {bad} of its pool {_NOT_FINITE}")
+                    raise ValueError(f"row {bad} of its pool {NOT_FINITE}")
             self._pools[pool] = rows, hash_rows(rows)
         parts = []
         for _, episode in run:
@@ -95,6 +98,9 @@ class Packer:
         return *self._pools[pool], parts
 
     def _read(self, run: list[tuple[int, Task]]) -> tuple[Any, np.ndarray, list[_Part]]:
+        if table_of(run[0][1]) is not None:
+            with suppress(ValueError):  # Met again below, where its task is named.
+                return self._read_together([task for _, task in run])
         arrays, parts, ends = [], [], [0]
         for position, task in run:
             with naming_task(position):
@@ -105,8 +111,25 @@ class Packer:
         rows = stack_rows([array for array in arrays if array.shape[0]])
         if (bad := first_non_finite_row(rows)) is not None:
             raise ValueError(
-                f"Task {run[np.searchsorted(ends, bad, 'right') - 1][0]}: X {_NOT_FINITE}"
+                f"Task {run[np.searchsorted(ends, bad, 'right') - 1][0]}: X {NOT_FINITE}"
             )
+        return rows, hash_rows(rows), parts
+
+    def _read_together(self, tasks: list[Task]) -> tuple[Any, np.ndarray, list[_Part]]:
+        """Tasks of one table."""
+        table, sizes = gather_rows(tasks)
+        rows = self.row_format.read(table)
+        if first_non_finite_row(rows) is not None or not sizes[:, 0].all():
+            raise ValueError("One of the tasks needs a closer look.")
+        parts = []
+        start = 0
+        for task, (n_support, n_query) in zip(tasks, sizes.tolist(), strict=True):
+            y = self.target.read(task.y_support, n_support)
+            if self.purpose != "predict" and (n_query or task.y_query is not None):
+                y = join_labels([y, self.target.read(task.y_query, n_query)])
+            index = np.arange(start, start + n_support + n_query)
+            parts.append(_Part(index, y, n_support if n_query else None))
+            start += len(index)
         return rows, hash_rows(rows), parts
 
     def _read_task(self, task: Task) -> tuple[list[Any], np.ndarray, int | None]:
@@ -129,12 +152,12 @@ class Packer:
             y = join_labels([y, self.target.read(task.y_query, query.shape[0], "y_query")])
         return [support, query], y, n_support
 
-    def _split_pair(self, pair: _Part, hashes: np.ndarray) -> _Part:
+    def _split_pair(self, pair: _Part, hashes: np.ndarray, salt: int) -> _Part:
         index, y, _ = pair
         if self.purpose == "support" and self.support_size is None:
             return _Part(index, y, len(index))
         count = support_count(len(index), self.support_size)
-        order = blind_order(hashes[index])
+        order = blind_order(hashes[index], salt)
         if self.purpose == "predict":
             support = order[:count]
             return _Part(np.append(index[support], index), np.append(y[support], y), len(support))
@@ -151,9 +174,9 @@ EMPTY_SUPPORT = (
     "its support is empty. Give it at least one labelled row, or use base_learner='bayes' with "
     "shared labels."
 )
-_NOT_FINITE = (
-    "contains NaN or infinity (or a value too large for the network's floats). Remove such "
-    "values, or put an imputer in front with skmeta.make_task_pipeline."
+NOT_FINITE = (
+    "contains NaN or infinity (or NaT, a masked cell, or a value too large for the network's "
+    "floats). Remove such values, or put an imputer in front with skmeta.make_task_pipeline."
 )
 
 

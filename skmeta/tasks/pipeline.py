@@ -1,8 +1,7 @@
 """Row transformers applied to tasks, without voiding the certificate."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
@@ -14,13 +13,19 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import Tags, TransformerTags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
+from .frames import column_names, in_column_order, spelled
 from .hashing import hash_name
+from .ids import id_fingerprint, possible_fingerprints
 from .labels import read_targets
+from .layout import TableLayout
 from .packing import naming_task
-from .pools import Deck, Episode, Pool, deck_of
-from .rows import count_rows, stack_rows, take_rows, to_numpy, unshared
+from .pools import Pool, deck_of
+from .rows import check_holds_rows, count_rows, indexable, stack_rows, take_rows, to_numpy, unshared
 from .splitting import as_seed, group_name, number_tasks, reserve_groups
+from .stock_steps import dates_read_as_numbers, pin_selectors
+from .table_tasks import gather_rows, table_of
 from .task import PoolPart, Task, as_sequence, as_task, holds_tasks
+from .transforming import RowStep, TransformedTasks, row_parts
 
 
 def learns(step: Any) -> bool:
@@ -57,6 +62,7 @@ class TaskTransformer(BaseEstimator):
 
     transformer_: Any
     _learned_from: set[int]
+    _layout: TableLayout | None = None  # The first release kept none.
 
     def __init__(self, transformer: Any, *, fit_size: float = 0.3, random_state: Any = 0) -> None:
         self.transformer = transformer
@@ -74,12 +80,17 @@ class TaskTransformer(BaseEstimator):
             raise ValueError(f"fit_size must be a share in (0, 1]; got {self.fit_size!r}.")
         is_learning = learns(self.transformer)
         chosen = {i: as_task(tasks[i], i) for i in (self._reserve(tasks) if is_learning else [0])}
-        rows, labels = _labelled_rows(chosen)
+        parts, labels = _labelled_parts(chosen)
         transformer = clone(self.transformer)
+        layout = TableLayout.of(parts[0], dates_read_as_numbers(transformer, parts[0]))
+        if layout.in_seconds:
+            pin_selectors(transformer, parts[0])
+        rows = stack_rows([layout.arrange(part) for part in parts])
         transformer.fit(rows, labels)
         _check_row_wise(transformer, rows)
         learned = chosen if is_learning else {}
         self.transformer_ = transformer
+        self._layout = layout
         self._learned_from = {_identity(task, i) for i, task in learned.items()}
         return set(learned)
 
@@ -95,15 +106,15 @@ class TaskTransformer(BaseEstimator):
     def transform(self, X: Any) -> Sequence[Task]:
         """The tasks ``X`` with transformed rows: a list, or a lazy sequence if ``X`` is one."""
         check_is_fitted(self, "transformer_")
-        view = _TransformedTasks(_checked(X), self.transformer_, self._learned_from, set())
-        return view.like_its_input()
+        marks = _Marks(self._learned_from, set())
+        return TransformedTasks(_checked(X), row_step(self), marks).like_its_input()
 
     def fit_transform(self, X: Any, y: None = None) -> Sequence[Task]:
         """`fit`, then `transform`."""
         tasks = _checked(X)
         # Marking by contents would also take tasks that are equal by chance, and skew the rest.
-        positions = self._fit(tasks)
-        return _TransformedTasks(tasks, self.transformer_, set(), positions).like_its_input()
+        marks = _Marks(set(), self._fit(tasks))
+        return TransformedTasks(tasks, row_step(self), marks).like_its_input()
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the transformed columns."""
@@ -132,6 +143,17 @@ class TaskTransformer(BaseEstimator):
         return tags
 
 
+def row_step(step: Any) -> RowStep:
+    """A fitted step of a pipeline, for tasks or for rows, as one for plain rows."""
+    if isinstance(step, FrozenEstimator) and isinstance(step.estimator, TaskTransformer):
+        return row_step(step.estimator)
+    if not isinstance(step, TaskTransformer):
+        return RowStep.of(step)
+    if step._layout is None:
+        return RowStep.of(step.transformer_)
+    return RowStep(step.transformer_, step._layout)
+
+
 def make_task_pipeline(*steps: Any, memory: Any = None, verbose: bool = False) -> Pipeline:
     """A stock `Pipeline` for tasks: every row transformer is wrapped in a `TaskTransformer`.
 
@@ -158,80 +180,19 @@ def _takes_tasks(step: Any) -> bool:
     return isinstance(step, TaskTransformer)
 
 
-@dataclass(frozen=True, eq=False)
-class _TransformedTasks(Sequence[Task]):
-    """Transforms each support and each set of queries alone.
+@dataclass(frozen=True)
+class _Marks:
+    """Tells the tasks that a step learned from."""
 
-    A matrix product rounds a row differently among other rows. The split of a pair and all that is
-    random about a task follow its exact values, and so would depend on the other tasks.
-    """
+    identities: set[int]
+    positions: set[int]
 
-    tasks: Any
-    transformer: Any
-    marked_identities: set[int]
-    marked_positions: set[int]
-
-    def __len__(self) -> int:
-        return len(self.tasks)
-
-    def __getitem__(self, position: Any) -> Any:
-        place = range(len(self))[position]
-        return [self[i] for i in place] if isinstance(place, range) else self._task(place, {})
-
-    def like_its_input(self) -> Sequence[Task]:
-        if not isinstance(self.tasks, list | tuple | np.ndarray):
-            return self
-        decks = self._transformed_decks()
-        return [self._task(position, decks) for position in range(len(self))]
-
-    def _transformed_decks(self) -> dict[Deck, Deck]:
-        """Episodes stay indices: each pool is transformed once, if that is the smaller job."""
-        decks = [deck for task in self.tasks if (deck := deck_of(task))]
-        dealt = Counter[Pool]()
-        for deck in decks:
-            dealt[deck.pool] += deck.n_ways * (deck.n_shots + deck.n_queries)
-        pools = {
-            pool: replace(pool, X=self._rows(pool.X))
-            for pool, size in dealt.items()
-            if size >= len(pool.y)
-        }
-        return {
-            deck: replace(deck, pool=pools[deck.pool]) for deck in set(decks) if deck.pool in pools
-        }
-
-    def _task(self, position: int, decks: dict[Deck, Deck]) -> Task:
-        task: Any = as_task(self.tasks[position], position)
-        certifiable = bool(task.certifiable) and not self._is_marked(task, position)
-        if (deck := deck_of(task)) and deck in decks:
-            return Episode.cut(replace(decks[deck], certifiable=certifiable), task.number)
-        parts = _row_parts({position: task})
-        with naming_task(position):
-            rows = {name: self._rows(X) for _, name, X in parts}
-        return replace(task, **rows, certifiable=certifiable)
-
-    def _is_marked(self, task: Task, position: int) -> bool:
-        if position in self.marked_positions:
-            return True
-        return bool(self.marked_identities) and _identity(task, position) in self.marked_identities
-
-    def _rows(self, X: Any) -> Any:
-        X = _in_fitted_order(X, self.transformer)
-        return self.transformer.transform(stack_rows([X]))  # A copy, for those with copy=False.
-
-
-def transform_rows(transformers: list[Any], X: Any) -> Any:
-    """Plain rows after each fitted row transformer in turn. ``X`` is left as it is."""
-    X = unshared(X) if transformers else X
-    for transformer in transformers:
-        X = transformer.transform(_in_fitted_order(X, transformer))
-    return X
-
-
-def _in_fitted_order(X: Any, transformer: Any) -> Any:
-    """A table that has the columns that the transformer was fitted on, in that order."""
-    names = list(getattr(transformer, "feature_names_in_", []))
-    columns = list(getattr(X, "columns", names))
-    return X[names] if columns != names and set(columns) == set(names) else X
+    def __call__(self, task: Task, position: int) -> bool:
+        if not self.identities:
+            return position in self.positions
+        if task.group is None:
+            return _identity(task, position) in self.identities
+        return not self.identities.isdisjoint(possible_fingerprints(group_name(task, position)))
 
 
 def _checked(X: Any) -> Any:
@@ -240,34 +201,8 @@ def _checked(X: Any) -> Any:
     return as_sequence(X)
 
 
-def _row_parts(tasks: dict[int, Task]) -> list[tuple[int, str, Any]]:
-    """Each task's non-empty supports and queries, checked so that they can be stacked."""
-    parts: list[tuple[int, str, Any]] = []
-    for position, task in tasks.items():
-        for name in ("X_support", "X_query"):
-            X = getattr(task, name)
-            with naming_task(position):
-                if name == "X_support" and count_rows(X) == 0:
-                    raise ValueError("its support is empty. Give it at least one labelled row.")
-                if X is None or count_rows(X) == 0:
-                    continue
-                if parts and _layout(X) != _layout(parts[0][2]):
-                    raise ValueError(
-                        f"its rows have {_layout(X)}, but task {parts[0][0]} has "
-                        f"{_layout(parts[0][2])}. Give all tasks the same features."
-                    )
-            parts.append((position, name, X))
-    return parts
-
-
-def _layout(X: Any) -> str:
-    if hasattr(X, "columns"):
-        return f"columns {sorted(map(str, X.columns))}"
-    return f"shape {tuple(X.shape[1:]) if hasattr(X, 'shape') else np.shape(X[0])}"
-
-
-def _labelled_rows(tasks: dict[int, Task]) -> tuple[Any, np.ndarray]:
-    """The rows to learn from, with each row of a pool once."""
+def _labelled_parts(tasks: dict[int, Task]) -> tuple[list[Any], np.ndarray]:
+    """The rows to learn from, in parts, with each row of a pool once. And all their labels."""
     rows, labels, dealt = [], [], dict[Pool, np.ndarray]()
     for task in tasks.values():
         if deck := deck_of(task):
@@ -276,26 +211,32 @@ def _labelled_rows(tasks: dict[int, Task]) -> tuple[Any, np.ndarray]:
     for pool, used in dealt.items():
         rows.append(take_rows(pool.X, np.flatnonzero(used)))
         labels.append(pool.y[used])
-    for position, name, X in _row_parts({i: t for i, t in tasks.items() if not deck_of(t)}):
+    tables = [table_of(task) for task in tasks.values()]
+    if all(table is tables[0] is not None for table in tables):
+        labels = [y for t in tasks.values() for y in (t.y_support, t.y_query) if y is not None]
+        return [gather_rows(list(tasks.values()))[0]], np.concatenate(labels)
+    for position, name, X in row_parts({i: t for i, t in tasks.items() if not deck_of(t)}):
         label_name = name.replace("X", "y")
         with naming_task(position):
             y = getattr(tasks[position], label_name)
             labels.append(read_targets(y, count_rows(X), label_name))
         rows.append(X)
-    return stack_rows(rows), np.concatenate(labels)
+    return rows, np.concatenate(labels)
 
 
 def _identity(task: Any, position: int) -> int:
     """Recognises a task's group later on; a task without one is known by its contents."""
     if task.group is not None:
-        return hash_name(group_name(task, position))
+        return id_fingerprint(group_name(task, position))
     if deck := deck_of(task):
         return hash_name((deck.origin.pool, deck.seed, task.number))
     digest = blake2b(digest_size=8)
     for X in (task.X_support, task.y_support, task.X_query):
-        if hasattr(X, "columns"):
-            X = X[sorted(X.columns, key=str)]
         with naming_task(position):
+            check_holds_rows(X)
+            names = spelled(column_names(X))
+            if len(set(names)) == len(names):
+                X = in_column_order(indexable(X), tuple(sorted(names)))
             arrays = (X.tocsr().data, X.tocsr().indices) if issparse(X) else (to_numpy(X),)
         for values in arrays:
             is_numeric = values.dtype.kind in "biuf"

@@ -1,9 +1,12 @@
 """Telling rows and tasks that were reused from those that repeat by chance."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.sparse import issparse
 from scipy.stats import binom
 
+from .hashing import mix
 from .packed import PackedTasks
 
 _SKETCH_SIZE = 2**16
@@ -13,7 +16,8 @@ _DISTINCTIVE_BITS = 30
 def rows_are_distinctive(packed: PackedTasks) -> bool:
     """Whether two independent rows would hardly ever be equal: true of images, not of surveys."""
     entries = slice(0, 2**15)
-    hashes, codes = packed.hashes[entries], packed.codes[entries]
+    hashes = packed.hashes[entries]
+    codes = _target_hashes(packed)[entries]
     task = np.repeat(np.arange(len(packed)), packed.sizes)[entries]
     order = np.lexsort((codes, hashes, task))
     same_row = (np.diff(hashes[order]) == 0) & (np.diff(task[order]) == 0)
@@ -98,3 +102,50 @@ def chance_of_matches(seen: np.ndarray, new: np.ndarray) -> float:
     counts = np.unique(seen, return_counts=True)[1]
     rate = (counts[counts > 1].sum() + 0.25) / (len(seen) + 1)
     return float(binom.sf(np.isin(new, seen).sum() - 1, len(new), rate))
+
+
+class RepeatsWithin(NamedTuple):
+    """One entry for each task."""
+
+    known_queries: np.ndarray  # Queries that, with their target, are also in the support.
+    is_fanned_out: np.ndarray  # Every row comes twice, or three times..., as after a bad join.
+    n_distinct: np.ndarray  # Rows, by their features alone.
+
+
+def repeats_within(packed: PackedTasks) -> RepeatsWithin:
+    task = np.repeat(np.arange(len(packed)), packed.sizes)
+    rows = packed.hashes + mix(task)
+    _, first, kind, counts = np.unique(
+        mix(rows) + _target_hashes(packed),
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
+    )
+    is_query = np.arange(len(task)) >= (packed.starts + packed.n_support)[task]
+    # A task's support comes first, so a row that is in it occurs there first.
+    is_known = is_query & ~is_query[first][kind]
+    n_kinds = np.bincount(task[first], minlength=len(packed))
+    distinct = first[np.unique(rows[first], return_index=True)[1]]
+    return RepeatsWithin(
+        np.bincount(task[is_known], minlength=len(packed)),
+        (np.gcd.reduceat(counts[kind], packed.starts) > 1) & (n_kinds >= 4),
+        np.bincount(task[distinct], minlength=len(packed)),
+    )
+
+
+def targets_are_distinctive(packed: PackedTasks) -> bool:
+    """Whether a task's different rows hardly ever have the same target, as with measurements."""
+    if packed.numbers is None:
+        return False
+    task = np.repeat(np.arange(len(packed)), packed.sizes)
+    targets = _target_hashes(packed) + mix(task)
+    distinct = np.unique(mix(targets) + packed.hashes, return_index=True)[1]
+    # With few rows to a task, even ratings seldom tie within one. Across tasks they do.
+    has_many_values = len(np.unique(packed.numbers)) > 0.5 * len(distinct)
+    return has_many_values and len(np.unique(targets)) > 0.99 * len(distinct)
+
+
+def _target_hashes(packed: PackedTasks) -> np.ndarray:
+    if packed.numbers is None:
+        return mix(packed.codes)
+    return mix((packed.numbers + 0.0).view(np.uint64))

@@ -1,17 +1,24 @@
 """Rows as users hold them, and their conversion to the numeric arrays that networks take."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
+
+from .frames import column_names, columns_of, in_column_order, is_table, spelled, time_columns
+from .times import as_seconds, holds_times
 
 MAX_ROW_SIZE = 2**26
 
 
 def count_rows(X: Any) -> int:
+    if isinstance(X, np.ndarray) and X.ndim:
+        return len(X)
+    check_holds_rows(X)
     if hasattr(X, "shape") and len(X.shape) > 0:
         return int(X.shape[0])
     if isinstance(X, str) or not hasattr(X, "__len__"):
@@ -19,15 +26,50 @@ def count_rows(X: Any) -> int:
     return len(X)
 
 
+def check_holds_rows(X: Any) -> None:
+    """Refuse, with its remedy, what often stands in for rows and is none."""
+    if isinstance(X, Mapping) and not sparse.issparse(X):
+        raise ValueError(
+            f"X is a dict, with the keys {list(X)[:5]}; expected one array or table. For a "
+            "tokenizer's output, pass X['input_ids'] and let the module find the padding, or stack "
+            "the arrays along axis 1. For named columns, make a DataFrame."
+        )
+    if is_groupby(X):
+        raise ValueError("X is a groupby. Pass the table and its ids to skmeta.tasks_from_groups.")
+    if is_table(X) and not hasattr(type(X), "iloc") and not hasattr(type(X), "__len__"):
+        raise ValueError(f"X is a lazy table ({type(X).__name__}). Load it, as with X.collect().")
+
+
+def is_groupby(X: Any) -> bool:
+    return type(X).__name__.endswith("GroupBy")
+
+
+def indexable(X: Any) -> Any:
+    """Sparse rows, of scipy or of torch, in a form from which rows can be taken."""
+    if hasattr(X, "detach") and "sparse" in str(X.layout):
+        if X.ndim != 2 or X.dense_dim():
+            return X.to_dense()
+        cells = X.detach().to_sparse_coo().coalesce()
+        places = tuple(to_numpy(cells.indices()))
+        return sparse.csr_matrix((to_numpy(cells.values()), places), shape=tuple(X.shape))
+    return X.tocsr() if sparse.issparse(X) else X
+
+
 def take_rows(X: Any, positions: np.ndarray | slice) -> Any:
+    if isinstance(X, np.ndarray):
+        return X[positions]
     if hasattr(X, "iloc"):
         return X.iloc[positions]
     if isinstance(X, list | tuple) and isinstance(positions, np.ndarray):
         return [X[i] for i in positions]
-    return (X.tocsr() if sparse.issparse(X) else X)[positions]
+    if hasattr(X, "take") and hasattr(X, "slice") and isinstance(positions, np.ndarray):
+        return X.take(positions)  # pyarrow
+    return indexable(X)[positions]
 
 
 def stack_rows(parts: Sequence[Any]) -> Any:
+    """A new container with the rows of all parts. Tables must have their columns in one order."""
+    parts = [indexable(part) if hasattr(part, "detach") else part for part in parts]
     first = parts[0]
     if any(sparse.issparse(part) for part in parts):
         return sparse.vstack([sparse.csr_matrix(part) for part in parts], format="csr")
@@ -35,10 +77,8 @@ def stack_rows(parts: Sequence[Any]) -> Any:
         import pandas as pd
 
         return pd.concat(parts, ignore_index=True)
-    if hasattr(first, "columns"):
-        import polars as pl
-
-        return pl.concat(parts)
+    if is_table(first):
+        return nw.concat([nw.from_native(part, eager_only=True) for part in parts]).to_native()
     if isinstance(first, list | tuple) and len(first) > 0 and isinstance(first[0], str):
         return [text for part in parts for text in part]
     return np.concatenate([to_numpy(part) for part in parts])
@@ -46,59 +86,103 @@ def stack_rows(parts: Sequence[Any]) -> Any:
 
 def unshared(X: Any) -> Any:
     """A copy to hand to a transformer, which with ``copy=False`` would write into the original."""
-    return X.copy() if hasattr(X, "copy") else deepcopy(X)
+    if isinstance(X, np.ma.MaskedArray):
+        return to_numpy(X).copy()
+    return X.copy() if hasattr(X, "copy") else deepcopy(indexable(X))
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
+    """An array, in which a masked cell is a gap: NaN or NaT."""
+    if type(values) is np.ndarray:
+        return values
+    if np.ma.is_masked(values):
+        return _with_gaps(values)
+    if hasattr(type(values), "detach"):
+        values = values.detach().cpu().to_dense()
         return (values.float() if "bfloat" in str(values.dtype) else values).numpy()
-    if isinstance(values, list | tuple) and len(values) > 0 and hasattr(values[0], "detach"):
+    if isinstance(values, list | tuple) and len(values) > 0 and _needs_converting(values[0]):
         return np.array([to_numpy(value) for value in values])
     try:
         return np.asarray(values)
     except ValueError:
         raise ValueError("The rows differ in length. Pad them to one shape.") from None
+    except np.exceptions.DTypePromotionError:  # pyarrow, with dates beside numbers.
+        return np.column_stack([column.astype(object) for column in columns_of(values)])
+
+
+def _needs_converting(row: Any) -> bool:
+    return hasattr(row, "detach") or isinstance(row, np.ma.MaskedArray)
+
+
+def _with_gaps(masked: Any) -> np.ndarray:
+    kind = masked.dtype.kind
+    if kind in "mM":
+        return masked.filled(masked.dtype.type("NaT"))
+    if kind in "biuf":
+        return masked.astype(masked.dtype if kind == "f" else np.float64).filled(np.nan)
+    return np.where(masked.mask, np.nan, masked.data.astype(object))
 
 
 @dataclass(frozen=True)
 class RowFormat:
-    """The shape and column names that all rows must have. Images are kept channels first."""
+    """The shape and column names that all rows must have. Images are kept channels first.
+
+    The defaults of the later fields read rows as models from the first release need them.
+    """
 
     shape: tuple[int, ...]
     columns: tuple[str, ...] | None = None
     channels_last: bool = False  # How the first rows came, which a user's module may expect.
     dtype: str = "float32"
+    other_names: tuple[str, ...] | None = None  # As text, if not all columns are named by strings.
+    times: tuple[int, ...] | None = None  # Columns read in seconds. None leaves each its own unit.
+    offsets: tuple[float, ...] | None = None  # Taken off each column before it is rounded.
+    split_by_group: bool = False  # A pair's group joins its features in deciding its split.
 
     @classmethod
     def of(cls, X: Any, dtype: str = "float32") -> "RowFormat":
-        shape = _numeric(X).shape[1:]
+        check_holds_rows(X)
+        times = time_columns(X) if is_table(X) else ()
+        shape = _numeric(X, times).shape[1:]
         if not 0 < np.prod(shape) <= MAX_ROW_SIZE:
             raise ValueError(f"Rows have shape {shape}; expected 1 to {MAX_ROW_SIZE:,} values.")
         channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0]
         if channels_last:
             shape = (shape[2], shape[0], shape[1])
-        return cls(shape, _column_names(X), channels_last, dtype)
+        names = column_names(X)
+        if all(isinstance(name, str) for name in names):
+            return cls(shape, spelled(names) or None, channels_last, dtype, times=times)
+        return cls(shape, None, channels_last, dtype, spelled(names), times)
 
-    def read(self, X: Any) -> Any:
-        """An array or CSR matrix in this format. Integers stay integers, for embeddings."""
-        names = _column_names(X)
-        if self.columns and names and names != self.columns:
-            if sorted(names) != sorted(self.columns):
-                raise ValueError(
-                    f"Columns {sorted(set(self.columns) - set(names))} are missing and "
-                    f"{sorted(set(names) - set(self.columns))} are new. Give all tasks the same."
-                )
-            X = X[list(self.columns)]
+    def numbers(self, X: Any) -> Any:
+        """An array or CSR matrix of this shape and order of columns, in full precision."""
         if count_rows(X) == 0:
             return np.empty((0, *self.shape), np.uint8)
-        rows = _numeric(X)
-        if rows.shape[1:] != self.shape:
-            rows = self._rearranged(rows)
+        if is_table(X):
+            X = in_column_order(X, self.columns or self.other_names or ())
+            self._check_times(X)
+        rows = _numeric(X, self.times)
+        return rows if rows.shape[1:] == self.shape else self._rearranged(rows)
+
+    def read(self, X: Any) -> Any:
+        """The rows as the network takes them. Integers stay integers, for embeddings."""
+        rows = self.numbers(X)
+        if self.offsets is not None:
+            rows = (rows.toarray() if sparse.issparse(rows) else rows) - np.array(self.offsets)
         if rows.dtype.kind == "f" and rows.dtype != self.dtype:
             with np.errstate(over="ignore"):  # Reported, with the task, as an infinite value.
                 return rows.astype(self.dtype)
         return rows
+
+    def _check_times(self, X: Any) -> None:
+        if self.times is None or (found := time_columns(X)) == self.times:
+            return
+        names = column_names(X)
+        changed = [names[i] for i in sorted({*found} ^ {*self.times}) if i < len(names)]
+        raise ValueError(
+            f"Columns {changed} hold dates or durations in some tasks, and not in others. Give "
+            "each column one type."
+        )
 
     def _rearranged(self, rows: Any) -> Any:
         shape = rows.shape[1:]
@@ -131,18 +215,23 @@ def first_non_finite_row(rows: Any) -> int | None:
     return first // rows[0].size
 
 
-def _column_names(X: Any) -> tuple[str, ...] | None:
-    names = tuple(getattr(X, "columns", ()))
-    return names if names and all(isinstance(name, str) for name in names) else None
-
-
-def _numeric(X: Any) -> Any:
-    rows = sparse.csr_matrix(X) if sparse.issparse(X) else to_numpy(X)
+def _numeric(X: Any, times: tuple[int, ...] | None) -> Any:
+    X = indexable(X)
+    if sparse.issparse(X):
+        rows = sparse.csr_matrix(X)
+    elif times and is_table(X):
+        rows = _table_with_seconds(X, times)
+    else:
+        rows = to_numpy(X)
+        if times is not None and holds_times(rows):
+            rows = as_seconds(rows)
+        elif times is None and rows.dtype.kind == "O" and hasattr(X, "iloc"):
+            rows = _table_with_ticks(X, rows)
     if rows.dtype.kind == "O":
-        rows = _objects_as_numbers(rows, X)
+        rows = _objects_as_numbers(rows, column_names(X))
     if rows.dtype.kind not in "biuf":
         raise ValueError(
-            f"X holds {'text' if rows.dtype.kind in 'US' else rows.dtype}, not real numbers. Put "
+            f"X holds {'text' if rows.dtype.kind in 'UST' else rows.dtype}, not real numbers. Put "
             "an encoder in front with skmeta.make_task_pipeline."
         )
     if rows.ndim < 2:
@@ -153,19 +242,43 @@ def _numeric(X: Any) -> Any:
     return rows
 
 
-def _objects_as_numbers(rows: np.ndarray, X: Any) -> np.ndarray:
+def _table_with_ticks(X: Any, objects: np.ndarray) -> np.ndarray:
+    """Dates in their column's own unit, as the first release's models learned them."""
+    if any(isinstance(value, str) for value in objects.flat):
+        return objects
+    try:
+        return X.to_numpy(dtype=np.float64, na_value=np.nan)
+    except (TypeError, ValueError):
+        return objects
+
+
+def _table_with_seconds(X: Any, times: tuple[int, ...]) -> np.ndarray:
+    columns = columns_of(X)
+    for place in times:
+        columns[place] = as_seconds(columns[place])
+    return np.column_stack([c if c.dtype.kind in "biuf" else c.astype(object) for c in columns])
+
+
+def _objects_as_numbers(rows: np.ndarray, names: tuple[Any, ...]) -> np.ndarray:
     is_text = np.frompyfunc(lambda value: isinstance(value, str), 1, 1)(rows).astype(bool)
     if is_text.any():
-        if not hasattr(X, "columns"):
+        if not names:
             return rows.astype(str)
-        names = [name for name, text in zip(X.columns, is_text.any(0), strict=True) if text]
+        with_text = [name for name, text in zip(names, is_text.any(0), strict=True) if text]
         raise ValueError(
-            f"Columns {names} hold text. Encode them, for example with a ColumnTransformer in "
+            f"Columns {with_text} hold text. Encode them, for example with a ColumnTransformer in "
             "skmeta.make_task_pipeline."
         )
+    if rows.size and isinstance(rows.flat[0], Mapping):
+        raise ValueError(
+            "Each row of X is a dict; expected numbers. Pick one of its arrays, or put a "
+            "DictVectorizer in front with skmeta.make_task_pipeline."
+        )
     try:
-        if hasattr(X, "iloc"):
-            return X.to_numpy(dtype=np.float64, na_value=np.nan)
-        return rows.astype(np.float64)
+        return np.frompyfunc(_as_number, 1, 1)(rows).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"X holds objects that are not numbers ({error}). Encode them.") from None
+
+
+def _as_number(value: Any) -> Any:
+    return np.nan if type(value).__name__ == "NAType" else value

@@ -10,12 +10,14 @@ import numpy as np
 from scipy.sparse import coo_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
+from .groups import number_groups
 from .hashing import hash_rows
-from .labels import read_labels, read_targets
+from .labels import read_labels, read_targets, warn_of_spellings
 from .pools import Deck, Episode, Pool
-from .rows import count_rows, take_rows, to_numpy
-from .splitting import as_seed, check_support_size, is_nan, support_count, untensored
-from .task import PoolPart, Task, TracedTask
+from .rows import count_rows, indexable, take_rows, to_numpy
+from .splitting import as_seed, check_support_size, support_count
+from .table_tasks import TableTask
+from .task import PoolPart, Task
 
 MAX_TASKS = 10_000_000
 Families = list[list[np.ndarray]]
@@ -67,8 +69,9 @@ def sample_tasks(
     """
     _check_request(n_tasks, novel, holdout, n_ways=n_ways, n_shots=n_shots, n_queries=n_queries)
     rng = np.random.default_rng(as_seed(random_state))
-    X = X.tocsr() if issparse(X) else X
+    X = indexable(X)
     y = read_labels(y, _count_some_rows(X))
+    warn_of_spellings(np.unique(y))
     ties = np.arange(len(y)) if groups is None else number_groups(groups, len(y))[1]
     weights = 1 / np.bincount(ties)[ties] if groups is not None and novel == "rows" else None
     pool, pool_id = Pool(X, y, weights), _pool_id(X)
@@ -76,7 +79,7 @@ def sample_tasks(
 
     def deck(families: Families, rows: np.ndarray, is_held: bool) -> Deck:
         queries = 1 if is_held and novel == "rows" else n_queries
-        sizes = len(blocks[:n_held]), n_ways * (n_shots + queries)
+        sizes = len(blocks[:n_held]), n_ways * (n_shots + queries), n_queries - queries
         part = PoolPart(pool_id, novel, np.sort(rows).astype(np.int64), *sizes)
         group = part if is_held and novel != "episodes" else None
         seed = int(rng.integers(2**63))
@@ -235,21 +238,6 @@ def rows_by_value(codes: np.ndarray, n_values: int = 0) -> list[np.ndarray]:
     return np.split(np.argsort(codes, kind="stable"), ends[:-1])
 
 
-def number_groups(groups: Any, n_rows: int) -> tuple[list[Any], np.ndarray]:
-    """Group ids in order of first appearance, and each row's place among them."""
-    is_plain = isinstance(groups, list | tuple)
-    ids = list(map(untensored, groups)) if is_plain else to_numpy(groups).ravel().tolist()
-    if len(ids) != n_rows:
-        raise ValueError(f"groups has {len(ids)} entries for {n_rows} rows. Give one per row.")
-    places: dict[Any, int] = {}
-    codes = np.array([places.setdefault(name, len(places)) for name in ids], dtype=np.int64)
-    for name, place in places.items():
-        if name is None or is_nan(name):
-            row = int(np.argmax(codes == place))
-            raise ValueError(f"Row {row} has no group id ({name!r}). Drop it, or give it one.")
-    return list(places), codes
-
-
 def tasks_from_groups(
     X: Any,
     y: Any,
@@ -265,7 +253,8 @@ def tasks_from_groups(
     ----------
     X, y, groups
         The rows, their labels or numeric targets, and whose they are. The id becomes the task's
-        ``group``.
+        ``group``; several columns of ids give a tuple. Ids that differ only in letter case, spaces,
+        type or unit of time are one id, with a warning.
     support_size : int, float or None
         Rows, or a share of rows, in each support; the others are queries. Groups that have no row
         to spare are skipped with a warning. None leaves the split to the estimator.
@@ -277,20 +266,28 @@ def tasks_from_groups(
     if support_size is None and not shuffle:
         raise ValueError("shuffle=False takes the first rows as support, so give support_size.")
     rng = np.random.default_rng(as_seed(random_state))
-    X = X.tocsr() if issparse(X) else X
+    X = indexable(X)
     y = read_targets(y, _count_some_rows(X))
     names, codes = number_groups(groups, len(y))
     sizes = np.bincount(codes)
-    counts = np.array([support_count(size, support_size) for size in sizes])
+    counts = np.array([support_count(size, support_size) for size in sizes.tolist()])
     _warn_of_small("groups", names, sizes, counts + 1, " rows")
+    kept = np.flatnonzero(sizes > counts)
+    order = np.argsort(codes, kind="stable")
+    order = order[(sizes > counts)[codes[order]]]
+    ends = np.cumsum(sizes[kept])
+    starts = ends - sizes[kept]
+    is_shuffled = shuffle and support_size is not None
+    if is_shuffled:
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            rng.shuffle(order[start:end])
+    table = take_rows(X, order)
+    y = y[order]
+    middles = ends if support_size is None else starts + counts[kept]
     tasks: list[Task] = []
-    for name, rows, count in zip(names, rows_by_value(codes), counts, strict=True):
-        if len(rows) <= count:
-            continue
-        if support_size is None:
-            tasks.append(Task(take_rows(X, rows), y[rows], group=name))
-            continue
-        support, query = np.split(rng.permutation(rows) if shuffle else rows, [count])
-        parts = take_rows(X, support), y[support], take_rows(X, query), y[query]
-        tasks.append(TracedTask(*parts, group=name, shuffled=shuffle))
+    for i, (start, middle, end) in zip(kept, np.c_[starts, middles, ends].tolist(), strict=True):
+        fields = {"y_support": y[start:middle], "group": names[i], "shuffled": is_shuffled}
+        if middle < end:
+            fields["y_query"] = y[middle:end]
+        tasks.append(TableTask.cut(table, start, middle, end, fields))
     return tasks

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.model_selection import BaseCrossValidator
 
 from .hashing import mix
+from .ids import canonical_id, id_fingerprint
 from .task import Task, as_sequence, as_task
 
 
@@ -26,7 +27,9 @@ def as_seed(random_state: Any) -> int:
 
 
 def is_nan(value: Any) -> bool:
-    return (isinstance(value, Real) and value != value) or type(value).__name__ in _PANDAS_MISSING
+    if isinstance(value, Real | np.datetime64 | np.timedelta64):
+        return bool(value != value)
+    return type(value).__name__ in _PANDAS_MISSING
 
 
 _PANDAS_MISSING = ("NAType", "NaTType")
@@ -47,9 +50,15 @@ def support_count(n_rows: int, support_size: int | float | None) -> int:
     return max(1, int((support_size or 0.5) * n_rows + 1e-9))
 
 
-def blind_order(row_hashes: np.ndarray) -> np.ndarray:
-    """A uniform shuffle of a task's rows that depends on their features and on nothing else."""
-    return np.argsort(mix(mix(np.arange(len(row_hashes))) + row_hashes.sum(keepdims=True)))
+def blind_order(row_hashes: np.ndarray, salt: int = 0) -> np.ndarray:
+    """A uniform shuffle of a task's rows that depends on their features, and never on labels."""
+    seed = row_hashes.sum(keepdims=True) + np.uint64(salt)
+    return np.argsort(mix(mix(np.arange(len(row_hashes))) + seed))
+
+
+def salt_of(task: Task, position: int) -> int:
+    """For `blind_order`, so that groups with equal features are split in different ways."""
+    return 0 if task.group is None else id_fingerprint(group_name(task, position))
 
 
 def group_name(task: Task, position: int) -> Hashable:
@@ -75,16 +84,23 @@ def untensored(name: Any) -> Any:
 
 
 class GroupNumbers:
-    """Numbers the groups of tasks as they go by, and notes which may enter a bound."""
+    """Numbers the groups of tasks as they go by, and notes which may enter a bound.
+
+    The spellings of one id share a number.
+    """
 
     def __init__(self) -> None:
-        self.named: dict[Hashable, int] = {}
+        self.named: dict[Hashable, int] = {}  # By each id as it was written.
+        self._by_key: dict[Hashable, int] = {}
         self.certifiable: list[bool] = []
 
     def add(self, task: Task, position: int) -> int:
         number = len(self.certifiable)
         if task.group is not None:
-            number = self.named.setdefault(group_name(task, position), number)
+            name = group_name(task, position)
+            if name not in self.named:
+                self.named[name] = self._by_key.setdefault(canonical_id(name), number)
+            number = self.named[name]
         if number == len(self.certifiable):
             self.certifiable.append(True)
         self.certifiable[number] &= bool(task.certifiable)

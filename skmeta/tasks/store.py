@@ -9,6 +9,7 @@ from .packed import PackedTasks, concatenate
 from .packing import EMPTY_SUPPORT, Packer, naming_task, size_in_bytes
 from .pools import deck_of
 from .rows import RowFormat, count_rows
+from .table_tasks import peek, table_of
 from .task import Task, as_task
 
 # How much packed data is kept. A lazy sequence exists to keep rows out of memory, and so do
@@ -23,7 +24,7 @@ Observer = Callable[[list[Task], PackedTasks], None]
 
 
 def row_format_of(tasks: Any, dtype: str) -> RowFormat:
-    task = as_task(tasks[0], 0)
+    task = peek(as_task(tasks[0], 0))
     with naming_task(0):
         for X in (task.X_support, task.X_query):
             if X is not None and count_rows(X):
@@ -47,15 +48,22 @@ def read_chunks(tasks: Any, packer: Packer) -> Iterator[tuple[list[Task], Packed
             chunk, values = [], 0
 
 
-def _count_values(task: Task, width: int) -> int:
-    parts = [X for X in (task.X_support, task.X_query) if X is not None]
-    count = sum(getattr(X, "nnz", count_rows(X) * width) for X in parts)
-    if max(count, count_rows(task.X_support) * width) > _MAX_TASK_VALUES:
+def _count_values(task: Any, width: int) -> int:
+    if (table := table_of(task)) is not None:
+        start, middle, end = task.span
+        n_support = middle - start
+        is_sparse = hasattr(type(table), "nnz")
+        count = table.indptr[end] - table.indptr[start] if is_sparse else (end - start) * width
+    else:
+        n_support = count_rows(task.X_support)
+        parts = [X for X in (task.X_support, task.X_query) if X is not None]
+        count = sum(getattr(X, "nnz", count_rows(X) * width) for X in parts)
+    if max(count, n_support * width) > _MAX_TASK_VALUES:
         raise ValueError(
             f"it has more than {_MAX_TASK_VALUES:,} values. Use fewer rows or features, or split "
             "it into tasks of one group."
         )
-    return count
+    return int(count)
 
 
 class TaskStore:
@@ -71,8 +79,11 @@ class TaskStore:
         budget = _KEPT_BYTES_OF_LIST if is_list else _KEPT_BYTES_IF_LAZY
         kept: list[PackedTasks] = []
         row_bytes = entries = 0
+        self.labels: set[Any] = set()  # Those read, if the head has labels to compare them with.
         for chunk, packed in read_chunks(tasks, self._packer):
             observe(chunk, packed)
+            if getattr(packer.target, "labels", None) is not None:
+                self.labels.update(*(labels.tolist() for labels in packed.labels))
             row_bytes += 0 if deck_of(chunk[0]) else size_in_bytes(packed.rows)
             entries += len(packed.index)
             kept = [*kept, packed] if row_bytes <= budget and entries <= _KEPT_ENTRIES else []

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .labels import number_labels, read_labels, read_numbers
+from .labels import number_labels, read_labels, read_numbers, warn_of_spellings
 from .packed import PackedTasks
 from .predictions import ClassPredictions, NumberPredictions
 
@@ -32,6 +32,7 @@ class Classes:
                 f"A shared head takes at most {MAX_SHARED_CLASSES:,} labels; the tasks have "
                 f"{len(labels):,}. Use label_space='per_task'."
             )
+        warn_of_spellings(labels)
         return Classes(labels)
 
     def pack(

@@ -9,6 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 from scipy.sparse import issparse
 
+from .frames import is_table
+from .rows import is_groupby
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
@@ -61,6 +64,7 @@ class PoolPart:
     rows: np.ndarray
     n_blocks: int = 0  # How many were laid out with it.
     task_size: int = 0  # The rows that each of its episodes was cut with.
+    queries_left_out: int | None = None  # Of each class, of those asked for. None if not known.
 
     @cached_property
     def _key(self) -> tuple[str, str, str]:
@@ -91,6 +95,11 @@ def origin_of(task: Task) -> PoolPart | None:
 def as_task(item: Any, position: int) -> Task:
     if isinstance(item, Task):
         return item
+    if _is_named_table(item):
+        raise TypeError(
+            f"Task {position} is an id and a table, as a groupby gives them. Pass the whole "
+            "table, its labels and its ids to skmeta.tasks_from_groups."
+        )
     if isinstance(item, tuple | list) and 2 <= len(item) <= 4:
         return Task(*item)
     if _is_torch_dataset(item):
@@ -108,11 +117,18 @@ def as_sequence(tasks: Any) -> Any:
     """Something with a length and integer indexing, which holds at least one task."""
     if isinstance(tasks, Task) or (isinstance(tasks, tuple) and _is_task(tasks)):
         raise TypeError("Expected a list of tasks but got a single task. Pass [task].")
-    if hasattr(type(tasks), "ngroups"):
-        raise TypeError("Expected a list of tasks but got a groupby. Use skmeta.tasks_from_groups.")
-    if isinstance(tasks, Mapping | str) or not (
-        isinstance(tasks, Iterable) or hasattr(tasks, "__getitem__")
-    ):
+    if is_groupby(tasks) or is_table(tasks):
+        found = "table" if is_table(tasks) else "groupby"
+        raise TypeError(
+            f"Expected a list of tasks but got a {found}. Use skmeta.tasks_from_groups."
+        )
+    if isinstance(tasks, Mapping):
+        raise TypeError(
+            f"Expected a list of tasks but got a dict, with the keys {list(tasks)[:5]}. For tasks "
+            "by name, pass its values(). For rows, pass one array, such as a tokenizer's "
+            "'input_ids', or a DataFrame."
+        )
+    if isinstance(tasks, str) or not (isinstance(tasks, Iterable) or hasattr(tasks, "__getitem__")):
         raise TypeError(f"Expected a list of tasks but got a {type(tasks).__name__}.")
     if hasattr(tasks, "iloc") or not _is_indexable(tasks):
         tasks = list(tasks)
@@ -123,9 +139,9 @@ def as_sequence(tasks: Any) -> Any:
 
 def holds_tasks(X: Any) -> bool:
     """Whether ``X`` is a collection of tasks, not of rows. Dimensions decide, never lengths."""
-    if hasattr(type(X), "ngroups"):
-        return True  # A pandas groupby, left for `as_sequence` to explain.
-    if issparse(X) or hasattr(X, "columns") or X is None:
+    if is_groupby(X):
+        return True  # Left for `as_sequence` to explain.
+    if issparse(X) or is_table(X) or X is None:
         return False
     if hasattr(X, "dtype") and (X.dtype != object or X.ndim != 1):
         return False
@@ -149,8 +165,19 @@ def _is_faulty_task(item: Any) -> bool:
     """Whether a tuple can be no row, so that its fault is best explained as a task's."""
     if not (isinstance(item, tuple) and len(item) >= 2):
         return False
+    if isinstance(item[0], Mapping) or is_table(item[0]) or _is_named_table(item):
+        return True
     rows, labels = _peek(item[0])[0], _peek(item[1])[0]
     return rows == (0,) or (len(rows) >= 2 and (len(labels) >= 1 or item[1] is None))
+
+
+def _is_named_table(item: Any) -> bool:
+    if not (isinstance(item, tuple) and len(item) == 2 and is_table(item[1])):
+        return False
+    if is_table(item[0]) or issparse(item[0]):
+        return False
+    is_several_ids = isinstance(item[0], tuple) and item[1].shape != (len(item[0]), 1)
+    return is_several_ids or isinstance(item[0], str) or not hasattr(item[0], "__len__")
 
 
 def _is_task(item: Any) -> bool:

@@ -146,7 +146,8 @@ def test_overlap_from_two_calls_on_one_pool_is_refused(kind, novel):
     for model in (est, make_task_pipeline(StandardScaler(), quick(kind, max_epochs=0))):
         with pytest.raises(ValueError, match="not held out"):
             certify(model.fit(first), second)
-    assert certify(est, sample_tasks(*pool([12] * 16, seed=1), 20, **request)).n >= 8
+    X, y = pool([12] * 16, seed=1)
+    assert certify(est, sample_tasks(X, y + 16, 20, **request)).n >= 8
 
 
 @pytest.mark.parametrize("novel", ["classes", "rows", "episodes"])

@@ -150,7 +150,8 @@ def test_shared_labels_can_be_predicted_though_the_support_lacks_them(kind):
     est = quick(kind, label_space="shared", support_size=4, lr=0.05).fit(line_pairs(64))
     task = Task(np.eye(3)[[0] * 4], [1] * 4, [[-4, 0, 0], [4, 0, 0], [4, 0, 0]], [0, 1, 7])
     assert est.predict([task])[0].tolist() == [0, 1, 1]
-    assert est.score([task]) == pytest.approx(2 / 3)
+    with pytest.warns(UserWarning, match=r"labels \[7\] are not among"):
+        assert est.score([task]) == pytest.approx(2 / 3)
 
 
 def grouped(groups, **marks):
