@@ -17,6 +17,7 @@ from ..fitting import pipeline
 from ..fitting.fitted import Fitted, NewTasks
 from ..fitting.one_task import predict_rows
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
+from ..nn.parcels import packed, unpacked
 from ..tasks.packing import Purpose
 from ..tasks.predictions import TaskPredictions
 from ..tasks.rows import to_numpy
@@ -133,7 +134,18 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         tags.input_tags.sparse = tags.input_tags.three_d_array = True
         return tags
 
+    def __sklearn_clone__(self) -> Self:
+        original = self._unfitted_copy()
+        original.module = None  # scikit-learn would leave it to `deepcopy`.
+        twin = BaseEstimator.__sklearn_clone__(original)
+        twin.module = unpacked(deepcopy(packed(self.module, self.module)))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"module": packed(self.module, self.module)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state["module"] = unpacked(state["module"])
         if "_fitted" in state:
             old = (state.pop(name) for name in ("_fitted", "prior_net_", "net_"))
             state["_record"] = record_of_pickle(*old)

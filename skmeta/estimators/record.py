@@ -6,8 +6,6 @@ A pickle holds a versioned document, not our objects, so those are free to chang
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from ..fitting.building import built_in_module
 from ..fitting.document import (
     FORMAT,
@@ -19,6 +17,7 @@ from ..fitting.document import (
 )
 from ..fitting.fitted import Fitted
 from ..nn.body import Body
+from ..nn.parcels import packed, unpacked
 from ..nn.probing import dtype_of
 from ..nn.runtime import own_autograd
 
@@ -35,16 +34,17 @@ class FitRecord:
             "body": body_facts(fitted.predictor.model.network),
             "nets": {phase: net_state(net) for phase, net in fitted.nets.items()},
         }
-        return restore, (FORMAT, self.recipe, document_of(fitted) | extras, module)
+        return restore, (FORMAT, self.recipe, document_of(fitted) | extras, packed(module, module))
 
 
-def restore(version: int, recipe: Any, document: Document, module: nn.Module | None) -> FitRecord:
+def restore(version: int, recipe: Any, document: Document, module: Any) -> FitRecord:
     """Pickles name this function, so it stays here, with these arguments."""
     if version > FORMAT:
         raise ValueError(
             f"This pickle has format {version}, from a newer skmeta; this version reads up to "
             f"format {FORMAT}. Upgrade skmeta."
         )
+    module = unpacked(module)
     plan = recipe._plan()
     blueprint = read_blueprint(document)
     facts = document["body"]

@@ -18,6 +18,7 @@ from ..nn.model import MetaModel
 from ..nn.network import Network
 from ..nn.probing import choose_task_strategy, find_input_form, make_body, own_module
 from ..nn.runtime import PrivateRandomness, Stream, derive_seed
+from ..nn.vetting import check_module
 from ..tasks.rows import RowFormat
 from ..tasks.targets import Numbers, Target
 from . import auto
@@ -74,6 +75,7 @@ def build(
     probe = rows[:6]
     form = find_input_form(module, probe, channels_last)
     body, width = make_body(module, form, probe, derive_seed(seed, Stream.INIT))
+    check_module(plan.network.module, body, probe[:2])
     blueprint = Blueprint(
         data.row_format,
         form,

@@ -15,6 +15,7 @@ from ..training.callbacks import for_phase, needs_validation
 from ..training.distributed import Team
 from ..training.net import MetaNet, Schedule
 from ..training.objectives import PosteriorObjective, PriorObjective, perceptron_decay
+from ..training.origin import Origin, digest
 from . import auto
 from .plan import Plan, TrainingPlan
 from .training_set import TrainingSet
@@ -36,12 +37,13 @@ class Phases:
         """The net of each phase that ran."""
         data = self.data
         self.model.signature.fill_(self._signature())
-        nets = {"prior": self._run(self._prior_objective(), data.prior, Stream.PRIOR)}
+        origin = self._origin() if self.plan.training.callbacks else {}
+        nets = {"prior": self._run(self._prior_objective(), data.prior, Stream.PRIOR, origin)}
         self._set_prior_width()
         posterior = self._posterior_objective()
         positions = data.bound if len(data.prior) or len(data.bound) else data.known
         if posterior is not None and len(positions):
-            nets["posterior"] = self._run(posterior, positions, Stream.POSTERIOR)
+            nets["posterior"] = self._run(posterior, positions, Stream.POSTERIOR, origin)
         if not all(bool(p.isfinite().all()) for p in self.model.gaussian.parameters()):
             raise DivergenceError("Training diverged: some weights are not finite.")
         return nets
@@ -61,6 +63,23 @@ class Phases:
                 "With distributed=True, every process needs the same tasks and settings."
             )
         return signature
+
+    def _origin(self) -> Origin:
+        """What a checkpoint must share with this fit, by name. The signature holds only scalars."""
+        origin: Origin = {
+            name: digest(value)
+            for name, value in self.plan.settings.items()
+            if name not in _MAY_CHANGE_ON_RESUMING
+        }
+        origin["random_state"] = digest(self.seed)
+        origin["tasks"] = digest(self.data.census.fingerprints)
+        # An edited `forward` shows in no setting and no weight.
+        weights = self.model.gaussian.named(self.model.gaussian.prior_mean)
+        first_task = self.feed.take(np.zeros(1, int))
+        features = self.model.advance(first_task, self.feed.stage, weights).rows
+        column_weights = np.linspace(1, 2, features.shape[1])
+        origin["the module's features"] = float(np.mean(np.abs(features) * column_weights))
+        return origin
 
     def _prior_objective(self) -> PriorObjective:
         data = self.data
@@ -98,7 +117,9 @@ class Phases:
             posterior.published_penalty,
         )
 
-    def _run(self, objective: PriorObjective, positions: np.ndarray, stream: Stream) -> MetaNet:
+    def _run(
+        self, objective: PriorObjective, positions: np.ndarray, stream: Stream, origin: Origin
+    ) -> MetaNet:
         training = self.plan.training
         seed = derive_seed(self.seed, stream)
         validation = None
@@ -111,6 +132,7 @@ class Phases:
         schedule = self._schedule(positions, seed, validation)
         n_epochs = auto.max_epochs(training.max_epochs, objective.phase, len(schedule))
         net = make_net(training, self.model, objective, n_epochs, is_first=self.team.rank == 0)
+        net.origin = origin
         if len(positions) and len(self.model.gaussian):
             net.partial_fit(schedule)
         return net

@@ -13,7 +13,7 @@ from ..nn.feed import Feed
 from ..nn.model import MetaModel
 from ..nn.predictor import Predictor
 from ..nn.probing import dtype_of
-from ..nn.runtime import Stream, derive_seed, own_autograd, resolve_device
+from ..nn.runtime import Stream, derive_seed, is_available, own_autograd, resolve_device
 from ..tasks.census import SeenData
 from ..tasks.packing import Packer
 from ..tasks.splitting import as_seed
@@ -64,8 +64,10 @@ class _Run:
     @classmethod
     def start(cls, plan: Plan) -> "_Run":
         device = resolve_device(plan.device)
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise ValueError("device asks for a GPU, but there is none. Use 'cpu' or 'auto'.")
+        if not is_available(device):
+            raise ValueError(
+                f"device asks for a GPU, but there is no {device}. Use 'cpu' or 'auto'."
+            )
         team = Team.current() if plan.distributed else Team()
         seed = team.gather(as_seed(plan.random_state))[0]
         rng = np.random.default_rng(derive_seed(seed, Stream.SPLIT))

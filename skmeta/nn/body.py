@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.overrides import BaseTorchFunctionMode
 
+from .parcels import packed, unpacked
 from .runtime import PrivateRandomness
-from .stacks import Stack
+from .stacks import Stack, is_customized
+from .swapping import WeightSlots
 
 # Each tensor has a leading task axis, of length 1 where all tasks share the value.
 Weights = dict[str, Tensor]
@@ -49,24 +52,24 @@ class Body(nn.Module):
         self.names = [PREFIX + name for name, p in module.named_parameters() if p.requires_grad]
         self.encoder, self.module = _split_off_frozen(module)
         self._live = [name for name, part in self.module.named_modules() if _may_train(part)]
-        self._has_live_norms = any(
-            isinstance(self.module.get_submodule(name), BATCH_NORMS) for name in self._live
-        )
+        self._has_live_norms = any(_keeps_statistics(part) for part in self._live_parts())
         self.has_encoder = any(True for _ in self.encoder.parameters())
-        self.stack = Stack.of(self.module, {name: self.get_parameter(name) for name in self.names})
+        self.stack = Stack.of(self.module, self.trainable())
         self.loop = False  # Run tasks one by one, for what vmap cannot.
         self.plain_kernels = False  # Fused ones have no second derivative.
         self.is_recurrent = any(isinstance(part, nn.RNNBase) for part in self.module.modules())
         self._training_seed: int | None = None
-        self._lock = threading.RLock()  # `functional_call` swaps the module's weights in place.
+        self._slots: WeightSlots | None = None
+        self._lock = threading.RLock()  # Calls swap the module's weights in place.
         self.requires_grad_(False).eval()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Any:
         with self._lock:
-            return {name: value for name, value in vars(self).items() if name != "_lock"}
+            state = {k: value for k, value in vars(self).items() if k not in ("_lock", "_slots")}
+            return packed(state, self.encoder, self.module)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_lock": threading.RLock()})
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__({**unpacked(state), "_lock": threading.RLock(), "_slots": None})
 
     def train(self, mode: bool = True) -> "Body":
         """Stay in evaluation mode, where rows do not mix. Only `in_training` leaves it."""
@@ -85,8 +88,13 @@ class Body(nn.Module):
     def updates_norms(self) -> bool:
         return self._has_live_norms and self._training_seed is not None
 
+    def trainable(self) -> dict[str, Tensor]:
+        """The module's own tensors, for which each call brings stand-ins."""
+        own = dict(self.named_parameters(remove_duplicate=False))
+        return {name: own[name] for name in self.names}
+
     def initial_weights(self) -> dict[str, Tensor]:
-        return {name: self.get_parameter(name).detach() for name in self.names}
+        return {name: value.detach() for name, value in self.trainable().items()}
 
     def encode(self, rows: Tensor) -> Tensor:
         """The part that never changes: the input's form, and leading frozen layers."""
@@ -102,8 +110,7 @@ class Body(nn.Module):
         own = {name: weights[name].squeeze(0) for name in self.names}
         if self._training_seed is None:
             return self._call(own, rows)
-        for name in self._live:
-            part = self.module.get_submodule(name)
+        for part in self._live_parts():
             part.training = len(rows) > 1 or not isinstance(part, BATCH_NORMS)
         self._training_seed += 1
         try:
@@ -128,20 +135,42 @@ class Body(nn.Module):
         return vmap(self._call, in_dims=(axes, 0))(own, rows)
 
     def _call(self, own: dict[str, Tensor], rows: Tensor) -> Tensor:
-        own = {name.removeprefix(PREFIX): value for name, value in own.items()}
         # cuDNN's recurrent layers have no derivative in eval mode, and never a second one.
         is_plain = self.plain_kernels or (self.is_recurrent and rows.is_cuda)
         with self._lock, _plain_kernels(rows.is_cuda) if is_plain else nullcontext():
-            features = functional_call(self.module, own, (rows,))
+            self._slots = self._slots or WeightSlots(self.module, PREFIX, self.names)
+            with self._slots.holding(own):
+                features = self.module(rows)
         return features.reshape(len(rows), -1).to(self.dtype)
+
+    def _live_parts(self) -> list[nn.Module]:
+        parts = dict(self.module.named_modules())
+        return [parts[name] for name in self._live]
 
 
 @contextmanager
 def _plain_kernels(on_gpu: bool) -> Iterator[None]:
     # Any function mode turns off the fused transformer layer, which has no derivative at all.
-    no_cudnn = torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
+    no_cudnn = _without_cudnn() if on_gpu else nullcontext()
     with _KERNEL_LOCK, sdpa_kernel(SDPBackend.MATH), no_cudnn, BaseTorchFunctionMode():
         yield
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    # `cudnn.flags` would reset the caller's other flags, and raises once `fp32_precision` is set.
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def _keeps_statistics(part: nn.Module) -> bool:
+    """Whether a pass in training mode updates buffers that evaluation relies on."""
+    has_hook = any(isinstance(hook, SpectralNorm) for hook in part._forward_pre_hooks.values())
+    return has_hook or isinstance(part, (*BATCH_NORMS, nn.utils.parametrizations._SpectralNorm))
 
 
 def _is_frozen(module: nn.Module) -> bool:
@@ -151,16 +180,16 @@ def _is_frozen(module: nn.Module) -> bool:
 def _may_train(part: nn.Module) -> bool:
     # These draw their dropout masks deep inside torch, from the global generator.
     hidden_noise = (nn.MultiheadAttention, nn.RNNBase, nn.AlphaDropout, nn.FeatureAlphaDropout)
+    if isinstance(part, (*hidden_noise, nn.RReLU, torch.jit.ScriptModule)):
+        return False
     has_weights = any(True for _ in part.parameters())
-    return not isinstance(part, (*hidden_noise, nn.RReLU)) and not (
-        has_weights and _is_frozen(part)
-    )
+    return not (has_weights and _is_frozen(part))
 
 
 def _split_off_frozen(module: nn.Module) -> tuple[nn.Module, nn.Module]:
     if _is_frozen(module):
         return module, nn.Identity()
-    if type(module) is not nn.Sequential or module._forward_hooks or module._forward_pre_hooks:
+    if type(module) is not nn.Sequential or is_customized(module):
         return nn.Identity(), module
     first_live = next(i for i, layer in enumerate(module) if not _is_frozen(layer))
     frozen = [i for i in range(first_live) if any(True for _ in module[i].parameters())]

@@ -16,6 +16,7 @@ from .gaussian import GaussianWeights
 from .learners.base import Adapted, Learner
 from .likelihoods import Outputs
 from .network import HEAD, Network
+from .runtime import pass_scale
 from .support import Support
 
 _VALUES_PER_PASS = 2**18  # Of input. Small passes keep a network's activations in cache.
@@ -88,7 +89,8 @@ class MetaModel(nn.Module):
         """Send each row once through the frozen layers, and with ``weights`` through the body."""
         packed, body = packed.compact(), self.network.body
         n_rows, results = packed.rows.shape[0], []
-        step = max(1, min(4096, _VALUES_PER_PASS // int(np.prod(packed.rows.shape[1:]))))
+        values_per_pass = _VALUES_PER_PASS * pass_scale(self.network.like.device)
+        step = max(1, min(4096, values_per_pass // int(np.prod(packed.rows.shape[1:]))))
         step = min(step, 256) if stage == Stage.RAW and body.has_encoder else step
         for start in range(0, n_rows, step):
             index = np.arange(start, min(start + step, n_rows))

@@ -18,7 +18,7 @@ from .body import Weights
 from .learners.base import Adapted
 from .likelihoods import Outputs
 from .model import MetaModel
-from .runtime import derive_seed, normal, own_autograd, resolve_device
+from .runtime import derive_seed, is_available, normal, own_autograd, pass_scale, resolve_device
 from .support import Support
 
 _ROWS_PER_PASS = 2**13
@@ -45,10 +45,11 @@ class Predictor:
         return vars(self) | {"_copies": {}}  # So that a worker needs no GPU to open it.
 
     def on(self, device: Any) -> "Predictor":
-        device = resolve_device(device)
-        if device.type == "cuda" and not torch.cuda.is_available():
-            warnings.warn("No GPU is available, so predictions run on the CPU.", stacklevel=2)
+        if not is_available(device):
+            message = f"No GPU is available as {device}, so predictions run on the CPU."
+            warnings.warn(message, stacklevel=2)
             return self
+        device = resolve_device(device)
         if device == self.model.network.like.device:
             return self
         if device not in self._copies:
@@ -148,7 +149,7 @@ class Predictor:
         n_tasks, n_queries = batch.query.index.shape
         width = int(np.prod(batch.rows.shape[1:])) * (32 if batch.rows.ndim > 2 else 1)
         rows_per_pass = min(_ROWS_PER_PASS, VALUES_PER_BATCH // (width + network.width))
-        step = max(16, rows_per_pass // n_tasks)
+        step = max(16, rows_per_pass * pass_scale(network.like.device) // n_tasks)
         for start in range(0, n_queries, step):
             columns = slice(start, start + step)
             (inputs,) = network.inputs(weights, batch, batch.query.index[:, columns])

@@ -1,14 +1,19 @@
 """Finding out, on a few rows, how a module can be run and whether it can be certified."""
 
-from copy import deepcopy
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from .body import BATCH_NORMS, Body, InputForm
+from .copying import copy_module, switch_off_checkpointing
 from .runtime import PrivateRandomness
+from .vetting import are_close, operations_of
+
+_POWER_ITERATIONS = 15  # As many as torch's parametrized spectral norm starts with.
 
 
 def own_module(module: Any, params: dict[str, Any], seed: int) -> nn.Module:
@@ -19,18 +24,33 @@ def own_module(module: Any, params: dict[str, Any], seed: int) -> nn.Module:
                 f"module is an instance, so {sorted(params)} could be set only by building it anew "
                 "and losing its weights. Pass its class, or drop module_params and module__*."
             )
-        built = deepcopy(module)
+        built = module
     else:
         with PrivateRandomness(seed):
             built = module(**params)
         if not isinstance(built, nn.Module):
             raise TypeError(f"module must build a torch.nn.Module; got {type(built).__name__}.")
-        built = deepcopy(built)  # It may hold a network of the caller's, passed as a parameter.
-    built = built.to("cpu", dtype_of(built))
+    # One built from a class may hold a network of the caller's too, passed as a parameter.
+    built = cast_floats(copy_module(built).cpu(), dtype_of(built))
+    switch_off_checkpointing(built)
     for part in built.modules():
-        if isinstance(part, BATCH_NORMS) and part.running_mean is None:
-            _track_statistics(part, dtype_of(built))
+        _start_spectral_norm(part)
+    _track_statistics(built)
     return built.eval()
+
+
+def cast_floats(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Unlike ``module.to(dtype)``, this keeps the imaginary part of complex buffers."""
+    return module.double() if dtype == torch.float64 else module.float()
+
+
+@torch.no_grad()
+def _start_spectral_norm(part: Any) -> None:
+    # The hook's vectors start at random, and only passes in training mode would mend them.
+    for hook in part._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm) and getattr(part, f"{hook.name}_orig").requires_grad:
+            for _ in range(_POWER_ITERATIONS):
+                hook.compute_weight(part, do_power_iteration=True)
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:
@@ -38,12 +58,14 @@ def dtype_of(module: nn.Module) -> torch.dtype:
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
 
-def _track_statistics(norm: Any, dtype: torch.dtype) -> None:
+def _track_statistics(module: nn.Module) -> None:
     # Without running statistics, a query's answer would depend on the other queries.
-    norm.track_running_stats = True
-    norm.running_mean = torch.zeros(norm.num_features, dtype=dtype)
-    norm.running_var = torch.ones(norm.num_features, dtype=dtype)
-    norm.num_batches_tracked = torch.tensor(0)
+    for norm in module.modules():
+        if isinstance(norm, BATCH_NORMS) and norm.running_mean is None:
+            norm.track_running_stats = True
+            norm.running_mean = torch.zeros(norm.num_features, dtype=dtype_of(module))
+            norm.running_var = torch.ones(norm.num_features, dtype=dtype_of(module))
+            norm.num_batches_tracked = torch.tensor(0)
 
 
 def find_input_form(module: nn.Module, rows: Tensor, channels_last: bool) -> InputForm:
@@ -58,7 +80,7 @@ def find_input_form(module: nn.Module, rows: Tensor, channels_last: bool) -> Inp
     for integers in kinds:
         for layout in layouts[::-1] if channels_last else layouts:
             form = InputForm(integers, layout)
-            trial = deepcopy(module) if _is_lazy(module) else module
+            trial = copy_module(module) if _lazy_names(module) else module
             try:
                 with torch.no_grad(), PrivateRandomness(0):
                     trial(form.apply(rows, dtype_of(module)))
@@ -69,15 +91,28 @@ def find_input_form(module: nn.Module, rows: Tensor, channels_last: bool) -> Inp
     raise errors[0]
 
 
-def _is_lazy(module: nn.Module) -> bool:
-    return any(isinstance(p, nn.UninitializedParameter) for p in module.parameters())
+def _lazy_names(module: nn.Module) -> list[str]:
+    tensors = chain(module.named_parameters(), module.named_buffers())
+    return [name for name, tensor in tensors if is_lazy(tensor)]
+
+
+def _size_lazy_layers(module: nn.Module, inputs: Tensor) -> None:
+    if any(isinstance(part, nn.modules.lazy.LazyModuleMixin) for part in module.modules()):
+        module(inputs.clone())
+        _track_statistics(module)
+    if unused := _lazy_names(module):
+        raise ValueError(
+            f"The module never calls the lazy layers of {unused}, so they have no size. Remove "
+            "them, or give them one."
+        )
 
 
 def make_body(module: nn.Module, form: InputForm, rows: Tensor, seed: int) -> tuple[Body, int]:
     """The module as a `Body`, and the width of its features."""
     dtype = dtype_of(module)
     inputs = form.apply(rows, dtype)
-    with torch.no_grad(), PrivateRandomness(seed):  # The first call sizes any lazy layers.
+    with torch.no_grad(), PrivateRandomness(seed):
+        _size_lazy_layers(module, inputs)
         together = module(inputs.clone())
         if not isinstance(together, Tensor) or together.shape[:1] != (len(rows),):
             found = getattr(together, "shape", type(together).__name__)
@@ -86,12 +121,12 @@ def make_body(module: nn.Module, form: InputForm, rows: Tensor, seed: int) -> tu
                 f"{len(rows)} rows; it returned {found}. Wrap it in a module that does."
             )
         again, alone = module(inputs.clone()), module(inputs[:1].clone())
-    if not _close(together, again):
+    if not are_close(together, again):
         raise ValueError(
             "The module is random even in eval mode, so its predictions cannot be certified. Make "
             "its noise depend on self.training."
         )
-    if not _close(together[0].flatten(), alone.flatten()):
+    if not are_close(together[0].flatten(), alone.flatten()):
         raise ValueError(
             "The module gives a row other features alone than among others, so queries would leak "
             "into each other. Use BatchNorm or per-row layers, and batch_first=True for sequences."
@@ -106,14 +141,11 @@ def _stack_agrees(body: Body, rows: Tensor, features: Tensor) -> bool:
     weights = {name: value[None] for name, value in body.initial_weights().items()}
     try:
         with torch.no_grad():
-            return _close(body.shared(weights, body.encode(rows)), features.reshape(len(rows), -1))
+            return are_close(
+                body.shared(weights, body.encode(rows)), features.reshape(len(rows), -1)
+            )
     except RuntimeError:  # A shape that the fast path does not take.
         return False
-
-
-def _close(a: Tensor, b: Tensor) -> bool:
-    a, b = a.double().nan_to_num(), b.double().nan_to_num()
-    return a.shape == b.shape and bool((a - b).abs().max() <= 1e-3 * a.abs().max() + 1e-6)
 
 
 def choose_task_strategy(body: Body, rows: Tensor, order: int) -> None:
@@ -124,6 +156,8 @@ def choose_task_strategy(body: Body, rows: Tensor, order: int) -> None:
     body.stack = None
     needs_loop = body.is_recurrent or any(isinstance(part, nn.EmbeddingBag) for part in parts)
     has_attention = any(isinstance(part, nn.MultiheadAttention) for part in parts)
+    # A CPU may pick a kernel that has a second derivative where a GPU picks one without.
+    has_attention |= order > 1 and "scaled_dot_product_attention" in operations_of(body, rows)
     failure: Exception | None = None
     for loop in (True,) if needs_loop else (False, True):
         for plain_kernels in (True,) if has_attention else (False, True):

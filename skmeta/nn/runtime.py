@@ -1,5 +1,7 @@
 """Running torch without touching, or depending on, the caller's global state."""
 
+import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -9,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+_MOST_NOISE_FROM_HOST = 2**16
 
 
 class Stream(IntEnum):
@@ -36,6 +40,13 @@ def normal(seed: int, *shape: int, like: Tensor) -> Tensor:
     return torch.from_numpy(noise).to(like.device)
 
 
+def training_noise(seed: int, *shape: int, like: Tensor) -> Tensor:
+    """As `normal`, but a GPU draws large amounts itself. Never use it for what a model answers."""
+    if like.device.type == "cpu" or math.prod(shape) <= _MOST_NOISE_FROM_HOST:
+        return normal(seed, *shape, like=like)
+    return like.new_empty(shape).normal_(generator=torch.Generator(like.device).manual_seed(seed))
+
+
 @contextmanager
 def own_autograd() -> Iterator[None]:
     """Adaptation needs gradients even when the caller has switched them off."""
@@ -45,8 +56,30 @@ def own_autograd() -> Iterator[None]:
 
 def resolve_device(device: Any) -> torch.device:
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return torch.device(device)
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", own_gpu())
+    return device
+
+
+def own_gpu() -> int:
+    """The GPU that the caller has chosen, or else under torchrun one for each process."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return torch.cuda.current_device() or local_rank % torch.cuda.device_count()
+
+
+def is_available(device: Any) -> bool:
+    try:
+        torch.empty(0, device=resolve_device(device))
+    except (RuntimeError, AssertionError, ImportError):  # Each backend fails in its own way.
+        return False
+    return True
+
+
+def pass_scale(device: torch.device) -> int:
+    """How many times more rows than fit a CPU's cache to send through a network at once."""
+    return 1 if device.type == "cpu" else 32
 
 
 _TAKE_A_GENERATOR = frozenset(

@@ -25,7 +25,7 @@ class Stack:
 
     @classmethod
     def of(cls, module: nn.Module, trainable: dict[str, Tensor]) -> "Stack | None":
-        if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
+        if any(is_customized(part) for part in module.modules()):
             return None
         names, layers = {id(value): name for name, value in trainable.items()}, []
         for layer in _in_order(module):
@@ -58,6 +58,12 @@ class Stack:
             x = apply(layer, x, weight, bias, n_tasks)
         x = _to_tasks(x, n_tasks) if side_by_side else x
         return x if x.ndim == 3 else x.reshape(n_tasks, x.shape[1], -1)
+
+
+def is_customized(part: nn.Module) -> bool:
+    """Whether calling it may do more than its class's ``forward``."""
+    hooks = (part._forward_hooks, part._forward_pre_hooks, part._backward_hooks)
+    return any(hooks) or "forward" in vars(part)
 
 
 def _in_order(module: Any) -> list[nn.Module]:

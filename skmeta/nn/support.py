@@ -12,11 +12,14 @@ from .likelihoods import Likelihood, Outputs
 _MASKED_LOGIT = -1e30
 
 
-def targets_of(rows: Rows, n_outputs: int, like: Tensor) -> Tensor:
-    """(tasks, rows, outputs): one-hot or a number, and zero for padding and unknown labels."""
+def targets_of(rows: Rows, labels: Tensor, n_outputs: int, like: Tensor) -> Tensor:
+    """(tasks, rows, outputs): one-hot or a number, and zero for padding and unknown labels.
+
+    ``labels`` are those of the rows, on the device, so that they travel there only once.
+    """
     if rows.numbers is not None:
         return torch.from_numpy(rows.numbers[..., None]).to(like)
-    return torch.from_numpy(rows.labels[..., None] == np.arange(n_outputs)).to(like)
+    return (labels[..., None] == torch.arange(n_outputs, device=like.device)).to(like)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +38,16 @@ class Support:
         n_outputs = int(batch.n_classes.max())
         is_padded = np.arange(n_outputs) >= batch.n_classes[:, None, None]
         mask = torch.from_numpy(is_padded).to(like) * _MASKED_LOGIT if is_padded.any() else None
-        targets = targets_of(batch.support, n_outputs, like)
-        labels = batch.support.labels
-        return cls(inputs, targets, mask, batch.seeds, labels, *_count_rows(labels, like))
+        labels = torch.from_numpy(batch.support.labels).to(like.device)
+        targets = targets_of(batch.support, labels, n_outputs, like)
+        counts = _count_rows(labels, like)
+        return cls(inputs, targets, mask, batch.seeds, batch.support.labels, *counts)
 
     def only(self, kept: np.ndarray) -> "Support":
         """The same tasks with all other rows turned into padding."""
         labels = np.where(kept, self.labels, PADDING)
-        is_labelled, row_weights, sizes = _count_rows(labels, self.targets)
+        on_device = torch.from_numpy(labels).to(self.targets.device)
+        is_labelled, row_weights, sizes = _count_rows(on_device, self.targets)
         return replace(
             self,
             targets=self.targets * is_labelled,
@@ -72,7 +77,7 @@ class Support:
         return (losses * self.row_weights.squeeze(2)).sum(1)
 
 
-def _count_rows(labels: np.ndarray, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    is_labelled = torch.from_numpy(labels[..., None] >= 0).to(like)
-    sizes = torch.from_numpy((labels != PADDING).sum(1)).to(like)
+def _count_rows(labels: Tensor, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    is_labelled = (labels[..., None] >= 0).to(like)
+    sizes = (labels != PADDING).sum(1).to(like)
     return is_labelled, is_labelled / sizes.clamp_min(1)[:, None, None], sizes

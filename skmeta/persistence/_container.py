@@ -3,8 +3,6 @@
 import hashlib
 import json
 import math
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from .._version import __version__
 from ..fitting.document import FORMAT
+from ..training.whole_files import write_whole
 
 _MAX_HEADER_BYTES = 2**26
 
@@ -31,19 +30,7 @@ def write(path: Path, document: dict[str, Any]) -> None:
     content = safetensors.numpy.save(arrays, metadata)
     if int.from_bytes(content[:8], "little") > _MAX_HEADER_BYTES:
         raise ValueError("The model's labels and history exceed 64 MiB. Save it with joblib.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it first.")
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.is_file():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(path, content)
 
 
 def read(path: Path, max_bytes: int) -> dict[str, Any]:
@@ -105,6 +92,8 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, np.ndarray):
         if value.dtype.kind in "UO":
             return {"$strings" if value.dtype.kind == "U" else "$objects": value.tolist()}
+        if value.dtype.kind == "c":
+            return {"$complex": _encode(np.stack([value.real, value.imag], axis=-1), arrays)}
         arrays[str(len(arrays))] = np.array(value, order="C")
         return {"$array": str(len(arrays) - 1)}
     value = value.item() if isinstance(value, np.generic) else value
@@ -132,6 +121,8 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     match value:
         case {"$array": name}:
             return arrays[name]
+        case {"$complex": {"$array": name}}:
+            return arrays[name].view(np.result_type(arrays[name], np.complex64))[..., 0]
         case {"$strings": items}:
             if len(items) * max(map(len, items), default=0) > _MAX_HEADER_BYTES:
                 raise ValueError("labels are too long")

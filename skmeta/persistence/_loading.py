@@ -28,7 +28,7 @@ from ..fitting.document import (
 from ..fitting.fitted import Fitted
 from ..fitting.plan import Plan
 from ..nn.learners.head import HeadLearner
-from ..nn.probing import make_body
+from ..nn.probing import cast_floats, make_body
 from ..nn.runtime import PrivateRandomness, own_autograd
 from ..tasks.rows import MAX_ROW_SIZE
 from . import _container, _modules
@@ -171,7 +171,7 @@ def _rebuild_fit(document: Document, plan: Plan, blueprint: Blueprint) -> Fitted
     module = users_module(plan, blueprint.seed)
     if module is None:
         module = built_in_module(plan, blueprint.row_format.shape, blueprint.seed)
-    module.to(getattr(torch, blueprint.row_format.dtype))
+    cast_floats(module, getattr(torch, blueprint.row_format.dtype))
     mark_trainable(module, document)
     probe = probe_rows(blueprint)
     body, width = make_body(module, blueprint.input_form, probe, 0)

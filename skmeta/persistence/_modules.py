@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from ..nn.stacks import is_customized
+
 _CONVOLUTION = (
     "in_channels out_channels kernel_size stride padding dilation groups bias padding_mode"
 )
@@ -51,7 +53,7 @@ def _is_stock(kind: Any) -> bool:
 
 
 def _describe_layers(module: Any) -> dict[str, Any] | None:
-    if module._forward_hooks or module._forward_pre_hooks:
+    if is_customized(module):
         return None
     if type(module) is nn.Sequential:
         children = [[name, _describe_layers(child)] for name, child in module._modules.items()]

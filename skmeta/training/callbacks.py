@@ -1,5 +1,6 @@
 """The progress bar, and what it takes to run users' skorch callbacks once for each phase."""
 
+import warnings
 from copy import deepcopy
 from typing import Any
 
@@ -11,6 +12,7 @@ from skorch.callbacks import (
     EpochScoring,
     LoadInitState,
     LRScheduler,
+    ParamMapper,
     PassthroughScoring,
     TrainEndCheckpoint,
 )
@@ -71,15 +73,23 @@ def unnamed(callbacks: Any) -> list[Any]:
 
 def for_phase(callbacks: Any, phase: str, writes_files: bool) -> list[Any]:
     """Fresh copies, whose checkpoint files have the phase in their names."""
-    copies = deepcopy(list(callbacks or []))
+    copies = [_built(item) for item in deepcopy(list(callbacks or []))]
     found = [c.checkpoint if isinstance(c, LoadInitState) else c for c in unnamed(copies)]
     for checkpoint in {id(c): c for c in found}.values():
         if isinstance(checkpoint, Checkpoint | TrainEndCheckpoint):
             checkpoint.fn_prefix += f"{phase}_"
+        if isinstance(checkpoint, TrainEndCheckpoint):
+            checkpoint.initialize()  # `LoadInitState` needs this, also where nothing is written.
         if isinstance(checkpoint, Checkpoint) and not writes_files:
             checkpoint.save_model = _skip  # It must still read what another process writes.
     pairs = zip(copies, unnamed(copies), strict=True)
     return [item for item, c in pairs if writes_files or not isinstance(c, TrainEndCheckpoint)]
+
+
+def _built(item: Any) -> Any:
+    if isinstance(item, tuple | list):
+        return item[0], _built(item[1])
+    return item() if item in (Checkpoint, TrainEndCheckpoint) else item
 
 
 def _skip(net: Any) -> None:
@@ -91,6 +101,7 @@ def check_callbacks(callbacks: Any) -> None:
     # A callback of the user's own may record more columns.
     all_stock = all(type(callback).__module__.startswith("skorch.") for callback in found)
     for callback in found:
+        _refuse_param_mapper(callback if isinstance(callback, type) else type(callback))
         monitor = getattr(callback, "monitor", None)
         is_unknown = all_stock and isinstance(monitor, str) and monitor not in _COLUMNS
         if is_unknown or isinstance(callback, EpochScoring | BatchScoring):
@@ -98,6 +109,15 @@ def check_callbacks(callbacks: Any) -> None:
                 f"{type(callback).__name__} needs scores of rows, but a batch holds tasks. "
                 f"Callbacks can monitor {', '.join(_COLUMNS)}."
             )
+
+
+def _refuse_param_mapper(kind: type) -> None:
+    if issubclass(kind, ParamMapper):
+        raise ValueError(
+            f"{kind.__name__} would find none of the module's parameters, because they are trained "
+            "as one flat vector. Change the module before passing it: initialise its weights, and "
+            "freeze or unfreeze them with requires_grad_. adapt_params chooses which ones adapt."
+        )
 
 
 def needs_validation(callbacks: Any) -> bool:
@@ -112,8 +132,28 @@ def stopped_early(net: Any) -> bool:
     return any(isinstance(c, EarlyStopping) and c.misses_ >= c.patience for _, c in net.callbacks_)
 
 
-def replay_history(net: Any) -> None:
+def replay_history(net: Any, best_weights: dict[int, Any]) -> None:
     """Bring schedules and stopping rules, which checkpoints leave out, up to a loaded history."""
+    try:
+        _replay(net)
+    finally:  # A stopping rule may end the replay.
+        for _, callback in net.callbacks_:
+            if isinstance(callback, EarlyStopping) and callback.load_best:
+                _restore_best(callback, best_weights, len(net.history))
+
+
+def _restore_best(stopper: EarlyStopping, best_weights: dict[int, Any], n_epochs: int) -> None:
+    if stopper.best_epoch_ in best_weights:
+        stopper.best_model_weights_ = best_weights[stopper.best_epoch_]
+    elif 0 < stopper.best_epoch_ < n_epochs:
+        warnings.warn(
+            f"The checkpoint lacks the weights of epoch {stopper.best_epoch_}, so "
+            f"EarlyStopping(load_best=True) takes those of epoch {n_epochs} in their place.",
+            stacklevel=2,
+        )
+
+
+def _replay(net: Any) -> None:
     past = list(net.history)
     net.history.clear()
     for group in net.optimizer_.param_groups:

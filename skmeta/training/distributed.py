@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..nn.batch import Batch
+from ..nn.runtime import own_gpu
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Team:
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            with _noticing_lost_workers():
+            # NCCL sends objects through the current GPU, which is at first the same for all.
+            own_device = torch.cuda.device(own_gpu()) if _needs_gpu() else nullcontext()
+            with own_device, _noticing_lost_workers():
                 dist.all_gather_object(values, value)
         return values
 
@@ -47,6 +50,10 @@ class Team:
             return
         with _SharedBatchStatistics() if sync_norms else nullcontext():
             yield batch.part(slice(self.rank, None, self.size)), 1.0
+
+
+def _needs_gpu() -> bool:
+    return dist.get_backend() in ("nccl", "cuda:nccl")
 
 
 @contextmanager
@@ -64,9 +71,11 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
+        if _needs_gpu() and not total.is_cuda:
+            total = total.to(torch.device("cuda", own_gpu()))
         with _noticing_lost_workers():
             dist.all_reduce(total)
-        return total
+        return total.to(values.device)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> Tensor:

@@ -85,8 +85,8 @@ def loss_and_error(likelihood: Likelihood, outputs: Outputs, rows: Rows) -> tupl
     # With classes last, a softmax over a few of them is several times slower.
     values = outputs.values.mT.contiguous()
     variance = None if outputs.variance is None else outputs.variance.mT
-    targets = targets_of(rows, values.shape[-2], values).mT
     labels = torch.from_numpy(rows.labels).to(values.device)
+    targets = targets_of(rows, labels, values.shape[-2], values).mT
     is_real = labels != PADDING
     sizes = is_real.sum(1).clamp_min(1)
     losses = likelihood.losses(values, targets, -2, variance) * (labels >= 0)

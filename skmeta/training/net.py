@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from skorch import NeuralNet
-from skorch.callbacks import EpochTimer, LRScheduler, PassthroughScoring
+from skorch.callbacks import EpochTimer, GradientNormClipping, LRScheduler, PassthroughScoring
 from torch import Tensor, nn
 
 from ..nn.batch import Stage, cut_batches
@@ -18,7 +18,9 @@ from ..nn.predictor import DivergenceError
 from ..nn.runtime import derive_seed
 from ..tasks.packing import PackedTasks
 from .callbacks import Progress, replay_history, stopped_early
+from .checkpoints import load_checkpoint, saving_whole
 from .distributed import Team
+from .origin import Origin, digest
 
 _ABSURD_LOSS = 1e4
 
@@ -90,6 +92,10 @@ class MetaNet(NeuralNet):
     The learning rate falls along a cosine, unless a callback schedules it.
     """
 
+    # The defaults are never changed in place. They also serve nets that older versions pickled.
+    origin: Origin = {}  # noqa: RUF012
+    _best_weights: dict[int, Any] = {}  # noqa: RUF012
+
     @property
     def base_lr(self) -> float:
         return self.get_params_for("optimizer").get("lr", self.lr)
@@ -113,20 +119,45 @@ class MetaNet(NeuralNet):
 
     def partial_fit(self, X: Schedule, y: None = None, classes: None = None, **_: Any) -> "MetaNet":
         """As skorch's, except that a loaded checkpoint is resumed and Ctrl-C is not swallowed."""
-        self.notify("on_train_begin", X=X, y=y)
+        self.origin = self.origin | self._own_origin(X)
+        with saving_whole(self):
+            self.notify("on_train_begin", X=X, y=y)
+            self._run_remaining_epochs(X)
+            X.team.gather(None)  # The first process may still be writing a checkpoint.
+            self.notify("on_train_end", X=X, y=y)
+        self._best_weights = {}
+        self.optimizer_.zero_grad()
+        return self
+
+    def _run_remaining_epochs(self, schedule: Schedule) -> None:
         try:
             if self.history:
-                replay_history(self)
-            self.fit_loop(X, y, epochs=self.max_epochs - len(self.history))
+                replay_history(self, self._best_weights)
+            self.fit_loop(schedule, epochs=self.max_epochs - len(self.history))
         except KeyboardInterrupt:
             if not stopped_early(self):
                 raise
         finally:
             dict(self.callbacks_).get("progress", Progress()).close()
-        X.team.gather(None)  # The first process may still be writing a checkpoint.
-        self.notify("on_train_end", X=X, y=y)
-        self.optimizer_.zero_grad()
-        return self
+
+    def _own_origin(self, schedule: Schedule) -> Origin:
+        shaping = [
+            c for _, c in self.callbacks_ if isinstance(c, LRScheduler | GradientNormClipping)
+        ]
+        return {
+            "optimizer": digest(type(self.optimizer_)),
+            "optimizer_params": digest(self.get_params_for("optimizer")),
+            "callbacks that schedule or clip": digest(shaping),
+            "callbacks that set tasks aside": digest(schedule.validation is None),
+        }
+
+    def load_params(self, *args: Any, checkpoint: Any = None, **kwargs: Any) -> None:
+        """As skorch's, except that a checkpoint must be whole, and from this very fit."""
+        names_files = bool(args) or any(key.startswith("f_") for key in kwargs)
+        if checkpoint is None or checkpoint.f_history is None or names_files:
+            super().load_params(*args, checkpoint=checkpoint, **kwargs)
+        else:
+            self._best_weights = load_checkpoint(checkpoint, self)
 
     def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
         batches = [batch for batch in self.history[-1]["batches"] if "train_error" in batch]
@@ -157,12 +188,14 @@ class MetaNet(NeuralNet):
         )
         penalty = objective.penalty(model)
         (penalty + (draws.flatten() * slope).sum()).backward()
-        loss, measured, steepness = torch.stack([*totals, slope.abs().sum()]).tolist()
+        total = totals[0] + penalty.detach()
+        on_host = torch.stack([total, *totals, slope.abs().sum()]).cpu()  # The step's one read.
+        loss, measured, steepness = on_host[1:].tolist()
         if not (loss < _ABSURD_LOSS and math.isfinite(steepness)):
             raise DivergenceError(
                 f"Training diverged in epoch {len(self.history)} (loss {loss:.3g})."
             )
-        return {"loss": totals[0] + penalty.detach(), "measured": measured}
+        return {"loss": on_host[0], "measured": measured}
 
     def validation_step(self, batch: Step, **_: Any) -> dict[str, Any]:
         with torch.no_grad():

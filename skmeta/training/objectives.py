@@ -9,7 +9,7 @@ from ..nn.batch import Batch
 from ..nn.model import MetaModel
 from ..nn.modules import MLP
 from ..nn.network import HEAD
-from ..nn.runtime import normal
+from ..nn.runtime import training_noise
 from .losses import NOMINAL_DELTA, TaskLoss, square_root_term
 from .stability import stability_penalty
 
@@ -98,7 +98,7 @@ class PosteriorObjective(PriorObjective):
     def draws(self, model: MetaModel, seed: int) -> Tensor:
         count = _STABILITY_DRAWS if self.stability_weight else 1
         return model.gaussian.draw(
-            normal(seed, count, len(model.gaussian), like=model.network.like)
+            training_noise(seed, count, len(model.gaussian), like=model.network.like)
         )
 
     def forward(self, model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

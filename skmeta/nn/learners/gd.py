@@ -68,14 +68,18 @@ class GradientLearner(Learner):
         """The head's gradient has a closed form, which is much cheaper than asking autograd."""
         inputs = network.head_inputs(support.inputs)
         steps = self._head_steps(network, weights, inputs, support)
-        moves = (inputs.detach() if self.first_order else inputs) * (support.row_weights * steps)
+        if self.first_order and torch.is_grad_enabled():
+            start = weights[HEAD]
+            with torch.no_grad():
+                end = self._descend_head(network, weights, support, train)[HEAD].detach()
+            return weights | {HEAD: _first_order(start, end, steps, end - start.detach())}
+        moves = inputs * (support.row_weights * steps)
         # Classes come before rows: a softmax over a short last axis is several times slower.
         targets = support.targets.mT.contiguous()
         columns = inputs.mT
         mask = network.like if support.class_mask is None else support.class_mask.mT
 
         def errors_of(logits: Tensor) -> Tensor:
-            logits = logits.detach() if self.first_order else logits
             return network.likelihood.residuals(logits, targets, dim=1)
 
         if self.bounds_weights or not self.steps or inputs.shape[1] > inputs.shape[2]:
@@ -102,29 +106,48 @@ class GradientLearner(Learner):
         n_tasks = len(support.targets)
         steps = self._network_steps(network, weights, support)
         weights = weights | {n: weights[n].expand(n_tasks, *weights[n].shape[1:]) for n in names}
-        keep_graph = train and not self.first_order
-        for _ in range(self.steps):
-            # A view hides how the starting head depends on the body: this step must not see that.
-            points = {
-                n: w.view_as(w) if keep_graph and w.requires_grad else w.detach().requires_grad_()
-                for n, w in ((n, weights[n]) for n in names)
-            }
-            with torch.enable_grad():
-                outputs = network.outputs(weights | points, support.inputs)
-                losses = support.loss(network.likelihood, outputs)
-                found = torch.autograd.grad(
-                    losses.sum(),
-                    [*points.values()],
-                    create_graph=keep_graph,
-                    materialize_grads=True,
-                )
-            slopes = dict(zip(names, found, strict=True))
-            sizes = steps
-            if self.step_size is None:
-                sizes = _without_overshoot(steps, slopes, losses if keep_graph else losses.detach())
-            moved = {n: _step(weights[n], sizes[n], slopes[n]) for n in names}
-            weights = self.project(weights | moved)
-        return weights
+        if not (self.first_order and torch.is_grad_enabled()):
+            for _ in range(self.steps):
+                weights, _ = self._step_network(network, weights, support, steps, train)
+            return weights
+        end = weights
+        moves: dict[str, Any] = dict.fromkeys(names, 0.0)
+        with torch.no_grad():
+            for _ in range(self.steps):
+                before = end
+                end, sizes = self._step_network(network, end, support, steps, keep_graph=False)
+                if self.step_size is None:  # A step that was shortened no longer follows its size.
+                    for n in names:
+                        moves[n] = moves[n] + (end[n] - before[n]) * (sizes[n] == steps[n])
+        return weights | {n: _first_order(weights[n], end[n], steps[n], moves[n]) for n in names}
+
+    def _step_network(
+        self,
+        network: Network,
+        weights: Weights,
+        support: Support,
+        steps: dict[str, Tensor | float],
+        keep_graph: bool,
+    ) -> tuple[Weights, dict[str, Tensor | float]]:
+        """The weights after one step, and the sizes that it took."""
+        names = network.adapted
+        # A view hides how the starting head depends on the body: this step must not see that.
+        points = {
+            n: w.view_as(w) if keep_graph and w.requires_grad else w.detach().requires_grad_()
+            for n, w in ((n, weights[n]) for n in names)
+        }
+        with torch.enable_grad():
+            outputs = network.outputs(weights | points, support.inputs)
+            losses = support.loss(network.likelihood, outputs)
+            found = torch.autograd.grad(
+                losses.sum(), [*points.values()], create_graph=keep_graph, materialize_grads=True
+            )
+        slopes = dict(zip(names, found, strict=True))
+        sizes = steps
+        if self.step_size is None:
+            sizes = _without_overshoot(steps, slopes, losses if keep_graph else losses.detach())
+        moved = {n: _step(weights[n], sizes[n], slopes[n]) for n in names}
+        return self.project(weights | moved), sizes
 
     def _network_steps(
         self, network: Network, weights: Weights, support: Support
@@ -149,6 +172,17 @@ def _without_overshoot(steps: dict[str, Any], slopes: Weights, losses: Tensor) -
     allowed = _BODY_SHARE * losses + 1e-6
     share = allowed / torch.maximum(promised, allowed)
     return steps | {n: steps[n] * share.view(-1, *[1] * (slopes[n].ndim - 1)) for n in body}
+
+
+def _first_order(start: Tensor, end: Tensor, size: Tensor | float, move: Tensor) -> Tensor:
+    """``end``, which follows ``start``, and whose part ``move`` is in proportion to ``size``.
+
+    That is all that first order keeps of a descent, so no step needs a graph of its own.
+    """
+    result = end.detach() + (start - start.detach())
+    if isinstance(size, Tensor):
+        result = result + move * (size / size.detach() - 1)
+    return result
 
 
 def _step(value: Tensor, size: Tensor | float, slope: Tensor) -> Tensor:

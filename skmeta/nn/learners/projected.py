@@ -10,6 +10,7 @@ from torch import nn
 from ... import bounds
 from ..body import PREFIX, Weights
 from ..network import HEAD, Network
+from ..stacks import is_customized
 from .base import Context
 from .gd import GradientLearner
 
@@ -90,9 +91,7 @@ def _smooth_layers(network: Network) -> tuple[tuple[tuple[str, ...], ...], float
         "Use an nn.Sequential of distinct, trainable Linear layers, each followed by at most one "
         "ELU or Tanh, or pass adapt_params='head'."
     )
-    if type(module) is not nn.Sequential or any(
-        part._forward_hooks or part._forward_pre_hooks for part in module.modules()
-    ):
+    if type(module) is not nn.Sequential or any(is_customized(part) for part in module.modules()):
         raise ValueError(f"bound='stability' cannot adapt a {type(module).__name__}. {remedy}")
     layers: list[tuple[str, ...]] = []
     curvature, follows_linear = 0.0, False

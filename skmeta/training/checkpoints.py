@@ -1,0 +1,216 @@
+"""skorch's checkpoint files, written and read as one whole.
+
+New files first wait under another name. The history is then replaced in one step, with their
+checksums in its last epoch, and only after that do they take their places. So whenever a process
+is killed, the history on disk names a complete set of files.
+"""
+
+import hashlib
+import io
+import json
+import os
+import pickle
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import copy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from skorch.callbacks import Checkpoint, EarlyStopping, TrainEndCheckpoint
+from skorch.history import History
+
+from .origin import check_origin, check_states
+from .whole_files import write_whole
+
+_RECORD = "skmeta_checkpoint"
+_REMEDY = "Restore it, or delete the checkpoint's other files to start afresh."
+
+
+@contextmanager
+def saving_whole(net: Any) -> Iterator[None]:
+    """Have the net's checkpoints written here: skorch's go file by file, and ignore failures."""
+    found = [c.checkpoint_ if isinstance(c, TrainEndCheckpoint) else c for _, c in net.callbacks_]
+    taken = [checkpoint for checkpoint in found if _saves_as_stock(checkpoint)]
+    for checkpoint in taken:
+        checkpoint.save_model = partial(save_checkpoint, checkpoint)
+    try:
+        yield
+    finally:
+        for checkpoint in taken:
+            vars(checkpoint).pop("save_model", None)
+
+
+def _saves_as_stock(callback: Any) -> bool:
+    method = getattr(callback, "save_model", None)
+    return getattr(method, "__func__", None) is Checkpoint.save_model
+
+
+def save_checkpoint(checkpoint: Checkpoint, net: Any) -> None:
+    paths = _paths(checkpoint, net)
+    contents = {part: _serialized(net, part, checkpoint.use_safetensors) for part in paths}
+    best_weights = _best_weights(net)
+    if best_weights and checkpoint.f_history:
+        paths["best"] = _best_path(checkpoint)
+        contents["best"] = _torch_bytes(_on_cpu(best_weights))
+    try:
+        if checkpoint.f_history is None:
+            for part, path in paths.items():
+                write_whole(path, contents[part])
+        else:
+            _commit(Path(checkpoint.f_history_), net, paths, contents)
+    except OSError as error:
+        error.add_note("A checkpoint could not be written. Free some space, or change dirname.")
+        raise
+
+
+def _commit(history: Path, net: Any, paths: dict[str, Path], contents: dict[str, bytes]) -> None:
+    epochs = net.history.to_list()
+    checksums = {part: _checksum(content) for part, content in contents.items()}
+    checksums["history"] = _checksum(json.dumps(epochs).encode())
+    record = {"checksums": checksums, "origin": net.origin, "max_epochs": net.max_epochs}
+    for part, path in paths.items():
+        write_whole(_waiting(path), contents[part])
+    write_whole(history, json.dumps([*epochs[:-1], epochs[-1] | {_RECORD: record}]).encode())
+    for path in paths.values():
+        _waiting(path).replace(path)
+
+
+def load_checkpoint(checkpoint: Checkpoint, net: Any) -> dict[int, Any]:
+    """Returns the weights that early stopping had kept, by epoch.
+
+    Only a checkpoint that is wholly absent raises FileNotFoundError, which `LoadInitState` ignores.
+    """
+    history_path = Path(checkpoint.f_history_)
+    if not history_path.exists():
+        if any(path.exists() for path in _paths(checkpoint, net).values()):
+            raise _broken(history_path, "is missing")
+        raise FileNotFoundError(f"There is no checkpoint at {history_path}.")
+    history, record = _read_history(history_path)
+    if record:
+        check_origin(record["origin"], net.origin, history_path)
+    net.history = history
+    paths = _paths(checkpoint, net)
+    if record and "best" in record["checksums"]:
+        paths["best"] = _best_path(checkpoint)
+    states = {}
+    for part, path in paths.items():
+        content = _read(path, record["checksums"].get(part, "") if record else None)
+        if part != "pickle":
+            states[part] = _state(path, content, checkpoint.use_safetensors and part != "best")
+    check_states(states, net, history_path, is_verified=bool(record))
+    best_weights = states.pop("best", {})
+    for part, state in states.items():
+        getattr(net, _attribute(part)).load_state_dict(state)
+    if "optimizer" not in states and len(history) < net.max_epochs and not net.optimizer_.state:
+        _warn_of_other_result("has no optimizer (f_optimizer=None)")
+    if record and record["max_epochs"] != net.max_epochs:
+        _warn_of_other_result(f"was written with max_epochs={record['max_epochs']}")
+    return best_weights
+
+
+def _warn_of_other_result(cause: str) -> None:
+    message = f"The checkpoint {cause}, so the resumed fit may differ from an unbroken one."
+    warnings.warn(message, stacklevel=2)
+
+
+def _read_history(path: Path) -> tuple[History, dict[str, Any] | None]:
+    """The record is None in checkpoints that skorch wrote itself, as in the first release."""
+    try:
+        epochs = json.loads(path.read_bytes())
+        record = epochs[-1].pop(_RECORD, None)
+        if record and record["checksums"]["history"] != _checksum(json.dumps(epochs).encode()):
+            raise ValueError("Its checksum does not match.")
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _broken(path, "is damaged") from error
+    return History(epochs), record
+
+
+def _read(path: Path, checksum: str | None) -> bytes:
+    # The waiting file comes first, since another process may be moving it into place.
+    with suppress(FileNotFoundError):
+        content = _waiting(path).read_bytes()
+        if _checksum(content) == checksum:
+            _waiting(path).replace(path)
+            return content
+    if not path.is_file():
+        raise _broken(path, "is missing")
+    content = path.read_bytes()
+    if checksum not in (None, _checksum(content)):
+        raise _broken(path, "is damaged, or from another epoch or fit")
+    return content
+
+
+def _state(path: Path, content: bytes, use_safetensors: bool) -> Any:
+    try:
+        if use_safetensors:
+            return safetensors.torch.load(content)
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:  # A cut-off archive fails in many ways.
+        raise _broken(path, "is damaged") from error
+
+
+def _broken(path: Path, problem: str) -> ValueError:
+    return ValueError(f"The checkpoint file {path} {problem}. {_REMEDY}")
+
+
+def _paths(checkpoint: Checkpoint, net: Any) -> dict[str, Path]:
+    """Each part's file, apart from the history. Names may hold fields, as in skorch."""
+    paths = {}
+    for key, name in vars(checkpoint).items():
+        if not key.startswith("f_") or key == "f_history" or not name:
+            continue
+        if isinstance(name, os.PathLike):
+            paths[key.removeprefix("f_")] = Path(name)
+        elif net.history or "{" not in name:
+            epoch = net.history[-1] if net.history else {"batches": [{}]}
+            name = name.format(net=net, last_epoch=epoch, last_batch=epoch["batches"][-1])
+            paths[key.removeprefix("f_")] = Path(checkpoint.dirname, checkpoint.fn_prefix + name)
+    return paths
+
+
+def _best_path(checkpoint: Checkpoint) -> Path:
+    return Path(checkpoint.f_history_).with_suffix(".best.pt")
+
+
+def _waiting(path: Path) -> Path:
+    return path.with_name(path.name + ".next")
+
+
+def _attribute(part: str) -> str:
+    return "module_" if part == "params" else f"{part}_"
+
+
+def _serialized(net: Any, part: str, use_safetensors: bool) -> bytes:
+    if part == "pickle":
+        return pickle.dumps(net)
+    state = _on_cpu(getattr(net, _attribute(part)).state_dict())
+    if use_safetensors:  # It takes no tensors that share memory, as tied weights do.
+        return safetensors.torch.save({k: v.contiguous().clone() for k, v in state.items()})
+    return _torch_bytes(state)
+
+
+def _on_cpu(state: Any) -> Any:
+    if not isinstance(state, dict):
+        return state.cpu() if isinstance(state, torch.Tensor) else state
+    moved = copy(state)  # A module's state also carries the versions of its layers.
+    moved.update({key: _on_cpu(value) for key, value in state.items()})
+    return moved
+
+
+def _best_weights(net: Any) -> dict[int, Any]:
+    stoppers = [callback for _, callback in net.callbacks_ if isinstance(callback, EarlyStopping)]
+    return {s.best_epoch_: s.best_model_weights_ for s in stoppers if s.best_model_weights_}
+
+
+def _torch_bytes(state: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
