@@ -1,12 +1,16 @@
-"""Scorers for searches and cross-validation over tasks."""
+"""Scorers for searches and cross-validation over tasks, and a rule to choose by."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from inspect import signature
-from typing import Any
+from numbers import Real
+from typing import Any, Self
 
 import numpy as np
+from sklearn.metrics import average_precision_score, jaccard_score, matthews_corrcoef
+from sklearn.utils.metadata_routing import MetadataRequest
 
 from .bounds._checks import check_delta
 from .certification.selection import get_certificate
@@ -15,7 +19,10 @@ from .tasks.labels import join_labels
 from .tasks.predictions import TaskPredictions, group_mean, over_classes
 from .tasks.task import holds_tasks
 
-__all__ = ["certificate_scorer", "task_scorer"]
+__all__ = ["certificate_scorer", "prefer_certified", "task_scorer"]
+
+# On queries of one class these answer 0, however good the model.
+_NEED_TWO_CLASSES = (average_precision_score, matthews_corrcoef)
 
 
 def task_scorer(
@@ -26,6 +33,10 @@ def task_scorer(
     **kwargs: Any,
 ) -> Callable[..., float]:
     """A scorer that applies a row metric to each task's queries, and averages over groups.
+
+    Tasks on which the metric is undefined, as recall is without positives, are left out with a
+    warning; pass ``zero_division`` to count them. A ``sample_weight``, routed or passed directly,
+    has one weight for each task.
 
     Parameters
     ----------
@@ -57,12 +68,62 @@ def certificate_scorer(delta: float = 0.05) -> Callable[..., float]:
     return _CertificateScorer(delta)
 
 
+def prefer_certified(cv_results: Mapping[str, Any]) -> int:
+    """For a search's ``refit``: the tightest certificate within a standard error of the best score.
+
+    Give the search ``scoring={"accuracy": ..., "certificate": certificate_scorer()}``. The score
+    is the first one that is not named "certificate". A search with one score records no
+    certificates; the largest ``kl_weight``, which pays the least KL, then stands for the tightest.
+    """
+    names = [key.removeprefix("mean_test_") for key in cv_results if key.startswith("mean_test_")]
+    score = next((name for name in names if name != "certificate"), "certificate")
+    means = np.array(cv_results[f"mean_test_{score}"], dtype=float)
+    tightness = _tightness(cv_results, names)
+    means[np.isnan(tightness)] = np.nan
+    if "iter" in cv_results:  # Successive halving scored its earlier rounds on fewer tasks.
+        means[cv_results["iter"] < max(cv_results["iter"])] = np.nan
+    if np.isnan(means).all():
+        raise ValueError("No candidate was scored. Search with error_score='raise' to see why.")
+    best = np.nanargmax(means)
+    n_folds = sum(f"split{fold}_test_{score}" in cv_results for fold in range(len(cv_results)))
+    standard_error = cv_results[f"std_test_{score}"][best] / np.sqrt(max(1, n_folds - 1))
+    close = np.flatnonzero(means >= means[best] - standard_error)
+    return int(max(close, key=lambda candidate: (tightness[candidate], means[candidate])))
+
+
+def _tightness(cv_results: Mapping[str, Any], names: list[str]) -> np.ndarray:
+    """For each candidate, a number that is greater where the certificate is tighter."""
+    if "certificate" in names:
+        return np.asarray(cv_results["mean_test_certificate"], dtype=float)
+    weights = [
+        next((value for key, value in params.items() if key.split("__")[-1] == "kl_weight"), None)
+        for params in cv_results["params"]
+    ]
+    if len(names) > 1 or not all(isinstance(weight, Real) for weight in weights):
+        raise ValueError(
+            "prefer_certified needs a score named 'certificate', or one score and a number for "
+            "each candidate's kl_weight. Search with scoring={'accuracy': "
+            "task_scorer(accuracy_score), 'certificate': certificate_scorer()}."
+        )
+    return np.array(weights, dtype=float)
+
+
 @dataclass(frozen=True, eq=False)
 class _TaskScorer:
     metric: Callable[..., float]
     response_method: str
     sign: int
     kwargs: dict[str, Any]
+    weight_request: bool | str | None = True
+
+    def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
+        """A copy that is routed ``sample_weight`` under another name, or not at all."""
+        return replace(self, weight_request=sample_weight)
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        request = MetadataRequest(owner="task_scorer")
+        request.score.add_request(param="sample_weight", alias=self.weight_request)
+        return request
 
     def __call__(self, estimator: Any, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         if not holds_tasks(X):
@@ -76,25 +137,39 @@ class _TaskScorer:
         if defined.any() and not defined.all():
             warnings.warn(
                 f"The metric is undefined for {(~defined).sum()} of {len(values)} tasks, as AUC is "
-                "for queries of one class. The score leaves them out.",
+                "for queries of one class, or recall without positives. The score leaves them out.",
                 stacklevel=2,
             )
-            values, groups = values[defined], groups[defined]
+            values = values[defined]
+            groups = groups[defined]
             sample_weight = None if sample_weight is None else np.asarray(sample_weight)[defined]
         return self.sign * group_mean(values, groups, sample_weight)
 
     def _score(self, task: TaskPredictions) -> float:
+        assert task.truth is not None
+        if self.metric in _NEED_TWO_CLASSES and len(np.unique(task.truth)) < 2:
+            return np.nan
         if self.response_method == "predict":
-            return self.metric(task.truth, task.answers, **self.kwargs)
+            return self._score_answers(task.truth, task.answers)
         if task.classes is None or task.probabilities is None:
             raise ValueError("A regressor has no probabilities. Use response_method='predict'.")
-        assert task.truth is not None
         classes = np.unique(join_labels([task.classes, task.truth]))
         values = over_classes(task.probabilities, task.classes, classes)
         extra = {"labels": classes} if "labels" in signature(self.metric).parameters else {}
         return self.metric(
             task.truth, values[:, 1] if len(classes) == 2 else values, **extra | self.kwargs
         )
+
+    def _score_answers(self, truth: np.ndarray, answers: np.ndarray) -> float:
+        """NaN where scikit-learn, left to itself, would count a division by zero as 0."""
+        score = partial(self.metric, truth, answers, **self.kwargs)
+        option = signature(score).parameters.get("zero_division")
+        if option is None or option.default != "warn":
+            return score()
+        if self.metric is not jaccard_score:
+            return score(zero_division=np.nan)
+        least = score(zero_division=0)  # This metric refuses NaN.
+        return least if least == score(zero_division=1) else np.nan
 
 
 @dataclass(frozen=True)
