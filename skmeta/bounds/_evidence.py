@@ -7,14 +7,20 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
+from ._betting import even_betting
 from ._certificate import SCALED_LOSS, Certificate, CertificateWarning
 from ._checks import check_count, check_delta
-from ._held_out import betting_bound, binomial_bound, held_out_bound
+from ._choice import choose_inequality
+from ._dirichlet import MOST_SAMPLES
+from ._held_out import binomial_bound, held_out_bound
+from ._inequality import Inequality
 from ._kl import kl_inverse
 from ._pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget
 from ._stability import cross_entropy_range, error_from_scaled_loss
 
-Kind = Literal["held-out", "held-out rows", "draw", "gibbs"]
+# "held-out" samples are i.i.d. "held-out rows" fill a quota for each class. With "stages", each
+# sample was scored by a model trained on earlier ones.
+Kind = Literal["held-out", "held-out rows", "stages", "draw", "gibbs"]
 _MONTE_CARLO_SHARE = 0.2  # Of delta.
 
 
@@ -50,16 +56,24 @@ class Evidence:
     capped_share: float | None = None
     queries: str = ""  # How many rows a task's loss was measured on, in words.
     level_warnings: tuple[str, ...] = ()  # These concern only a share of bad tasks.
+    first_release: bool = False  # Stored by it, so it keeps that release's inequalities.
 
     def certificate(
-        self, delta: float, n_candidates: int = 1, error_above: float | None = None
+        self,
+        delta: float,
+        n_candidates: int = 1,
+        error_above: float | None = None,
+        *,
+        elementary: bool = False,
     ) -> Certificate:
         check_delta(delta)
         check_count(1, n_candidates=n_candidates)
         losses, loss, subject = self._loss(error_above)
         sizes, samples = np.bincount(self.groups), self.group_means(losses)
-        is_binomial = error_above is not None and sizes.max() == 1 and not self.stopped
-        bound, kl_bound, method = self._bound(samples, float(delta) / n_candidates, is_binomial)
+        is_row_error = self.per_row and self.loss == "error"
+        are_coins = (error_above is not None or is_row_error) and sizes.max() == 1
+        own_delta = float(delta) / n_candidates
+        bound, kl_bound, method = self._bound(samples, own_delta, are_coins, elementary)
         stability = float(self.stability)  # A float32 would round the sum, perhaps down.
         value, empirical = min(1.0, bound + stability), float(samples.mean())
 
@@ -94,6 +108,23 @@ class Evidence:
             warnings=notes,
         )
 
+    def inequality(self, elementary: bool = False) -> Inequality:
+        """What this design allows, whatever the losses. ``elementary``: nothing from a preprint.
+
+        With stages it bounds only a mean of losses fixed in advance: no ratio and no threshold.
+        """
+        if self.kind == "gibbs":
+            raise ValueError("This needs one set of weights. Fit with predictor='draw'.")
+        if self.first_release:
+            return even_betting(self.divergence)
+        return choose_inequality(
+            int(self.groups.max()) + 1,
+            stopped=self.stopped,
+            identical=self.kind == "held-out",
+            divergence=self.divergence if self.kind == "draw" else None,
+            elementary=elementary,
+        )
+
     def group_means(self, values: np.ndarray) -> np.ndarray:
         """From one column for each task to one for each independent sample."""
         sums = np.stack([np.bincount(self.groups, row) for row in values])
@@ -125,25 +156,37 @@ class Evidence:
         )
 
     def _bound(
-        self, samples: np.ndarray, delta: float, is_binomial: bool
+        self, samples: np.ndarray, delta: float, are_coins: bool, elementary: bool
     ) -> tuple[float, float, str]:
         """The bound, the plain kl-inverse beside it, and the method's name."""
-        n, mean = samples.shape[1], float(samples.mean())
+        if self.kind in ("gibbs", "draw"):
+            return self._pac_bayes_bound(samples, delta)
+        n = samples.shape[1]
+        plain = held_out_bound(float(samples.mean()), n, delta)
+        if self.kind == "held-out rows":  # On coins of unequal bias, no mixture of bets beats it.
+            return plain, plain, "held-out rows, kl-inverse"
+        design = "held-out rows" if self.per_row else "held-out tasks"
+        if self.kind == "stages":
+            design = "stages"
+        elif are_coins and not self.stopped:
+            return binomial_bound(int(samples.sum()), n, delta), plain, f"{design}, binomial"
+        inequality = self.inequality(elementary)
+        return inequality.bound(samples[0], delta), plain, f"{design}, {inequality.name}"
+
+    def _pac_bayes_bound(self, samples: np.ndarray, delta: float) -> tuple[float, float, str]:
+        n = samples.shape[1]
         if self.kind == "gibbs":
             sampling = _MONTE_CARLO_SHARE * delta
             budget = pac_bayes_budget(self.divergence, n, delta - sampling, stopped=self.stopped)
             plain, log_form = monte_carlo_bounds(samples, budget, sampling)
             return min(plain, log_form), plain, "PAC-Bayes, a draw per task"
-        if self.kind == "draw":
-            budget = pac_bayes_budget(self.divergence, n, delta, stopped=self.stopped)
-            plain = kl_inverse(mean, budget)
+        budget = pac_bayes_budget(self.divergence, n, delta, stopped=self.stopped)
+        plain = kl_inverse(float(samples.mean()), budget)
+        # On the coins that rows are, and on very many tasks, fixed bets gain nothing.
+        if self.first_release or self.per_row or (n > MOST_SAMPLES and not self.stopped):
             return min(plain, log_form_bound(samples[0], budget)), plain, "PAC-Bayes, one draw"
-        plain = held_out_bound(mean, n, delta)
-        if self.kind == "held-out rows":
-            return plain, plain, "held-out rows, kl-inverse"
-        if is_binomial:
-            return binomial_bound(int(samples.sum()), n, delta), plain, "held-out tasks, binomial"
-        return betting_bound(samples[0], delta), plain, "held-out tasks, betting"
+        bound = self.inequality().bound(samples[0], delta)
+        return bound, plain, "PAC-Bayes, one draw, weighted bets"
 
     def _loss_of_guessing(self) -> float:
         if self.loss_scale is None:

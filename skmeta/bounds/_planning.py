@@ -1,12 +1,14 @@
 """How many tasks a wanted certificate takes."""
 
-import math
 from bisect import bisect_left
 
 import numpy as np
+from scipy.special import betainccinv
 
+from ._betting import Betting
 from ._checks import check_at_least, check_delta, check_unit
-from ._held_out import BETS
+from ._choice import choose_inequality
+from ._dirichlet import MOST_SAMPLES
 from ._kl import binary_kl
 from ._pac_bayes import pac_bayes_budget
 
@@ -18,6 +20,7 @@ def tasks_needed(
     *,
     spread: float | None = None,
     kl: float | None = None,
+    elementary: bool = False,
 ) -> int:
     """How many independent tasks a certificate of ``target`` will take, besides the prior's.
 
@@ -34,11 +37,13 @@ def tasks_needed(
         task is either all right or all wrong.
     kl : float, optional
         The posterior's expected KL, to plan a PAC-Bayes fit. The default plans held-out tasks.
+    elementary : bool
+        Plan for ``certificate_(elementary=True)``.
 
     Examples
     --------
     >>> tasks_needed(0.15, 0.10, spread=0.07)
-    95
+    58
     """
     check_unit(target=target, error=error)
     check_delta(delta)
@@ -61,11 +66,18 @@ def tasks_needed(
     best = max(binary_kl(error, target), growth(1 + np.exp(np.linspace(-20, 8, 561))).max())
 
     def suffices(n: int) -> bool:
-        if kl is None:
-            return bool(np.logaddexp.reduce(n * growth(BETS)) >= math.log(len(BETS) / delta))
-        return bool(pac_bayes_budget(kl, n, delta) <= best)
+        if kl is not None and n > MOST_SAMPLES:
+            return bool(pac_bayes_budget(kl, n, delta) <= best)
+        inequality = choose_inequality(n, divergence=kl, elementary=elementary)
+        if isinstance(inequality, Betting):
+            gains = n * growth(np.array(inequality.bets))
+            return bool(inequality.log_wealth(gains) >= inequality.log_goal(delta))
+        # On two points the Dirichlet bound is a quantile of the total weight of the ones.
+        ones = n * share_of_ones
+        return bool(low + (1 - low) * betainccinv(ones + 1, n - ones, delta) <= target)
 
-    enough = next((2**power for power in range(41) if suffices(2**power)), None)
-    if enough is None:
-        raise ValueError("No realistic number of tasks certifies this target. Raise it.")
-    return 1 + bisect_left(range(1, enough + 1), True, key=suffices)
+    # The inequality changes above MOST_SAMPLES, so each side is searched on its own.
+    for counts in (range(1, MOST_SAMPLES + 1), range(MOST_SAMPLES + 1, 2**40)):
+        if suffices(counts[-1]):
+            return counts[bisect_left(counts, True, key=suffices)]
+    raise ValueError("No realistic number of tasks certifies this target. Raise it.")

@@ -34,6 +34,7 @@ def certify(
     *,
     n_candidates: int = 1,
     error_above: float | None = None,
+    elementary: bool = False,
     support_size: int | float | None = None,
     n_jobs: int | None = None,
 ) -> Certificate:
@@ -47,7 +48,7 @@ def certify(
     tasks : list of tasks
         Independent of everything that made the estimator. Tasks or groups that it was fitted on
         are refused. Those marked ``certifiable=False`` are left out.
-    delta, n_candidates, error_above
+    delta, n_candidates, error_above, elementary
         As in ``certificate_``. Count every estimator that you certify on these tasks and then
         choose among.
     support_size : int, float or None
@@ -64,7 +65,7 @@ def certify(
         estimator = estimator.estimator
     measure = _measure_meta_learner if _ends_in_meta_learner(estimator) else _measure_classifier
     evidence = measure(estimator, tasks, support_size, n_jobs)
-    return evidence.certificate(delta, n_candidates, error_above)
+    return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
 
 def _ends_in_meta_learner(model: Any) -> bool:

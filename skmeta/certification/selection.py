@@ -1,5 +1,6 @@
 """`get_certificate`: the fitted certificate, through pipelines and after a search."""
 
+import math
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -45,7 +46,12 @@ _PROPER_SPLITTERS = (
 
 
 def get_certificate(
-    fitted: Any, delta: float = 0.05, *, n_candidates: int = 1, error_above: float | None = None
+    fitted: Any,
+    delta: float = 0.05,
+    *,
+    n_candidates: int = 1,
+    error_above: float | None = None,
+    elementary: bool = False,
 ) -> Certificate:
     """The certificate of the estimator inside a fitted pipeline or search.
 
@@ -56,7 +62,7 @@ def get_certificate(
     Parameters
     ----------
     fitted : skmeta estimator, Pipeline, or one of scikit-learn's searches, nested in any way
-    delta, error_above
+    delta, error_above, elementary
         As in ``certificate_``.
     n_candidates : int
         How many such fitted objects you chose among, on top of any search inside.
@@ -78,7 +84,25 @@ def get_certificate(
             n_candidates *= _reachable_fits(search)
         else:
             n_candidates *= _distinct_candidates(search, found.estimator)
-    return with_frozen_steps(evidence, found.steps).certificate(delta, n_candidates, error_above)
+    evidence = with_frozen_steps(evidence, found.steps)
+    certificate = evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
+    if found.searches and not callable(found.searches[0].refit):
+        return _with_advice_on_kl(certificate)
+    return certificate
+
+
+def _with_advice_on_kl(certificate: Certificate) -> Certificate:
+    """A search by score alone will pay any KL for the least gain."""
+    other_nats = math.log(certificate.n_candidates / certificate.delta)
+    if certificate.divergence <= 3 * other_nats or certificate.complexity <= certificate.empirical:
+        return certificate
+    advice = (
+        f"This is far above the measured loss, mostly as the price of {certificate.divergence:.0f} "
+        "nats of KL. For a candidate that pays less, search with "
+        "refit=skmeta.metrics.prefer_certified."
+    )
+    details = vars(certificate) | {"warnings": (*certificate.warnings, advice)}
+    return Certificate(float(certificate), **details)
 
 
 def _check_steps(found: Unwrapped) -> None:

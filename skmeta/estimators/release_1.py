@@ -68,7 +68,7 @@ def record_of_pickle(old: Any, prior_net: Any = None, last_net: Any = None) -> F
 def upgraded_evidence(old: Any) -> Document:
     if isinstance(old, str):
         return {"refusal": old}
-    return _fields(old, _EVIDENCE)
+    return _fields(old, _EVIDENCE) | {"first_release": True}
 
 
 def _record_of_pickle(old: Any, nets: dict[str, Any]) -> FitRecord:

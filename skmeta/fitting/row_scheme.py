@@ -113,7 +113,7 @@ class RowScheme(Scheme):
         labels = target.labels if isinstance(target, Classes) else None
         predictions = predict_rows(predictor, weights, labels, rows[self.bound_rows])
         evidence = trained.refusal or row_evidence(
-            "held-out rows" if trained.kind == "held-out" else trained.kind,
+            trained.kind,
             with_truth(predictions, y[self.bound_rows]),
             yardstick,
             about="a new row",

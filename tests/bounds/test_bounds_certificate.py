@@ -11,7 +11,7 @@ from skmeta.bounds import Certificate, CertificateWarning
 from skmeta.bounds._evidence import Evidence
 
 LOSSES = np.tile([0, 0.05, 0.1, 0.1, 0.2], 20)
-KINDS = ["held-out", "held-out rows", "draw", "gibbs"]
+KINDS = ["held-out", "held-out rows", "stages", "draw", "gibbs"]
 
 
 def evidence(kind="held-out", losses=LOSSES, **details):
@@ -86,9 +86,9 @@ def test_extreme_evidence_gives_a_value_between_the_measured_loss_and_one(kind, 
 @pytest.mark.parametrize(
     ("kind", "value", "plain"),
     [
-        ("held-out", 0.129381, 0.175964),
+        ("held-out", 0.119256, 0.175964),
         ("held-out rows", 0.175964, 0.175964),
-        ("draw", 0.183557, 0.274434),
+        ("draw", 0.166898, 0.274434),
     ],
 )
 def test_each_kind_of_evidence_gets_its_own_bound(kind, value, plain):
@@ -96,8 +96,26 @@ def test_each_kind_of_evidence_gets_its_own_bound(kind, value, plain):
     assert (certificate, certificate.kl_bound) == pytest.approx((value, plain), abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("details", "elementary", "value"),
+    [
+        ({}, True, 0.122459),
+        ({"stopped": True}, False, 0.122459),
+        ({"kind": "stages"}, False, 0.122459),
+        ({"per_row": True, "loss": "absolute error"}, False, 0.119256),
+        ({"per_row": True, "losses": np.arange(30) < 3}, True, 0.238598),
+        ({"first_release": True}, False, 0.129381),
+        ({"first_release": True, "kind": "draw", "divergence": 5.0}, False, 0.183557),
+        ({"per_row": True, "kind": "draw", "divergence": 5.0}, False, 0.183557),
+    ],
+)
+def test_the_design_picks_the_inequality(details, elementary, value):
+    certificate = evidence(**details).certificate(0.05, elementary=elementary)
+    assert certificate == pytest.approx(value, abs=1e-6)
+
+
 def test_held_out_tasks_do_not_take_the_lesser_of_two_bounds():
-    certificate = evidence(losses=np.arange(100) < 10).certificate(0.05)
+    certificate = evidence(losses=np.arange(100) < 10).certificate(0.05, elementary=True)
     assert certificate > certificate.kl_bound
 
 
@@ -117,7 +135,7 @@ def test_candidates_divide_delta_and_a_group_counts_once(kind):
     assert "among 5 candidates" in str(chosen)
 
 
-@pytest.mark.parametrize("kind", ["draw", "gibbs"])
+@pytest.mark.parametrize("kind", ["held-out", "gibbs"])
 def test_a_stopping_rule_costs_a_little(kind):
     gap = evidence(kind, stopped=True).certificate(0.05) - evidence(kind).certificate(0.05)
     assert 0 < gap < 0.01
@@ -126,8 +144,8 @@ def test_a_stopping_rule_costs_a_little(kind):
 def test_the_share_of_bad_tasks_is_binomial_only_for_a_fixed_number_of_single_tasks():
     exact = evidence().certificate(0.05, error_above=0.1)
     assert (exact, exact.error_bound) == (bounds.binomial_bound(20, 100, 0.05), None)
-    for details in ({"stopped": True}, {"groups": np.arange(100) // 2}):
-        assert "betting" in evidence(**details).certificate(0.05, error_above=0.1).method
+    for details in ({"stopped": True}, {"groups": np.arange(100) // 2}, {"kind": "stages"}):
+        assert "binomial" not in evidence(**details).certificate(0.05, error_above=0.1).method
 
 
 @pytest.mark.parametrize("details", [{"per_row": True}, {"loss_scale": (2, 4.0)}])
@@ -139,7 +157,7 @@ def test_the_share_of_bad_tasks_needs_errors_of_tasks(details):
 def test_stability_is_added_and_the_scaled_loss_is_turned_into_an_error():
     losses = LOSSES / 10
     found = evidence(losses=losses, stability=0.01, loss_scale=(2, 4.0)).certificate(0.05)
-    assert found == pytest.approx(bounds.betting_bound(losses, 0.05) + 0.01)
+    assert found == pytest.approx(bounds.dirichlet_bound(losses, 0.05) + 0.01)
     assert found.error_bound == bounds.error_from_scaled_loss(found, 2, 4.0)
     assert "scaled cross-entropy" in str(found) and "So the expected error" in str(found)
     assert evidence(stability=math.inf, loss_scale=(2, 4.0)).certificate(0.05) == 1

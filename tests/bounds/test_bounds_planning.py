@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 from skmeta import bounds
 
 
-def real_bound(losses, kl):
-    if kl is None:
+def real_bound(losses, kl, elementary=False):
+    if kl is not None and len(losses) > 5000:
+        return bounds.log_form_bound(losses, bounds.pac_bayes_budget(kl, len(losses), 0.05))
+    if len(losses) > 5000:
         return bounds.betting_bound(losses, 0.05)
-    budget = bounds.pac_bayes_budget(kl, len(losses), 0.05)
-    return min(bounds.kl_inverse(losses.mean(), budget), bounds.log_form_bound(losses, budget))
+    if kl is None and not elementary:
+        return bounds.dirichlet_bound(losses, 0.05)
+    return bounds.weighted_betting_bound(losses, 0.05, divergence=kl or 0)
 
 
 @given(st.integers(0, 999), st.floats(0.03, 0.2), st.sampled_from([None, 0, 20]))
@@ -22,10 +25,12 @@ def test_the_planned_count_suffices_for_any_losses_with_that_mean_and_spread(see
     assert real_bound(np.tile(pattern, math.ceil(n / 5)), kl) <= pattern.mean() + margin + 1e-9
 
 
-@pytest.mark.parametrize("kl", [None, 20])
-def test_the_plan_is_exact_when_all_tasks_err_alike(kl):
-    n = bounds.tasks_needed(0.15, 0.1, spread=0, kl=kl)
-    assert real_bound(np.full(n, 0.1), kl) <= 0.15 < real_bound(np.full(n - 1, 0.1), kl)
+@pytest.mark.parametrize("target", [0.15, 0.1003])
+@pytest.mark.parametrize(("kl", "elementary"), [(None, False), (None, True), (20, False)])
+def test_the_plan_is_exact_when_all_tasks_err_alike(kl, elementary, target):
+    n = bounds.tasks_needed(target, 0.1, spread=0, kl=kl, elementary=elementary)
+    enough, too_few = (real_bound(np.full(count, 0.1), kl, elementary) for count in (n, n - 1))
+    assert enough <= target + 1e-9 and too_few > target - 1e-9
 
 
 @pytest.mark.parametrize("kl", [None, 20])

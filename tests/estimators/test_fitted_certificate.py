@@ -41,7 +41,7 @@ def test_it_is_the_bound_on_the_errors_of_predict_at_the_true_density_ratio(kind
     budget = bounds.pac_bayes_budget(certificate.divergence, 20, 0.1)
     assert certificate.kl_bound == pytest.approx(bounds.kl_inverse(losses.mean(), budget))
     assert certificate == pytest.approx(
-        min(certificate.kl_bound, bounds.log_form_bound(losses, budget))
+        bounds.weighted_betting_bound(losses, 0.1, divergence=certificate.divergence)
     )
     assert certificate.empirical + certificate.complexity == pytest.approx(certificate)
 
@@ -50,7 +50,7 @@ def test_an_infinite_kl_weight_certifies_the_prior_as_held_out():
     tasks = marked(blob_tasks(40, noise=1.0), 20)
     estimator = quick(kl_weight=math.inf).fit(tasks)
     losses = errors(estimator, tasks[20:])
-    assert estimator.certificate_() == pytest.approx(bounds.betting_bound(losses, 0.05))
+    assert estimator.certificate_() == pytest.approx(bounds.dirichlet_bound(losses, 0.05))
     assert estimator.certificate_(n_candidates=5) == pytest.approx(estimator.certificate_(0.01))
     share = stats.beta.ppf(0.95, (losses > 0.3).sum() + 1, (losses <= 0.3).sum())
     assert estimator.certificate_(error_above=0.3) == pytest.approx(share)

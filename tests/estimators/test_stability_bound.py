@@ -105,7 +105,7 @@ def test_the_certificate_is_the_bound_on_all_rows_plus_the_stability_term(n_quer
     term = 2 * (2 / (high - low) ** 2) * 0.5 * (high - low) * 3 / (20 + n_queries)
     certificate = estimator.certificate_()
     assert certificate.stability == pytest.approx(term)
-    assert certificate == pytest.approx(bounds.betting_bound(losses, 0.05) + term, abs=1e-6)
+    assert certificate == pytest.approx(bounds.dirichlet_bound(losses, 0.05) + term, abs=1e-6)
     assert certificate.error_bound == pytest.approx(
         min(1, certificate * (high - low) / (math.log(2) - low))
     )

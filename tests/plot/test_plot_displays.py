@@ -23,7 +23,7 @@ from skmeta import (
     plot,
     save,
 )
-from skmeta.bounds import betting_bound
+from skmeta.bounds import dirichlet_bound
 from skmeta.datasets import make_circle_tasks
 from skmeta.metrics import certificate_scorer, task_scorer
 
@@ -118,7 +118,7 @@ def test_the_projection_is_labelled_and_passes_through_the_certificate(name, req
 def test_the_projection_is_the_bound_on_copies_of_the_losses(search):
     losses = search.best_estimator_[-1]._fitted.evidence.losses[0]
     line = plot.plot_certificate_vs_tasks(search, [3 * len(losses)]).ax_.lines[0]
-    assert line.get_ydata() == pytest.approx([betting_bound(np.tile(losses, 3), 0.05 / 2)])
+    assert line.get_ydata() == pytest.approx([dirichlet_bound(np.tile(losses, 3), 0.05 / 2)])
 
 
 def test_each_candidate_is_drawn_at_its_scores(search):
