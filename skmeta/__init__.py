@@ -6,6 +6,7 @@ from .bounds import Certificate, CertificateWarning, kl_inverse
 from .certification.held_out import certify
 from .certification.selection import get_certificate
 from .estimators.few_shot import FewShotClassifier, FewShotRegressor
+from .estimators.grouped import GroupedClassifier, GroupedRegressor
 from .estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from .estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
 from .estimators.release_1 import register_stand_ins as _register_stand_ins
@@ -22,6 +23,8 @@ __all__ = [
     "CertificateWarning",
     "FewShotClassifier",
     "FewShotRegressor",
+    "GroupedClassifier",
+    "GroupedRegressor",
     "MetaAdaptClassifier",
     "MetaAdaptRegressor",
     "PACBUSMetaClassifier",

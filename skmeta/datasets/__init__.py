@@ -8,6 +8,7 @@ from ._mini_imagenet import load_mini_imagenet
 from ._mini_wiki import load_mini_wiki
 from ._mnist import fetch_mnist
 from ._omniglot import fetch_omniglot, load_omniglot
+from ._orders import make_orders
 from ._permuted import make_permuted_label_tasks, make_shuffled_pixel_tasks
 from ._rotations import add_rotated_classes
 
@@ -21,6 +22,7 @@ __all__ = [
     "load_omniglot",
     "make_circle_tasks",
     "make_fixed_label_tasks",
+    "make_orders",
     "make_permuted_label_tasks",
     "make_shuffled_pixel_tasks",
     "read_idx",

@@ -35,6 +35,8 @@ class BaseFewShot(BaseEstimator):
     def _adapt(self, X: Any, y: Any, takes_renumbered: bool = False) -> Self:
         found = unwrap_fitted(self.estimator, type(self).__name__)
         source = found.estimator
+        if found.grouped is not None:
+            raise TypeError("A grouped model adapts by itself. Give its update the labelled rows.")
         if is_classifier(source) != is_classifier(self):
             raise TypeError(
                 f"{type(self).__name__} cannot adapt a {type(source).__name__}. Call its adapt."

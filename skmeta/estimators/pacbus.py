@@ -8,6 +8,7 @@ from ..bounds._evidence import Refusal
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.stability_scheme import StabilityScheme
 from ..nn.learners.base import Learner
+from ..nn.learners.bayes.learner import BayesLearner
 from ..nn.learners.gd import GradientLearner
 from ..nn.learners.head import HeadLearner, UsersLearner
 from ..nn.learners.projected import ProjectedLearner
@@ -19,8 +20,8 @@ from .classifier import TaskClassifier
 from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, fixed, number, of_type, one_of
 from .regressor import TaskRegressor
 
-_CLOSED_FORMS = {"ridge": RidgeLearner, "prototype": PrototypeLearner}
-_HEAD_LEARNER = of_type("an instance of a skmeta.learners.HeadLearner", HeadLearner)
+_HEAD_LEARNERS = {"bayes": BayesLearner, "ridge": RidgeLearner, "prototype": PrototypeLearner}
+_USERS_LEARNER = of_type("an instance of a skmeta.learners.HeadLearner", HeadLearner)
 _MEAN_IS_NOT_COVERED = Refusal(
     "PAC-Bayes bounds cover draws from the posterior, not its mean. Pass held-out tasks to "
     "skmeta.certify, or use predictor='draw'."
@@ -42,7 +43,7 @@ class PACBUSSettings(BaseMetaEstimator):
         "kl_weight": number("a number, at least 0", lambda v: v >= 0) | AUTO,
         "stability_weight": WEIGHT,
         "stability_penalty": one_of("log", "published"),
-        "base_learner": one_of("gd", "ridge", "prototype") | _HEAD_LEARNER,
+        "base_learner": one_of("gd", "bayes", "ridge", "prototype") | _USERS_LEARNER,
         "first_order": FLAG,
         "bound": one_of("query", "stability"),
         "max_logit_norm": POSITIVE,
@@ -79,7 +80,7 @@ class PACBUSSettings(BaseMetaEstimator):
             )
         if isinstance(self.base_learner, HeadLearner):
             return UsersLearner(self.base_learner)
-        return _CLOSED_FORMS[self.base_learner]()
+        return _HEAD_LEARNERS[self.base_learner]()
 
     def _stable_learner(self) -> Learner:
         voiding = {
@@ -124,9 +125,12 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
         Weight of a penalty on how far one support row can sway the adapted weights.
     stability_penalty : {"log", "published"}, default="log"
         "published" is the penalty of PAC-BUS(H), which falls as the weights grow.
-    base_learner : {"gd", "ridge", "prototype"} or HeadLearner, default="gd"
-        Adapts by gradient descent, by ridge regression of the head, by the nearest class mean, or
-        by your own `skmeta.learners.HeadLearner`.
+    base_learner : {"gd", "bayes", "ridge", "prototype"} or HeadLearner, default="gd"
+        Adapts by gradient descent, by Bayesian inference under a learned Gaussian prior, by ridge
+        regression of the head, by the nearest class mean, or by your own
+        `skmeta.learners.HeadLearner`. "bayes" suits tables best, and with shared labels it takes
+        an empty support. Its prior trains in epochs of 25 steps at a constant rate, and stops
+        early on its own tasks.
     inner_steps : int, default=5
         Steps of gradient descent on a support.
     inner_lr : float or "auto", default="auto"
@@ -220,8 +224,8 @@ class PACBUSMetaRegressor(TaskRegressor, PACBUSSettings):
 
     Parameters
     ----------
-    base_learner : {"gd", "ridge"} or HeadLearner, default="gd"
-        As for the classifier, on the squared error.
+    base_learner : {"gd", "bayes", "ridge"} or HeadLearner, default="gd"
+        As for the classifier, with a Gaussian likelihood.
 
     Notes
     -----
@@ -245,5 +249,5 @@ class PACBUSMetaRegressor(TaskRegressor, PACBUSSettings):
     max_logit_norm: float = fixed(4.0)
 
     _rules: ClassVar[dict[str, Rule]] = PACBUSSettings._rules | {
-        "base_learner": one_of("gd", "ridge") | _HEAD_LEARNER
+        "base_learner": one_of("gd", "bayes", "ridge") | _USERS_LEARNER
     }

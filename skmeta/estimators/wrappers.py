@@ -8,6 +8,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from .base import BaseMetaEstimator
+from .grouped_base import BaseGrouped
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,12 @@ class Unwrapped:
     steps: list[Any]  # The transformers in front, in order.
     searches: list[Any]
     estimator: Any
+    grouped: BaseGrouped | None = None  # The table's model, whose task estimator that is.
 
     def transform(self, X: Any) -> Any:
+        """Tasks as the estimator takes them. Those of a table's model are past its pipeline."""
+        if self.grouped is not None:
+            return self.grouped._encode_tasks(X)
         for step in self.steps:
             X = step.transform(X)
         return X
@@ -34,6 +39,8 @@ def unwrap(model: Any) -> Unwrapped:
         elif hasattr(model, "best_estimator_"):
             searches.append(model)
             model = model.best_estimator_
+        elif isinstance(model, BaseGrouped) and hasattr(model, "estimator_"):
+            return Unwrapped(steps, searches, model.estimator_, model)
         else:
             return Unwrapped(steps, searches, model)
 
@@ -48,7 +55,7 @@ def unwrap_fitted(model: Any, caller: str) -> Unwrapped:
     if is_search(found.estimator):
         check_is_fitted(found.estimator)
         raise ValueError(f"{caller} needs the search's final fit. Run it with refit=True.")
-    if not isinstance(found.estimator, BaseMetaEstimator):
+    if not isinstance(found.estimator, BaseMetaEstimator | BaseGrouped):
         raise TypeError(
             f"{caller} needs a fitted skmeta estimator, or a pipeline or search that ends in one; "
             f"got {type(found.estimator).__name__}."

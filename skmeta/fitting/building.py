@@ -11,6 +11,7 @@ from ..nn.batch import rows_as_tensor
 from ..nn.body import Body, InputForm
 from ..nn.default_module import default_module
 from ..nn.learners.base import Context
+from ..nn.learners.bayes.learner import BayesLearner
 from ..nn.learners.head import UsersLearner
 from ..nn.learners.head_checks import check_learner
 from ..nn.likelihoods import Categorical, Gaussian
@@ -58,7 +59,8 @@ def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:
     adapts_body = plan.network.adapt_params not in ("head", ["head"])
     smooth = plan.learner.bounds_weights and adapts_body
     with PrivateRandomness(derive_seed(seed, Stream.INIT)):
-        return default_module(shape, smooth, plan.network.module_params).eval()
+        is_bare = isinstance(plan.learner, BayesLearner)  # Its members have networks of their own.
+        return default_module(shape, smooth, plan.network.module_params, is_bare).eval()
 
 
 def build(
@@ -83,7 +85,7 @@ def build(
         seed,
         head_init=auto.head_init(plan.network.head_init, target.n_outputs is not None),
         smallest_task=data.smallest_task(),
-        typical_support=None,
+        typical_support=data.typical_support(),
     )
     square_norm = _mean_square_norm(body, rows[:64]) if has_prior else width
     model = assemble(plan, blueprint, body, width, math.sqrt(square_norm + 1))

@@ -16,10 +16,9 @@ from ..tasks.census import SeenData
 from ..tasks.rows import RowFormat
 from ..tasks.targets import Classes, Numbers, Target
 from ..training.net import MetaNet
-from ..training.objectives import PriorObjective
 from .building import Blueprint, Built, assemble
 from .fitted import Fitted
-from .phases import make_net
+from .phases import make_net, prior_objective
 from .plan import Plan
 from .scheme import Measured
 
@@ -120,7 +119,7 @@ def _measured_document(measured: Measured) -> Document:
         "typical_support": measured.typical_support,
         "most_classes": measured.most_classes,
         "row_weights": measured.row_weights and as_arrays(measured.row_weights),
-        "by_support": [[size, evidence_document(e)] for size, e in measured.by_support.items()],
+        "by_support": [[size, _measured_document(m)] for size, m in measured.by_support.items()],
     }
 
 
@@ -128,13 +127,13 @@ def _read_measured(stored: Document) -> Measured:
     parts: Document = {
         "evidence": read_evidence(stored["evidence"]),
         "row_weights": stored["row_weights"] and as_tensors(stored["row_weights"]),
-        "by_support": {size: read_evidence(e) for size, e in stored["by_support"]},
+        "by_support": {size: _read_measured(part) for size, part in stored["by_support"]},
     }
     return Measured(**stored | parts)
 
 
 def _net(plan: Plan, model: MetaModel, phase: str, epochs: list[Any]) -> MetaNet:
-    objective = PriorObjective(plan.task_loss, 1)
+    objective = prior_objective(plan.task_loss, model, 1, 1)
     if phase == "posterior":
         objective = plan.posterior.objective(plan.task_loss, 1, 0.0)
     net = make_net(plan.training, model, objective, len(epochs))

@@ -75,12 +75,14 @@ class Fitted:
 
     def packer(self, purpose: Purpose, support_size: int | float | None = None) -> Packer:
         model = self.predictor.model
+        takes_empty = model.learner.takes_empty_support
+        is_table = bool(self.measured.by_support)  # Its new ids are answered by any learner.
         return Packer(
             self.blueprint.row_format,
             support_size or self.plan.support_size,
             purpose,
             model.target,
-            takes_empty_support=model.learner.takes_empty_support and not model.has_per_task_labels,
+            takes_empty_support=is_table or (takes_empty and not model.has_per_task_labels),
         )
 
     def read(self, tasks: Any, purpose: Purpose, device: Any, n_jobs: Any) -> NewTasks:
@@ -99,6 +101,13 @@ class Fitted:
         with own_autograd():
             feed = Feed(store, predictor.model)
         return Runner(predictor, feed, sizes, int(n_classes.max()), n_jobs)
+
+    def predict_packed(self, packed: PackedTasks, device: Any, n_jobs: Any) -> list[Predictions]:
+        """For tasks that this package has packed, and so need no checks."""
+        runner = self.runner(
+            TaskStore.holding(packed), packed.sizes, packed.n_classes, device, n_jobs
+        )
+        return runner.predictions(np.arange(len(packed)))
 
     def check_labels(self, labels: Iterable[Any]) -> None:
         if self.shared_labels is not None:

@@ -31,7 +31,7 @@ def predict_rows(
     if isinstance(target, Numbers):
         return target.in_units(sizes, values, variance, np.full(len(values), np.nan))
     assert labels is not None
-    return ClassPredictions(sizes, values, -sizes, [labels] * len(values), labels)
+    return ClassPredictions(sizes, target.weighted(values), -sizes, [labels] * len(values), labels)
 
 
 def with_truth(predictions: Predictions, y: np.ndarray) -> Predictions:

@@ -1,18 +1,23 @@
 """Training a built model: first its prior, then its posterior."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import joblib
 import numpy as np
+from torch import Tensor
 
 from ..nn.feed import Feed
+from ..nn.learners.bayes.learner import BayesLearner
 from ..nn.model import MetaModel
 from ..nn.predictor import DivergenceError
 from ..nn.runtime import Stream, derive_seed
 from ..tasks.splitting import reserve_groups
 from ..training.callbacks import for_phase, needs_validation
 from ..training.distributed import Team
+from ..training.ensemble import EnsembleNet, EnsembleObjective
+from ..training.episodes import FoldedSchedule, deal_folds
+from ..training.losses import TaskLoss
 from ..training.net import MetaNet, Schedule
 from ..training.objectives import PosteriorObjective, PriorObjective, perceptron_decay
 from ..training.origin import Origin, digest
@@ -83,11 +88,12 @@ class Phases:
 
     def _prior_objective(self) -> PriorObjective:
         data = self.data
+        task_loss = self.plan.task_loss.for_tasks(len(data.census.groups))
+        n_rows = max(1, data.n_prior_rows())
         decay = None
         if self.plan.network.module is None and len(data.prior):
-            decay = perceptron_decay(self.model, data.n_prior_rows(), data.has_same_classes())
-        task_loss = self.plan.task_loss.for_tasks(len(data.census.groups))
-        return PriorObjective(task_loss, data.n_samples, decay)
+            decay = perceptron_decay(self.model, n_rows, data.has_same_classes())
+        return prior_objective(task_loss, self.model, data.n_samples, n_rows, decay)
 
     def _set_prior_width(self) -> None:
         gaussian = self.model.gaussian
@@ -122,20 +128,36 @@ class Phases:
     ) -> MetaNet:
         training = self.plan.training
         seed = derive_seed(self.seed, stream)
-        validation = None
-        if needs_validation(training.callbacks) and len(positions):
-            groups = np.unique(self.data.census.groups[positions], return_inverse=True)[1]
-            everyone = np.ones(groups.max() + 1, bool)
-            aside = reserve_groups(everyone, _VALIDATION_SHARE, np.random.default_rng(seed))[groups]
-            validation = self._schedule(positions[aside] if aside.any() else positions, seed, None)
-            positions = positions[~aside]
-        schedule = self._schedule(positions, seed, validation)
-        n_epochs = auto.max_epochs(training.max_epochs, objective.phase, len(schedule))
+        if isinstance(objective, EnsembleObjective) and len(positions):
+            schedule = self._folded_schedule(positions, seed, objective.n_folds)
+            n_epochs = auto.max_epochs_of_ensemble(training.max_epochs, self.data.n_prior_rows())
+        else:
+            schedule = self._schedule_with_validation(positions, seed)
+            n_epochs = auto.max_epochs(training.max_epochs, objective.phase, len(schedule))
         net = make_net(training, self.model, objective, n_epochs, is_first=self.team.rank == 0)
         net.origin = origin
         if len(positions) and len(self.model.gaussian):
             net.partial_fit(schedule)
         return net
+
+    def _schedule_with_validation(self, positions: np.ndarray, seed: int) -> Schedule:
+        """It has validation tasks if a callback asks for them."""
+        if not (needs_validation(self.plan.training.callbacks) and len(positions)):
+            return self._schedule(positions, seed, None)
+        groups = np.unique(self.data.census.groups[positions], return_inverse=True)[1]
+        everyone = np.ones(groups.max() + 1, bool)
+        aside = reserve_groups(everyone, _VALIDATION_SHARE, np.random.default_rng(seed))[groups]
+        validation = self._schedule(positions[aside] if aside.any() else positions, seed, None)
+        return self._schedule(positions[~aside], seed, validation)
+
+    def _folded_schedule(self, positions: np.ndarray, seed: int, n_folds: int) -> Schedule:
+        groups = self.data.census.groups[positions]
+        schedule = FoldedSchedule(
+            **vars(self._schedule(positions, seed, None)),
+            folds=deal_folds(groups, n_folds, np.random.default_rng(seed)),
+            varies_support=not self.model.has_per_task_labels,
+        )
+        return replace(schedule, validation=replace(schedule, is_validation=True))
 
     def _schedule(self, positions: np.ndarray, seed: int, validation: Schedule | None) -> Schedule:
         groups = self.data.census.groups[positions]
@@ -144,6 +166,14 @@ class Phases:
         training = self.plan.training
         sizes = training.batch_size, training.max_queries
         return Schedule(self.feed, positions, weights, *sizes, seed, self.team, validation)
+
+
+def prior_objective(
+    task_loss: TaskLoss, model: MetaModel, n_samples: int, n_rows: int, decay: Tensor | None = None
+) -> PriorObjective:
+    if isinstance(model.learner, BayesLearner):
+        return EnsembleObjective(model, n_samples, n_rows)
+    return PriorObjective(task_loss, n_samples, decay)
 
 
 def make_net(
@@ -155,7 +185,8 @@ def make_net(
 ) -> MetaNet:
     """Of several processes, only the first shows progress and writes files."""
     options = {f"optimizer__{key}": value for key, value in training.optimizer_params.items()}
-    return MetaNet(
+    kind = EnsembleNet if isinstance(objective, EnsembleObjective) else MetaNet
+    return kind(
         model,
         objective,
         optimizer=training.optimizer,

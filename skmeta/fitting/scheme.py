@@ -52,7 +52,7 @@ class Measured:
     least_support: int = 0  # Among the certified tasks; 0 if there are none.
     most_classes: int = 0
     row_weights: Weights | None = None  # After `fit(X, y)`: adapted to its support.
-    by_support: dict[int, Evidence | Refusal] = field(default_factory=dict)  # For a flat table.
+    by_support: dict[int, "Measured"] = field(default_factory=dict)  # For a flat table.
     typical_support: int = 0  # The median among the certified tasks, if it is known.
 
 

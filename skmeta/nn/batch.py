@@ -34,7 +34,7 @@ class Rows:
     labels: np.ndarray  # Outputs of the head, `UNKNOWN` or `PADDING`. For a number, 0.
     numbers: np.ndarray | None = None  # Standardised; 0 where there is none.
 
-    def part(self, tasks: slice) -> "Rows":
+    def part(self, tasks: slice | np.ndarray) -> "Rows":
         numbers = None if self.numbers is None else self.numbers[tasks]
         return Rows(self.index[tasks], self.labels[tasks], numbers)
 
@@ -49,7 +49,7 @@ class Batch:
     n_classes: np.ndarray
     seeds: np.ndarray
 
-    def part(self, tasks: slice) -> "Batch":
+    def part(self, tasks: slice | np.ndarray) -> "Batch":
         return replace(
             self,
             tasks=self.tasks[tasks],

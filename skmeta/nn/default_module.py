@@ -11,14 +11,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from .modules import CNN, MLP, smooth_mlp
+from .modules import CNN, MLP, Columns, smooth_mlp
 
 _MAX_WEIGHTS = 2**28
 _MIN_IMAGE_SIDE = 8
 
 
-def default_module(shape: tuple[int, ...], smooth: bool, params: dict[str, Any]) -> nn.Module:
-    build, name = _choose(shape, smooth)
+def default_module(
+    shape: tuple[int, ...], smooth: bool, params: dict[str, Any], is_bare: bool = False
+) -> nn.Module:
+    """``is_bare``: a table's columns are only scaled."""
+    build, name = _choose(shape, smooth, is_bare)
     known = list(signature(build).parameters)
     if unknown := [key for key in params if key not in known]:
         raise ValueError(
@@ -36,13 +39,17 @@ def default_module(shape: tuple[int, ...], smooth: bool, params: dict[str, Any])
     return build(**checked).float()
 
 
-def _choose(shape: tuple[int, ...], smooth: bool) -> tuple[Callable[..., nn.Module], str]:
+def _choose(
+    shape: tuple[int, ...], smooth: bool, is_bare: bool
+) -> tuple[Callable[..., nn.Module], str]:
     if smooth:
         return partial(smooth_mlp, math.prod(shape)), "smooth perceptron"
     if len(shape) == 2 and shape[0] == shape[1] >= _MIN_IMAGE_SIDE:
         shape = (1, *shape)
     if len(shape) == 3:
         return partial(CNN, shape), "CNN"
+    if is_bare:
+        return partial(Columns, math.prod(shape)), "scaler"
     return partial(MLP, math.prod(shape)), "perceptron"
 
 

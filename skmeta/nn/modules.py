@@ -47,6 +47,21 @@ class MLP(nn.Module):
         return torch.cat([columns, self.layers(rows)], dim=1) if len(self.layers) else columns
 
 
+class Columns(nn.Module):
+    """A table's standardised columns, with large values softened."""
+
+    def __init__(self, n_inputs: int) -> None:
+        super().__init__()
+        self.standardize = Standardize(n_inputs)
+
+    def calibrate(self, rows: Tensor, same_classes: bool) -> None:
+        self.standardize.calibrate(rows.flatten(1))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        rows = self.standardize(rows.flatten(1))
+        return rows / (1 + (rows / 5).square()).sqrt()
+
+
 def smooth_mlp(n_inputs: int, hidden: Sequence[int] = (16,)) -> nn.Sequential:
     """A plain perceptron whose slope is Lipschitz, as the stability bound needs."""
     layers = nn.Sequential(nn.Flatten())

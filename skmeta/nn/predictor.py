@@ -116,11 +116,15 @@ class Predictor:
             packed = model.advance(packed, stage, shared)
             stage = Stage.FEATURES
         costs = model.costs(packed, own_weights=shared is None)
-        for batch in cut_batches(packed, stage, costs, model.has_per_task_labels):
+        batches = cut_batches(packed, stage, costs, model.has_per_task_labels)
+        for batch, is_empty in _apart_by_emptiness(batches):
             weights = self._draws(batch, seeds) if shared is None else shared
             (inputs,) = network.inputs(weights, batch, batch.support.index)
             support = Support.of(batch, inputs, network.like)
-            adapted = model.learner.adapt(network, weights, support, train=False)
+            if is_empty:
+                adapted = model.learner.without_support(network, weights, support)
+            else:
+                adapted = model.learner.adapt(network, weights, support, train=False)
             yield AdaptedBatch(batch, weights, support, adapted)
 
     def query_outputs(self, part: AdaptedBatch) -> Iterator[tuple[slice, Outputs]]:
@@ -189,6 +193,17 @@ class DivergenceError(ValueError):
 
     def __str__(self) -> str:
         return " ".join(self.args)
+
+
+def _apart_by_emptiness(batches: Iterator[Batch]) -> Iterator[tuple[Batch, bool]]:
+    """Batches whose supports are all empty, or none of them."""
+    for batch in batches:
+        is_empty = batch.support.index[:, 0] == PADDING
+        if is_empty.any() and not is_empty.all():
+            yield batch.part(is_empty), True
+            yield batch.part(~is_empty), False
+        else:
+            yield batch, bool(is_empty[0])
 
 
 def _count_distinct(packed: PackedTasks) -> int:

@@ -91,6 +91,13 @@ class TaskStore:
                 self.copied_width = int(np.prod(packer.row_format.shape))
         self.packed = concatenate(kept) if kept else None
 
+    @classmethod
+    def holding(cls, packed: PackedTasks) -> "TaskStore":
+        store = object.__new__(cls)
+        store.packed = packed
+        store.labels = set()
+        return store
+
     def take(self, positions: np.ndarray) -> PackedTasks:
         if self.packed is not None:
             return self.packed.take(positions)

@@ -16,6 +16,7 @@ _ONE_LABEL = np.zeros(1, np.int64)
 @dataclass(frozen=True, eq=False)
 class Classes:
     labels: np.ndarray | None = None  # Those of a shared head; None if labels are per task.
+    weights: np.ndarray | None = None  # Of those labels. Probabilities are multiplied by them.
 
     @property
     def n_outputs(self) -> int | None:
@@ -26,6 +27,8 @@ class Classes:
 
     def learned_from(self, y: np.ndarray) -> "Classes":
         """A shared head for these labels."""
+        if self.labels is not None:
+            return self
         labels = np.unique(y)
         if len(labels) > MAX_SHARED_CLASSES:
             raise ValueError(
@@ -70,7 +73,15 @@ class Classes:
     ) -> ClassPredictions:
         """The predictions for an encoded pack, from the probabilities of its queries."""
         truth = packed.codes[packed.query_entries()]
-        return ClassPredictions(packed.n_query, values, truth, packed.labels, self.labels)
+        return ClassPredictions(
+            packed.n_query, self.weighted(values), truth, packed.labels, self.labels
+        )
+
+    def weighted(self, probabilities: np.ndarray) -> np.ndarray:
+        if self.weights is None:
+            return probabilities
+        weighted = (probabilities + 1e-300) * self.weights
+        return weighted / weighted.sum(1, keepdims=True)
 
 
 @dataclass(frozen=True)

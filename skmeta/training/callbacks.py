@@ -18,6 +18,7 @@ from skorch.callbacks import (
 )
 from tqdm.auto import tqdm
 
+_LONG_FIT = 5  # Seconds.
 _COLUMNS = (
     "train_loss",
     "train_loss_best",
@@ -35,16 +36,24 @@ class Progress(Callback):
     """One bar for a phase, with the loss and the running bound."""
 
     bar_: Any = None
+    is_shy = False
+
+    def __init__(self, is_shy: bool = False) -> None:
+        self.is_shy = is_shy  # Shows only in a long fit, and only to a terminal or a notebook.
 
     def on_epoch_begin(self, net: Any, dataset_train: Any = None, **_: Any) -> None:
         if self.bar_ is None:
             steps = len(dataset_train)
             done, total = steps * (len(net.history) - 1), steps * net.max_epochs
-            self.bar_ = tqdm(desc=net.criterion_.phase, initial=done, total=total, unit="batch")
+            options: Any = (
+                {"delay": _LONG_FIT, "disable": None, "leave": False} if self.is_shy else {}
+            )
+            phase = net.criterion_.phase
+            self.bar_ = tqdm(desc=phase, initial=done, total=total, unit="batch", **options)
             self.smooth_: list[float] = []
 
     def on_batch_end(self, net: Any, training: bool = False, **step: Any) -> None:
-        if not training:
+        if not training or self.bar_.disable:
             return
         latest = [float(step["loss"]), float(step["measured"])]
         self.smooth_ = [

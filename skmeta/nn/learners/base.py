@@ -67,6 +67,12 @@ class Learner(ABC):
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         """With ``train``, the result can be differentiated with respect to ``weights``."""
 
+    def without_support(self, network: Network, weights: Weights, support: Support) -> Adapted:
+        """For tasks with shared labels whose supports are all empty."""
+        if self.has_linear_head:
+            return Adapted(weights)
+        return self.adapt(network, weights, support, train=False)
+
     def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
         """The outputs for (tasks, rows, ...) inputs, each row alone, under adapted weights."""
         return Outputs(network.outputs(weights, inputs))

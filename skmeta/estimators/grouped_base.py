@@ -1,0 +1,337 @@
+"""What the estimators of a flat table with an id column share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from ..bounds import Certificate
+from ..fitting.scheme import Measured
+from ..fitting.tables import LabelledTable, fit_table
+from ..tasks.frames import is_table
+from ..tasks.id_memory import IdMemory, Labelled
+from ..tasks.ids import canonical_id
+from ..tasks.rows import take_rows, to_numpy
+from ..tasks.splitting import as_seed
+from ..tasks.table_columns import RawTable
+from ..tasks.table_encoding import TableEncoder
+from ..tasks.table_layout import Ids, TableLayout, read_labelled
+from ..tasks.table_tasks import TableTask, is_pair, other_fields
+from ..tasks.targets import Target
+from ..tasks.task import Task, TracedTask, as_sequence, as_task, holds_tasks
+from ..tasks.transforming import stack_tasks
+from .base import BaseMetaEstimator, fitted_attributes
+from .params import AUTO, Rule, check_params, integer
+from .record import FitRecord
+
+_DEFAULTS: dict[str, Any] = {"base_learner": "bayes", "kl_weight": np.inf, "max_queries": 16}
+
+
+@dataclass(frozen=True, eq=False)
+class TableState:
+    """What a grouped model holds besides its task estimator."""
+
+    layout: TableLayout
+    encoder: TableEncoder
+    memory: IdMemory
+    seed: int
+
+    def to_document(self) -> dict[str, Any]:
+        return {
+            "layout": asdict(self.layout),
+            "encoder": self.encoder.to_document(),
+            "memory": self.memory.to_document(),
+            "seed": self.seed,
+        }
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> "TableState":
+        return cls(
+            TableLayout(**document["layout"]),
+            TableEncoder.from_document(document["encoder"]),
+            IdMemory.from_document(document["memory"]),
+            document["seed"],
+        )
+
+
+class BaseGrouped(BaseEstimator, ABC):
+    group: Any
+    estimator: Any
+    order: Any
+    support_size: int | str
+    random_state: Any
+    estimator_: BaseMetaEstimator
+    support_size_: int
+    _state: TableState
+    _default_estimator: ClassVar[type]
+    _target: ClassVar[Target]
+    _rules: ClassVar[dict[str, Rule]] = {"support_size": integer(0, 10_000) | AUTO}
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Meta-train on some ids, certify on the others, and keep every id's labelled rows.
+
+        Parameters
+        ----------
+        X : pandas, polars or pyarrow table, or 2-D array
+            With the id among its columns. The others may hold numbers, booleans, categories,
+            text, dates and gaps.
+        y : array-like
+            One target for each row. Rows whose target is a gap are left out.
+        """
+        check_params(self)
+        recipe = self._recipe()
+        table = RawTable.of(X)
+        layout = TableLayout.of(table, self.group, self.order)
+        labelled = self._labelled(table, layout, y)
+        class_weight = getattr(self, "class_weight", None)
+        result = fit_table(recipe._plan(), labelled, layout, self.support_size, class_weight)
+        classes = np.unique(labelled.y) if is_classifier(self) else None
+        state = TableState(layout, result.encoder, IdMemory(), recipe.random_state)
+        _remember(state.memory, labelled, result.rows, classes)
+        estimator = recipe._unfitted_copy()._adopt(FitRecord(recipe, result.fitted))
+        return self._adopt(estimator, state, result.support_size, classes)
+
+    def update(self, X: Any, y: Any) -> Self:
+        """Add labelled rows, for old or new ids. Nothing is retrained, and certificates stay.
+
+        Rows are added, never replaced: pass each one once. On an error, nothing is added.
+        """
+        table = self._read(X)
+        labelled = self._labelled(table, self._state.layout, y, may_be_empty=True)
+        if len(labelled.y):
+            rows = self._state.encoder.encode(labelled.table)
+            _remember(self._state.memory, labelled, rows, getattr(self, "classes_", None))
+        return self
+
+    def forget(self, ids: Any) -> Self:
+        """Drop the labelled rows of these ids, which are then predicted like new ones.
+
+        ``ids`` is one id or a list of them; an id of several columns is a tuple. Unknown ones are
+        ignored. What `fit` learned from their rows stays in the weights.
+        """
+        check_is_fitted(self)
+        n_columns = len(self._state.layout.id_columns)
+        if isinstance(ids, set | frozenset) or (isinstance(ids, tuple) and n_columns == 1):
+            ids = list(ids)
+        if not isinstance(ids, list):
+            ids = [ids] if isinstance(ids, tuple) or np.ndim(ids) == 0 else list(to_numpy(ids))
+        names = [tuple(name) if isinstance(name, list | np.ndarray) else name for name in ids]
+        if n_columns > 1 and not all(isinstance(n, tuple) and len(n) == n_columns for n in names):
+            raise ValueError(f"Each id must be a tuple of {self._state.layout.id_columns}.")
+        self._state.memory.forget([canonical_id(name) for name in names])
+        return self
+
+    def report(self, X: Any, y: Any) -> Any:
+        """How the predictions do for each id, on rows whose targets the model has not been given.
+
+        Returns a table like ``X``, or for an array a dict of arrays, with the worst id first. Its
+        columns are the id's, ``"labelled_rows"``, ``"scored_rows"`` and ``"loss"``: the error
+        rate, or the mean absolute error.
+        """
+        ids, losses = self._row_losses(X, y)
+        scored = np.bincount(ids.of_row)
+        means = np.bincount(ids.of_row, losses) / scored
+        order = np.argsort(-means, kind="stable")
+        id_columns = self._state.layout.id_columns
+        names = [ids.names[i] if len(id_columns) > 1 else (ids.names[i],) for i in order]
+        columns: dict[str, Any] = dict(
+            zip(id_columns, map(list, zip(*names, strict=True)), strict=True)
+        )
+        columns["labelled_rows"] = np.array([self._state.memory.count(ids.keys[i]) for i in order])
+        columns["scored_rows"] = scored[order]
+        columns["loss"] = means[order]
+        if not is_table(X):
+            return {name: np.asarray(values) for name, values in columns.items()}
+        return nw.from_dict(columns, backend=nw.get_native_namespace(X)).to_native()
+
+    def make_tasks(self, X: Any, y: Any, *, support_size: int | None = None) -> list[Task]:
+        """Cut a table into tasks as `fit` does, for `certify`, `compare`, `Monitor` and the plots.
+
+        Each id with more than ``support_size`` labelled rows gives one task, which holds its raw
+        rows. The default size is ``support_size_``.
+        """
+        table = self._read(X)
+        size = self.support_size_ if support_size is None else support_size
+        if not integer(0, 10_000).accepts(size):
+            raise ValueError(f"support_size must be a number of rows, from 0; got {size!r}.")
+        labelled = self._labelled(table, self._state.layout, y)
+        order = labelled.support_order(self._state.encoder.encode(labelled.table), self._state.seed)
+        source = take_rows(X if is_table(X) else np.asarray(X, object), labelled.positions[order])
+        targets = labelled.y[order]
+        sizes = np.bincount(labelled.ids.of_row)
+        starts = np.cumsum(sizes) - sizes
+        tasks = []
+        for group in np.flatnonzero(sizes > size):
+            start = starts[group]
+            end = start + sizes[group]
+            fields = {
+                "y_support": targets[start : start + size],
+                "y_query": targets[start + size : end],
+                "group": labelled.ids.keys[group],
+                "shuffled": labelled.times is None,
+            }
+            tasks.append(TableTask.cut(source, start, start + size, end, fields))
+        if not tasks:
+            raise ValueError(f"No id has more than {size} labelled rows. Lower support_size.")
+        return tasks
+
+    def certificate_(
+        self,
+        delta: float = 0.05,
+        *,
+        support_size: int | None = None,
+        n_candidates: int = 1,
+        error_above: float | None = None,
+    ) -> Certificate:
+        """Bound the expected error on a new id, from the ids that `fit` set aside.
+
+        Parameters
+        ----------
+        delta, n_candidates, error_above
+            As for `PACBUSMetaClassifier`.
+        support_size : int, optional
+            The new id's labelled rows: one of ``support_sizes_``. The default is
+            ``support_size_``. The claim is about ids that come to have more rows than that, and
+            each size's claim holds at its own ``delta``.
+        """
+        return self._measured(support_size).evidence.certificate(delta, n_candidates, error_above)
+
+    @property
+    def support_sizes_(self) -> list[int]:
+        """The numbers of labelled rows that have a certificate."""
+        return sorted(self.estimator_._fitted.measured.by_support)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "_state" in state:
+            state["_state"] = self._state.to_document()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_state" in state:
+            state["_state"] = TableState.from_document(state["_state"])
+        super().__setstate__(state)
+
+    def _recipe(self) -> BaseMetaEstimator:
+        estimator = (
+            self._default_estimator(**_DEFAULTS) if self.estimator is None else self.estimator
+        )
+        is_ours = isinstance(estimator, BaseMetaEstimator)
+        if not is_ours or is_classifier(estimator) != is_classifier(self):
+            raise ValueError(
+                f"estimator must be a task estimator like {self._default_estimator.__name__}, or "
+                f"None; got {estimator!r}."
+            )
+        recipe = estimator._checked_recipe()
+        seed = recipe.random_state if self.random_state is None else self.random_state
+        recipe.random_state = as_seed(seed)
+        return recipe
+
+    def _adopt(
+        self, estimator: BaseMetaEstimator, state: TableState, support_size: int, classes: Any
+    ) -> Self:
+        for name in fitted_attributes(self):
+            delattr(self, name)
+        self.estimator_ = estimator
+        self._state = state
+        self.support_size_ = support_size
+        self.n_features_in_ = len(state.layout.columns)
+        if state.layout.has_names:
+            self.feature_names_in_ = np.array(state.layout.columns, dtype=object)
+        if classes is not None:
+            self.classes_ = classes
+        return self
+
+    def _measured(self, support_size: int | None) -> Measured:
+        check_is_fitted(self)
+        size = self.support_size_ if support_size is None else support_size
+        if size not in self.support_sizes_:
+            raise ValueError(
+                f"support_size must be one of {self.support_sizes_}, which were fixed at fit; got "
+                f"{size!r}. For another, fit with it, or pass make_tasks(X, y, support_size=...) "
+                "of new ids to skmeta.certify."
+            )
+        return self.estimator_._fitted.measured.by_support[size]
+
+    def _read(self, X: Any) -> RawTable:
+        check_is_fitted(self)
+        return self._state.layout.read(X, type(self).__name__)
+
+    def _labelled(
+        self, table: RawTable, layout: TableLayout, y: Any, may_be_empty: bool = False
+    ) -> LabelledTable:
+        rows, targets = read_labelled(y, len(table), self._target)
+        if len(rows) == 0 and not may_be_empty:
+            raise ValueError("Every target in y is missing. Give some rows one.")
+        return LabelledTable.of(table, layout, rows, targets)
+
+    def _predict(self, table: RawTable, ids: Ids, attribute: str) -> np.ndarray:
+        """That attribute of the rows' `Predictions`, in the table's order."""
+        estimator = self.estimator_
+        rows = self._state.encoder.encode(table)
+        classes = getattr(self, "classes_", None)
+        packed, order = self._state.memory.pack(ids.keys, ids.of_row, rows, classes)
+        chunks = estimator._fitted.predict_packed(packed, estimator.device, estimator.n_jobs)
+        return np.concatenate([getattr(chunk, attribute) for chunk in chunks])[np.argsort(order)]
+
+    @abstractmethod
+    def _answers(self, table: RawTable, ids: Ids, y: np.ndarray) -> np.ndarray:
+        """Those that ``y`` is about to be compared with."""
+
+    def _scored(self, X: Any, y: Any) -> tuple[LabelledTable, np.ndarray]:
+        """The rows that have a target, and the answers for them."""
+        labelled = self._labelled(self._read(X), self._state.layout, y)
+        return labelled, self._answers(labelled.table, labelled.ids, labelled.y)
+
+    def _row_losses(self, X: Any, y: Any) -> tuple[Ids, np.ndarray]:
+        labelled, answers = self._scored(X, y)
+        if is_classifier(self):
+            return labelled.ids, answers != labelled.y
+        return labelled.ids, np.abs(answers - labelled.y)
+
+    def _encode_tasks(self, raw_tasks: Any) -> list[Task]:
+        """From the tasks of `make_tasks` to those of ``estimator_``."""
+        if not holds_tasks(raw_tasks):
+            raise TypeError(
+                "Expected a list of tasks but got rows. Cut them with make_tasks(X, y)."
+            )
+        raw_tasks = as_sequence(raw_tasks)
+        tasks = [as_task(raw_tasks[i], i) for i in range(len(raw_tasks))]
+        raw_rows, sizes = stack_tasks(tasks)
+        rows = self._state.encoder.encode(self._read(raw_rows))
+        parts = np.split(rows, np.cumsum(sizes)[:-1])
+        return [
+            TracedTask(
+                X_support=support,
+                X_query=None if is_pair(task) else queries,
+                **other_fields(task),
+            )
+            for task, support, queries in zip(tasks, parts[::2], parts[1::2], strict=True)
+        ]
+
+
+def _remember(memory: IdMemory, labelled: LabelledTable, rows: np.ndarray, classes: Any) -> None:
+    y = labelled.y if classes is None else class_codes(labelled.y, classes)
+    times = np.zeros(len(y)) if labelled.times is None else labelled.times
+    memory.add(labelled.ids.keys, labelled.ids.of_row, Labelled(rows, y.astype(np.float64), times))
+
+
+def class_codes(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    places = {name: place for place, name in enumerate(classes.tolist())}
+    distinct, codes = np.unique(y, return_inverse=True)
+    if unknown := [name for name in distinct.tolist() if name not in places]:
+        raise ValueError(
+            f"The labels {unknown[:10]} are not among the classes {classes[:10].tolist()}. Spell "
+            "them as at fit; for a new class, fit again."
+        )
+    return np.array([places[name] for name in distinct.tolist()])[codes]

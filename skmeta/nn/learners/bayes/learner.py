@@ -1,0 +1,117 @@
+"""Bayesian inference on each support, by every member of an ensemble."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...body import Weights
+from ...likelihoods import Gaussian, Outputs
+from ...network import Network
+from ...support import Support
+from ..base import Adapted, Context, Learner
+from .anchors import MOST_ANCHORS, infer
+from .members import PREFIX, Parameters
+from .observations import Observations, class_probabilities
+from .prior import HIDDEN, Embedded, Prior, initial_parameters
+
+N_MEMBERS = 4
+LONGEST_TRAINED = 4  # In typical supports.
+_STATE = "state."
+
+
+@dataclass(frozen=True)
+class BayesLearner(Learner):
+    n_members: int = N_MEMBERS
+    width: int = 0
+    typical_support: float = 1.0
+    has_linear_head: ClassVar[bool] = False
+    takes_empty_support: ClassVar[bool] = True
+
+    @property
+    def values_per_row(self) -> int:
+        return self.n_members * (4 * self.width + 4 * HIDDEN + 2 * MOST_ANCHORS)
+
+    def prepared(self, context: Context) -> "BayesLearner":
+        # Members that shared a body would train it on each other's validation tasks.
+        n_members = 1 if context.network.body.names else self.n_members
+        typical_support = max(1.0, context.typical_support or 1.0)
+        return BayesLearner(n_members, context.network.width, typical_support)
+
+    def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
+        is_numeric = isinstance(network.likelihood, Gaussian)
+        n_latents = 1 if network.n_outputs == 2 else network.n_outputs
+        parameters = initial_parameters(
+            self.n_members, network.width, feature_norm, n_latents, is_numeric
+        )
+        return {PREFIX + name: value for name, value in parameters.items()}
+
+    def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
+        # In single precision, the rest of a batch would show in a task's sixth digit.
+        is_precise = not train and support.inputs.device.type == "cpu"
+        rows = (support.inputs.double() if is_precise else support.inputs).unsqueeze(0)
+        prior = Prior(Parameters(weights, rows))
+        hidden = prior.hidden(rows)
+        seen, context = self._observe(network, prior, rows, hidden, support)
+        embedded = prior.embed(rows, hidden)
+        n_latents = np.full(len(support.labels), seen.targets.shape[3])
+        if support.class_mask is not None:
+            n_latents = (support.class_mask == 0).sum((1, 2)).cpu().numpy()
+        anchors, mode = infer(prior, embedded, seen, support.labels, n_latents)
+        state = vars(anchors) | vars(mode) | {"context": context}
+        own = {_STATE + k: value.transpose(0, 1) for k, value in state.items() if value is not None}
+        return Adapted(weights | own)
+
+    def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
+        """The members' mixture."""
+        members = self.predict_by_member(network, weights, inputs)
+        if members.variance is None:
+            return Outputs(members.values.log_softmax(3).logsumexp(0))
+        mean = members.values.mean(0)
+        return Outputs(mean, (members.variance + (members.values - mean).square()).mean(0))
+
+    def predict_by_member(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
+        """Outputs with a first axis of members."""
+        state = {
+            name.removeprefix(_STATE): value.transpose(0, 1)
+            for name, value in weights.items()
+            if name.startswith(_STATE)
+        }
+        rows = inputs.to(state["coefficients"].dtype).unsqueeze(0)
+        prior = Prior(Parameters(weights, rows))
+        hidden = prior.hidden(rows)
+        embedded = prior.embed(rows, hidden)
+        across = prior.covariance(embedded, Embedded(state["linear"], state["stretched"]))
+        latents = across @ state["coefficients"]
+        if prior.has_base:
+            latents = (
+                latents + prior.base(rows, hidden) + prior.correction(hidden, state["context"])
+            )
+        noise = prior.noise_variance()
+        if noise is None:
+            return Outputs(pad(latents, (1, 0)) if network.n_outputs == 2 else latents)
+        explained = (across @ state["explained"] * across).sum(3, keepdim=True)
+        return Outputs(latents, (prior.variance(embedded) - explained).clamp_min(0) + noise)
+
+    def _observe(
+        self, network: Network, prior: Prior, rows: Tensor, hidden: Tensor, support: Support
+    ) -> tuple[Observations, Tensor | None]:
+        """The support beside the prior's mean for it, and the context that this mean depends on."""
+        targets = support.targets.to(rows).unsqueeze(0)
+        targets = targets[..., 1:] if network.n_outputs == 2 else targets
+        mask = support.is_labelled.to(rows).unsqueeze(0)
+        if not prior.has_base:
+            mean = support.masked(torch.zeros_like(targets))
+            return Observations(targets, mask, mean, None, None), None
+        base = prior.base(rows, hidden)
+        noise = prior.noise_variance()
+        residuals = targets - (class_probabilities(base) if noise is None else base)
+        count = mask.sum(2, keepdim=True).clamp_max(LONGEST_TRAINED * self.typical_support)
+        fullness = count.log1p() / math.log1p(self.typical_support)
+        context = prior.context(hidden, residuals, mask, fullness)
+        mean = base + prior.correction(hidden, context)
+        return Observations(targets, mask, mean, noise, prior.class_factor()), context

@@ -1,0 +1,181 @@
+"""From a raw table's columns to numbers. All that this knows, it learns from the prior's rows."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .table_columns import Column, RawTable
+
+MAX_WIDTH = 5000
+MAX_VALUES = 2**30
+_MOST_ONE_HOT_LEVELS = 30
+_N_FOLDS = 5
+_DAY = 86_400.0
+_PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A gap becomes the centre, with a flag if there were any to learn from."""
+
+    column: str
+    centre: float
+    scale: float
+    has_gaps: bool
+    periods: tuple[float, ...]  # In seconds, for the phase of a date in the day, week or year.
+
+    @property
+    def width(self) -> int:
+        return 1 + self.has_gaps + 2 * len(self.periods)
+
+    def encode(self, column: Column) -> np.ndarray:
+        values = column.numbers()
+        parts = [np.clip((values - self.centre) / self.scale, -1e9, 1e9)]
+        if self.has_gaps:
+            parts.append(np.isnan(values))
+        for period in self.periods:
+            angles = 2 * np.pi * (values % period) / period
+            parts += [np.sin(angles), np.cos(angles)]
+        return np.nan_to_num(np.column_stack(parts))
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """Each level has a row of ``vectors``. A last row serves those never seen."""
+
+    column: str
+    levels: list[str]
+    vectors: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return self.vectors.shape[1]
+
+    def encode(self, column: Column) -> np.ndarray:
+        return self.vectors[self.codes(column)]
+
+    def codes(self, column: Column) -> np.ndarray:
+        levels, codes = column.levels()
+        return np.array([self._places.get(level, len(self.levels)) for level in levels])[codes]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {level: place for place, level in enumerate(self.levels)}
+
+
+@dataclass(frozen=True, eq=False)
+class TableEncoder:
+    parts: list[Number | Levels]
+
+    @classmethod
+    def learn(
+        cls, columns: list[Column], targets: np.ndarray, groups: np.ndarray
+    ) -> "TableEncoder":
+        """``targets`` is (rows, outputs). Columns that never vary are left out."""
+        parts: list[Number | Levels | None] = []
+        for column in sorted(columns, key=lambda column: column.name):
+            kind = column.kind()
+            if kind == "level":
+                parts.append(_learn_levels(column, targets, groups))
+            else:
+                parts.append(_learn_number(column, is_date=kind == "date"))
+        encoder = cls([part for part in parts if part is not None])
+        if encoder.width > MAX_WIDTH:
+            raise ValueError(
+                f"The columns encode to {encoder.width:,} numbers; the limit is {MAX_WIDTH:,}. "
+                "Drop some, or use a task estimator, which takes wide and sparse rows."
+            )
+        return encoder
+
+    @property
+    def width(self) -> int:
+        return max(1, sum(part.width for part in self.parts))
+
+    def encode(self, table: RawTable) -> np.ndarray:
+        if len(table) * self.width > MAX_VALUES:
+            raise ValueError(
+                f"{len(table):,} rows of {self.width:,} encoded numbers exceed the limit of "
+                f"{MAX_VALUES:,} values. Pass fewer rows at a time, or fewer columns."
+            )
+        rows = np.zeros((len(table), self.width), np.float32)
+        for part, places in self._places():
+            rows[:, places] = part.encode(table.columns[part.column])
+        return rows
+
+    def cross_fitted(
+        self, rows: np.ndarray, table: RawTable, targets: np.ndarray, groups: np.ndarray
+    ) -> np.ndarray:
+        """The encoded rows that this learned from, with no group's own targets in its features."""
+        rows = rows.copy()
+        folds = np.unique(groups, return_inverse=True)[1] % _N_FOLDS
+        centred = _within_groups(targets, groups)
+        for part, places in self._places():
+            if isinstance(part, Levels) and len(part.levels) > _MOST_ONE_HOT_LEVELS:
+                codes = part.codes(table.columns[part.column])
+                for fold in range(_N_FOLDS):
+                    others = folds != fold
+                    means = _level_means(codes[others], len(part.levels), centred[others])
+                    rows[~others, places] = means[codes[~others]]
+        return rows
+
+    def to_document(self) -> list[dict[str, Any]]:
+        return [asdict(part) for part in self.parts]
+
+    @classmethod
+    def from_document(cls, parts: list[dict[str, Any]]) -> "TableEncoder":
+        return cls([(Levels if "levels" in part else Number)(**part) for part in parts])
+
+    def _places(self) -> list[tuple[Number | Levels, slice]]:
+        ends = np.cumsum([part.width for part in self.parts], dtype=int).tolist()
+        return [(p, slice(end - p.width, end)) for p, end in zip(self.parts, ends, strict=True)]
+
+
+def _learn_number(column: Column, is_date: bool) -> Number | None:
+    values = column.numbers()
+    present = values[~np.isnan(values)]
+    has_gaps = len(present) < len(values)
+    if len(present) == 0 or (np.ptp(present) == 0 and not has_gaps):
+        return None
+    centre = float(np.median(present))
+    deviations = np.abs(present - centre)
+    scale = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0
+    periods = tuple(
+        period
+        for period in _PERIODS
+        if is_date and np.ptp(present) > 2 * period and len(np.unique(present % period)) > 2
+    )
+    return Number(column.name, centre, scale, has_gaps, periods)
+
+
+def _learn_levels(column: Column, targets: np.ndarray, groups: np.ndarray) -> Levels | None:
+    levels = sorted(set(column.levels()[0]))
+    if len(levels) < 2:
+        return None
+    if len(levels) <= _MOST_ONE_HOT_LEVELS:
+        return Levels(column.name, levels, np.eye(len(levels) + 1, len(levels), dtype=np.float32))
+    part = Levels(column.name, levels, np.empty((0, 0)))
+    means = _level_means(part.codes(column), len(levels), _within_groups(targets, groups))
+    return replace(part, vectors=means)
+
+
+def _within_groups(targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Without each group's own level, which adapting finds. Small groups keep more of theirs."""
+    centred = targets - targets.mean(0)
+    centred /= centred.std() or 1
+    sizes = np.bincount(groups)
+    means = np.column_stack([np.bincount(groups, column) / (sizes + 1) for column in centred.T])
+    return centred - means[groups]
+
+
+def _level_means(codes: np.ndarray, n_levels: int, targets: np.ndarray) -> np.ndarray:
+    """(levels + 1, outputs): shrunk to 0 as far as the levels' spread is explained by noise."""
+    counts = np.bincount(codes, minlength=n_levels + 1)[:, None]
+    sums = np.column_stack([np.bincount(codes, column, n_levels + 1) for column in targets.T])
+    squares = np.square(targets).sum()
+    # Two rows of one level agree, on average, by the variance between levels.
+    between = (np.square(sums).sum() - squares) / max(1, (counts * (counts - 1)).sum())
+    total = squares / max(1, len(codes)) + 1e-12
+    smoothing = np.clip(total / max(between, 1e-3 * total) - 1, 0.5, 100)
+    return (sums / (counts + smoothing)).astype(np.float32)

@@ -1,0 +1,130 @@
+"""Training the members of the Gaussian head together, each stopped early on a fold of its own."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from skorch import NeuralNet
+from torch import Tensor
+
+from ..nn.batch import Batch, cut_batches
+from ..nn.learners.bayes.learner import BayesLearner
+from ..nn.learners.bayes.members import PREFIX
+from ..nn.model import MetaModel
+from ..nn.support import Support
+from .callbacks import Progress
+from .episodes import N_FOLDS
+from .losses import TaskLoss, loss_and_error
+from .net import MetaNet, Step
+from .objectives import PriorObjective
+
+_AVERAGING = 0.1
+_PATIENCE = 6
+_DECAY = 1.0
+
+
+class EnsembleObjective(PriorObjective):
+    """Member ``i`` learns from every fold but the ``i``-th. Checkpoints hold its buffers."""
+
+    owners: Tensor  # The member that each coordinate belongs to.
+    average: Tensor
+    best: Tensor
+    best_losses: Tensor
+    misses: Tensor
+
+    def __init__(self, model: MetaModel, n_groups: int, n_rows: int) -> None:
+        learner = model.learner
+        assert isinstance(learner, BayesLearner)
+        gaussian = model.gaussian
+        start = gaussian.prior_mean.detach()
+        decay = torch.zeros_like(start)
+        owners = torch.zeros_like(start, dtype=torch.int64)
+        members = torch.arange(learner.n_members, device=start.device).view(-1, 1, 1)
+        for name in gaussian.shapes:
+            if name.startswith(PREFIX):
+                gaussian.named(owners)[name].copy_(members)
+                gaussian.named(decay)[name].fill_(name.endswith(".weight") * _DECAY / n_rows)
+        super().__init__(TaskLoss(), n_groups, decay / learner.n_members)
+        self.n_folds = max(N_FOLDS, learner.n_members)
+        self.register_buffer("owners", owners, persistent=False)
+        self.register_buffer("average", start.clone())
+        self.register_buffer("best", start.clone())
+        self.register_buffer("best_losses", start.new_full((learner.n_members,), math.inf))
+        self.register_buffer("misses", owners.new_zeros(learner.n_members))
+
+    def forward(self, model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        losses, errors = member_losses(model, draws, batch)
+        weights = (1 - self.is_held_out(batch, losses)) * self.n_folds / (self.n_folds - 1)
+        return (losses * weights).mean(0), errors.mean(0)
+
+    def is_held_out(self, batch: Batch, like: Tensor) -> Tensor:
+        """(members, tasks)."""
+        folds = batch.tasks % self.n_folds
+        return torch.from_numpy(folds == np.arange(len(self.misses))[:, None]).to(like)
+
+    def keep_improved(self, losses: Tensor) -> None:
+        is_better = (losses < self.best_losses) & (self.misses < _PATIENCE)
+        self.best = torch.where(is_better[self.owners], self.average, self.best)
+        self.best_losses = torch.where(is_better, losses, self.best_losses)
+        self.misses = torch.where(is_better, 0, self.misses + 1)
+
+    def is_finished(self) -> bool:
+        return bool((self.misses >= _PATIENCE).all())
+
+
+def member_losses(model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The loss and the error, each of shape (members, tasks)."""
+    network = model.network
+    learner = model.learner
+    assert isinstance(learner, BayesLearner)
+    weights = model.gaussian.named(draws)
+    inputs, queries = network.inputs(weights, batch, batch.support.index, batch.query.index)
+    support = Support.of(batch, inputs, network.like)
+    adapted = learner.adapt(network, weights, support, train=True)
+    outputs = support.masked_outputs(learner.predict_by_member(network, adapted.weights, queries))
+    return loss_and_error(network.likelihood, outputs, batch.query)
+
+
+class EnsembleNet(MetaNet):
+    """Ends with each member's running average of weights, as it was at its best epoch."""
+
+    def get_default_callbacks(self) -> list[tuple[str, Any]]:
+        callbacks = super().get_default_callbacks()
+        return callbacks if self.verbose else [*callbacks, ("progress", Progress(is_shy=True))]
+
+    def fit_loop(self, X: Any, y: None = None, epochs: int = 0, **fit_params: Any) -> NeuralNet:
+        for _ in range(epochs):
+            if not self.criterion_.is_finished():
+                super().fit_loop(X, y, epochs=1, **fit_params)
+        return self
+
+    def partial_fit(self, X: Any, y: None = None, classes: None = None, **_: Any) -> "MetaNet":
+        super().partial_fit(X)
+        with torch.no_grad():
+            self.module_.gaussian.prior_mean.copy_(self.criterion_.best)
+        return self
+
+    def train_step(self, batch: Step, **fit_params: Any) -> dict[str, Any]:
+        step = super().train_step(batch, **fit_params)
+        self.criterion_.average.lerp_(self.module_.gaussian.prior_mean.detach(), _AVERAGING)
+        return step
+
+    @torch.no_grad()
+    def validation_step(self, batch: Step, **_: Any) -> dict[str, Any]:
+        model = self.module_
+        objective = self.criterion_
+        totals = torch.zeros_like(objective.best_losses)
+        costs = model.costs(batch.packed)
+        for part in cut_batches(batch.packed, batch.stage, costs, model.has_per_task_labels):
+            losses, _errors = member_losses(model, objective.average.unsqueeze(0), part)
+            totals += (losses * objective.is_held_out(part, losses)).sum(1)
+        losses = totals * objective.n_folds / len(batch)
+        self.history.record_batch("member_losses", losses.tolist())
+        return {"loss": losses.mean()}
+
+    def on_epoch_end(self, net: NeuralNet, **kwargs: Any) -> None:
+        super().on_epoch_end(net, **kwargs)
+        batches = self.history[-1]["batches"]
+        losses = np.mean([b["member_losses"] for b in batches if "member_losses" in b], axis=0)
+        self.criterion_.keep_improved(torch.from_numpy(losses).to(self.criterion_.best_losses))
