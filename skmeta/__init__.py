@@ -1,9 +1,11 @@
 """Few-shot meta-learning with certificates, as scikit-learn estimators."""
 
-from . import baselines, bounds, datasets, learners, metrics, plot
+from . import baselines, bounds, datasets, learners, losses, metrics, plot
 from ._version import __version__
 from .bounds import Certificate, CertificateWarning, kl_inverse
+from .certification.comparison import compare
 from .certification.held_out import certify
+from .certification.monitor import Monitor
 from .certification.selection import get_certificate
 from .estimators.few_shot import FewShotClassifier, FewShotRegressor
 from .estimators.grouped import GroupedClassifier, GroupedRegressor
@@ -27,6 +29,7 @@ __all__ = [
     "GroupedRegressor",
     "MetaAdaptClassifier",
     "MetaAdaptRegressor",
+    "Monitor",
     "PACBUSMetaClassifier",
     "PACBUSMetaRegressor",
     "Task",
@@ -36,11 +39,13 @@ __all__ = [
     "baselines",
     "bounds",
     "certify",
+    "compare",
     "datasets",
     "get_certificate",
     "kl_inverse",
     "learners",
     "load",
+    "losses",
     "make_task_pipeline",
     "metrics",
     "plot",

@@ -13,10 +13,12 @@ from sklearn.metrics import average_precision_score, jaccard_score, matthews_cor
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from .bounds._checks import check_delta
+from .certification.held_out import certify
+from .certification.own import is_own
+from .certification.scoring import task_predictions
 from .certification.selection import get_certificate
-from .estimators.wrappers import unwrap_fitted
-from .tasks.labels import join_labels
-from .tasks.predictions import TaskPredictions, group_mean, over_classes
+from .losses._names import kind_of
+from .tasks.predictions import TaskPredictions, apply_metric, group_mean
 from .tasks.task import holds_tasks
 
 __all__ = ["certificate_scorer", "prefer_certified", "task_scorer"]
@@ -33,6 +35,8 @@ def task_scorer(
     **kwargs: Any,
 ) -> Callable[..., float]:
     """A scorer that applies a row metric to each task's queries, and averages over groups.
+
+    It scores anything that `skmeta.certify` takes.
 
     Tasks on which the metric is undefined, as recall is without positives, are left out with a
     warning; pass ``zero_division`` to count them. A ``sample_weight``, routed or passed directly,
@@ -59,13 +63,18 @@ def task_scorer(
     return _TaskScorer(metric, response_method, 1 if greater_is_better else -1, kwargs)
 
 
-def certificate_scorer(delta: float = 0.05) -> Callable[..., float]:
+def certificate_scorer(
+    delta: float = 0.05, *, loss: Any = None, pos_label: Any = None
+) -> Callable[..., float]:
     """A scorer that gives minus the fitted certificate, so that a search finds the tightest.
 
     The scores are for choosing. Report ``get_certificate(search)``, which pays for the choice.
+    A model that is not skmeta's has no fitted certificate, and is certified on the test tasks.
     """
     check_delta(delta)
-    return _CertificateScorer(delta)
+    if loss is not None:
+        kind_of(loss)
+    return _CertificateScorer(delta, loss, pos_label)
 
 
 def prefer_certified(cv_results: Mapping[str, Any]) -> int:
@@ -128,10 +137,8 @@ class _TaskScorer:
     def __call__(self, estimator: Any, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         if not holds_tasks(X):
             raise TypeError("task_scorer scores tasks. For rows, use sklearn.metrics.make_scorer.")
-        found = unwrap_fitted(estimator, "task_scorer")
-        tasks = found.estimator._read(found.transform(X), "score")
-        groups = tasks.groups
-        by_task = [task for chunk in tasks.predictions() for task in chunk.by_task()]
+        chunks, groups = task_predictions(estimator, X, self.response_method == "predict_proba")
+        by_task = [task for chunk in chunks for task in chunk.by_task()]
         values = np.array([self._score(task) for task in by_task])
         defined = ~np.isnan(values)
         if defined.any() and not defined.all():
@@ -151,14 +158,7 @@ class _TaskScorer:
             return np.nan
         if self.response_method == "predict":
             return self._score_answers(task.truth, task.answers)
-        if task.classes is None or task.probabilities is None:
-            raise ValueError("A regressor has no probabilities. Use response_method='predict'.")
-        classes = np.unique(join_labels([task.classes, task.truth]))
-        values = over_classes(task.probabilities, task.classes, classes)
-        extra = {"labels": classes} if "labels" in signature(self.metric).parameters else {}
-        return self.metric(
-            task.truth, values[:, 1] if len(classes) == 2 else values, **extra | self.kwargs
-        )
+        return apply_metric(self.metric, task, self.response_method, **self.kwargs)
 
     def _score_answers(self, truth: np.ndarray, answers: np.ndarray) -> float:
         """NaN where scikit-learn, left to itself, would count a division by zero as 0."""
@@ -175,6 +175,11 @@ class _TaskScorer:
 @dataclass(frozen=True)
 class _CertificateScorer:
     delta: float
+    loss: Any = None
+    pos_label: Any = None
 
     def __call__(self, estimator: Any, X: Any = None, y: Any = None) -> float:
-        return -float(get_certificate(estimator, self.delta))
+        options = {"loss": self.loss, "pos_label": self.pos_label}
+        if is_own(estimator) or not holds_tasks(X):
+            return -float(get_certificate(estimator, self.delta, **options))
+        return -float(certify(estimator, X, self.delta, **options))

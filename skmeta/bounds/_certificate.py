@@ -4,7 +4,12 @@ import math
 from dataclasses import dataclass, fields
 from decimal import ROUND_CEILING, Decimal, localcontext
 from html import escape
-from typing import Any
+from typing import Any, Literal
+
+from ._shift import kl_shift_bound
+
+# How a bound reads. A "complement" is one minus a score, and a "gap" is to a baseline.
+Form = Literal["rate", "number", "complement", "rate gap", "number gap"]
 
 
 class CertificateWarning(UserWarning):
@@ -40,6 +45,13 @@ class Certificate(float):
     cap, capped_share : float or None
         For a loss in the target's units: the most that one row counts, and the share of the
         measured errors that were larger.
+    limits : (float, float) or None
+        The least and the most that a task's loss can be; None for a ratio, such as recall.
+    form : str
+        How the sentence words the bound: as a "rate", a "number", the "complement" of a score, or
+        a "rate gap" or "number gap" to a baseline.
+    remarks : tuple of str
+        What follows the sentence, to make it precise.
     assumptions, warnings : tuple of str
         What must hold, and what looks wrong.
     """
@@ -60,6 +72,9 @@ class Certificate(float):
     warnings: tuple[str, ...]
     cap: float | None = None
     capped_share: float | None = None
+    limits: tuple[float, float] | None = (0.0, 1.0)
+    form: Form = "rate"
+    remarks: tuple[str, ...] = ()
 
     def __new__(cls, value: float, **details: Any) -> "Certificate":
         certificate = super().__new__(cls, value)
@@ -74,17 +89,56 @@ class Certificate(float):
             for name, value in details.items()
         }
 
+    def under_shift(self, *, kl: float) -> "Certificate":
+        """The bound if the future differs from what was certified by at most ``kl`` nats.
+
+        ``kl`` bounds KL(future ‖ certified) between the distributions of the samples. If no task
+        becomes more than twice as likely, it is at most log 2. It holds for every ``kl`` at once.
+        """
+        if self.limits is None:
+            raise ValueError(
+                f"The loss {self.loss!r} is a ratio, which a small shift can move by any amount. "
+                "Certify a mean, such as a skmeta.losses.Cost."
+            )
+        if "_unshifted" in vars(self):
+            raise ValueError("Shifts do not add up. Call under_shift on the original certificate.")
+        low, high = self.limits
+        share = kl_shift_bound(min(1.0, max(0.0, (self - low) / (high - low))), kl)
+        value = max(float(self), low + (high - low) * share)
+        shift = f"drawn from any distribution within {kl:g} nats of the certified one,"
+        changes = {
+            "subject": f"{self.subject.removesuffix(',')}, {shift}",
+            "complexity": self.complexity + (value - self),
+            "kl_bound": high,
+            "error_bound": value if self.loss == "error" else None,
+            "method": f"{self.method}, under a shift",
+            "assumptions": (*self.assumptions, f"But the future may differ by {kl:g} nats of KL."),
+            "_unshifted": float(self),
+        }
+        return Certificate(value, **vars(self) | changes)
+
+    def _claim(self) -> str:
+        if self.form == "complement":
+            return f"{self.subject} is at least {1 - _round_up(self, 3):.1%}"
+        if self.form in ("rate", "number"):
+            return f"{self.subject} is at most {as_text(self)}"
+        size = rounded_up(self, self.form).removeprefix("-").replace("%", " points")
+        subject = self.subject.removesuffix(",")
+        if self < 0:
+            return f"the model beats the baseline by at least {size} in {subject}"
+        return f"the model trails the baseline by at most {size}, if at all, in {subject}"
+
     def _sentence(self) -> str:
         with localcontext(prec=400):  # Enough that no delta is rounded to certainty.
             confidence = format((100 - 100 * Decimal(repr(self.delta))).normalize(), "f")
-        text = f"With probability {confidence}%, {self.subject} is at most {as_text(self)}."
+        text = f"With probability {confidence}%, {self._claim()}."
         if self.capped_share is not None:
             text += f" The cap cut {self.capped_share:.1%} of the measured errors."
         if self.loss == SCALED_LOSS and self.error_bound is not None:
             text += f" So the expected error is at most {as_percentage(self.error_bound)}."
         if self.n_candidates > 1:
             text += f" This allows for a choice among {self.n_candidates} candidates."
-        return text
+        return " ".join([text, *self.remarks])
 
     def __str__(self) -> str:
         return "\n".join([self._sentence(), *(f"Warning: {text}" for text in self.warnings)])
@@ -95,7 +149,7 @@ class Certificate(float):
     def _repr_html_(self) -> str:
         def cell(value: Any) -> str:
             if isinstance(value, list):
-                return "<br>".join(map(escape, value)) or "none"
+                return "<br>".join(map(cell, value)) or "none"
             return f"{value:.4g}" if isinstance(value, float) else escape(str(value))
 
         rows = "".join(
@@ -115,12 +169,24 @@ def _round_up(value: float, digits: int) -> float:
 
 def as_text(certificate: Certificate) -> str:
     """The bound, rounded up."""
-    if certificate.cap is not None:
-        with localcontext(prec=3, rounding=ROUND_CEILING):
-            return f"{float(+Decimal(repr(float(certificate)))):g}"
     if certificate.loss == SCALED_LOSS:
         return f"{_round_up(certificate, 4):.4f}"
-    return as_percentage(certificate)
+    return rounded_up(certificate, certificate.form)
+
+
+def is_rate(form: Form) -> bool:
+    return not form.startswith("number")
+
+
+def rounded_up(value: float, form: Form) -> str:
+    if is_rate(form):
+        return as_percentage(value)
+    with localcontext(prec=3, rounding=ROUND_CEILING):
+        return f"{float(+Decimal(repr(float(value)))):g}"
+
+
+def as_measured(value: float, form: Form) -> str:
+    return f"{value:.1%}" if is_rate(form) else f"{float(f'{value:.3g}'):g}"
 
 
 def as_percentage(value: float) -> str:

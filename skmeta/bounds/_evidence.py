@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from ._betting import even_betting
-from ._certificate import SCALED_LOSS, Certificate, CertificateWarning
+from ._certificate import SCALED_LOSS, Certificate, CertificateWarning, Form
 from ._checks import check_count, check_delta
 from ._choice import choose_inequality
 from ._dirichlet import MOST_SAMPLES
@@ -22,6 +22,7 @@ from ._stability import cross_entropy_range, error_from_scaled_loss
 # sample was scored by a model trained on earlier ones.
 Kind = Literal["held-out", "held-out rows", "stages", "draw", "gibbs"]
 _MONTE_CARLO_SHARE = 0.2  # Of delta.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,13 @@ class Evidence:
     queries: str = ""  # How many rows a task's loss was measured on, in words.
     level_warnings: tuple[str, ...] = ()  # These concern only a share of bad tasks.
     first_release: bool = False  # Stored by it, so it keeps that release's inequalities.
+    guess: str = ""  # The rule whose loss is `chance`, if it is not the usual one.
+    remarks: tuple[str, ...] = ()
+    # For a loss other than the default:
+    totals: np.ndarray | None = None  # Of each task. The bound is then on E losses / E totals.
+    limits: tuple[float, float] | None = None
+    form: Form | None = None
+    phrase: str = ""  # Is followed by "on" and `about`.
 
     def certificate(
         self,
@@ -68,45 +76,51 @@ class Evidence:
     ) -> Certificate:
         check_delta(delta)
         check_count(1, n_candidates=n_candidates)
-        losses, loss, subject = self._loss(error_above)
-        sizes, samples = np.bincount(self.groups), self.group_means(losses)
+        asked = self if error_above is None else self._share_above(error_above)
+        sizes = np.bincount(self.groups)
         is_row_error = self.per_row and self.loss == "error"
         are_coins = (error_above is not None or is_row_error) and sizes.max() == 1
         own_delta = float(delta) / n_candidates
-        bound, kl_bound, method = self._bound(samples, own_delta, are_coins, elementary)
+        empirical, bound, kl_bound, method = asked._measured(own_delta, are_coins, elementary)
         stability = float(self.stability)  # A float32 would round the sum, perhaps down.
-        value, empirical = min(1.0, bound + stability), float(samples.mean())
+        value = min(1.0, bound + stability)
 
-        notes = self.warnings + (() if error_above is None else self.level_warnings)
-        for text in notes:
+        for text in asked.warnings:
             warnings.warn(text, CertificateWarning, stacklevel=3)
-        cap = self.cap if error_above is None else None
-        unit = cap or 1.0
-        if error_above is None and value >= (guessing := self._loss_of_guessing()):
-            guess = "always answering the mean" if cap else "guessing at random"
-            notes += (f"This is no better than {guess}, whose {loss} is {unit * guessing:.3g}.",)
+        notes = asked.warnings + asked._if_no_better(value)
         if delta > 0.5:
             notes += ("delta is the chance of failure. For 95% confidence, pass delta=0.05.",)
-        error_bound = error_from_scaled_loss(value, *self.loss_scale) if self.loss_scale else value
+        error_bound = value if asked.loss == "error" else None
+        if self.loss_scale:
+            error_bound = error_from_scaled_loss(value, *self.loss_scale)
+        low, high = asked.range
         return Certificate(
-            unit * value,
-            subject=subject,
+            asked._in_units(value),
+            subject=f"{asked._phrase()} on {self.about}",
             delta=float(delta),
-            empirical=unit * empirical,
-            complexity=unit * (bound - empirical),
+            empirical=asked._in_units(empirical),
+            complexity=(high - low) * (bound - empirical),
             stability=min(stability, 1 - bound),
             n=len(sizes),
             n_candidates=int(n_candidates),
-            loss=loss,
+            loss=asked._name(),
             method=method + (", plus uniform stability" if self.loss_scale else ""),
             divergence=float(self.divergence),
-            kl_bound=unit * min(1.0, kl_bound + stability),
-            error_bound=error_bound if error_above is None and not self.cap else None,
-            cap=cap,
-            capped_share=self.capped_share if cap else None,
+            kl_bound=asked._in_units(min(1.0, kl_bound + stability)),
+            error_bound=error_bound,
+            cap=asked.cap,
+            capped_share=asked.capped_share,
+            limits=(low, high) if self.totals is None else None,
+            form=asked.form or ("number" if asked.cap else "rate"),
+            remarks=self.remarks,
             assumptions=self.assumptions + _choices(n_candidates, error_above),
             warnings=notes,
         )
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """What 0 and 1 in `losses` stand for."""
+        return self.limits or (0.0, self.cap or 1.0)
 
     def inequality(self, elementary: bool = False) -> Inequality:
         """What this design allows, whatever the losses. ``elementary``: nothing from a preprint.
@@ -130,30 +144,73 @@ class Evidence:
         sums = np.stack([np.bincount(self.groups, row) for row in values])
         return sums / np.bincount(self.groups)
 
-    def _loss(self, error_above: float | None) -> tuple[np.ndarray, str, str]:
-        if error_above is None:
-            if self.loss_scale:
-                return self.losses, SCALED_LOSS, f"the expected {SCALED_LOSS} on {self.about}"
-            capping = f", capped at {self.cap:g} for each row," if self.cap else ""
-            return self.losses, self.loss, f"the expected {self.loss}{capping} on {self.about}"
-        if not 0 <= error_above <= (self.cap or 1):
-            raise ValueError(
-                f"error_above must lie in [0, {self.cap or 1:g}]; got {error_above!r}."
-            )
+    def _in_units(self, value: float) -> float:
+        low, high = self.range
+        return low + (high - low) * value
+
+    def _name(self) -> str:
+        return SCALED_LOSS if self.loss_scale else self.loss
+
+    def _phrase(self) -> str:
+        capping = f", capped at {self.cap:g} for each row," if self.cap else ""
+        return self.phrase or f"the expected {self._name()}{capping}"
+
+    def _if_no_better(self, value: float) -> tuple[str, ...]:
+        guessing = self._loss_of_guessing()
+        if value < guessing:
+            return ()
+        guess = self.guess or ("always answering the mean" if self.cap else "guessing at random")
+        figure = f"{self._name()} is {self._in_units(guessing):.3g}"
+        if self.form == "complement":
+            figure = f"{self.loss.removeprefix('1 - ')} is {1 - guessing:.3g}"
+        return (f"This is no better than {guess}, whose {figure}.",)
+
+    def _share_above(self, level: float) -> "Evidence":
+        """The evidence about the share of tasks whose loss exceeds ``level``."""
+        low, high = self.range
+        if not low <= level <= high:
+            raise ValueError(f"error_above must lie in [{low:g}, {high:g}]; got {level!r}.")
         if self.loss_scale or self.per_row:
             raise ValueError(
                 "error_above counts tasks by their error on query rows, which this certificate did "
                 "not measure. Fit on tasks with bound='query', or pass held-out tasks to certify."
             )
-        level = f"{100 * error_above:g}%"
+        if self.totals is not None:
+            raise ValueError(
+                f"error_above needs a loss that every task has, and {self.loss!r} is undefined on "
+                "some. Leave out one of the two."
+            )
+        text = f"{level:g}" if self.form == "number" else f"{100 * level:g}%"
         if self.cap:
-            level = f"{error_above:g} (each row's capped at {self.cap:g})"
+            text = f"{level:g} (each row's capped at {self.cap:g})"
         queries = self.queries or "as many query rows as these had"
-        return (
-            (self.losses > error_above / (self.cap or 1)).astype(np.float64),
-            f"{self.loss} above {level}",
-            f"the chance of a measured {self.loss} above {level}, over {queries}, on {self.about}",
+        # A sum of weights may round a loss that equals the level to just above it.
+        is_above = self.losses > (level - low) / (high - low) + (_ROUNDING if self.limits else 0)
+        return replace(
+            self,
+            losses=is_above.astype(np.float64),
+            loss=f"{self.loss} above {text}",
+            phrase=f"the chance of a measured {self.loss} above {text}, over {queries},",
+            warnings=self.warnings + self.level_warnings,
+            chance=math.inf,
+            cap=None,
+            capped_share=None,
+            limits=None,
+            form="rate",
         )
+
+    def _measured(
+        self, delta: float, are_coins: bool, elementary: bool
+    ) -> tuple[float, float, float, str]:
+        """The measured loss, and then as `_bound`."""
+        samples = self.group_means(self.losses)
+        if self.totals is None:
+            return float(samples.mean()), *self._bound(samples, delta, are_coins, elementary)
+        (totals,) = self.group_means(self.totals[None])
+        parts = np.minimum(samples[0], totals)
+        measured = float(parts.sum() / totals.sum()) if totals.any() else 1.0
+        inequality = self.inequality(elementary)
+        return measured, inequality.bound(parts, delta, totals), 1.0, f"ratio, {inequality.name}"
 
     def _bound(
         self, samples: np.ndarray, delta: float, are_coins: bool, elementary: bool

@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 
 from ..bounds import Certificate
 from ..bounds._checks import check_count
-from ..bounds._evidence import Refusal
+from ..bounds._evidence import Evidence, Refusal
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.pacbus import PACBUSSettings
 from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
@@ -49,6 +49,9 @@ def get_certificate(
     fitted: Any,
     delta: float = 0.05,
     *,
+    loss: Any = None,
+    pos_label: Any = None,
+    support_size: int | None = None,
     n_candidates: int = 1,
     error_above: float | None = None,
     elementary: bool = False,
@@ -62,14 +65,38 @@ def get_certificate(
     Parameters
     ----------
     fitted : skmeta estimator, Pipeline, or one of scikit-learn's searches, nested in any way
-    delta, error_above, elementary
-        As in ``certificate_``.
+    delta, loss, pos_label, support_size, error_above, elementary
+        As in ``certificate_``. Only the models of flat tables take ``support_size``.
     n_candidates : int
         How many such fitted objects you chose among, on top of any search inside.
     """
     check_count(1, n_candidates=n_candidates)
-    found = unwrap_fitted(fitted, "get_certificate")
-    evidence = found.estimator._fitted.evidence
+    evidence, n_searched = selected_evidence(fitted, loss, pos_label, error_above, support_size)
+    n_candidates *= n_searched
+    certificate = evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
+    searches = unwrap(fitted).searches
+    if searches and not callable(searches[0].refit):
+        return _with_advice_on_kl(certificate)
+    return certificate
+
+
+def selected_evidence(
+    model: Any,
+    loss: Any,
+    pos_label: Any,
+    error_above: float | None = None,
+    support_size: int | None = None,
+) -> tuple[Evidence, int]:
+    """The fitted evidence, and how many candidates of a search it must pay for."""
+    found = unwrap_fitted(model, "get_certificate")
+    fitted = found.estimator._fitted
+    if support_size is not None and found.grouped is None:
+        raise ValueError(
+            "Only GroupedClassifier and GroupedRegressor have a certificate for each support_size. "
+            "Pass held-out tasks of that size to skmeta.certify."
+        )
+    measured = fitted.measured if found.grouped is None else found.grouped._measured(support_size)
+    evidence = measured.evidence_of(fitted.shared_labels, loss, pos_label, error_above)
     if isinstance(evidence, Refusal):
         raise ValueError(evidence.reason)
     _check_steps(found)
@@ -77,18 +104,17 @@ def get_certificate(
         evidence = replace(
             evidence, warnings=tuple(w for w in evidence.warnings if w != EARLIER_STEPS)
         )
-    if found.searches:
-        search = found.searches[0]
-        _check_countable(search)
-        if len(found.searches) > 1:
-            n_candidates *= _reachable_fits(search)
-        else:
-            n_candidates *= _distinct_candidates(search, found.estimator)
-    evidence = with_frozen_steps(evidence, found.steps)
-    certificate = evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
-    if found.searches and not callable(found.searches[0].refit):
-        return _with_advice_on_kl(certificate)
-    return certificate
+    return with_frozen_steps(evidence, found.steps), _count_candidates(found)
+
+
+def _count_candidates(found: Unwrapped) -> int:
+    if not found.searches:
+        return 1
+    search = found.searches[0]
+    _check_countable(search)
+    if len(found.searches) > 1:
+        return _reachable_fits(search)
+    return _distinct_candidates(search, found.estimator)
 
 
 def _with_advice_on_kl(certificate: Certificate) -> Certificate:

@@ -1,6 +1,7 @@
 """A meta-trained model as an ordinary classifier or regressor of one task's rows."""
 
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from ..tasks.targets import Classes
 from ..tasks.transforming import RowStep, transform_rows
 from .base import fitted_attributes
 from .release_1 import record_of_pickle, upgraded_evidence
+from .sets import IntervalsMixin, SetsMixin
 from .wrappers import unwrap_fitted
 
 
@@ -134,6 +136,17 @@ class BaseFewShot(BaseEstimator):
         """The labels of the adapted outputs, and the attributes that follow from them."""
         return None, {}
 
+    def _apply_rule(self, X: Any, rule_of: Any, n_candidates: int, elementary: bool) -> np.ndarray:
+        check_is_fitted(self)
+        measured = self._fitted.measured
+        measured.check_calibrated_on_tasks()
+        rule = rule_of(measured.calibration(n_candidates, elementary))
+        predictions = self._predict(X)
+        if self._outputs is not None:
+            spread = over_classes(predictions.probabilities, self._outputs, self.classes_)
+            predictions = replace(predictions, probabilities=spread)
+        return rule(predictions)
+
     def _predict(self, X: Any) -> Any:
         check_is_fitted(self)
         rows = self._fitted.read_rows(transform_rows(self._steps, X))
@@ -141,7 +154,7 @@ class BaseFewShot(BaseEstimator):
         return predict_rows(predictor, self._weights, self._outputs, rows)
 
 
-class FewShotClassifier(ClassifierMixin, BaseFewShot):
+class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
     """A classifier whose `fit` adapts a meta-trained model to one task.
 
     It works wherever scikit-learn takes a classifier, and its clones keep the meta-training. Once
@@ -193,7 +206,7 @@ class FewShotClassifier(ClassifierMixin, BaseFewShot):
         return known, {"classes_": np.unique(join_labels([known, labels]))}
 
 
-class FewShotRegressor(RegressorMixin, BaseFewShot):
+class FewShotRegressor(IntervalsMixin, RegressorMixin, BaseFewShot):
     """A regressor whose `fit` adapts a meta-trained model to one task, as `FewShotClassifier`.
 
     Parameters

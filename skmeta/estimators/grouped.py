@@ -14,9 +14,10 @@ from ..tasks.targets import Classes, Numbers, Target
 from .grouped_base import BaseGrouped
 from .pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
 from .params import Rule, of_type, one_of
+from .sets import IntervalsMixin, SetsMixin
 
 
-class GroupedClassifier(ClassifierMixin, BaseGrouped):
+class GroupedClassifier(SetsMixin, ClassifierMixin, BaseGrouped):
     """Classify the rows of a flat table with an id column, and certify the error on a new id.
 
     A row's prediction uses the labelled rows of its id, from `fit` or `update`. An id with none
@@ -112,7 +113,7 @@ class GroupedClassifier(ClassifierMixin, BaseGrouped):
         return self.classes_[self._probabilities(table, ids).argmax(1)]
 
 
-class GroupedRegressor(RegressorMixin, BaseGrouped):
+class GroupedRegressor(IntervalsMixin, RegressorMixin, BaseGrouped):
     """`GroupedClassifier` for a numeric target.
 
     The certificate bounds the absolute error, in the target's units. Each row's error is capped

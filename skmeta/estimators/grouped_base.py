@@ -15,7 +15,8 @@ from ..fitting.scheme import Measured
 from ..fitting.tables import LabelledTable, fit_table
 from ..tasks.frames import is_table
 from ..tasks.id_memory import IdMemory, Labelled
-from ..tasks.ids import canonical_id
+from ..tasks.ids import canonical_id, id_fingerprint
+from ..tasks.predictions import TaskPredictions, over_classes
 from ..tasks.rows import take_rows, to_numpy
 from ..tasks.splitting import as_seed
 from ..tasks.table_columns import RawTable
@@ -67,6 +68,7 @@ class BaseGrouped(BaseEstimator, ABC):
     random_state: Any
     estimator_: BaseMetaEstimator
     support_size_: int
+    classes_: np.ndarray
     _state: TableState
     _default_estimator: ClassVar[type]
     _target: ClassVar[Target]
@@ -185,21 +187,27 @@ class BaseGrouped(BaseEstimator, ABC):
         delta: float = 0.05,
         *,
         support_size: int | None = None,
+        loss: Any = None,
+        pos_label: Any = None,
         n_candidates: int = 1,
         error_above: float | None = None,
+        elementary: bool = False,
     ) -> Certificate:
         """Bound the expected error on a new id, from the ids that `fit` set aside.
 
         Parameters
         ----------
-        delta, n_candidates, error_above
+        delta, loss, pos_label, n_candidates, error_above, elementary
             As for `PACBUSMetaClassifier`.
         support_size : int, optional
             The new id's labelled rows: one of ``support_sizes_``. The default is
             ``support_size_``. The claim is about ids that come to have more rows than that, and
             each size's claim holds at its own ``delta``.
         """
-        return self._measured(support_size).evidence.certificate(delta, n_candidates, error_above)
+        measured = self._measured(support_size)
+        labels = self.estimator_._fitted.shared_labels
+        evidence = measured.evidence_of(labels, loss, pos_label, error_above)
+        return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
     @property
     def support_sizes_(self) -> list[int]:
@@ -277,12 +285,55 @@ class BaseGrouped(BaseEstimator, ABC):
 
     def _predict(self, table: RawTable, ids: Ids, attribute: str) -> np.ndarray:
         """That attribute of the rows' `Predictions`, in the table's order."""
+        return self._predict_attributes(table, ids, [attribute])[attribute]
+
+    def _predict_attributes(self, table: RawTable, ids: Ids, names: list[str]) -> dict[str, Any]:
+        """Those that the learner does not give are left out."""
         estimator = self.estimator_
         rows = self._state.encoder.encode(table)
         classes = getattr(self, "classes_", None)
         packed, order = self._state.memory.pack(ids.keys, ids.of_row, rows, classes)
         chunks = estimator._fitted.predict_packed(packed, estimator.device, estimator.n_jobs)
-        return np.concatenate([getattr(chunk, attribute) for chunk in chunks])[np.argsort(order)]
+        places = np.argsort(order)
+        return {
+            name: np.concatenate([getattr(chunk, name) for chunk in chunks])[places]
+            for name in names
+            if getattr(chunks[0], name, None) is not None
+        }
+
+    def _apply_rule(self, X: Any, rule_of: Any, n_candidates: int, elementary: bool) -> np.ndarray:
+        """Each row gets the rule of the largest certified support size that its id has reached."""
+        table = self._read(X)
+        ids = self._state.layout.ids(table)
+        measured = self.estimator_._fitted.measured
+        counts = np.array([self._state.memory.count(key) for key in ids.keys])
+        rungs = measured.rungs(counts)[ids.of_row]
+        values = self._predict_attributes(table, ids, ["answers", "probabilities", "deviations"])
+        if is_classifier(self):
+            outputs = self.estimator_.classes_
+            values["probabilities"] = over_classes(values["probabilities"], outputs, self.classes_)
+        parts = []
+        for size in np.unique(rungs):
+            rule = rule_of(measured.by_support[size].calibration(n_candidates, elementary))
+            own = {name: column[rungs == size] for name, column in values.items()}
+            parts.append(rule(TaskPredictions(truth=None, **own)))
+        return np.concatenate(parts)[np.argsort(np.argsort(rungs, kind="stable"))]
+
+    def _as_predicted(self, X: Any, y: Any) -> list[Task]:
+        """For ``estimator_``: each id's rows as queries, beside what the model knows of it now.
+
+        They come in an order that is blind to the ids, which may be sorted by how hard they are.
+        """
+        labelled = self._labelled(self._read(X), self._state.layout, y)
+        rows = self._state.encoder.encode(labelled.table)
+        ids = labelled.ids
+        ends = np.cumsum(np.bincount(ids.of_row))[:-1]
+        tasks = []
+        for key, own in zip(ids.keys, np.split(np.argsort(ids.of_row), ends), strict=True):
+            known = self._state.memory.by_key.get(key, Labelled(rows[:0], np.zeros(0), np.zeros(0)))
+            targets = self.classes_[known.y.astype(int)] if is_classifier(self) else known.y
+            tasks.append(Task(known.rows, targets, rows[own], labelled.y[own], group=key))
+        return sorted(tasks, key=lambda task: id_fingerprint(task.group))
 
     @abstractmethod
     def _answers(self, table: RawTable, ids: Ids, y: np.ndarray) -> np.ndarray:

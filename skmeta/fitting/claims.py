@@ -105,6 +105,11 @@ def with_proviso(evidence: Stated, part: str) -> Stated:
     return replace(evidence, about=f"{evidence.about.removesuffix(',')}, {proviso},")
 
 
+def proviso_of(evidence: Evidence) -> str:
+    """What `with_proviso` added, if anything."""
+    return "".join(evidence.about.partition(", provided that ")[1:])
+
+
 def with_frozen_weights(evidence: Stated, predictor: Predictor) -> Stated:
     """Frozen weights were trained elsewhere, or there would be no point in keeping them."""
     body = predictor.model.network.body

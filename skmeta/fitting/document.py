@@ -18,6 +18,7 @@ from ..tasks.targets import Classes, Numbers, Target
 from ..training.net import MetaNet
 from .building import Blueprint, Built, assemble
 from .fitted import Fitted
+from .kept import kept_document, read_kept
 from .phases import make_net, prior_objective
 from .plan import Plan
 from .scheme import Measured
@@ -114,6 +115,7 @@ def _target_document(target: Target) -> Document:
 def _measured_document(measured: Measured) -> Document:
     return {
         "evidence": evidence_document(measured.evidence),
+        "kept": kept_document(measured.kept),
         "error_cap": measured.error_cap,
         "least_support": measured.least_support,
         "typical_support": measured.typical_support,
@@ -126,6 +128,7 @@ def _measured_document(measured: Measured) -> Document:
 def _read_measured(stored: Document) -> Measured:
     parts: Document = {
         "evidence": read_evidence(stored["evidence"]),
+        "kept": read_kept(stored.get("kept")),
         "row_weights": stored["row_weights"] and as_tensors(stored["row_weights"]),
         "by_support": {size: _read_measured(part) for size, part in stored["by_support"]},
     }

@@ -45,7 +45,7 @@ class _IsCapped(Loss):
     cap: float
     name = "share of capped errors"
 
-    def of_rows(self, predictions: NumberPredictions) -> np.ndarray:
+    def _of_rows(self, predictions: NumberPredictions) -> np.ndarray:
         return np.abs(predictions.answers - predictions.truth) > self.cap
 
 
@@ -53,6 +53,6 @@ class _IsCapped(Loss):
 class _ErrorOfConstant(AbsoluteError):
     constant: float
 
-    def of_rows(self, predictions: NumberPredictions) -> np.ndarray:
+    def _of_rows(self, predictions: NumberPredictions) -> np.ndarray:
         answers = np.full_like(predictions.answers, self.constant)
-        return super().of_rows(replace(predictions, answers=answers))
+        return super()._of_rows(replace(predictions, answers=answers))

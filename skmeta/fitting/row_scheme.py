@@ -13,7 +13,9 @@ from ..tasks.targets import Classes
 from ..tasks.task import Task
 from . import auto
 from .claims import EARLIER_STEPS, repeated_rows, row_evidence, with_frozen_weights
+from .kept import keep_rows
 from .one_task import pack_support, predict_rows, with_truth
+from .other_losses import with_commonest_answer
 from .scheme import Measured, Scheme, Trained, yardstick_of
 from .training_set import Reading, TrainingSet
 
@@ -112,9 +114,11 @@ class RowScheme(Scheme):
         yardstick = yardstick_of(trained.runner_at_prior(), trained.data.sample_positions())
         labels = target.labels if isinstance(target, Classes) else None
         predictions = predict_rows(predictor, weights, labels, rows[self.bound_rows])
+        predictions = with_truth(predictions, y[self.bound_rows])
+        kept = trained.with_levels(keep_rows(predictions, self.seed))
         evidence = trained.refusal or row_evidence(
             trained.kind,
-            with_truth(predictions, y[self.bound_rows]),
+            predictions,
             yardstick,
             about="a new row",
             assumptions=(
@@ -127,6 +131,5 @@ class RowScheme(Scheme):
             divergence=trained.divergence,
             n_classes=len(np.unique(y)),
         )
-        return Measured(
-            with_frozen_weights(evidence, predictor), yardstick.cap, row_weights=weights
-        )
+        evidence = with_frozen_weights(with_commonest_answer(evidence, kept), predictor)
+        return Measured(evidence, yardstick.cap, row_weights=weights, kept=kept)

@@ -38,23 +38,44 @@ class Runner:
         """(losses, tasks). No more than a chunk of predictions is held at a time."""
         return np.hstack(self.run(partial(_losses, losses), positions, seeds))
 
-    def run(self, job: Job, positions: np.ndarray, seeds: np.ndarray | None = None) -> list[Any]:
+    def map(
+        self, job: Callable[..., Any], *notes: np.ndarray, positions: np.ndarray, seeds: Any = None
+    ) -> list[Any]:
+        """``job(predictions, *notes)`` for each chunk. A note has one entry for each task."""
+        return self.run(partial(_on_predictions, job), positions, seeds, *notes)
+
+    def run(
+        self, job: Job, positions: np.ndarray, seeds: np.ndarray | None = None, *notes: np.ndarray
+    ) -> list[Any]:
         """The job's result for each chunk of these tasks. If any chunk fails, so does the call."""
         n_workers = effective_n_jobs(self.n_jobs)
         n_outputs = self.predictor.model.network.n_outputs or self.n_classes
         chunks = self.feed.chunks(self.sizes[positions], n_outputs, n_workers)
 
-        def arguments(chunk: np.ndarray) -> tuple[Predictor, PackedTasks, Stage, Any]:
+        def arguments(chunk: np.ndarray) -> tuple[Any, ...]:
             packed = self.feed.take(positions[chunk])
             if n_workers > 1:
                 packed = packed.compact()
-            return self.predictor, packed, self.feed.stage, None if seeds is None else seeds[chunk]
+            own_seeds = None if seeds is None else seeds[chunk]
+            own_notes = (note[chunk] for note in notes)
+            return self.predictor, packed, self.feed.stage, own_seeds, *own_notes
 
         if n_workers == 1:
             return [job(*arguments(chunk)) for chunk in chunks]
         # Memory-mapped arguments would reach the workers read-only.
         parallel = Parallel(n_jobs=self.n_jobs, max_nbytes=None)
         return parallel(delayed(job)(*arguments(chunk)) for chunk in chunks)
+
+
+def _on_predictions(
+    job: Callable[..., Any],
+    predictor: Predictor,
+    packed: PackedTasks,
+    stage: Stage,
+    seeds: Any,
+    *notes: np.ndarray,
+) -> Any:
+    return job(predictor.predict(packed, stage, seeds), *notes)
 
 
 def _losses(

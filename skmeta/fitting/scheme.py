@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,11 +16,15 @@ from ..tasks.splitting import reserve_groups
 from ..tasks.targets import Numbers
 from . import auto
 from .claims import task_evidence, with_frozen_weights
+from .kept import NOTHING_KEPT, Kept, score_and_keep
 from .measuring import Yardstick
+from .other_losses import fitted_evidence, with_commonest_answer
 from .running import Runner
+from .sets import Calibration, abstention_levels
 from .training_set import Reading, TrainingSet
 
 _NAMING_GROUPS = 50
+_TASKS_FOR_LEVELS = 64
 _MONTE_CARLO_DRAWS = 20_000
 _MONTE_CARLO_PASSES = 20
 NO_BOUND_TASKS = Refusal(
@@ -37,6 +42,29 @@ class Trained:
     divergence: float  # The nats that its bound pays.
     data: TrainingSet
     refusal: Refusal | None
+    _scored: dict[Any, tuple[np.ndarray, Kept]] = field(default_factory=dict, init=False)
+
+    def scored(self, yardstick: Yardstick) -> tuple[np.ndarray, Kept]:
+        """Of the bound's tasks, from one pass: the yardstick's losses, and a sample of the rows."""
+        if yardstick.cap not in self._scored:
+            census = self.data.census
+            bound = self.data.bound
+            self._scored[yardstick.cap] = score_and_keep(
+                partial(self.runner.map, positions=bound, seeds=seeds_of_passes(self)[0]),
+                yardstick.losses(),
+                census.groups[bound],
+                census.n_labels[bound],
+                derive_seed(self.runner.predictor.seed, Stream.KEPT_ROWS),
+                stopped="rows" in census.novel(bound),
+            )
+        return self._scored[yardstick.cap]
+
+    def with_levels(self, kept: Kept) -> Kept:
+        """Levels of confidence for abstention must owe nothing to the bound's tasks."""
+        known = self.data.sample_positions()
+        known = known[:: 1 + len(known) // _TASKS_FOR_LEVELS]
+        chunks = self.runner_at_prior().predictions(known) if len(known) else []
+        return replace(kept, levels=abstention_levels(chunks))
 
     def runner_at_prior(self) -> Runner:
         """With the prior's mean for weights, which owes nothing to the bound's tasks."""
@@ -54,6 +82,30 @@ class Measured:
     row_weights: Weights | None = None  # After `fit(X, y)`: adapted to its support.
     by_support: dict[int, "Measured"] = field(default_factory=dict)  # For a flat table.
     typical_support: int = 0  # The median among the certified tasks, if it is known.
+    kept: Kept | Refusal = NOTHING_KEPT
+
+    def evidence_of(
+        self, labels: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None = None
+    ) -> Evidence | Refusal:
+        """``labels`` are those of a shared head."""
+        return fitted_evidence(self.evidence, self.kept, labels, loss, pos_label, error_above)
+
+    def rungs(self, n_support: np.ndarray) -> np.ndarray:
+        """For a flat table: the largest certified support size that each count reaches."""
+        sizes = np.array(sorted(self.by_support))
+        is_certified = [isinstance(self.by_support[size].evidence, Evidence) for size in sizes]
+        sizes = sizes[is_certified] if any(is_certified) else sizes
+        return sizes[np.maximum(0, sizes.searchsorted(n_support, "right") - 1)]
+
+    def calibration(self, n_candidates: int, elementary: bool) -> Calibration:
+        return Calibration.of(self.evidence, self.kept, n_candidates, elementary)
+
+    def check_calibrated_on_tasks(self) -> None:
+        if self.row_weights is not None:
+            raise ValueError(
+                "fit(X, y) calibrates for new rows of that one problem, not for other supports. "
+                "Pass rows to the estimator itself, or fit it on tasks."
+            )
 
 
 class Scheme:
@@ -90,20 +142,28 @@ class Scheme:
         yardstick = yardstick_of(trained.runner_at_prior(), data.sample_positions())
         if trained.refusal or len(data.bound) == 0:
             return Measured(trained.refusal or NO_BOUND_TASKS, yardstick.cap)
+        kept = self.kept(trained, yardstick)
+        evidence = with_commonest_answer(self.evidence(trained, yardstick), kept)
         return Measured(
-            with_frozen_weights(self.evidence(trained, yardstick), trained.runner.predictor),
+            with_frozen_weights(evidence, trained.runner.predictor),
             yardstick.cap,
             least_support=int(data.census.n_support[data.bound].min()),
             most_classes=int(data.census.n_classes[data.bound].max()),
             typical_support=int(np.median(data.census.n_support[data.bound])),
+            kept=kept,
         )
+
+    def kept(self, trained: Trained, yardstick: Yardstick) -> Kept | Refusal:
+        if trained.kind == "gibbs" or self.purpose != "score":
+            return NOTHING_KEPT
+        kept = trained.scored(yardstick)[1]
+        return kept if trained.kind == "stages" else trained.with_levels(kept)
 
     def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
         data = trained.data
-        measured = [
-            trained.runner.losses(yardstick.losses(), data.bound, seeds)
-            for seeds in seeds_of_passes(trained)
-        ]
+        measured = [trained.scored(yardstick)[0]]
+        for seeds in seeds_of_passes(trained)[1:]:
+            measured.append(trained.runner.losses(yardstick.losses(), data.bound, seeds))
         return task_evidence(
             trained.kind,
             data.census,

@@ -25,6 +25,7 @@ class Stream(IntEnum):
     FINAL_DRAW = 5
     MONTE_CARLO = 6
     LEARNER = 7
+    KEPT_ROWS = 20
 
 
 def derive_seed(*keys: int) -> int:

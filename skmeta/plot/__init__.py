@@ -2,9 +2,11 @@
 
 from ._adaptation import plot_adaptation
 from ._certificate import plot_certificate
+from ._coverage import plot_coverage
 from ._delta import plot_certificate_vs_delta
 from ._display import Display
 from ._kl_traces import plot_kl_traces
+from ._monitor import plot_monitor
 from ._projection import plot_certificate_vs_tasks
 from ._search import plot_search
 from ._task_errors import plot_task_errors
@@ -16,7 +18,9 @@ __all__ = [
     "plot_certificate",
     "plot_certificate_vs_delta",
     "plot_certificate_vs_tasks",
+    "plot_coverage",
     "plot_kl_traces",
+    "plot_monitor",
     "plot_search",
     "plot_task_errors",
     "plot_training",

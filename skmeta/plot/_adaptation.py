@@ -4,14 +4,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import is_regressor
 
 from ..bounds._checks import check_count
-from ..estimators.few_shot import FewShotClassifier
+from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegressor
+from ..estimators.wrappers import unwrap_fitted
+from ..fitting.one_task import predict_rows
 from ..nn.learners.gd import GradientLearner
-from ..tasks.labels import join_labels, read_labels
+from ..tasks.labels import join_labels, read_labels, read_numbers
 from ..tasks.rows import to_numpy
-from ..tasks.task import as_task
+from ..tasks.task import Task, as_task
 from ..tasks.transforming import transform_rows
+from ._adapted_numbers import draw_numbers
 from ._canvas import BLUE, GREEN, GREY, MARKERS, ORANGE, PINK, RED, SKY, literal, panels
 from ._display import Display
 
@@ -25,6 +29,7 @@ def plot_adaptation(
 
     "Before" is the meta-learned network with its shared head; with ``predictor="gibbs"``, the
     posterior's mean. If labels are per task there is no such head, and that panel has only points.
+    A regressor's task may also have one feature; its errors are mean absolute ones.
 
     Parameters
     ----------
@@ -45,20 +50,27 @@ def plot_adaptation(
     check_count(2, grid_resolution=grid_resolution)
     task = as_task(task, 0)
     columns = list(getattr(task.X_support, "columns", []))
-    support = _points(task.X_support, columns)
-    queries = support[:0] if task.X_query is None else _points(task.X_query, columns)
+    widths = (1, 2) if is_regressor(unwrap_fitted(fitted, "plot_adaptation").estimator) else (2,)
+    support = _points(task.X_support, columns, widths)
+    queries = support[:0] if task.X_query is None else _points(task.X_query, columns, widths)
+    grid = _grid(np.concatenate([support, queries]), grid_resolution)
+    rows: Any = np.concatenate([np.column_stack([x.ravel() for x in grid]), queries])
+    if columns:
+        rows = type(task.X_support)(dict(zip(columns, rows.T, strict=True)))
+    if 1 in widths:
+        predicted, points = _numbers(fitted, task, rows, support, queries)
+        return draw_numbers(panels(ax, 2, (8.4, 3.7)), grid, predicted, points, columns)
+
     classifier = FewShotClassifier(fitted).fit(task.X_support, task.y_support)
     y_support = read_labels(task.y_support, len(support))
     is_scored = task.y_query is not None and len(queries) > 0
     y_query = read_labels(task.y_query, len(queries)) if is_scored else y_support[:0]
     classes = np.unique(join_labels([classifier.classes_, y_support, y_query]))
 
-    x0, x1 = _grid(np.concatenate([support, queries]), grid_resolution)
-    rows: Any = np.concatenate([np.column_stack([x0.ravel(), x1.ravel()]), queries])
-    if columns:
-        rows = type(task.X_support)(dict(zip(columns, rows.T, strict=True)))
+    x0, x1 = grid
+    before = _unadapted(classifier, rows)
     outcomes = {
-        "before": _unadapted(classifier, rows),
+        "before": before and (before.shared_labels, before.probabilities),
         "after": (classifier.classes_, classifier.predict_proba(rows)),
     }
 
@@ -90,27 +102,39 @@ def plot_adaptation(
     return Display(axes, data)
 
 
-def _points(X: Any, columns: list[Any]) -> np.ndarray:
+def _numbers(
+    fitted: Any, task: Task, rows: Any, support: np.ndarray, queries: np.ndarray
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    regressor = FewShotRegressor(fitted).fit(task.X_support, task.y_support)
+    before = _unadapted(regressor, rows)
+    points = {"support": (support, read_numbers(task.y_support, len(support)))}
+    points["query"] = queries[:0], np.zeros(0)
+    if task.y_query is not None:
+        points["query"] = queries, read_numbers(task.y_query, len(queries))
+    return {"before": before and before.answers, "after": regressor.predict(rows)}, points
+
+
+def _points(X: Any, columns: list[Any], widths: tuple[int, ...]) -> np.ndarray:
     X = X[columns] if columns and hasattr(X, "columns") else X
     points = X.toarray() if hasattr(X, "toarray") else to_numpy(X)
-    if points.shape[1:] != (2,):
+    if points.ndim != 2 or points.shape[1] not in widths:
         raise ValueError(f"plot_adaptation needs rows with 2 features; got shape {points.shape}.")
     return points.astype(np.float64)
 
 
-def _grid(points: np.ndarray, resolution: int) -> tuple[np.ndarray, np.ndarray]:
+def _grid(points: np.ndarray, resolution: int) -> list[np.ndarray]:
     low, high = points.min(0), points.max(0)
     margin = np.where(high > low, 0.06 * (high - low), 1)
-    x0, x1 = np.meshgrid(*np.linspace(low - margin, high + margin, resolution).T)
-    return x0, x1
+    return list(np.meshgrid(*np.linspace(low - margin, high + margin, resolution).T))
 
 
-def _unadapted(classifier: FewShotClassifier, X: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """The shared head's labels and their probabilities, at the weights that adaptation is given."""
-    fitted = classifier._fitted
-    if fitted.shared_labels is None or not fitted.predictor.model.learner.has_linear_head:
+def _unadapted(adapted: BaseFewShot, X: Any) -> Any:
+    """The shared head's predictions, if there is one, at the weights that adaptation is given."""
+    fitted = adapted._fitted
+    predictor = fitted.predictor
+    model = predictor.model
+    if model.has_per_task_labels or not model.learner.has_linear_head:
         return None
-    predictor, model = fitted.predictor, fitted.predictor.model
     with torch.no_grad():
         flat = predictor.fixed
         if flat is None:
@@ -118,8 +142,8 @@ def _unadapted(classifier: FewShotClassifier, X: Any) -> tuple[np.ndarray, np.nd
         weights = model.gaussian.named(flat)
         if isinstance(model.learner, GradientLearner):
             weights = model.learner.project(weights)
-    rows = fitted.read_rows(transform_rows(classifier._steps, X))
-    return fitted.shared_labels, predictor.predict_rows(weights, rows)[0]
+    rows = fitted.read_rows(transform_rows(adapted._steps, X))
+    return predict_rows(predictor, weights, fitted.shared_labels, rows)
 
 
 def _draw_regions(

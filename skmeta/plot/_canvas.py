@@ -59,7 +59,7 @@ def as_percent(axis: Any) -> None:
 
 def from_zero(ax: Any) -> None:
     """Start the y axis at zero, with room for all that is on it, from earlier calls too."""
-    ax.set_ylim(0, 1.1 * ax.dataLim.y1 or 1)
+    ax.set_ylim(min(0, 1.1 * ax.dataLim.y0), max(0, 1.1 * ax.dataLim.y1) or 1)
 
 
 def whole_ticks(axis: Any) -> None:

@@ -1,17 +1,42 @@
-"""One way to ask an estimator, pipeline, search or adapted classifier for its certificate."""
+"""One way to ask any model for what its certificate rests on, and to label an axis with it."""
 
 from typing import Any
 
 from ..bounds import Certificate
-from ..certification.selection import get_certificate
+from ..bounds._certificate import is_rate
+from ..bounds._checks import check_count
+from ..bounds._evidence import Evidence, Refusal
+from ..certification.held_out import held_out_evidence
+from ..certification.own import is_own
+from ..certification.selection import selected_evidence
 from ..estimators.few_shot import BaseFewShot
+from ._canvas import as_percent, literal
 
 
-def certificate_of(fitted: Any, delta: float, n_candidates: int) -> Certificate:
+def evidence_of(
+    fitted: Any, tasks: Any, loss: Any, pos_label: Any, n_candidates: int
+) -> tuple[Evidence, int]:
+    """From held-out tasks if there are any, else from the fit; and the candidates to pay for."""
+    check_count(1, n_candidates=n_candidates)
+    if tasks is not None:
+        return held_out_evidence(fitted, tasks, loss, pos_label), n_candidates
     if isinstance(fitted, BaseFewShot):
-        return fitted.certificate_(delta, n_candidates=n_candidates)
-    return get_certificate(fitted, delta, n_candidates=n_candidates)
+        if loss is not None:
+            raise ValueError("One task's certificate is about its default loss. Leave out loss=.")
+        evidence = fitted._evidence
+        if isinstance(evidence, Refusal):
+            raise ValueError(evidence.reason)
+        return evidence, n_candidates
+    if not is_own(fitted):
+        raise TypeError(
+            f"This needs a fitted skmeta estimator; got {type(fitted).__name__}. Any other model "
+            "has a certificate only from held-out tasks: pass those too."
+        )
+    evidence, n_searched = selected_evidence(fitted, loss, pos_label)
+    return evidence, n_candidates * n_searched
 
 
-def axis_label(certificate: Certificate) -> str:
-    return f"Bound on the {certificate.loss}"
+def label_bound_axis(axis: Any, certificate: Certificate) -> None:
+    axis.set_label_text(literal(f"Bound on the {certificate.loss}"))
+    if is_rate(certificate.form):
+        as_percent(axis)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._canvas import as_percent, from_zero, literal, panel
-from ._certified import axis_label, certificate_of
+from ._canvas import from_zero, literal, panel
+from ._certified import evidence_of, label_bound_axis
 from ._display import Display
 
 
@@ -14,6 +14,9 @@ def plot_certificate_vs_delta(
     fitted: Any,
     deltas: ArrayLike | None = None,
     *,
+    tasks: Any = None,
+    loss: Any = None,
+    pos_label: Any = None,
     n_candidates: int = 1,
     label: str | None = None,
     ax: Any = None,
@@ -22,10 +25,13 @@ def plot_certificate_vs_delta(
 
     Parameters
     ----------
-    fitted : skmeta estimator, a pipeline or search that ends in one, or FewShotClassifier
+    fitted : skmeta estimator, a pipeline or search that ends in one, or an adapted model
+        With ``tasks``, anything that `skmeta.certify` takes.
     deltas : array-like of floats in (0, 1), optional
         The default is 11 values from 1e-6 to 0.1.
-    n_candidates : int
+    tasks : list of tasks, optional
+        Held-out tasks to certify on, in place of the fitted certificate.
+    loss, pos_label, n_candidates
         As in `skmeta.get_certificate`.
     label : str, optional
         Names the curve, for several on one ``ax``.
@@ -39,15 +45,17 @@ def plot_certificate_vs_delta(
     levels = np.unique(np.logspace(-6, -1, 11) if deltas is None else np.asarray(deltas, float))
     if len(levels) == 0:
         raise ValueError("deltas is empty. Pass at least one value between 0 and 1.")
-    certificates = [certificate_of(fitted, delta, n_candidates) for delta in levels.tolist()]
+    evidence, n_candidates = evidence_of(fitted, tasks, loss, pos_label, n_candidates)
+    certificates = [evidence.certificate(delta, n_candidates) for delta in levels.tolist()]
     values, first = np.array(certificates), certificates[0]
 
     ax, name = panel(ax), "" if label is None else f"{literal(label)}: "
     (line,) = ax.plot(levels, values, marker=".", label=f"{name}certificate")
     measured = np.full(len(levels), first.empirical)
-    ax.plot(levels, measured, ":", color=line.get_color(), label=f"{name}measured {first.loss}")
-    ax.set(xscale="log", xlabel="δ, the chance that the bound fails", ylabel=axis_label(first))
-    as_percent(ax.yaxis)
+    what = literal(first.loss)
+    ax.plot(levels, measured, ":", color=line.get_color(), label=f"{name}measured {what}")
+    ax.set(xscale="log", xlabel="δ, the chance that the bound fails")
+    label_bound_axis(ax.yaxis, first)
     from_zero(ax)
     ax.legend(loc="lower left", frameon=False)
     return Display(ax, {"delta": levels, "certificate": values, "empirical": first.empirical})

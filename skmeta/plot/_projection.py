@@ -8,10 +8,8 @@ from numpy.typing import ArrayLike
 
 from ..bounds._checks import check_count
 from ..bounds._evidence import Evidence
-from ..estimators.few_shot import BaseFewShot
-from ..estimators.wrappers import unwrap
-from ._canvas import as_percent, from_zero, literal, panel
-from ._certified import axis_label, certificate_of
+from ._canvas import from_zero, literal, panel
+from ._certified import evidence_of, label_bound_axis
 from ._display import Display
 
 _MOST_SAMPLES = 10_000_000  # Each is held in memory.
@@ -22,6 +20,9 @@ def plot_certificate_vs_tasks(
     n_tasks: ArrayLike | None = None,
     *,
     delta: float = 0.05,
+    tasks: Any = None,
+    loss: Any = None,
+    pos_label: Any = None,
     n_candidates: int = 1,
     label: str | None = None,
     ax: Any = None,
@@ -33,12 +34,15 @@ def plot_certificate_vs_tasks(
 
     Parameters
     ----------
-    fitted : skmeta estimator, a pipeline or search that ends in one, or FewShotClassifier
+    fitted : skmeta estimator, a pipeline or search that ends in one, or an adapted model
+        With ``tasks``, anything that `skmeta.certify` takes.
     n_tasks : array-like of int, optional
         Counts of independent samples in the bound, as in ``Certificate.n``: tasks, groups or
         rows, without the prior's. The default runs from an eighth of the present count to 32 times
         it.
-    delta, n_candidates
+    tasks : list of tasks, optional
+        Held-out tasks to certify on, in place of the fitted certificate.
+    delta, loss, pos_label, n_candidates
         As in `skmeta.get_certificate`.
     label : str, optional
         Names the curve, for several on one ``ax``.
@@ -49,9 +53,8 @@ def plot_certificate_vs_tasks(
     Display
         ``data_`` has the arrays ``"n_tasks"`` and ``"projection"``, and the real ``"certificate"``.
     """
-    real = certificate_of(fitted, delta, n_candidates)
-    is_adapted = isinstance(fitted, BaseFewShot)
-    evidence = fitted._evidence if is_adapted else unwrap(fitted).estimator._fitted.evidence
+    evidence, n_candidates = evidence_of(fitted, tasks, loss, pos_label, n_candidates)
+    real = evidence.certificate(delta, n_candidates)
     counts = _counts(n_tasks, real.n)
     projection = np.array(
         [_resized(evidence, n).certificate(delta, real.n_candidates) for n in counts.tolist()]
@@ -62,10 +65,10 @@ def plot_certificate_vs_tasks(
     (line,) = ax.plot(counts, projection, "--", label=f"{name}projection, not a bound")
     colour, measured = line.get_color(), np.full(len(counts), real.empirical)
     ax.plot(real.n, float(real), "o", color=colour, label=f"{name}certificate of this fit")
-    ax.plot(counts, measured, ":", color=colour, label=f"{name}measured {real.loss}")
-    ax.set(xscale="log", xlabel=f"{unit} in the bound", ylabel=axis_label(real))
+    ax.plot(counts, measured, ":", color=colour, label=f"{name}measured {literal(real.loss)}")
+    ax.set(xscale="log", xlabel=f"{unit} in the bound")
     ax.xaxis.set_major_formatter("{x:,.0f}")
-    as_percent(ax.yaxis)
+    label_bound_axis(ax.yaxis, real)
     from_zero(ax)
     ax.legend(loc="lower left", frameon=False)
     return Display(ax, {"n_tasks": counts, "projection": projection, "certificate": real})
@@ -87,5 +90,10 @@ def _resized(evidence: Evidence, n: int) -> Evidence:
     """``n`` even quantiles of the samples: at a multiple of their number, exact copies."""
     samples = evidence.group_means(evidence.losses)
     ranks = (2 * np.arange(n) + 1) * samples.shape[1] // (2 * n)
-    losses = samples[:, samples.mean(0).argsort()[ranks]]
-    return replace(evidence, losses=losses, groups=np.arange(n), warnings=())
+    if evidence.totals is None:
+        resized = replace(evidence, losses=samples[:, samples.mean(0).argsort()[ranks]])
+    else:
+        (totals,) = evidence.group_means(evidence.totals[None])
+        chosen = np.lexsort((samples[0], totals))[ranks]
+        resized = replace(evidence, losses=samples[:, chosen], totals=totals[chosen])
+    return replace(resized, groups=np.arange(n), warnings=())

@@ -3,9 +3,12 @@
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_regressor
 from sklearn.utils.validation import check_is_fitted
 
+from ..bounds._certificate import is_rate
 from ..estimators.wrappers import is_search, unwrap
+from ..losses._names import kind_of
 from ..metrics import _CertificateScorer
 from ._canvas import MARKERS, as_percent, literal, panel
 from ._display import Display
@@ -56,7 +59,9 @@ def plot_search(search: Any, *, metric: str | None = None, ax: Any = None) -> Di
     ax.set_xlabel(f"Certificate at δ = {search.scorer_[bound].delta:g}, mean over folds")
     ax.set_ylabel(f"{literal(metric)}, mean over folds")
     ax.margins(0.1)
-    as_percent(ax.xaxis)
+    loss = search.scorer_[bound].loss
+    if is_rate(kind_of(loss).form) if loss else not is_regressor(search):
+        as_percent(ax.xaxis)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
     return Display(ax, {"certificate": certificates, "score": scores, "params": params})
 

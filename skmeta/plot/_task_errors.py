@@ -4,15 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from ..estimators.wrappers import unwrap_fitted
-from ..tasks.predictions import group_mean
+from ..bounds._certificate import as_measured, is_rate
+from ..certification.scoring import task_scores
+from ..tasks.predictions import task_weights
 from ..tasks.task import holds_tasks
 from ._canvas import as_percent, literal, panel
 from ._display import Display
 
 
 def plot_task_errors(
-    fitted: Any, tasks: Any, *, label: str | None = None, ax: Any = None
+    fitted: Any,
+    tasks: Any,
+    *,
+    loss: Any = None,
+    pos_label: Any = None,
+    label: str | None = None,
+    ax: Any = None,
 ) -> Display:
     """Draw the share of tasks whose error is above each level, and the mean error.
 
@@ -21,9 +28,12 @@ def plot_task_errors(
 
     Parameters
     ----------
-    fitted : skmeta estimator, or a pipeline or search that ends in one
+    fitted
+        Anything that `skmeta.certify` takes.
     tasks : list of tasks
         Test tasks, with labelled queries.
+    loss, pos_label
+        As in `skmeta.certify`. Tasks on which the loss is undefined have NaN, and are not drawn.
     label : str, optional
         Names the curve, for several on one ``ax``.
     ax : matplotlib Axes, optional
@@ -33,27 +43,32 @@ def plot_task_errors(
     Display
         ``data_`` has ``"errors"``, one per task in their order, and their ``"mean"``.
     """
-    found = unwrap_fitted(fitted, "plot_task_errors")
     if not holds_tasks(tasks):
         raise TypeError("plot_task_errors takes a list of tasks, not rows.")
-    final = found.estimator
-    read = final._read(found.transform(tasks), "score")
-    errors = read.losses(final._fitted.yardstick.losses()[0])
-    groups = read.groups
-    mean = group_mean(errors, groups)
+    scores = task_scores(fitted, tasks, loss, pos_label)
+    what = literal(scores.loss.name)
+    form = scores.loss.form
+    is_defined = scores.totals > 0
+    if not is_defined.any():
+        raise ValueError(f"The loss {scores.loss.name!r} is undefined on every one of these tasks.")
+    errors = np.where(is_defined, scores.losses, np.nan) / np.where(is_defined, scores.totals, 1)
+    mean = scores.mean
     # A histogram would show false peaks, as errors on few queries take few values.
-    levels, places = np.unique(errors, return_inverse=True)
-    running = np.bincount(places, 1 / np.bincount(groups)[groups]).cumsum()
+    levels, places = np.unique(errors[is_defined], return_inverse=True)
+    running = np.bincount(places, task_weights(scores.groups)[is_defined]).cumsum()
     above = 1 - running / running[-1]
 
     ax, name = panel(ax), "" if label is None else f"{literal(label)}: "
-    (line,) = ax.step(
-        np.r_[0, levels], np.r_[1, above], where="post", label=f"{name}{len(errors):,} tasks"
-    )
-    ax.axvline(mean, linestyle=":", color=line.get_color(), label=f"{name}mean error {mean:.1%}")
-    ax.set(xlabel="Error on a task's queries", ylabel="Share of tasks with a higher error")
-    ax.set(xlim=(0, 1.05 * ax.dataLim.x1 or 1), ylim=(0, 1.02))
-    as_percent(ax.xaxis)
+    low = scores.loss.limits[0]
+    count = f"{name}{is_defined.sum():,} tasks"
+    (line,) = ax.step(np.r_[low, levels], np.r_[1, above], where="post", label=count)
+    text = f"{name}mean {what} {as_measured(mean, form)}"
+    ax.axvline(mean, linestyle=":", color=line.get_color(), label=text)
+    ax.set_xlabel(f"{what[:1].upper()}{what[1:]} on a task's queries")
+    ax.set_ylabel(f"Share of tasks with a higher {what}")
+    ax.set(xlim=(low, low + (1.05 * (ax.dataLim.x1 - low) or 1)), ylim=(0, 1.02))
+    if is_rate(form):
+        as_percent(ax.xaxis)
     as_percent(ax.yaxis)
     ax.legend(loc="upper right", frameon=False)
     return Display(ax, {"errors": errors, "mean": mean})

@@ -1,11 +1,15 @@
 """Predictions for a chunk of tasks, as flat arrays. Scores and certificates are made from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from inspect import signature
+from typing import Any
 
 import numpy as np
+
+from .labels import join_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +20,7 @@ class TaskPredictions:
     truth: np.ndarray | None
     classes: np.ndarray | None = None  # Sorted.
     probabilities: np.ndarray | None = None
+    deviations: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +81,11 @@ class NumberPredictions(Predictions):
 
     def _of_task(self, task: int, rows: slice) -> TaskPredictions:
         truth = self.truth[rows]
-        return TaskPredictions(self.answers[rows], None if np.isnan(truth).any() else truth)
+        return TaskPredictions(
+            self.answers[rows],
+            None if np.isnan(truth).any() else truth,
+            deviations=None if self.deviations is None else self.deviations[rows],
+        )
 
 
 def over_classes(probabilities: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -84,6 +93,21 @@ def over_classes(probabilities: np.ndarray, labels: np.ndarray, classes: np.ndar
     spread = np.zeros((len(probabilities), len(classes)))
     spread[:, classes.searchsorted(labels[: probabilities.shape[1]])] = probabilities
     return spread
+
+
+def apply_metric(
+    metric: Callable[..., Any], task: TaskPredictions, response_method: str, **options: Any
+) -> Any:
+    """Call a metric of rows on one task, as scikit-learn's scorers would."""
+    if response_method == "predict":
+        return metric(task.truth, task.answers, **options)
+    if task.classes is None or task.probabilities is None:
+        raise ValueError("A regressor has no probabilities. Use response_method='predict'.")
+    assert task.truth is not None
+    classes = np.unique(join_labels([task.classes, task.truth]))
+    values = over_classes(task.probabilities, task.classes, classes)
+    extra = {"labels": classes} if "labels" in signature(metric).parameters else {}
+    return metric(task.truth, values[:, 1] if len(classes) == 2 else values, **extra | options)
 
 
 def task_weights(groups: np.ndarray, sample_weight: object = None) -> np.ndarray:

@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
@@ -146,12 +146,12 @@ def test_a_meta_learner_inside_another_classifier_is_not_certified_on_its_own_ta
     assert certify(make_pipeline(adapted), TEST[:3]) == pytest.approx(certify(fitted, TEST[:3]))
 
 
-def test_certify_refuses_unfitted_estimators_and_regressors(kind):
+def test_certify_refuses_unfitted_estimators_and_transformers(kind):
     for model in (kind(), GridSearchCV(make_task_pipeline(PCA(), kind()), {})):
         with pytest.raises(NotFittedError):
             certify(model, TEST)
     with pytest.raises(TypeError, match="needs a classifier"):
-        certify(LinearRegression(), TEST)
+        certify(StandardScaler(), TEST)
 
 
 def test_any_classifier_is_refitted_on_each_support():
