@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .observations import Observations, shortened
 
-_EXACT_STEPS = 3
+_EXACT_STEPS = 2
 _MOST_STEPS = 15
 _MOST_INNER_STEPS = 40
 

@@ -17,7 +17,7 @@ from ..base import Adapted, Context, Learner
 from .anchors import MOST_ANCHORS, infer
 from .members import PREFIX, Parameters
 from .observations import Observations, class_probabilities
-from .prior import HIDDEN, Embedded, Prior, initial_parameters
+from .prior import HIDDEN, Described, Embedded, Prior, initial_parameters
 
 N_MEMBERS = 4
 LONGEST_TRAINED = 4  # In typical supports.
@@ -55,13 +55,12 @@ class BayesLearner(Learner):
         is_precise = not train and support.inputs.device.type == "cpu"
         rows = (support.inputs.double() if is_precise else support.inputs).unsqueeze(0)
         prior = Prior(Parameters(weights, rows))
-        hidden = prior.hidden(rows)
-        seen, context = self._observe(network, prior, rows, hidden, support)
-        embedded = prior.embed(rows, hidden)
+        described = prior.describe(rows)
+        seen, context = self._observe(network, prior, described, support)
         n_latents = np.full(len(support.labels), seen.targets.shape[3])
         if support.class_mask is not None:
             n_latents = (support.class_mask == 0).sum((1, 2)).cpu().numpy()
-        anchors, mode = infer(prior, embedded, seen, support.labels, n_latents)
+        anchors, mode = infer(prior, described.embedded, seen, support.labels, n_latents)
         state = vars(anchors) | vars(mode) | {"context": context}
         own = {_STATE + k: value.transpose(0, 1) for k, value in state.items() if value is not None}
         return Adapted(weights | own)
@@ -83,35 +82,31 @@ class BayesLearner(Learner):
         }
         rows = inputs.to(state["coefficients"].dtype).unsqueeze(0)
         prior = Prior(Parameters(weights, rows))
-        hidden = prior.hidden(rows)
-        embedded = prior.embed(rows, hidden)
-        across = prior.covariance(embedded, Embedded(state["linear"], state["stretched"]))
+        described = prior.describe(rows)
+        across = prior.covariance(described.embedded, Embedded(state["linear"], state["stretched"]))
         latents = across @ state["coefficients"]
         if prior.has_base:
-            latents = (
-                latents + prior.base(rows, hidden) + prior.correction(hidden, state["context"])
-            )
-        noise = prior.noise_variance()
-        if noise is None:
+            latents = latents + prior.mean(described, state["context"])
+        if "explained" not in state:
             return Outputs(pad(latents, (1, 0)) if network.n_outputs == 2 else latents)
         explained = (across @ state["explained"] * across).sum(3, keepdim=True)
-        return Outputs(latents, (prior.variance(embedded) - explained).clamp_min(0) + noise)
+        left = (prior.variance(described.embedded) - explained).clamp_min(0)
+        return Outputs(latents, left + prior.noise_variance())
 
     def _observe(
-        self, network: Network, prior: Prior, rows: Tensor, hidden: Tensor, support: Support
+        self, network: Network, prior: Prior, rows: Described, support: Support
     ) -> tuple[Observations, Tensor | None]:
         """The support beside the prior's mean for it, and the context that this mean depends on."""
-        targets = support.targets.to(rows).unsqueeze(0)
+        targets = support.targets.to(rows.base).unsqueeze(0)
         targets = targets[..., 1:] if network.n_outputs == 2 else targets
-        mask = support.is_labelled.to(rows).unsqueeze(0)
+        mask = support.is_labelled.to(rows.base).unsqueeze(0)
         if not prior.has_base:
             mean = support.masked(torch.zeros_like(targets))
             return Observations(targets, mask, mean, None, None), None
-        base = prior.base(rows, hidden)
-        noise = prior.noise_variance()
-        residuals = targets - (class_probabilities(base) if noise is None else base)
+        noise = prior.noise_variance() if isinstance(network.likelihood, Gaussian) else None
+        residuals = targets - (class_probabilities(rows.base) if noise is None else rows.base)
         count = mask.sum(2, keepdim=True).clamp_max(LONGEST_TRAINED * self.typical_support)
         fullness = count.log1p() / math.log1p(self.typical_support)
-        context = prior.context(hidden, residuals, mask, fullness)
-        mean = base + prior.correction(hidden, context)
-        return Observations(targets, mask, mean, noise, prior.class_factor()), context
+        context = prior.context(rows, residuals, mask, fullness)
+        mean = prior.mean(rows, context)
+        return Observations(targets, mask, mean, noise, prior.class_factor), context

@@ -4,13 +4,12 @@ Values have shape (members, tasks, rows, width), where the first may be 1 if all
 them. A parameter has shape (1 or tasks, members, ...), as weights do.
 """
 
+import torch
 from torch import Tensor
 
 from ...body import Weights
 
 PREFIX = "learner."
-# Scales are stored as logarithms divided by this, so that they learn faster than the weights.
-SCALE_SPEED = 5.0
 
 
 class Parameters:
@@ -26,15 +25,12 @@ class Parameters:
     def __getitem__(self, name: str) -> Tensor:
         return self._weights[PREFIX + name].transpose(0, 1).to(self._like.dtype)
 
-    def scale(self, name: str) -> Tensor:
-        return (SCALE_SPEED * self[name]).exp()
-
     def linear(self, name: str, values: Tensor) -> Tensor:
-        matrix = self[f"{name}.weight"]
-        if (
-            matrix.shape[1] == 1
-        ):  # One product for each member is much faster than one for each task.
-            result = (values.flatten(1, 2) @ matrix.squeeze(1)).unflatten(1, values.shape[1:3])
-        else:
-            result = values @ matrix
-        return result + self[f"{name}.bias"] if f"{name}.bias" in self else result
+        matrix = self._weights[f"{PREFIX}{name}.weight"].to(values.dtype)
+        bias = self._weights[f"{PREFIX}{name}.bias"].to(values.dtype)
+        if len(matrix) > 1:
+            return values @ matrix.transpose(0, 1) + bias.transpose(0, 1)
+        # One product for each member is much faster than one for each task.
+        rows = values.flatten(1, 2).expand(matrix.shape[1], -1, -1)
+        result = torch.baddbmm(bias.squeeze(0), rows, matrix.squeeze(0))
+        return result.unflatten(1, values.shape[1:3])
