@@ -15,6 +15,7 @@ from ..nn.learners.base import Learner
 from ..nn.learners.particles import ParticleLearner
 from ..nn.learners.projected import MAX_HEAD_STEP, ProjectedLearner
 from ..nn.learners.variational import VariationalLearner
+from ..nn.model import MetaModel
 from ..nn.network import HEAD
 from ..tasks.census import Census
 from ..tasks.label_space import labels_look_shared
@@ -98,6 +99,27 @@ def max_epochs(given: int | str, phase: str, steps_per_epoch: int) -> int:
         return given
     budget, most = _BUDGETS[phase]
     return min(most, math.ceil(budget / max(1, steps_per_epoch)))
+
+
+def pilot_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel) -> int:
+    """The most epochs of a trial run; 0 for none.
+
+    It takes many passes over few tasks of a table to learn their own labels by heart.
+    """
+    is_table = len(data.row_format.shape) == 1 and data.census.novel(data.prior) == {None}
+    is_at_risk = is_table and not model.has_per_task_labels and len(model.gaussian) > 0
+    has_room = n_epochs >= 20 and data.n_groups(data.prior) >= 10
+    return n_epochs // 4 if isinstance(given, str) and is_at_risk and has_room else 0
+
+
+def max_epochs_after_pilot(n_epochs: int, validation_losses: np.ndarray) -> int:
+    """Fewer, if the trial's loss turned upward for good."""
+    best = int(validation_losses.argmin())
+    later = validation_losses[best + 1 :]
+    around_best = validation_losses[max(0, best - 1) : best + 2].mean()
+    if len(later) < 6 or later[-4:].mean() <= around_best:
+        return n_epochs
+    return 2 * (best + 1)  # The falling rate covers half the ground of the trial's constant one.
 
 
 def max_epochs_of_ensemble(given: int | str, n_rows: int) -> int:

@@ -19,7 +19,7 @@ from ..training.net import MetaNet
 from .building import Blueprint, Built, assemble
 from .fitted import Fitted
 from .kept import kept_document, read_kept
-from .phases import make_net, prior_objective
+from .nets import make_net, prior_objective
 from .plan import Plan
 from .scheme import Measured
 

@@ -5,24 +5,23 @@ from dataclasses import dataclass, replace
 
 import joblib
 import numpy as np
-from torch import Tensor
 
 from ..nn.feed import Feed
-from ..nn.learners.bayes.learner import BayesLearner
 from ..nn.model import MetaModel
 from ..nn.predictor import DivergenceError
 from ..nn.runtime import Stream, derive_seed
 from ..tasks.splitting import reserve_groups
-from ..training.callbacks import for_phase, needs_validation
+from ..training.callbacks import needs_validation
 from ..training.distributed import Team
-from ..training.ensemble import EnsembleNet, EnsembleObjective
+from ..training.ensemble import EnsembleObjective
 from ..training.episodes import FoldedSchedule, deal_folds
-from ..training.losses import TaskLoss
 from ..training.net import MetaNet, Schedule
 from ..training.objectives import PosteriorObjective, PriorObjective, perceptron_decay
 from ..training.origin import Origin, digest
 from . import auto
-from .plan import Plan, TrainingPlan
+from .nets import make_net, prior_objective
+from .pilot import validation_losses
+from .plan import Plan
 from .training_set import TrainingSet
 
 _VALIDATION_SHARE = 0.2
@@ -132,18 +131,29 @@ class Phases:
             schedule = self._folded_schedule(positions, seed, objective.n_folds)
             n_epochs = auto.max_epochs_of_ensemble(training.max_epochs, self.data.n_prior_rows())
         else:
-            schedule = self._schedule_with_validation(positions, seed)
+            is_watched = needs_validation(training.callbacks) and len(positions) > 0
+            schedule = self._schedule(positions, seed, None)
+            if is_watched:
+                schedule = self._schedule_with_validation(positions, seed)
             n_epochs = auto.max_epochs(training.max_epochs, objective.phase, len(schedule))
+            if objective.phase == "prior" and not is_watched:
+                n_epochs = self._without_overfitting(objective, seed, n_epochs)
         net = make_net(training, self.model, objective, n_epochs, is_first=self.team.rank == 0)
         net.origin = origin
         if len(positions) and len(self.model.gaussian):
             net.partial_fit(schedule)
         return net
 
+    def _without_overfitting(self, objective: PriorObjective, seed: int, n_epochs: int) -> int:
+        training = self.plan.training
+        n_trial = auto.pilot_epochs(training.max_epochs, n_epochs, self.data, self.model)
+        if n_trial == 0:
+            return n_epochs
+        schedule = self._schedule_with_validation(self.data.prior, seed)
+        losses = validation_losses(training, self.model, objective, schedule, n_trial)
+        return auto.max_epochs_after_pilot(n_epochs, losses)
+
     def _schedule_with_validation(self, positions: np.ndarray, seed: int) -> Schedule:
-        """It has validation tasks if a callback asks for them."""
-        if not (needs_validation(self.plan.training.callbacks) and len(positions)):
-            return self._schedule(positions, seed, None)
         groups = np.unique(self.data.census.groups[positions], return_inverse=True)[1]
         everyone = np.ones(groups.max() + 1, bool)
         aside = reserve_groups(everyone, _VALIDATION_SHARE, np.random.default_rng(seed))[groups]
@@ -166,36 +176,3 @@ class Phases:
         training = self.plan.training
         sizes = training.batch_size, training.max_queries
         return Schedule(self.feed, positions, weights, *sizes, seed, self.team, validation)
-
-
-def prior_objective(
-    task_loss: TaskLoss, model: MetaModel, n_samples: int, n_rows: int, decay: Tensor | None = None
-) -> PriorObjective:
-    if isinstance(model.learner, BayesLearner):
-        return EnsembleObjective(model, n_samples, n_rows)
-    return PriorObjective(task_loss, n_samples, decay)
-
-
-def make_net(
-    training: TrainingPlan,
-    model: MetaModel,
-    objective: PriorObjective,
-    n_epochs: int,
-    is_first: bool = True,
-) -> MetaNet:
-    """Of several processes, only the first shows progress and writes files."""
-    options = {f"optimizer__{key}": value for key, value in training.optimizer_params.items()}
-    kind = EnsembleNet if isinstance(objective, EnsembleObjective) else MetaNet
-    return kind(
-        model,
-        objective,
-        optimizer=training.optimizer,
-        lr=training.lr,
-        max_epochs=n_epochs,
-        batch_size=training.batch_size,
-        train_split=None,
-        callbacks=for_phase(training.callbacks, objective.phase, writes_files=is_first),
-        verbose=training.verbose if is_first else 0,
-        device=str(model.network.like.device),
-        **options,
-    ).initialize()

@@ -28,7 +28,9 @@ def labels_look_shared(packed: PackedTasks) -> bool:
 
 def _classes_agree(packed: PackedTasks, names: list[list]) -> bool:
     """Whether a class differs from the rest of its task in the same way across tasks."""
-    directions, shares = defaultdict(list), defaultdict(list)
+    directions = defaultdict(list)
+    shares = defaultdict(list)
+    spreads = defaultdict(list)
     for task, labels in enumerate(names):
         entries = packed.starts[task] + np.linspace(
             0, packed.sizes[task] - 1, min(_SAMPLED_ROWS, packed.sizes[task])
@@ -40,7 +42,17 @@ def _classes_agree(packed: PackedTasks, names: list[list]) -> bool:
             offset = rows[codes == code].mean(axis=0) - rows.mean(axis=0)
             directions[labels[code]].append(offset / (np.linalg.norm(offset) or 1))
             shares[labels[code]].append([np.mean(codes == code) - 1 / len(labels)])
-    return any(_agreement(vectors.values()) > 3 for vectors in (directions, shares))
+        for code, excess in _excess_spreads(rows, codes).items():
+            spreads[labels[code]].append([excess])
+    return any(_agreement(vectors.values()) > 3 for vectors in (directions, shares, spreads))
+
+
+def _excess_spreads(rows: np.ndarray, codes: np.ndarray) -> dict[int, float]:
+    """How much wider each class is than a task's typical one: it may lie around the others."""
+    present, counts = np.unique(codes, return_counts=True)
+    usable = present[counts > 1]
+    logs = [np.log(rows[codes == code].var(axis=0, ddof=1).sum() + 1e-300) for code in usable]
+    return {code: np.tanh(value - np.mean(logs)) for code, value in zip(usable, logs, strict=True)}
 
 
 def _agreement(vectors_by_class: Iterable[list]) -> float:

@@ -22,6 +22,7 @@ from .objectives import PriorObjective
 _AVERAGING = 0.1
 _PATIENCE = 6
 _DECAY = 1.0
+_POOLING = 0.0
 
 
 class EnsembleObjective(PriorObjective):
@@ -64,6 +65,7 @@ class EnsembleObjective(PriorObjective):
         return torch.from_numpy(folds == np.arange(len(self.misses))[:, None]).to(like)
 
     def keep_improved(self, losses: Tensor) -> None:
+        losses = torch.lerp(losses, losses.mean(), _POOLING)
         is_better = (losses < self.best_losses) & (self.misses < _PATIENCE)
         self.best = torch.where(is_better[self.owners], self.average, self.best)
         self.best_losses = torch.where(is_better, losses, self.best_losses)

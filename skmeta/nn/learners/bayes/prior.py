@@ -2,7 +2,7 @@
 
 A perceptron gives each row a base prediction and a few directions along which tasks differ. The
 mean is the base, corrected by a summary of the support. The covariance is the sum of a random
-intercept, random slopes on the columns and on those directions, and a term that fades with distance.
+intercept, random slopes on the columns and on those directions, and a local term.
 """
 
 import math

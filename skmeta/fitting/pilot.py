@@ -1,0 +1,30 @@
+"""A short trial run on most of the prior's tasks, to see whether long training would overfit."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+from skorch.callbacks import EarlyStopping, LRScheduler
+from torch.optim.lr_scheduler import ConstantLR
+
+from ..nn.model import MetaModel
+from ..training.net import Schedule
+from ..training.objectives import PriorObjective
+from .nets import make_net
+from .plan import TrainingPlan
+
+_PATIENCE = 8
+
+
+def validation_losses(
+    training: TrainingPlan,
+    model: MetaModel,
+    objective: PriorObjective,
+    schedule: Schedule,
+    n_epochs: int,
+) -> np.ndarray:
+    """After each epoch at a constant rate, until they stop falling. The model is left as it is."""
+    callbacks = [EarlyStopping(patience=_PATIENCE), LRScheduler(ConstantLR, factor=1.0)]
+    quiet = replace(training, callbacks=callbacks, verbose=0)
+    net = make_net(quiet, deepcopy(model), objective, n_epochs).partial_fit(schedule)
+    return np.array(net.history[:, "valid_loss"])
