@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor
+from sklearn.utils.validation import check_is_fitted
 
 from ..bounds import Certificate
 from ..fitting import pipeline
@@ -19,8 +18,8 @@ from ..fitting.one_task import predict_rows
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
 from ..nn.parcels import packed, unpacked
 from ..tasks.packing import Purpose
+from ..tasks.plain_rows import validate_rows
 from ..tasks.predictions import TaskPredictions
-from ..tasks.rows import to_numpy
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from ..training.callbacks import check_callbacks
@@ -28,8 +27,6 @@ from ..training.net import MetaNet
 from .params import COMMON_RULES, Rule, check_params
 from .record import FitRecord
 from .release_1 import record_of_pickle
-
-_ROW_CHECKS: dict[str, Any] = {"accept_sparse": "csr", "allow_nd": True}
 
 
 @dataclass(eq=False, repr=False)
@@ -259,8 +256,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             )
         if isinstance(X, list) and isinstance(y, list) and y and np.size(y[0]) > 1:
             raise ValueError("y holds arrays of labels. For tasks, pass list(zip(X, y)) alone.")
-        X, y = (to_numpy(v) if isinstance(v, Tensor) else v for v in (X, y))
-        return validate_data(self, X, y, **_ROW_CHECKS, **checks)
+        return validate_rows(self, X, y, **checks)
 
 
 def fitted_attributes(estimator: Any) -> dict[str, Any]:

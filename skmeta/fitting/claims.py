@@ -59,6 +59,8 @@ def task_evidence(
     subject = _SUBJECTS.get(novelty or "", subject)
     if reused_classes := census.doubts_of_classes(positions, seen):
         subject = "a new task with {} (of classes that may have been seen)"
+    elif census.reused_classes(positions, seen).labels:
+        subject = "a new task with {} (unseen classes, if those that share a number are others)"
     guessing = 1 - 1 / np.maximum(2, census.n_labels[positions])
     details.setdefault("chance", group_mean(guessing, groups))
     return Evidence(

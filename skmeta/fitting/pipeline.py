@@ -15,6 +15,7 @@ from ..nn.predictor import Predictor
 from ..nn.probing import dtype_of
 from ..nn.runtime import Stream, derive_seed, is_available, own_autograd, resolve_device
 from ..tasks.census import SeenData
+from ..tasks.glance import refine_format
 from ..tasks.packing import Packer
 from ..tasks.splitting import as_seed
 from ..tasks.store import row_format_of
@@ -86,14 +87,21 @@ def _as_tasks(plan: Plan, X: Any, y: np.ndarray, rng: np.random.Generator) -> tu
 
 def _read(plan: Plan, tasks: Any, module: nn.Module | None) -> Reading:
     is_double = module is not None and dtype_of(module) == torch.float64
+    row_format = row_format_of(tasks, "float64" if is_double else "float32")
     packer = Packer(
-        row_format_of(tasks, "float64" if is_double else "float32"),
+        refine_format(row_format, tasks, centres=module is None and _learns_means(plan)),
         plan.support_size,
         plan.scheme.purpose,
         plan.target,
         takes_empty_support=plan.learner.takes_empty_support and plan.label_space != "per_task",
     )
     return Reading.of(tasks, packer)
+
+
+def _learns_means(plan: Plan) -> bool:
+    """Whether a built-in network would centre its inputs. The smooth one does not."""
+    is_smooth = plan.learner.bounds_weights and plan.network.adapt_params not in ("head", ["head"])
+    return plan.prior_size != 0 and not is_smooth
 
 
 def _learn_target(plan: Plan, data: TrainingSet) -> Target:

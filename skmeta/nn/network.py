@@ -2,19 +2,24 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import cast
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from torch import Tensor, nn
 
 from .batch import PADDING, Batch, Stage, rows_as_tensor
 from .body import PREFIX, Body, Weights
 from .likelihoods import Likelihood
+from .modules import MLP
+from .sparse_features import sparse_features
 from .support import Support
 
 HEAD = "head"  # (tasks, classes, width + 1); the last column is the bias.
 # Past this, joining the gradients of support and queries costs more than a second pass.
 _JOINT_ROWS = 2048
+_MOST_DENSE_VALUES = 2**21
 
 
 class Network(nn.Module):
@@ -25,6 +30,7 @@ class Network(nn.Module):
     """
 
     like: Tensor
+    may_keep_sparse = False  # Whether its learner takes `SparseFeatures` in place of a tensor.
 
     def __init__(
         self,
@@ -47,6 +53,10 @@ class Network(nn.Module):
 
     def inputs(self, weights: Weights, batch: Batch, *indices: np.ndarray) -> list[Tensor]:
         """The rows at each (tasks, rows) index, after all of the network that does not adapt."""
+        if self._keeps_sparse(batch, indices):
+            own = {name.removeprefix(PREFIX): weights[name][0] for name in self.body.names}
+            rows = batch.rows[np.maximum(indices[0][0], 0)]
+            return [cast(Tensor, sparse_features(cast(MLP, self.body.module), own, rows))]
         if len(indices) > 1 and indices[1].size > _JOINT_ROWS and not self.body.updates_norms:
             return [self.inputs(weights, batch, index)[0] for index in indices]
         flat = np.concatenate([index.ravel() for index in indices])
@@ -69,6 +79,17 @@ class Network(nn.Module):
         if needs_body and not is_shared:
             return [self.body.per_task(weights, part) for part in shaped]
         return shaped
+
+    def _keeps_sparse(self, batch: Batch, indices: Sequence[np.ndarray]) -> bool:
+        """Whether these are one task's sparse rows, too many to make dense, outside training."""
+        if not (self.may_keep_sparse and issparse(batch.rows) and len(indices) == 1):
+            return False
+        n_tasks, n_rows = indices[0].shape
+        module = self.body.module
+        is_large = n_tasks == 1 and n_rows * batch.rows.shape[1] > _MOST_DENSE_VALUES
+        is_plain = type(module) is MLP and module.is_wide and not self.body.has_encoder
+        is_fixed = not (self.body_adapts or self.unit_inputs or torch.is_grad_enabled())
+        return is_large and is_plain and is_fixed and self.like.is_cpu
 
     def features(self, weights: Weights, inputs: Tensor) -> Tensor:
         if not self.body_adapts:

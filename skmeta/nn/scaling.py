@@ -111,4 +111,5 @@ def _unit_and_reach(distances: Tensor) -> tuple[float, float]:
     are_strays = len(far) < 0.05 * len(distances) or len(far.unique()) <= _MOST_CODES
     if stand_apart and are_strays:
         return _LINEAR, 1.25 * float(bulk.max())
-    return 0.25, math.inf
+    # The logarithm sets in past the tenth of the values that are nearest to the median.
+    return float(distances.kthvalue(1 + len(distances) // 10).values), math.inf

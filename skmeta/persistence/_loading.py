@@ -15,6 +15,7 @@ from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegress
 from ..estimators.params import check_params
 from ..estimators.record import FitRecord
 from ..estimators.release_1 import upgraded_file
+from ..estimators.wrappers import unwrap_fitted
 from ..fitting.building import Blueprint, built_in_module, try_out, users_module
 from ..fitting.document import (
     Document,
@@ -30,9 +31,11 @@ from ..fitting.plan import Plan
 from ..nn.learners.head import HeadLearner
 from ..nn.probing import cast_floats, make_body
 from ..nn.runtime import PrivateRandomness, own_autograd
+from ..tasks.pipeline import row_step
 from ..tasks.rows import MAX_ROW_SIZE
 from . import _container, _modules
 from ._schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs, is_same, probe_rows
+from ._wrappers import read_wrapper
 
 
 def load(
@@ -54,8 +57,8 @@ def load(
     base_learner : HeadLearner class or instance, optional
         The learner of your own that the model was fitted with.
     trusted : collection of str
-        Full names of module or learner classes, such as ``"my_package.Encoder"``, that may be
-        imported.
+        Full names of module or learner classes, or of a pipeline's own steps and functions, such as
+        ``"my_package.Encoder"``, that may be imported.
     max_bytes : int
         Larger files are refused before they are read.
     """
@@ -65,7 +68,8 @@ def load(
         if "format" not in document:
             document = upgraded_file(document)
         with own_autograd():
-            estimator = _rebuild(document, module, base_learner, trusted)
+            rebuild = _rebuild_wrapper if "wrapper" in document else _rebuild
+            estimator = rebuild(document, module, base_learner, trusted)
         if document["adapted"] is not None:
             return _adapted(estimator, document["adapted"])
         return estimator
@@ -75,6 +79,30 @@ def load(
         if module is not None or base_learner is not None or trusted:
             raise  # The caller's own code may have raised it.
         raise _container.damaged(path, f"its contents do not fit together: {error!r}") from error
+
+
+def _rebuild_wrapper(
+    document: Document, module: Any, base_learner: Any, trusted: Collection[str]
+) -> Any:
+    parts = document["estimators"]
+    fitted = {
+        number: _rebuild(part, module, base_learner, trusted)
+        for number, part in enumerate(parts)
+        if "state" in part
+    }
+    final = vars(fitted[max(fitted)])
+    estimators = []
+    for number, part in enumerate(parts):
+        if number in fitted:
+            estimators.append(fitted[number])
+        else:
+            code = {
+                name: final[name] for name in ("module", "base_learner") if name in part["code"]
+            }
+            estimators.append(_estimator(part["estimator"], code | part["params"]))
+    wrapper = read_wrapper(document["wrapper"], estimators, trusted)
+    unwrap_fitted(wrapper, "load")
+    return wrapper
 
 
 def _rebuild(
@@ -187,11 +215,13 @@ def _rebuild_fit(document: Document, plan: Plan, blueprint: Blueprint) -> Fitted
     return fitted
 
 
-def _adapted(estimator: BaseMetaEstimator, saved: Document) -> BaseFewShot:
-    adapted = (FewShotClassifier if is_classifier(estimator) else FewShotRegressor)(estimator)
+def _adapted(source: Any, saved: Document) -> BaseFewShot:
+    found = unwrap_fitted(source, "load")
+    estimator = found.estimator
+    adapted = (FewShotClassifier if is_classifier(estimator) else FewShotRegressor)(source)
     adapted._record = estimator._record
     adapted._device = estimator.device
-    adapted._steps = []
+    adapted._steps = [row_step(step) for step in found.steps]
     adapted._weights = as_tensors(saved["weights"])
     adapted._outputs = saved["outputs"]
     adapted._evidence = read_evidence(saved["evidence"])

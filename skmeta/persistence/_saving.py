@@ -5,28 +5,34 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import joblib
 import torch
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.few_shot import BaseFewShot
 from ..estimators.record import FitRecord
+from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
 from ..fitting.document import FORMAT, Document, as_arrays, document_of, evidence_document
 from ..nn.learners.head import HeadLearner
 from ..nn.runtime import own_autograd
 from . import _container, _modules
 from ._schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs
+from ._wrappers import write_wrapper
 
 
 def save(estimator: Any, path: str | os.PathLike[str]) -> None:
-    """Write a fitted estimator or an adapted model to one file, atomically.
+    """Write a fitted model to one file, atomically.
 
+    That may be an estimator, an adapted model, or a pipeline or search that ends in an estimator.
     The file holds weights, settings, the certificate's losses and fingerprints of the training
-    tasks, but none of their rows. Callbacks and optimizer state are left out. For a whole pipeline
-    or search, use ``joblib.dump``.
+    tasks, but none of their rows. Callbacks and optimizer state are left out.
     """
     if isinstance(estimator, BaseFewShot):
         document = _adapted_document(estimator)
+    elif isinstance(estimator, Pipeline) or is_search(estimator):
+        document = _wrapper_document(estimator)
     else:
         document = estimator_document(estimator)
     _container.write(Path(os.path.realpath(path)), document)
@@ -35,11 +41,40 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
 def estimator_document(estimator: Any) -> Document:
     if not _is_ours(estimator):
         raise TypeError(
-            "save takes one of skmeta's estimators or baselines, or a model from adapt; got "
-            f"{type(estimator).__name__}. For pipelines, searches and subclasses use joblib.dump."
+            "save takes one of skmeta's estimators or baselines, a pipeline or search that ends in "
+            f"one, or a model from adapt; got {type(estimator).__name__}. For a subclass, use "
+            "joblib.dump."
         )
     check_is_fitted(estimator)
     return _document(estimator._record, estimator)
+
+
+def _wrapper_document(wrapper: Any) -> Document:
+    unwrap_fitted(wrapper, "save")
+    content, estimators = write_wrapper(wrapper)
+    parts = [_part_document(estimator) for estimator in estimators]
+    # A search pays for its distinct candidates, so none may come back as the twin of another.
+    unfitted = [(e, part) for e, part in zip(estimators, parts, strict=True) if "state" not in part]
+    if len(unfitted) > 1 and _become_alike(unfitted):
+        raise TypeError(
+            "The search's candidates differ in a module, a learner or a callback, which cannot be "
+            "saved without code. Use joblib.dump."
+        )
+    return {"format": FORMAT, "wrapper": content, "estimators": parts, "adapted": None}
+
+
+def _become_alike(unfitted: list[tuple[Any, Document]]) -> bool:
+    before = {joblib.hash(estimator) for estimator, _ in unfitted}
+    return len({joblib.hash(part) for _, part in unfitted}) < len(before)
+
+
+def _part_document(estimator: Any) -> Document:
+    """Besides its final fit, a search holds the unfitted estimators that it began with."""
+    if not _is_ours(estimator) or estimator.__sklearn_is_fitted__():
+        return estimator_document(estimator)
+    own_code = ["module"] * (estimator.module is not None)
+    own_code += ["base_learner"] * isinstance(getattr(estimator, "base_learner", None), HeadLearner)
+    return {"estimator": type(estimator).__name__, "params": _params(estimator), "code": own_code}
 
 
 def _is_ours(estimator: Any) -> bool:
@@ -49,8 +84,8 @@ def _is_ours(estimator: Any) -> bool:
 def _adapted_document(adapted: BaseFewShot) -> Document:
     check_is_fitted(adapted)
     record = adapted._record
-    if adapted._steps or not _is_ours(record.recipe):
-        raise TypeError("This model holds a pipeline or a subclass. Use joblib.dump.")
+    if not _is_ours(record.recipe):
+        raise TypeError("This model was adapted from a subclass. Use joblib.dump.")
     is_current = getattr(adapted.estimator, "_record", None) is record
     own = {
         "weights": as_arrays(adapted._weights),
@@ -58,6 +93,13 @@ def _adapted_document(adapted: BaseFewShot) -> Document:
         "evidence": evidence_document(adapted._evidence),
         "attributes": _attributes(adapted),
     }
+    if adapted._steps:
+        if getattr(unwrap(adapted.estimator).estimator, "_record", None) is not record:
+            raise ValueError(
+                "This model's pipeline was fitted again since it was adapted. Adapt it again, or "
+                "use joblib.dump."
+            )
+        return _wrapper_document(adapted.estimator) | {"adapted": own}
     return _document(record, adapted.estimator if is_current else record.recipe) | {"adapted": own}
 
 

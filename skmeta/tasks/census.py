@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
-from .class_names import ClassNames
+from .class_names import ClassNames, Reuse
 from .ids import id_fingerprint, possible_fingerprints
 from .packed import PackedTasks
 from .repeats import (
@@ -97,20 +97,23 @@ class Census:
                 )
         return doubts + self._doubts_of_repeats(tasks) + self._doubts_of_splits(tasks)
 
-    def doubts_of_classes(self, tasks: np.ndarray, seen: "SeenData | None") -> list[str]:
-        """Signs that classes called unseen are in other groups, or that a fit has ``seen`` them."""
+    def reused_classes(self, tasks: np.ndarray, seen: "SeenData | None") -> Reuse:
+        """Classes that these tasks call unseen, though other groups or a fit have their labels."""
         groups = np.flatnonzero(np.isin(self.merged, self.groups[tasks]))
-        labels = self.class_names.not_new(groups)
-        where = "other groups"
-        if not labels and seen is not None and seen.class_names is not None:
-            labels = self.class_names.not_new(groups, seen.class_names)
-            where = "the tasks of fit"
-        if not labels:
+        found = [self.class_names.reuse_within(groups)]
+        if seen is not None and seen.class_names is not None and seen.class_means is not None:
+            found.append(self.class_names.reuse_of(groups, seen.class_names, seen.class_means))
+        return max(found, key=lambda reuse: (reuse.is_borne_out, len(reuse.labels)))
+
+    def doubts_of_classes(self, tasks: np.ndarray, seen: "SeenData | None") -> list[str]:
+        reuse = self.reused_classes(tasks, seen)
+        if not reuse.is_borne_out:
             return []
         return [
-            f"{len(labels)} of the certified classes, such as {labels[:3]}, also occur in {where}, "
-            "so the certificate says nothing of unseen classes. Split the pool by class, not by "
-            "row. If other classes only share these labels, give each class a label of its own."
+            f"{len(reuse.labels)} of the certified classes, such as {reuse.labels[:3]}, also occur "
+            "in other tasks or in those of fit, so the certificate says nothing of unseen classes. "
+            "Split the pool by class, not by row. If other classes only share these labels, give "
+            "each class a label of its own."
         ]
 
     def doubts_of_levels(self, tasks: np.ndarray) -> tuple[str, ...]:
@@ -188,6 +191,7 @@ class CensusTaker:
             novelty = _NOVELTIES.index(origin.novel if origin else None)
             facts.append((group, novelty, is_named, is_pair(task), bool(task.certifiable)))
         groups, novelties, named, pairs, certifiable = np.array(facts).T
+        self._class_names.sketch(packed, [origin_of(task) for task in tasks])
         self._repeats.append(repeats_within(packed))
         n_labels = np.array([len(labels) for labels in packed.labels])
         sizes = packed.n_support, packed.n_query, packed.n_classes, n_labels
@@ -274,7 +278,8 @@ class SeenData:
     row_hash_limit: int
     pool_rows: dict[str, np.ndarray]
     distinctive: bool
-    class_names: np.ndarray | None = None  # The first release kept none.
+    class_names: np.ndarray | None = None  # The first release kept neither.
+    class_means: np.ndarray | None = None
 
     @classmethod
     def of(cls, census: Census) -> "SeenData":
@@ -287,6 +292,7 @@ class SeenData:
             _rows_by_pool(census.parts),
             census.distinctive,
             census.class_names.fingerprints(),
+            census.class_names.means(),
         )
 
     def overlap(self, new: Census) -> str | None:

@@ -130,8 +130,8 @@ def test_a_failed_save_leaves_the_earlier_file_whole(saved, tmp_path, monkeypatc
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full_disk)
-    pipeline = make_task_pipeline(StandardScaler(), quick())
-    for model, error in ((load(saved), OSError), (quick(), NotFittedError), (pipeline, TypeError)):
+    other = StandardScaler()
+    for model, error in ((load(saved), OSError), (quick(), NotFittedError), (other, TypeError)):
         with pytest.raises(error):
             save(model, path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"

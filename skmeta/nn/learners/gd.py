@@ -23,6 +23,8 @@ class GradientLearner(Learner):
     first_order: bool = False
     from_prototypes: bool = False
 
+    takes_sparse_features = True
+
     @property
     def derivative_order(self) -> int:
         return 1 if self.first_order else 2
@@ -73,7 +75,11 @@ class GradientLearner(Learner):
             with torch.no_grad():
                 end = self._descend_head(network, weights, support, train)[HEAD].detach()
             return weights | {HEAD: _first_order(start, end, steps, end - start.detach())}
-        moves = inputs * (support.row_weights * steps)
+        is_dense = isinstance(inputs, Tensor)
+        if is_dense:
+            moves = inputs * (support.row_weights * steps)
+        else:  # The product of the two factors would be dense.
+            moves = inputs * support.row_weights * torch.as_tensor(steps).reshape(1, 1, -1)
         # Classes come before rows: a softmax over a short last axis is several times slower.
         targets = support.targets.mT.contiguous()
         columns = inputs.mT
@@ -82,7 +88,8 @@ class GradientLearner(Learner):
         def errors_of(logits: Tensor) -> Tensor:
             return network.likelihood.residuals(logits, targets, dim=1)
 
-        if self.bounds_weights or not self.steps or inputs.shape[1] > inputs.shape[2]:
+        has_few_rows = is_dense and inputs.shape[1] <= inputs.shape[2]
+        if self.bounds_weights or not self.steps or not has_few_rows:
             for _ in range(self.steps):
                 errors = errors_of(torch.baddbmm(mask, weights[HEAD], columns))
                 weights = self.project(

@@ -12,6 +12,8 @@ SHARPNESS = "learner.sharpness"
 
 
 class PrototypeLearner(Learner):
+    takes_sparse_features = True
+
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         return new_settings(SHARPNESS)
 

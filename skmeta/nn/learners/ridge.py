@@ -18,6 +18,8 @@ _PENALTY, _GAIN = "learner.penalty", "learner.gain"
 class RidgeLearner(Learner):
     gain: float = 1.0  # From a residual to an output.
 
+    takes_sparse_features = True
+
     def prepared(self, context: Context) -> "RidgeLearner":
         return RidgeLearner(6.0 if isinstance(context.network.likelihood, Categorical) else 1.0)
 

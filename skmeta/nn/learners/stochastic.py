@@ -88,6 +88,8 @@ class StochasticLearner(Learner):
     seed: int = 0
     from_prototypes: bool = False
 
+    takes_sparse_features = True
+
     def prepared(self, context: Context) -> Self:
         seed = derive_seed(context.seed, Stream.LEARNER)
         return replace(self, seed=seed, from_prototypes=context.from_prototypes)
