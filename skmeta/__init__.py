@@ -4,6 +4,7 @@ from . import baselines, bounds, datasets, learners, losses, metrics, plot
 from ._version import __version__
 from .bounds import Certificate, CertificateWarning, kl_inverse
 from .certification.comparison import compare
+from .certification.estimate import cross_val_estimate
 from .certification.held_out import certify
 from .certification.monitor import Monitor
 from .certification.selection import get_certificate
@@ -40,6 +41,7 @@ __all__ = [
     "bounds",
     "certify",
     "compare",
+    "cross_val_estimate",
     "datasets",
     "get_certificate",
     "kl_inverse",

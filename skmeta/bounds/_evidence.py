@@ -58,6 +58,7 @@ class Evidence:
     queries: str = ""  # How many rows a task's loss was measured on, in words.
     level_warnings: tuple[str, ...] = ()  # These concern only a share of bad tasks.
     first_release: bool = False  # Stored by it, so it keeps that release's inequalities.
+    overweight: float = 1.0  # The most that a stage's share of new tasks exceeds its samples'.
     guess: str = ""  # The rule whose loss is `chance`, if it is not the usual one.
     remarks: tuple[str, ...] = ()
     # For a loss other than the default:
@@ -223,11 +224,12 @@ class Evidence:
         if self.kind == "held-out rows":  # On coins of unequal bias, no mixture of bets beats it.
             return plain, plain, "held-out rows, kl-inverse"
         design = "held-out rows" if self.per_row else "held-out tasks"
-        if self.kind == "stages":
-            design = "stages"
-        elif are_coins and not self.stopped:
-            return binomial_bound(int(samples.sum()), n, delta), plain, f"{design}, binomial"
         inequality = self.inequality(elementary)
+        if self.kind == "stages":
+            bound = min(1.0, self.overweight * inequality.bound(samples[0], delta))
+            return bound, plain, f"stages, {inequality.name}"
+        if are_coins and not self.stopped:
+            return binomial_bound(int(samples.sum()), n, delta), plain, f"{design}, binomial"
         return inequality.bound(samples[0], delta), plain, f"{design}, {inequality.name}"
 
     def _pac_bayes_bound(self, samples: np.ndarray, delta: float) -> tuple[float, float, str]:

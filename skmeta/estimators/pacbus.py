@@ -162,9 +162,14 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
     support_size : int or float, optional
         The rows, or the share, of an ``(X, y)`` pair that form its support. None takes half. A
         task that has queries keeps its own split.
-    prior_size : float in [0, 1) or "auto", default="auto"
+    prior_size : float in [0, 1] or "auto", default="auto"
         The share of groups that trains the prior and stays out of the bound; 0 is a data-free
-        prior. "auto" takes half, or what `sample_tasks` left outside its blocks.
+        prior. "auto" takes half, or what `sample_tasks` left outside its blocks. 1 trains on all
+        groups, which leaves no certificate but `skmeta.cross_val_estimate`.
+    stages : int, default=1
+        Train this many models on ever more groups, and score each on the groups that the next one
+        adds. A hash of a task's support picks the model that answers it. ``prior_size`` is then
+        the first one's share, and "auto" a third. For up to about 200 groups.
     prior_std : float or "auto", default="auto"
         The prior's width. "auto" is 3% of each tensor's typical size, or 30% for a data-free prior.
     max_epochs : int or "auto", default="auto"

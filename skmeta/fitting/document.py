@@ -40,6 +40,7 @@ def document_of(fitted: Fitted) -> Document:
         "state": as_arrays(predictor.model.state_dict()),
         "drawn_weights": None if predictor.fixed is None else predictor.fixed.numpy(),
         "draw_seed": predictor.seed,
+        "stage_shares": list(predictor.shares),
         "measured": _measured_document(fitted.measured),
         "seen": asdict(fitted.seen),
         "choices": fitted.choices,
@@ -76,10 +77,14 @@ def read_fitted(
             f"The module or learner is not the one that the model was fitted with. {error}"
         ) from None
     drawn = document["drawn_weights"]
+    weights = None if drawn is None else torch.tensor(drawn)
+    shares = tuple(document.get("stage_shares", ()))
+    if weights is not None and weights.shape[:-1] != ((len(shares),) if shares else ()):
+        raise ValueError("the stages do not match their weights")
     return Fitted(
         plan,
         Built(model, module, blueprint),
-        Predictor(model, None if drawn is None else torch.tensor(drawn), document["draw_seed"]),
+        Predictor(model, weights, document["draw_seed"], shares),
         _read_measured(document["measured"]),
         SeenData(**document["seen"]),
         {phase: _net(plan, model, phase, past) for phase, past in document["histories"].items()},

@@ -29,7 +29,8 @@ _MONTE_CARLO_DRAWS = 20_000
 _MONTE_CARLO_PASSES = 20
 NO_BOUND_TASKS = Refusal(
     "No task was left for the bound: all were certifiable=False, or in one group. Pass more "
-    "groups, raise holdout in sample_tasks, or pass held-out tasks to skmeta.certify."
+    "groups, lower prior_size, raise holdout in sample_tasks, or pass held-out tasks to "
+    "skmeta.certify. Short of a certificate, there is skmeta.cross_val_estimate."
 )
 
 
@@ -140,8 +141,8 @@ class Scheme:
     def measure(self, trained: Trained) -> Measured:
         data = trained.data
         yardstick = yardstick_of(trained.runner_at_prior(), data.sample_positions())
-        if trained.refusal or len(data.bound) == 0:
-            return Measured(trained.refusal or NO_BOUND_TASKS, yardstick.cap)
+        if refusal := trained.refusal or _refusal(trained):
+            return Measured(refusal, yardstick.cap)
         kept = self.kept(trained, yardstick)
         evidence = with_commonest_answer(self.evidence(trained, yardstick), kept)
         return Measured(
@@ -170,8 +171,37 @@ class Scheme:
             data.bound,
             warnings=doubts_about_draws(trained),
             divergence=trained.divergence,
+            **_stage_details(trained),
             **yardstick.evidence_fields(np.stack(measured)),
         )
+
+
+def _refusal(trained: Trained) -> Refusal | None:
+    data = trained.data
+    if len(data.bound) == 0:
+        return NO_BOUND_TASKS
+    if trained.kind != "stages":
+        return None
+    if not data.census.n_support[data.bound].any():
+        return Refusal(
+            "A task's support picks its stage, so all tasks without one go to the same stage, "
+            "which no bound covers. Fit with stages=1, or pass held-out tasks to skmeta.certify."
+        )
+    if not data.groups_by_stage(len(trained.runner.predictor.shares)).all():
+        return Refusal("No task of this size scored one of the stages. Fit with stages=1.")
+    return None
+
+
+def _stage_details(trained: Trained) -> dict[str, Any]:
+    """Of a table's groups, only some are scored at each support size, and not evenly by stage."""
+    if trained.kind != "stages":
+        return {}
+    shares = np.array(trained.runner.predictor.shares)
+    scored = trained.data.groups_by_stage(len(shares))
+    return {
+        "overweight": float(np.max(shares * scored.sum() / (scored * shares.sum()))),
+        "assumptions": ("Supports differ in their features, whose hash picks a task's stage.",),
+    }
 
 
 def yardstick_of(runner: Runner, known: np.ndarray) -> Yardstick:
@@ -187,10 +217,15 @@ def yardstick_of(runner: Runner, known: np.ndarray) -> Yardstick:
 
 
 def seeds_of_passes(trained: Trained) -> list[Any]:
-    """For each pass, the seed of each task's draw: a new one for every group, as in the bound."""
+    """For each pass, the seed of each task's draw: a new one for every group, as in the bound.
+
+    With stages it is the stage that the task scores, as later ones have trained on it.
+    """
+    data = trained.data
+    if data.stage_of_task is not None:
+        return [data.stage_of_task[data.bound]]
     if trained.kind != "gibbs":
         return [None]
-    data = trained.data
     groups = np.unique(data.census.groups[data.bound], return_inverse=True)[1]
     n_passes = min(_MONTE_CARLO_PASSES, math.ceil(_MONTE_CARLO_DRAWS / len(groups)))
     rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, Stream.MONTE_CARLO))
@@ -201,8 +236,14 @@ def doubts_about_draws(trained: Trained) -> tuple[str, ...]:
     data = trained.data
     counts = np.unique(data.census.support_hashes[data.bound], return_counts=True)[1]
     # Tasks that share a draw move the error together. Allow that less spread than sampling has.
-    if trained.kind != "gibbs" or (counts * (counts - 1)).sum() <= len(data.bound) / 4:
+    are_distinct = (counts * (counts - 1)).sum() <= len(data.bound) / 4
+    if are_distinct or trained.kind not in ("gibbs", "stages"):
         return ()
+    if trained.kind == "stages":
+        return (
+            "Many supports have equal features. Those all go to one stage, while the certificate "
+            "is about a stage drawn anew for each task. Use stages=1.",
+        )
     return (
         "Many supports have equal features. With predictor='gibbs' those share one draw, while the "
         "certificate is about a new draw for each task. Use predictor='draw'.",

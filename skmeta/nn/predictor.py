@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..tasks.hashing import hash_rows
+from ..tasks.hashing import hash_rows, mix
 from ..tasks.packed import PackedTasks
 from ..tasks.predictions import Predictions
 from .batch import PADDING, VALUES_PER_BATCH, Batch, Rows, Stage, cut_batches
@@ -34,15 +34,21 @@ class AdaptedBatch:
 
 @dataclass(eq=False)
 class Predictor:
-    """A model on the CPU, and its weights: one fixed set, or a draw for each task."""
+    """A model on the CPU, and its weights: one fixed set, one of several, or a draw per task."""
 
     model: MetaModel
-    fixed: Tensor | None
+    fixed: Tensor | None  # Of shape (size,), or (stages, size).
     seed: int
+    shares: tuple[int, ...] = ()  # Stages get tasks in these proportions.
     _copies: dict[torch.device, "Predictor"] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_copies": {}}  # So that a worker needs no GPU to open it.
+
+    @property
+    def common(self) -> Tensor | None:
+        """The weights that every task starts from, if there are such."""
+        return self.fixed if self.fixed is not None and self.fixed.ndim == 1 else None
 
     def on(self, device: Any) -> "Predictor":
         if not is_available(device):
@@ -55,11 +61,12 @@ class Predictor:
         if device not in self._copies:
             with own_autograd():
                 fixed = None if self.fixed is None else self.fixed.to(device)
-                self._copies[device] = Predictor(deepcopy(self.model).to(device), fixed, self.seed)
+                model = deepcopy(self.model).to(device)
+                self._copies[device] = Predictor(model, fixed, self.seed, self.shares)
         return self._copies[device]
 
     def predict(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> Predictions:
-        """For the queries of an encoded pack. ``seeds`` replace those of a draw per task."""
+        """For the queries of an encoded pack. ``seeds`` fix each task's draw, or its stage."""
         answers = _Answers(int(packed.n_query.sum()), int(packed.n_classes.max()))
         first_rows = np.cumsum(packed.n_query) - packed.n_query
         with own_autograd(), torch.no_grad():
@@ -75,7 +82,7 @@ class Predictor:
         """What one encoded task adds to the shared weights, on the CPU."""
         with own_autograd(), torch.no_grad():
             (part,) = self.adapted_batches(packed, Stage.RAW)
-            shared = {} if self.fixed is None else part.weights
+            shared = {} if self.common is None else part.weights
             own = {
                 name: value.cpu().contiguous().clone()
                 for name, value in part.adapted.weights.items()
@@ -95,7 +102,7 @@ class Predictor:
         batch = Batch(rows, Stage.RAW, one, queries, queries, one, one)
         answers = None
         with own_autograd(), torch.no_grad():
-            weights = {} if self.fixed is None else self.model.gaussian.named(self.fixed)
+            weights = {} if self.common is None else self.model.gaussian.named(self.common)
             device = self.model.network.like.device
             weights |= {name: value.to(device) for name, value in own.items()}
             for columns, outputs in self._outputs(batch, weights, weights):
@@ -108,6 +115,9 @@ class Predictor:
         self, packed: PackedTasks, stage: Stage, seeds: Any = None
     ) -> Iterator[AdaptedBatch]:
         """Call under `own_autograd` and ``no_grad``."""
+        if self.fixed is not None and self.common is None:
+            yield from self._by_stage(self.fixed, packed, stage, seeds)
+            return
         model = self.model
         network = model.network
         shared = None if self.fixed is None else model.gaussian.named(self.fixed)
@@ -135,6 +145,19 @@ class Predictor:
     def support_outputs(self, part: AdaptedBatch) -> Outputs:
         outputs = self._checked_outputs(part.adapted.weights, part.support.inputs)
         return part.support.masked_outputs(outputs)
+
+    def _by_stage(
+        self, weights: Tensor, packed: PackedTasks, stage: Stage, chosen: Any
+    ) -> Iterator[AdaptedBatch]:
+        if chosen is None:  # By the support's fingerprint, so that predicting is repeatable.
+            ends = np.cumsum(self.shares)
+            tickets = mix(packed.support_hashes + np.uint64(self.seed)) % np.uint64(ends[-1])
+            chosen = ends.searchsorted(tickets.astype(np.int64), side="right")
+        for number in np.unique(chosen).tolist():
+            tasks = np.flatnonzero(chosen == number)
+            member = Predictor(self.model, weights[number], self.seed)
+            for part in member.adapted_batches(packed.take(tasks), stage):
+                yield replace(part, batch=replace(part.batch, tasks=tasks[part.batch.tasks]))
 
     def _draws(self, batch: Batch, seeds: Any) -> Weights:
         gaussian = self.model.gaussian

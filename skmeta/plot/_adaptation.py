@@ -136,7 +136,7 @@ def _unadapted(adapted: BaseFewShot, X: Any) -> Any:
     if model.has_per_task_labels or not model.learner.has_linear_head:
         return None
     with torch.no_grad():
-        flat = predictor.fixed
+        flat = predictor.common
         if flat is None:
             flat = model.gaussian.draw(torch.zeros_like(model.gaussian.prior_mean))
         weights = model.gaussian.named(flat)

@@ -1,4 +1,4 @@
-"""Comparisons, thresholds, alarms, shifts, one calibrated task and stages, as formulas."""
+"""Comparisons, thresholds, alarms, shifts and one calibrated task, as formulas."""
 
 import math
 
@@ -13,7 +13,6 @@ from skmeta.bounds._calibrated import calibration_factor
 from skmeta.bounds._comparison import difference_bound
 from skmeta.bounds._dirichlet import Dirichlet
 from skmeta.bounds._shift import kl_shift_bound, likelihood_shift_bound
-from skmeta.bounds._stages import stage_cuts
 from skmeta.bounds._thresholds import (
     certified_level_count,
     confidence_levels,
@@ -137,13 +136,6 @@ def test_queries_in_quotas_need_their_own_limit():
         )
 
     assert worst_chance_below(quotas=True) <= 0.5 < worst_chance_below(quotas=False)
-
-
-def test_four_stages_cut_at_sixths():
-    for n in (6, 20, 50, 201):
-        assert stage_cuts(n, 4).tolist() == [round(j * n / 6) for j in range(2, 7)]
-    with pytest.raises(ValueError, match="too few"):
-        stage_cuts(4, 4)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,143 @@
+"""`cross_val_estimate`: what can be said of a model that leaves no group for a certificate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from ..bounds._certificate import rounded_up
+from ..bounds._checks import check_count, check_delta
+from ..bounds._evidence import Evidence
+from ..estimators.grouped_base import BaseGrouped
+from ..estimators.wrappers import unwrap
+from ..tasks.rows import indexable, take_rows
+from ..tasks.splitting import as_seed, number_tasks
+from ..tasks.table_columns import RawTable
+from ..tasks.table_layout import TableLayout
+from ..tasks.task import as_sequence, holds_tasks
+from .held_out import trial_of
+from .own import is_own
+from .trial import choose_loss
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An approximate upper limit on a loss. It is no `Certificate`, and no float."""
+
+    loss: str
+    mean: float  # Over the groups.
+    upper: float
+    delta: float
+    n: int  # Groups.
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def cross_val_estimate(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    delta: float = 0.05,
+    loss: Any = None,
+    pos_label: Any = None,
+    cv: int = 5,
+    random_state: Any = 0,
+) -> Estimate:
+    """Estimate the loss of a model that trains on all groups, as with ``prior_size=1``.
+
+    It puts the losses from cross-validation by group into the held-out bound. **That is not a
+    guarantee**: the folds' models share training groups, and none of them is the final model. It
+    comes close if adding a few groups changes the model little (Bayle et al. 2020).
+
+    Parameters
+    ----------
+    estimator : skmeta task estimator, a task pipeline, or a grouped estimator
+        It is cloned and fitted ``cv`` times.
+    X, y
+        As for its ``fit``: tasks, or a table and its targets. Tasks marked ``certifiable=False``
+        always train.
+    delta, loss, pos_label
+        As in ``certificate_``. A regressor's cap is that of the first fold's model.
+    cv : int
+        The number of folds.
+    random_state : int, RandomState, Generator or None
+        Deals the groups into folds.
+
+    Returns
+    -------
+    Estimate
+        It prints as a sentence, and has ``mean``, ``upper``, ``loss``, ``delta`` and ``n``.
+    """
+    check_delta(delta)
+    check_count(2, cv=cv)
+    rng = np.random.default_rng(as_seed(random_state))
+    if isinstance(estimator, BaseGrouped):
+        folds = _table_folds(estimator, X, y, cv, rng)
+    elif holds_tasks(X) and is_own(estimator) and unwrap(estimator).grouped is None:
+        folds = _task_folds(estimator, as_sequence(X), cv, rng)
+    else:
+        raise TypeError(
+            "cross_val_estimate takes a skmeta task estimator with tasks, or a grouped one with "
+            f"its table; got {type(estimator).__name__}. For others, use skmeta.certify."
+        )
+    chosen = None
+    parts = []
+    for model, tasks in folds:
+        trial = trial_of(model, tasks, loss)
+        chosen = chosen or choose_loss([trial], loss, pos_label)[0]
+        parts.append(trial.evidence(chosen, trial.positions))
+    limit = _joined(parts).certificate(delta)
+    text = (
+        f"By {cv}-fold cross-validation, {limit.subject} is probably at most "
+        f"{rounded_up(limit, limit.form)}. This is approximate, and not a certificate."
+    )
+    return Estimate(limit.loss, limit.empirical, float(limit), limit.delta, limit.n, text)
+
+
+def _task_folds(
+    estimator: Any, tasks: Any, cv: int, rng: np.random.Generator
+) -> Iterator[tuple[Any, Any]]:
+    groups, numbers = number_tasks(tasks)
+    for is_held in _held_masks(groups, np.array(numbers.certifiable), cv, rng):
+        model = clone(estimator).fit([tasks[i] for i in np.flatnonzero(~is_held).tolist()])
+        yield model, [tasks[i] for i in np.flatnonzero(is_held).tolist()]
+
+
+def _table_folds(
+    estimator: BaseGrouped, X: Any, y: Any, cv: int, rng: np.random.Generator
+) -> Iterator[tuple[Any, Any]]:
+    table = RawTable.of(X)
+    labelled = estimator._labelled(table, TableLayout.of(table, estimator.group, None), y)
+    ids = labelled.ids
+    for is_held in _held_masks(ids.of_row, np.ones(len(ids.keys), bool), cv, rng):
+        train, held = (
+            (take_rows(indexable(X), labelled.positions[mask]), labelled.y[mask])
+            for mask in (~is_held, is_held)
+        )
+        model = clone(estimator).fit(*train)
+        yield model, model.make_tasks(*held)
+
+
+def _held_masks(
+    groups: np.ndarray, may_be_held: np.ndarray, cv: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    order = rng.permutation(np.flatnonzero(may_be_held))
+    if len(order) < cv:
+        raise ValueError(f"cv={cv} needs as many groups to score; there are {len(order)}.")
+    return [np.isin(groups, order[fold::cv]) for fold in range(cv)]
+
+
+def _joined(parts: list[Evidence]) -> Evidence:
+    starts = np.cumsum([0, *(part.groups.max() + 1 for part in parts[:-1])])
+    totals = [part.totals for part in parts if part.totals is not None]
+    return replace(
+        parts[0],
+        losses=np.hstack([part.losses for part in parts]),
+        groups=np.hstack([part.groups + start for part, start in zip(parts, starts, strict=True)]),
+        totals=np.hstack(totals) if totals else None,
+    )
