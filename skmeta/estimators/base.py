@@ -16,6 +16,7 @@ from ..fitting import pipeline
 from ..fitting.fitted import Fitted, NewTasks
 from ..fitting.one_task import predict_rows
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
+from ..fitting.stages import in_stages
 from ..nn.parcels import packed, unpacked
 from ..tasks.packing import Purpose
 from ..tasks.plain_rows import validate_rows
@@ -43,6 +44,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
     label_space: str = "auto"
     support_size: int | float | None = None
     prior_size: float | str = "auto"
+    stages: int = 1
     prior_std: float | str = "auto"
     max_epochs: int | str = "auto"
     batch_size: int = 16
@@ -193,7 +195,9 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             "random_state": self.random_state,
             "settings": self.get_params(deep=False),
         }
-        return Plan(**common | particulars)
+        if self.stages == 1:  # Older checkpoints are signed without it.
+            common["settings"].pop("stages", None)
+        return in_stages(Plan(**common | particulars), self.stages)
 
     @property
     def _fitted(self) -> Fitted:

@@ -31,6 +31,7 @@ from .plan import Plan
 from .row_scheme import RowScheme
 from .running import Runner
 from .scheme import Scheme, Trained
+from .stages import deal_stages, train_stages
 from .training_set import Reading, TrainingSet
 
 
@@ -42,11 +43,13 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             plan, X = _as_tasks(plan, X, y, run.rng)
         reading = _read(plan, as_sequence(X), run.module)
         data = plan.scheme.divide(reading, plan.prior_size, plan.label_space == "shared", run.rng)
+        data = deal_stages(data, plan.stages, run.rng)
         target = _learn_target(plan, data)
         built = build(plan, run.module, data, target, run.seed)
         feed = Feed(data.store, built.model.to(run.device))
-        nets = Phases(plan, built.model, feed, data, run.seed, run.team).train()
-        trained = _finish(plan, built.model, feed, data, run.seed, "posterior" in nets)
+        phases = Phases(plan, built.model, feed, data, run.seed, run.team)
+        nets, stage_weights = train_stages(phases)
+        trained = _finish(phases, "posterior" in nets, stage_weights)
         measured = plan.scheme.measure(trained)
         predictor = _on_cpu(trained.runner.predictor, nets)
         choices = _choices(built, data, nets)
@@ -76,10 +79,10 @@ class _Run:
 
 
 def _as_tasks(plan: Plan, X: Any, y: np.ndarray, rng: np.random.Generator) -> tuple[Plan, Any]:
-    if plan.learner.bounds_weights or plan.posterior.predictor == "gibbs":
+    if plan.learner.bounds_weights or plan.posterior.predictor == "gibbs" or plan.stages > 1:
         raise ValueError(
-            "bound='stability', predictor='gibbs' and MR-MAML are about many tasks, but fit(X, y) "
-            "has one. Pass a list of tasks, or use other settings."
+            "Stages, bound='stability', predictor='gibbs' and MR-MAML are about many tasks, but "
+            "fit(X, y) has one. Pass a list of tasks, or use other settings."
         )
     scheme = RowScheme.of(X, y, plan.prior_size, plan.support_size, rng)
     return replace(plan, scheme=scheme, label_space="shared"), scheme.tasks()
@@ -110,19 +113,23 @@ def _learn_target(plan: Plan, data: TrainingSet) -> Target:
     return plan.target.learned_from(plan.scheme.known_targets(data))
 
 
-def _finish(
-    plan: Plan, model: MetaModel, feed: Feed, data: TrainingSet, seed: int, has_posterior: bool
-) -> Trained:
+def _finish(phases: Phases, has_posterior: bool, stage_weights: torch.Tensor | None) -> Trained:
     """Fix the weights that will predict."""
+    plan = phases.plan
+    data = phases.data
     census = data.census
     # Shapes tell a search's refit from its candidates. Contents would let the draw, which must be
     # independent of the tasks, depend on them.
     shapes = len(census.groups), census.n_support.sum(), census.n_query.sum()
-    seed = derive_seed(seed, Stream.FINAL_DRAW, *shapes, *data.row_format.shape)
-    predictor = plan.posterior.predictor if has_posterior else "prior"
-    weights, kind, divergence = _final_weights(model, predictor, seed)
-    n_classes = int(census.n_classes.max())
-    runner = Runner(Predictor(model, weights, seed), feed, census.sizes, n_classes, plan.n_jobs)
+    seed = derive_seed(phases.seed, Stream.FINAL_DRAW, *shapes, *data.row_format.shape)
+    choice = plan.posterior.predictor if has_posterior else "prior"
+    weights, kind, divergence = _final_weights(phases.model, choice, seed)
+    predictor = Predictor(phases.model, weights, seed)
+    if stage_weights is not None:
+        shares = tuple(data.groups_by_stage(plan.stages).tolist())
+        predictor = Predictor(phases.model, stage_weights, seed, shares)
+        kind = "stages"
+    runner = Runner(predictor, phases.feed, census.sizes, int(census.n_classes.max()), plan.n_jobs)
     return Trained(runner, kind, divergence, data, plan.refusal)
 
 
