@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?=
 BIN := .venv/bin
 
-.PHONY: demo test lint docs test-oldest
+.PHONY: demo test lint docs test-gpu test-oldest
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,11 @@ lint: .venv/.lint
 
 docs: .venv/.docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build
+
+test-gpu: .venv/.test
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	$(BIN)/python -m pytest tests/gpu
+	$(BIN)/python examples/benchmarks/gpu.py
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest

@@ -35,6 +35,7 @@ NEED_NONE = (
     "coverage_formulas",
     "coverage_one_task",
     "digits",
+    "gpu",
     "inference",
     "paper_circles",
     "scale",

@@ -10,10 +10,14 @@ import pytest
 import torch
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LoadInitState
 from torch import nn
-from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, quick
+from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, number_pairs, quick
 
 import skmeta
-from skmeta import MetaAdaptClassifier, baselines
+from skmeta import MetaAdaptClassifier, MetaAdaptRegressor, PACBUSMetaRegressor, baselines
+from skmeta.learners import HeadLearner
+from skmeta.nn import runtime
+from skmeta.nn.gaussian import GaussianWeights
+from skmeta.nn.support import Support
 
 IS_SIMULATED = "simulated_device" in sys.modules
 DEVICE = "sim" if IS_SIMULATED else "cuda"
@@ -60,12 +64,27 @@ def attending():
     return Sequence(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True))
 
 
+class Votes(HeadLearner):
+    def initial_parameters(self, n_features, n_outputs):
+        return {"gain": torch.ones(1, 1)}
+
+    def adapt(self, parameters, features, targets, mask):
+        return {"sums": features.mT @ targets}
+
+    def predict(self, parameters, state, features):
+        return 0.1 * parameters["gain"] * features @ state["sums"]
+
+
+def answers(model, X):
+    return getattr(model, "predict_proba", model.predict)(X)
+
+
 def assert_same_on_both(make, tasks, atol=1e-6):
     cpu = make(device="cpu").fit(tasks)
     other = make(device=DEVICE).fit(tasks)
-    assert_same(other.predict_proba(tasks), cpu.predict_proba(tasks), atol)
+    assert_same(answers(other, tasks), answers(cpu, tasks), atol)
     X, y = tasks[0]
-    assert_same(other.adapt(X, y).predict_proba(X), cpu.adapt(X, y).predict_proba(X), atol)
+    assert_same(answers(other.adapt(X, y), X), answers(cpu.adapt(X, y), X), atol)
     assert other.certificate_() == pytest.approx(cpu.certificate_(), abs=atol)
     pickle.dumps(other)
 
@@ -78,6 +97,8 @@ def assert_same_on_both(make, tasks, atol=1e-6):
         {"adapt_params": "all", "first_order": True},
         {"base_learner": "ridge"},
         {"base_learner": "prototype"},
+        {"base_learner": Votes()},
+        {"base_learner": "bayes", "label_space": "per_task", "kl_weight": 1.0, "max_epochs": 1},
         {"bound": "stability", "predictor": "gibbs"},
         {"bound": "stability", "adapt_params": "all"},
         {"module": normalised, "adapt_params": "all"},
@@ -86,7 +107,7 @@ def assert_same_on_both(make, tasks, atol=1e-6):
         {"kind": MetaAdaptClassifier, "task_bound": "pac-bayes", "prior_std": 0.01},
         {"kind": MetaAdaptClassifier, "base_learner": "gibbs"},
     ],
-    ids=lambda params: " ".join(f"{getattr(v, '__name__', v)}"[:20] for v in params.values()),
+    ids=lambda params: " ".join(str(getattr(v, "__name__", v))[:12] for v in params.values()),
 )
 def test_a_device_gives_the_result_of_the_cpu(params):
     assert_same_on_both(lambda device: quick(device=device, **{"module": linear} | params), PAIRS)
@@ -102,23 +123,153 @@ def test_each_kind_of_network_adapts_on_a_device_as_on_the_cpu(module, tasks):
     assert_same_on_both(lambda device: quick(device=device, **settings), tasks, atol=5e-3)
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"prior_std": 0.01, "adapt_params": "all"},
+        {"base_learner": "ridge"},
+        {"kind": MetaAdaptRegressor},
+    ],
+    ids=["gd", "ridge", "meta-adaptation"],
+)
+def test_a_regressor_gives_the_result_of_the_cpu(params):
+    settings = {"kind": PACBUSMetaRegressor, "module": linear} | params
+    assert_same_on_both(lambda device: quick(device=device, **settings), number_pairs(8))
+
+
+@pytest.mark.parametrize(
+    ("grouped", "kind", "pairs"),
+    [
+        (skmeta.GroupedClassifier, skmeta.PACBUSMetaClassifier, PAIRS),
+        (skmeta.GroupedRegressor, PACBUSMetaRegressor, number_pairs(8)),
+    ],
+    ids=["classifier", "regressor"],
+)
+def test_a_flat_table_gives_the_result_of_the_cpu(grouped, kind, pairs):
+    table = np.vstack([np.insert(X[:8], 0, id_, axis=1) for id_, (X, _) in enumerate(pairs)])
+    y = np.concatenate([y[:8] for _, y in pairs])
+    known_and_new = np.vstack([table[:9], table[:2] + np.array([99, 0, 0, 0])])
+
+    def fit(device):
+        estimator = quick(kind, base_learner="bayes", kl_weight=np.inf, max_epochs=1, device=device)
+        return grouped(0, estimator, random_state=0).fit(table, y)
+
+    cpu, other = fit("cpu"), fit(DEVICE)
+    assert_same(answers(other, known_and_new), answers(cpu, known_and_new), atol=5e-3)
+    assert other.certificate_() == pytest.approx(cpu.certificate_(), abs=5e-3)
+    pickle.dumps(other)
+
+
+def test_plain_rows_give_the_result_of_the_cpu():
+    X, y = line_pairs(1, rows=80)[0]
+    cpu, other = (quick(module=linear, device=device).fit(X, y) for device in ("cpu", DEVICE))
+    assert_same(other.predict_proba(X), cpu.predict_proba(X), atol=1e-6)
+
+
 @pytest.mark.parametrize("name", baselines.__all__)
 def test_each_baseline_gives_the_result_of_the_cpu(name):
-    def answers(device):
+    def fit(device):
         estimator = getattr(baselines, name)(linear, max_epochs=1, random_state=0, device=device)
+        if "inner_steps" in estimator.get_params():
+            estimator.set_params(inner_steps=2)
         return estimator.fit(PAIRS).predict_proba(PAIRS)
 
-    assert_same(answers(DEVICE), answers("cpu"), atol=1e-6)
+    assert_same(fit(DEVICE), fit("cpu"), atol=1e-6)
 
 
 def test_dropout_on_a_device_follows_the_seed():
-    def answers(share):
+    def fit(share):
         estimator = quick(module=lambda: nn.Sequential(linear(), nn.Dropout(share)), device=DEVICE)
         return np.stack(estimator.fit(PAIRS).predict_proba(PAIRS))
 
-    assert (
-        np.abs(answers(0.5) - answers(0.5)).max() < 1e-9 < np.abs(answers(0.5) - answers(0)).max()
-    )
+    dropped = fit(0.5)
+    assert np.abs(dropped - fit(0.5)).max() < 1e-9 < np.abs(dropped - fit(0)).max()
+
+
+def test_large_training_noise_is_standard_normal_and_follows_its_seed():
+    like = torch.zeros((), device=DEVICE)
+    noise, again, other = (runtime.training_noise(s, 2, 2**16, like=like).cpu() for s in (1, 1, 2))
+    assert torch.equal(noise, again) and not torch.equal(noise, other)
+    assert (float(noise.mean()), float(noise.std())) == pytest.approx((0, 1), abs=0.02)
+
+
+def test_a_recurrent_layer_runs_after_the_caller_has_set_a_precision():
+    if not hasattr(torch.backends.cudnn, "conv"):
+        pytest.skip("this torch has no fp32_precision")
+    convolutions = torch.backends.cudnn.conv
+    usual = convolutions.fp32_precision
+    convolutions.fp32_precision = "ieee"
+    try:
+        quick(module=recurrent, device=DEVICE, max_epochs=1).fit(TOKENS)
+        assert torch.backends.cudnn.enabled and convolutions.fp32_precision == "ieee"
+    finally:
+        convolutions.fp32_precision = usual
+
+
+def test_a_frozen_encoder_gets_large_images_in_batches():
+    sizes = []
+    encoder = nn.Sequential(nn.AvgPool2d(224), nn.Flatten(), nn.Linear(3, 2)).requires_grad_(False)
+    encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    images = np.random.default_rng(0).integers(256, size=(4, 8, 3, 224, 224), dtype="uint8")
+    tasks = [(X, np.arange(8) % 2) for X in images]
+    quick(module=encoder, device=DEVICE, max_epochs=0, label_space="per_task").fit(tasks)
+    assert max(sizes) == 32
+
+
+@needs_simulation
+@pytest.mark.parametrize(
+    ("params", "to_device"),
+    [
+        ({}, 4),  # The rows, the labels of support and of queries, and the tasks' weights.
+        ({"adapt_params": "all", "inner_steps": 4}, 4),
+        ({"prior_std": 0.01}, 5),  # And a little noise.
+        ({"prior_std": 0.01, "module": lambda: nn.Linear(3, 2**15)}, 4),
+    ],
+    ids=["head", "all", "posterior", "large posterior"],
+)
+def test_a_step_makes_few_transfers(params, to_device, simulation):
+    steps = []
+
+    class CountTransfers(Callback):
+        def on_batch_begin(self, net, **_):
+            simulation.clear()
+
+        def on_batch_end(self, net, **_):
+            steps.append((simulation["to device"], simulation["to host"]))
+
+    quick(device=DEVICE, callbacks=[CountTransfers()], **params).fit(PAIRS)
+    assert steps[-1] == (to_device, 1)
+
+
+class ForgetsTheDevice(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.ones(self.out_features)
+
+
+def test_a_planted_constant_on_the_host_is_caught():
+    with pytest.raises(RuntimeError, match="same device"):
+        quick(module=ForgetsTheDevice(3, 2), device=DEVICE).fit(PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "message"),
+    [
+        (Support, "masked", lambda _, logits: logits + torch.zeros(logits.shape), "same device"),
+        (
+            GaussianWeights,
+            "kl",
+            lambda self: torch.tensor(self.shift.detach().numpy().sum()),
+            r"\.cpu\(\)",
+        ),
+        (runtime, "normal", lambda seed, *shape, like: torch.zeros(shape), "same device"),
+    ],
+    ids=["mask on the host", "array from the device", "noise on the host"],
+)
+def test_a_fault_planted_in_the_package_is_caught(owner, name, fault, message, monkeypatch):
+    monkeypatch.setattr(owner, name, fault)
+    estimator = quick(module=linear, prior_std=0.01).fit(PAIRS)  # A CPU does not notice it.
+    with pytest.raises((RuntimeError, TypeError), match=message):
+        estimator.set_params(device=DEVICE).fit(PAIRS)
 
 
 @pytest.mark.parametrize("devices", [(DEVICE, "cpu"), ("cpu", DEVICE)], ids=str)
@@ -143,7 +294,8 @@ def test_models_fitted_on_a_device_open_in_a_process_without_one(tmp_path):
         skmeta.save(estimator, tmp_path / f"{number}.safetensors")
         (tmp_path / f"{number}.pickle").write_bytes(pickle.dumps(estimator))
     code = (
-        "import pathlib, pickle, skmeta\n"
+        "import pathlib, pickle, skmeta, torch\n"
+        "torch.utils.rename_privateuse1_backend('sim')  # The name, without the device.\n"
         "for path in pathlib.Path().iterdir():\n"
         "    is_pickle = path.suffix == '.pickle'\n"
         "    model = pickle.loads(path.read_bytes()) if is_pickle else skmeta.load(path)\n"

@@ -1,66 +1,90 @@
-"""These run wherever CUDA is, and are skipped elsewhere."""
+"""What can be tested about GPUs on a machine that has none."""
 
 import os
-import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
-from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, quick
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+from torch.utils import backend_registration
+from toys import assert_same, blob_tasks, quick
 
 import skmeta
-from skmeta import MetaAdaptClassifier
+from skmeta.nn.runtime import resolve_device
+from skmeta.training.distributed import Team
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-needs_none = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+HERE = Path(__file__).parent
 
 
-@needs_gpu
-@pytest.mark.parametrize(
-    "params",
-    [
-        {"kl_weight": 1.0, "stability_weight": 0.1},
-        {"adapt_params": "all"},
-        {"base_learner": "ridge"},
-        {"bound": "stability", "predictor": "gibbs"},
-        {"kind": MetaAdaptClassifier, "task_bound": "pac-bayes", "prior_std": 0.01},
-        {"kind": MetaAdaptClassifier, "base_learner": "gibbs"},
-    ],
-    ids=str,
+@pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+    or torch.cuda.is_available(),
+    reason="needs a torch that takes backends written in Python, and no GPU",
 )
-def test_a_gpu_gives_the_result_of_the_cpu(params):
-    module, tasks = torch.nn.Linear(3, 8).double(), line_pairs(20)
-    cpu, gpu = (quick(module=module, device=d, **params).fit(tasks) for d in ("cpu", "cuda"))
-    assert_same(cpu.predict_proba(tasks), gpu.predict_proba(tasks), atol=1e-6)
-    assert gpu.certificate_() == pytest.approx(cpu.certificate_(), abs=1e-6)
-
-
-@needs_gpu
-@pytest.mark.parametrize("kind", ESTIMATORS)
-def test_a_model_fitted_on_a_gpu_loads_without_one(kind, tmp_path):
-    estimator = quick(kind, device="cuda").fit(blob_tasks(8))
-    estimator.predict(blob_tasks(1))
-    skmeta.save(estimator, tmp_path / "safe")
-    (tmp_path / "pickle").write_bytes(pickle.dumps(estimator))
-    code = (
-        "import pickle, skmeta\n"
-        "for model in skmeta.load('safe'), pickle.load(open('pickle', 'rb')):\n"
-        "    print(len(model.predict([([[0.0] * 4] * 24, [0, 1] * 12)])[0]))"
+def test_the_device_tests_pass_on_a_simulated_device():
+    paths = os.pathsep.join([str(HERE), *sys.path])
+    tests = str(HERE / "test_on_a_device.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulated_device", tests]
+    result = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
     )
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=hidden)
-    assert printed.split() == [b"24", b"24"]
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "skipped" not in result.stdout
 
 
-@needs_none
-@pytest.mark.parametrize("kind", ESTIMATORS)
-def test_without_a_gpu_fitting_refuses_and_predicting_falls_back(kind, tmp_path):
+@pytest.mark.parametrize("device", ["cuda", "mps", "xpu"])
+def test_without_the_device_fitting_refuses_and_predicting_falls_back(device, tmp_path):
+    if getattr(torch, device).is_available():
+        pytest.skip(f"needs a machine without {device}")
     tasks = blob_tasks(8)
-    with pytest.raises(ValueError, match="GPU"):
-        quick(kind, device="cuda").fit(tasks)
-    estimator = quick(kind, device="auto").fit(tasks)
+    with pytest.raises(ValueError, match=f"GPU, but there is no {device}"):
+        quick(device=device).fit(tasks)
+    estimator = quick().fit(tasks)
     expected = estimator.predict_proba(tasks)
-    skmeta.save(estimator.set_params(device="cuda"), tmp_path / "model")
+    skmeta.save(estimator.set_params(device=device), tmp_path / "model")
     with pytest.warns(UserWarning, match="run on the CPU"):
         assert_same(skmeta.load(tmp_path / "model").predict_proba(tasks), expected)
+
+
+@pytest.fixture
+def third_of_four_ranks(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+
+
+@pytest.mark.usefixtures("third_of_four_ranks")
+def test_each_rank_takes_its_own_gpu_unless_the_caller_chose_one(monkeypatch):
+    assert resolve_device("cuda") == resolve_device("auto") == torch.device("cuda", 2)
+    assert resolve_device("cuda:0") == torch.device("cuda", 0)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert resolve_device("cuda") == torch.device("cuda", 3)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # Each rank sees only its own.
+    assert resolve_device("cuda") == torch.device("cuda", 0)
+
+
+@pytest.mark.usefixtures("third_of_four_ranks")
+def test_under_nccl_values_on_the_cpu_travel_through_the_ranks_gpu(monkeypatch):
+    places = []
+
+    class NoteMoves(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is not torch.Tensor.to:
+                return func(*args, **(kwargs or {}))
+            places.append(str(args[1]))
+            return args[0]
+
+    monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
+    monkeypatch.setattr(dist, "all_reduce", lambda values: places.append("summed"))
+    monkeypatch.setattr(dist, "all_gather_object", lambda *_: places.append("gathered"))
+    monkeypatch.setattr(torch.cuda, "device", lambda index: nullcontext(places.append(index)))
+    with NoteMoves():
+        Team(2, 4).sum(torch.ones(2))
+    Team(2, 4).gather("seed")
+    assert places == ["cuda:2", "summed", "cpu", 2, "gathered"]

@@ -61,6 +61,7 @@ class Switched(Plain):
     def __init__(self):
         super().__init__()
         self.gradient_checkpointing = True
+        self.first.register_forward_hook(lambda layer, x, output: output.requires_grad_(True))
 
     def forward(self, x):
         if self.gradient_checkpointing and self.training:
