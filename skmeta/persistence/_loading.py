@@ -34,6 +34,7 @@ from ..nn.runtime import PrivateRandomness, own_autograd
 from ..tasks.pipeline import row_step
 from ..tasks.rows import MAX_ROW_SIZE
 from . import _container, _modules
+from ._grouped import read_grouped
 from ._schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs, is_same, probe_rows
 from ._wrappers import read_wrapper
 
@@ -90,7 +91,7 @@ def _rebuild_wrapper(
         for number, part in enumerate(parts)
         if "state" in part
     }
-    final = vars(fitted[max(fitted)])
+    final = vars(unwrap_fitted(fitted[max(fitted)], "load").estimator)
     estimators = []
     for number, part in enumerate(parts):
         if number in fitted:
@@ -105,9 +106,7 @@ def _rebuild_wrapper(
     return wrapper
 
 
-def _rebuild(
-    document: Document, module: Any, base_learner: Any, trusted: Collection[str]
-) -> BaseMetaEstimator:
+def _rebuild(document: Document, module: Any, base_learner: Any, trusted: Collection[str]) -> Any:
     blueprint = read_blueprint(document)
     code = _resolve_learner(document["learner"], base_learner, trusted)
     code["module"] = _resolve_module(document, blueprint, module, trusted)
@@ -115,7 +114,8 @@ def _rebuild(
     check_params(recipe)
     record = FitRecord(recipe, _rebuild_fit(document, recipe._plan(), blueprint))
     estimator = _estimator(document["estimator"], code | document["params"])
-    return estimator._adopt(record, _attributes(document))
+    estimator._adopt(record, _attributes(document))
+    return read_grouped(document["table"], estimator) if "table" in document else estimator
 
 
 def _estimator(kind: str, params: Document) -> BaseMetaEstimator:

@@ -12,12 +12,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.few_shot import BaseFewShot
+from ..estimators.grouped_base import BaseGrouped
 from ..estimators.record import FitRecord
 from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
 from ..fitting.document import FORMAT, Document, as_arrays, document_of, evidence_document
 from ..nn.learners.head import HeadLearner
 from ..nn.runtime import own_autograd
 from . import _container, _modules
+from ._grouped import table_document
 from ._schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs
 from ._wrappers import write_wrapper
 
@@ -27,7 +29,8 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
 
     That may be an estimator, an adapted model, or a pipeline or search that ends in an estimator.
     The file holds weights, settings, the certificate's losses and fingerprints of the training
-    tasks, but none of their rows. Callbacks and optimizer state are left out.
+    tasks, but none of their rows, except those that a grouped model keeps for its ids. Callbacks
+    and optimizer state are left out.
     """
     if isinstance(estimator, BaseFewShot):
         document = _adapted_document(estimator)
@@ -39,6 +42,9 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
 
 
 def estimator_document(estimator: Any) -> Document:
+    if isinstance(estimator, BaseGrouped):
+        check_is_fitted(estimator)
+        return estimator_document(estimator.estimator_) | {"table": table_document(estimator)}
     if not _is_ours(estimator):
         raise TypeError(
             "save takes one of skmeta's estimators or baselines, a pipeline or search that ends in "

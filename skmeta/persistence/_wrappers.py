@@ -24,6 +24,8 @@ from sklearn.pipeline import Pipeline
 
 from .. import metrics
 from ..estimators.base import BaseMetaEstimator
+from ..estimators.grouped import GroupedClassifier, GroupedRegressor
+from ..estimators.grouped_base import BaseGrouped
 from ..tasks.layout import TableLayout
 from ..tasks.pipeline import TaskTransformer
 from ..tasks.splitting import TaskKFold
@@ -32,6 +34,8 @@ from ._modules import UntrustedModuleError
 _TAG = "$skmeta"
 # Files hold these keys, so they must not change.
 _OWN_CLASSES: dict[str, type] = {
+    "unfitted grouped classifier": GroupedClassifier,
+    "unfitted grouped regressor": GroupedRegressor,
     "task step": TaskTransformer,
     "table layout": TableLayout,
     "task folds": TaskKFold,
@@ -55,14 +59,15 @@ _PLAIN_PARTS = (
 )
 
 
-def write_wrapper(wrapper: Any) -> tuple[np.ndarray, list[BaseMetaEstimator]]:
+def write_wrapper(wrapper: Any) -> tuple[np.ndarray, list[Any]]:
     """Its bytes, and the estimators of ours that were taken out of it."""
     import skops.io  # Importing it imports all of scikit-learn.
 
-    estimators: list[BaseMetaEstimator] = []
+    estimators: list[Any] = []
 
     def swap(value: Any, walk: Callable[[Any], Any]) -> Any:
-        if isinstance(value, BaseMetaEstimator):
+        is_table_model = isinstance(value, BaseGrouped) and hasattr(value, "estimator_")
+        if is_table_model or isinstance(value, BaseMetaEstimator):
             estimators.append(value)
             return {_TAG: "estimator", "number": len(estimators) - 1}
         return _as_plain(value, walk)

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.dummy import DummyClassifier
+from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from toys import blob_tasks, line_pairs, quick
 
 from skmeta import (
@@ -224,7 +224,7 @@ def test_the_sentence_says_how_the_labelled_rows_were_chosen():
 PROVISO = "learned from none of the certified"
 
 
-@pytest.mark.parametrize("tree", [DecisionTreeClassifier])
+@pytest.mark.parametrize("tree", [DecisionTreeClassifier, DecisionTreeRegressor])
 def test_a_frozen_model_that_knows_the_answers_is_warned_of(tree):
     X, y = pool(2, 0, size=100)
     tasks = tasks_from_groups(X, y, np.arange(200) % 20, support_size=2, random_state=0)
@@ -244,7 +244,7 @@ def test_the_sentence_states_what_it_assumes_of_parts_that_were_fitted_elsewhere
         quick(module=encoder, max_epochs=0).fit(tasks).certificate_(),
     ):
         assert PROVISO in str(certificate)
-    for model in (DummyClassifier(),):
+    for model in (DummyClassifier(), DummyRegressor()):
         assert PROVISO not in str(certify(model, tasks))
 
 

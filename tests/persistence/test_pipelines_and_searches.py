@@ -27,6 +27,7 @@ from toys import assert_same, blob_tasks, line_pairs, quick
 
 from skmeta import (
     FewShotClassifier,
+    GroupedClassifier,
     PACBUSMetaRegressor,
     TaskKFold,
     certify,
@@ -157,6 +158,19 @@ def test_regressors_plain_rows_and_routing_are_saved_too(tmp_path):
         loaded = reopened(pipeline.fit(X, y), tmp_path)
         assert_same(loaded.predict(X), pipeline.predict(X))
     assert loaded.memory is None
+
+
+def test_a_grouped_model_is_saved_alone_and_inside_a_search(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"shop": np.arange(240) % 12, "town": rng.choice(["a", "b"], 240)})
+    table["price"], y = rng.normal(size=240), rng.integers(2, size=240)
+    grouped = GroupedClassifier("shop", small(), random_state=0)
+    search = GridSearchCV(make_pipeline(grouped), {"groupedclassifier__support_size": [2, 4]}, cv=2)
+    for model in (search.fit(table, y), search.best_estimator_[-1]):
+        loaded = reopened(model, tmp_path)
+        assert type(loaded) is type(model)
+        assert_same(loaded.predict_proba(table), model.predict_proba(table))
+    assert reopened(search, tmp_path).estimator[-1].estimator.get_params() == small().get_params()
 
 
 def doubled(X):
