@@ -34,7 +34,7 @@ def methods(args, recipe):
         ours = partial(MetaAdaptClassifier, task_bound="pac-bayes", **shared)
         standard = partial(VariationalClassifier, **shared)
     else:  # A split predicts with the posterior's mean, and this one rounds down to no rows.
-        ours = partial(MetaAdaptClassifier, holdout_size=0.01, **shared)
+        ours = partial(MetaAdaptClassifier, priors="learned", holdout_size=0.01, **shared)
         standard = partial(ours, meta_steps=0)
     standard = partial(standard, inner_steps=5 * (rounds + 1))
     return {

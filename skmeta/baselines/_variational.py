@@ -16,6 +16,8 @@ class VariationalClassifier(MetaAdaptClassifier):
 
     inner_steps: int = 20
     kl_weight: float = 1.0
+    priors: str = fixed("learned")
+    tune_kl_weight: bool = fixed(False)
     task_bound: str = fixed("pac-bayes")
     base_learner: str = fixed("variational")
     meta_steps: int = fixed(0)

@@ -14,6 +14,7 @@ from ..fitting.document import as_arrays, as_tensors, evidence_document, read_ev
 from ..fitting.fitted import Fitted
 from ..fitting.one_task import pack_support, predict_rows
 from ..fitting.task_certificate import one_task_evidence
+from ..nn.learners.family import FamilyLearner
 from ..tasks.labels import are_renumbered, check_known_labels, check_scored_labels, join_labels
 from ..tasks.pipeline import row_step
 from ..tasks.predictions import over_classes
@@ -62,6 +63,8 @@ class BaseFewShot(BaseEstimator):
             for name, value in adapted.report.items()
             if name != "divergence"
         }
+        if isinstance(learner := predictor.model.learner, FamilyLearner):
+            attributes["adaptation_"] |= learner.description()
         attributes |= _input_attributes(steps[0]) if steps else _input_attributes(source)
 
         for name in fitted_attributes(self):
@@ -176,6 +179,8 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
         ``"loss"``, ``"kl_to_learned"`` and ``"kl_to_zero"``, with one value per step. The Gibbs
         learner gives ``"adapted_meta_loss"``, ``"standard_meta_loss"``, ``"hyper_kl"``, ``"kl"``,
         ``"tau"`` and ``"gamma"``. Both give ``"scored"``, a mask of the rows in the certificate.
+        A family of priors adds ``"has_left_prior"``, and for each of its ``"priors"`` the
+        ``"initial_trust"``, ``"trust"``, ``"leave_one_out_errors"`` and ``"is_learned"``.
     """
 
     def predict_proba(self, X: Any) -> np.ndarray:

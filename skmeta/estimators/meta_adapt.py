@@ -1,16 +1,20 @@
 """`MetaAdaptClassifier` and `MetaAdaptRegressor`."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..fitting.plan import Plan, PosteriorPlan
+from ..fitting.scheme import Scheme
+from ..fitting.task_calibration import CalibratedScheme
 from ..nn.learners.base import Learner
+from ..nn.learners.family import FamilyLearner
 from ..nn.learners.particles import ParticleLearner
 from ..nn.learners.variational import VariationalLearner
 from ..training.losses import MLAPLoss
 from .base import BaseMetaEstimator
 from .classifier import TaskClassifier
-from .params import COMMON_RULES, SHARE, WEIGHT, Rule, fixed, integer, number, one_of
+from .params import COMMON_RULES, FLAG, SHARE, WEIGHT, Rule, fixed, integer, number, one_of
 from .regressor import TaskRegressor
 
 _PARTICLE_PRIORS = 16
@@ -18,6 +22,7 @@ _PARTICLE_PRIORS = 16
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MetaAdaptSettings(BaseMetaEstimator):
+    priors: str = "auto"
     hyper_prior: str = "adaptive"
     meta_steps: int = 3
     kl_weight: float = 0.05
@@ -28,12 +33,15 @@ class MetaAdaptSettings(BaseMetaEstimator):
     n_draws: int = 3
     n_particles: int = 256
     eval_size: float = 0.8
+    tune_kl_weight: bool = False
     meta_loss: str = "query"
     task_bound: str = "split"
     holdout_size: float = 0.5
 
     _rules: ClassVar[dict[str, Rule]] = COMMON_RULES | {
         "inner_steps": integer(1, 100_000),
+        "priors": one_of("auto", "family", "learned"),
+        "tune_kl_weight": FLAG,
         "hyper_prior": one_of("learned", "zero", "adaptive"),
         "meta_steps": integer(0, 100_000),
         "kl_weight": WEIGHT,
@@ -45,25 +53,41 @@ class MetaAdaptSettings(BaseMetaEstimator):
         "n_particles": integer(_PARTICLE_PRIORS, 2**16),
         "eval_size": number("a share in (0, 1]", lambda v: 0 < v <= 1),
         "meta_loss": one_of("query", "support"),
-        "task_bound": one_of("split", "pac-bayes"),
+        "task_bound": one_of("split", "calibrated", "pac-bayes"),
         "holdout_size": SHARE,
     }
 
     def _plan(self) -> Plan:
-        return self._plan_with(
+        posterior = PosteriorPlan(usual_kl_weight=1.0)
+        scheme = Scheme()
+        if self.task_bound == "calibrated":
+            if self.prior_size == 0 or self.prior_std not in ("auto", 0) or self.stages > 1:
+                raise ValueError(
+                    "task_bound='calibrated' trains nothing on the certified tasks, so it has no "
+                    "use for prior_std, stages or prior_size=0. Leave them at their defaults."
+                )
+            posterior = PosteriorPlan(kl_weight=math.inf)
+            scheme = CalibratedScheme()
+        plan = self._plan_with(
             learner=self._learner(),
             task_loss=MLAPLoss(self.kl_weight, on_queries=self.meta_loss == "query"),
-            posterior=PosteriorPlan(usual_kl_weight=1.0),
+            posterior=posterior,
+            scheme=scheme,
         )
+        if not (isinstance(plan.learner, FamilyLearner) or self.tune_kl_weight):
+            for name in ("priors", "tune_kl_weight"):  # Older checkpoints are signed without them.
+                plan.settings.pop(name, None)
+        return plan
 
     def _learner(self) -> Learner:
-        is_split = self.task_bound == "split"
+        holdout = {"split": self.holdout_size, "calibrated": 0.0}.get(self.task_bound)
+        has_family = self._has_family()
         shared: dict[str, Any] = {
             "hyper_prior": self.hyper_prior,
             "meta_steps": self.meta_steps,
             "kl_weight": self.kl_weight,
             "hyper_kl_weight": self.hyper_kl_weight,
-            "holdout": self.holdout_size if is_split else None,
+            "holdout": holdout,
         }
         variational = VariationalLearner(
             **shared,
@@ -73,10 +97,13 @@ class MetaAdaptSettings(BaseMetaEstimator):
             n_posteriors=self.n_posteriors,
             n_draws=self.n_draws,
             eval_size=self.eval_size,
+            tunes_kl_weight=self.tune_kl_weight,
         )
+        if has_family:
+            return FamilyLearner(variational, is_optional=self.priors == "auto")
         if self.base_learner == "variational":
             return variational
-        if self.head_init == "prototype" and not is_split:
+        if self.head_init in ("prototype", "cosine") and holdout is None:
             raise ValueError(
                 "With task_bound='pac-bayes', particles are drawn before the support is seen, so "
                 "they cannot start from its class means. Use task_bound='split'."
@@ -88,23 +115,44 @@ class MetaAdaptSettings(BaseMetaEstimator):
             trainer=variational,
         )
 
+    def _has_family(self) -> bool:
+        is_gibbs = self.base_learner == "gibbs"
+        if self.tune_kl_weight and (is_gibbs or self.eval_size == 1 or self.kl_weight == 0):
+            raise ValueError(
+                "tune_kl_weight needs base_learner='variational', a kl_weight above 0, and an "
+                "eval_size below 1, which leaves rows to judge by."
+            )
+        needs_one_prior = is_gibbs or self.task_bound == "pac-bayes" or self.stages > 1
+        if self.priors == "family" and needs_one_prior:
+            raise ValueError(
+                "priors='family' predicts with a mixture, but base_learner='gibbs', stages and "
+                "task_bound='pac-bayes' are about one draw. Leave priors at 'auto'."
+            )
+        return self.priors != "learned" and self.meta_steps > 0 and not needs_one_prior
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
     """Adapt a meta-learned prior to a task, and certify that one task from its support.
 
     MLAP (Amit and Meir 2018) learns a Gaussian prior over the weights that adapt. For each task,
-    meta-adaptation (Friedman and Meir 2023) moves that prior before a posterior is fitted.
+    meta-adaptation (Friedman and Meir 2023) moves that prior before a posterior is fitted, and
+    weighs it against other priors, so that a task unlike the training tasks can leave it.
     ``adapt(X, y).certificate_()`` is about that task, and `certificate_` about a new one. The
     latter trains a hyper-posterior from 1,000 samples on, or if ``prior_std`` is given.
 
     Parameters
     ----------
+    priors : {"auto", "family", "learned"}, default="auto"
+        "family" mixes the learned prior with priors on earlier layers, on the raw input and on
+        kinds of task, by how well each fits the support. "learned" is the paper's recipe alone.
+        "auto" is "family", except with ``base_learner="gibbs"``, ``task_bound="pac-bayes"``,
+        ``stages``, or over 16,384 features.
     hyper_prior : {"adaptive", "learned", "zero"}, default="adaptive"
         What holds the moving prior back: where it was a round ago, the learned prior, or a
         Gaussian of the same width around zero.
     meta_steps : int, default=3
-        Rounds of meta-adaptation. 0 is standard meta-testing.
+        Rounds of meta-adaptation. 0 is standard meta-testing, under the learned prior alone.
     kl_weight, hyper_kl_weight, norm_weight : float, defaults 0.05, 0.05 and 0
         Weights, per support row, of the KL from posterior to prior, from prior to hyper-prior,
         and from the last posterior to a Gaussian around zero. 1 is Bayesian inference.
@@ -118,12 +166,16 @@ class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
         Posteriors in a round, and weight draws from each at every step.
     eval_size : float in (0, 1], default=0.8
         The share of the rows, drawn anew each round, that each of those posteriors is fitted to.
+    tune_kl_weight : bool, default=False
+        For each task, choose among 0.1, 1, 10 and 100 times ``kl_weight``, on the rows that
+        ``eval_size`` leaves out.
     n_particles : int, default=256
         For the Gibbs learner; shared evenly among 16 priors.
     meta_loss : {"query", "support"}, default="query"
         The rows that meta-training scores. "support" is plain MLAP.
-    task_bound : {"split", "pac-bayes"}, default="split"
+    task_bound : {"split", "calibrated", "pac-bayes"}, default="split"
         "split" keeps some support rows out of adaptation, always, and certifies the task on them.
+        "calibrated" adapts to all rows, and holds for a random task like the certified ones.
         "pac-bayes" adapts to all rows, predicts with one draw, and pays its KL to the prior.
     holdout_size : float in (0, 1), default=0.5
         With "split", the share of each class that is kept out, rounded down.

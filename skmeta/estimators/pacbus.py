@@ -83,9 +83,10 @@ class PACBUSSettings(BaseMetaEstimator):
         return _HEAD_LEARNERS[self.base_learner]()
 
     def _stable_learner(self) -> Learner:
+        from_means = self.head_init in ("prototype", "cosine")
         voiding = {
             "base_learner": (self.base_learner != "gd", "the theorem is about gradient descent"),
-            "head_init": (self.head_init == "prototype", "the start may not depend on the support"),
+            "head_init": (from_means, "the start may not depend on the support"),
             "label_space": (self.label_space == "per_task", "one row could change the classes"),
         }
         for name, (voids, reason) in voiding.items():
@@ -153,8 +154,10 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
         size of the random changes to their input in training.
     adapt_params : "head", "all" or list of str, default="head"
         What adapts to a task. A list holds name patterns such as ``["layers.2.*", "head"]``.
-    head_init : {"auto", "prototype", "learned"}, default="auto"
-        Whether adaptation starts from the support's class means. "auto": if labels are per task.
+    head_init : {"auto", "prototype", "cosine", "learned"}, default="auto"
+        Whether adaptation starts from the support's class means, compared by distance or by
+        direction. "auto": if labels are per task, and by direction for the built-in perceptron on
+        128 or more columns.
     label_space : {"auto", "shared", "per_task"}, default="auto"
         "shared": labels mean the same in every task, so a class that the support lacks can be
         predicted. "per_task": a task's classes are those of its support. "auto" decides from the

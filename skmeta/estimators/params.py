@@ -73,7 +73,7 @@ COMMON_RULES = {
     "adapt_params": Rule("'head', 'all' or a list of name patterns", _is_patterns),
     "inner_steps": integer(0, 100_000),
     "inner_lr": POSITIVE | AUTO,
-    "head_init": one_of("auto", "prototype", "learned"),
+    "head_init": one_of("auto", "prototype", "cosine", "learned"),
     "label_space": one_of("auto", "shared", "per_task"),
     "support_size": integer(1, 10**9) | SHARE | NONE,
     "prior_size": number("a share from 0 to 1", lambda v: 0 <= v <= 1) | AUTO,

@@ -16,7 +16,7 @@ from ..fitting.document import FORMAT, Document, as_arrays
 from .record import FitRecord, body_facts, net_state, restore
 
 # For each estimator, parameters that it did not have, and the values that act as it did.
-_LATER_PARAMETERS: dict[str, dict[str, Any]] = {}
+_LATER_PARAMETERS: dict[str, dict[str, Any]] = {"MetaAdaptClassifier": {"priors": "learned"}}
 _GONE = {
     "skmeta.estimators.fitted": ("Blueprint", "Fitted"),
     "skmeta.baselines._mr_maml": ("_LinearKL",),

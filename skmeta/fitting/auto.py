@@ -8,14 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..nn.gaussian import GaussianWeights
 from ..nn.learners.base import Learner
+from ..nn.learners.family import FamilyLearner
 from ..nn.learners.particles import ParticleLearner
 from ..nn.learners.projected import MAX_HEAD_STEP, ProjectedLearner
 from ..nn.learners.variational import VariationalLearner
 from ..nn.model import MetaModel
+from ..nn.modules import CNN, MLP
 from ..nn.network import HEAD
 from ..tasks.census import Census
 from ..tasks.label_space import labels_look_shared
@@ -23,6 +25,7 @@ from .training_set import TrainingSet
 
 # For each phase: the optimizer steps to aim for, and the most epochs.
 _BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
+_IMAGE_EPOCHS = 12
 _POSTERIOR_SAMPLES = 1000  # Below this, PAC-Bayes costs a trained prior more than it wins.
 
 
@@ -65,14 +68,18 @@ def label_space(given: str, data: TrainingSet) -> str:
     return "shared" if labels_look_shared(data.sample()) else "per_task"
 
 
-def head_init(given: str, has_shared_head: bool) -> str:
+def head_init(given: str, has_shared_head: bool, module: nn.Module) -> str:
     if given != "auto":
         return given
-    return "learned" if has_shared_head else "prototype"
+    if has_shared_head:
+        return "learned"
+    return "cosine" if isinstance(module, MLP) and module.is_wide else "prototype"
 
 
 def with_inner_lr(learner: Learner, smallest_task: int) -> Learner:
     """The learner with a step size, unless it has one or meta-learns it."""
+    if isinstance(learner, FamilyLearner):
+        return replace(learner, recipe=_with_variational_step(learner.recipe))
     if isinstance(learner, ParticleLearner):
         return replace(learner, trainer=_with_variational_step(learner.trainer))
     if isinstance(learner, VariationalLearner):
@@ -99,6 +106,18 @@ def max_epochs(given: int | str, phase: str, steps_per_epoch: int) -> int:
         return given
     budget, most = _BUDGETS[phase]
     return min(most, math.ceil(budget / max(1, steps_per_epoch)))
+
+
+def max_epochs_of_images(
+    given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel
+) -> int:
+    """A few passes teach the built-in CNN a fixed set of classes, and each pass is dear."""
+    is_quick = isinstance(model.network.body.module, CNN) and isinstance(
+        model.learner, FamilyLearner
+    )
+    if isinstance(given, str) and is_quick and "classes" not in data.census.novel(data.prior):
+        return min(n_epochs, _IMAGE_EPOCHS)
+    return n_epochs
 
 
 def pilot_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel) -> int:

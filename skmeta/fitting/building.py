@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..nn.batch import rows_as_tensor
 from ..nn.body import Body, InputForm
 from ..nn.default_module import default_module
+from ..nn.depths import find_layers
 from ..nn.learners.base import Context
 from ..nn.learners.bayes.learner import BayesLearner
 from ..nn.learners.head import UsersLearner
@@ -39,6 +40,7 @@ class Blueprint:
     # Among the tasks that may inform the model:
     smallest_task: int
     typical_support: float | None
+    layers: tuple[str, ...] = ()  # Of the body, on whose inputs priors rest.
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +85,8 @@ def build(
         form,
         target,
         seed,
-        head_init=auto.head_init(plan.network.head_init, target.n_outputs is not None),
+        head_init=auto.head_init(plan.network.head_init, target.n_outputs is not None, module),
+        layers=find_layers(body, probe) if plan.learner.reads_rows else (),
         smallest_task=data.smallest_task(),
         typical_support=data.typical_support(),
     )
@@ -104,9 +107,12 @@ def assemble(
         Gaussian() if isinstance(target, Numbers) else Categorical(),
         plan.network.adapt_params,
         unit_inputs=plan.learner.bounds_weights,
+        by_cosine=blueprint.head_init == "cosine",
     )
-    from_prototypes = blueprint.head_init == "prototype"
-    context = Context(network, blueprint.seed, from_prototypes, blueprint.typical_support)
+    from_prototypes = blueprint.head_init != "learned"
+    context = Context(
+        network, blueprint.seed, from_prototypes, blueprint.typical_support, blueprint.layers
+    )
     learner = auto.with_inner_lr(plan.learner.prepared(context), blueprint.smallest_task)
     with PrivateRandomness(derive_seed(blueprint.seed, Stream.LEARNER)):
         return MetaModel(network, learner, target, feature_norm)

@@ -8,6 +8,7 @@ import torch
 from skorch.history import History
 from torch import nn
 
+from ..bounds._calibrated_evidence import CalibratedEvidence
 from ..bounds._evidence import Evidence, Refusal
 from ..nn.body import PREFIX, Body, InputForm
 from ..nn.model import MetaModel
@@ -92,13 +93,15 @@ def read_fitted(
     )
 
 
-def evidence_document(evidence: Evidence | Refusal) -> Document:
+def evidence_document(evidence: Evidence | CalibratedEvidence | Refusal) -> Document:
     return {"refusal": evidence.reason} if isinstance(evidence, Refusal) else asdict(evidence)
 
 
-def read_evidence(stored: Document) -> Evidence | Refusal:
+def read_evidence(stored: Document) -> Any:
     if "refusal" in stored:
         return Refusal(stored["refusal"])
+    if "difficulties" in stored:
+        return CalibratedEvidence(**stored)
     evidence = Evidence(**stored)
     if not 0 <= evidence.groups.max() < len(evidence.groups) == evidence.losses.shape[1]:
         raise ValueError("the certificate's groups do not match its losses")
@@ -121,6 +124,7 @@ def _measured_document(measured: Measured) -> Document:
     return {
         "evidence": evidence_document(measured.evidence),
         "kept": kept_document(measured.kept),
+        "for_one_task": measured.for_one_task and evidence_document(measured.for_one_task),
         "error_cap": measured.error_cap,
         "least_support": measured.least_support,
         "typical_support": measured.typical_support,
@@ -133,6 +137,7 @@ def _measured_document(measured: Measured) -> Document:
 def _read_measured(stored: Document) -> Measured:
     parts: Document = {
         "evidence": read_evidence(stored["evidence"]),
+        "for_one_task": stored.get("for_one_task") and read_evidence(stored["for_one_task"]),
         "kept": read_kept(stored.get("kept")),
         "row_weights": stored["row_weights"] and as_tensors(stored["row_weights"]),
         "by_support": {size: _read_measured(part) for size, part in stored["by_support"]},

@@ -7,6 +7,7 @@ import joblib
 import numpy as np
 
 from ..nn.feed import Feed
+from ..nn.learners.family import FamilyLearner
 from ..nn.model import MetaModel
 from ..nn.predictor import DivergenceError
 from ..nn.runtime import Stream, derive_seed
@@ -15,6 +16,7 @@ from ..training.callbacks import needs_validation
 from ..training.distributed import Team
 from ..training.ensemble import EnsembleObjective
 from ..training.episodes import FoldedSchedule, deal_folds
+from ..training.hyper_prior import learn_hyper_prior
 from ..training.net import MetaNet, Schedule
 from ..training.objectives import PosteriorObjective, PriorObjective, perceptron_decay
 from ..training.origin import Origin, digest
@@ -43,6 +45,10 @@ class Phases:
         self.model.signature.fill_(self._signature())
         origin = self._origin() if self.plan.training.callbacks else {}
         nets = {"prior": self._run(self._prior_objective(), data.prior, Stream.PRIOR, origin)}
+        if isinstance(self.model.learner, FamilyLearner) and len(data.prior):
+            tasks = self.feed.take(data.sample_positions())
+            seed = derive_seed(self.seed, Stream.LEARNER, 1)
+            learn_hyper_prior(self.model, tasks, self.feed.stage, seed)
         self._set_prior_width()
         posterior = self._posterior_objective()
         positions = data.bound if len(data.prior) or len(data.bound) else data.known
@@ -137,6 +143,8 @@ class Phases:
                 schedule = self._schedule_with_validation(positions, seed)
             n_epochs = auto.max_epochs(training.max_epochs, objective.phase, len(schedule))
             if objective.phase == "prior" and not is_watched:
+                given = training.max_epochs
+                n_epochs = auto.max_epochs_of_images(given, n_epochs, self.data, self.model)
                 n_epochs = self._without_overfitting(objective, seed, n_epochs)
         net = make_net(training, self.model, objective, n_epochs, is_first=self.team.rank == 0)
         net.origin = origin

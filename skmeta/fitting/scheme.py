@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..bounds._calibrated_evidence import CalibratedEvidence
 from ..bounds._evidence import Evidence, Kind, Refusal
 from ..nn.body import Weights
 from ..nn.runtime import Stream, derive_seed
@@ -83,6 +84,7 @@ class Measured:
     row_weights: Weights | None = None  # After `fit(X, y)`: adapted to its support.
     by_support: dict[int, "Measured"] = field(default_factory=dict)  # For a flat table.
     typical_support: int = 0  # The median among the certified tasks, if it is known.
+    for_one_task: CalibratedEvidence | Refusal | None = None
     kept: Kept | Refusal = NOTHING_KEPT
 
     def evidence_of(

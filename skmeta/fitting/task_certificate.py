@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..bounds._calibrated_evidence import CalibratedEvidence
 from ..bounds._evidence import Evidence, Refusal
 from ..nn.learners.base import Adapted
 from ..nn.predictor import Predictor
@@ -10,6 +11,7 @@ from ..tasks.repeats import rows_are_distinctive
 from .claims import repeated_rows, row_evidence, with_frozen_weights
 from .fitted import Fitted
 from .one_task import predict_rows, with_truth
+from .task_calibration import for_task
 
 _NOTABLE_SHARE = 0.02
 _NOT_FOR_ONE_TASK = Refusal(
@@ -23,7 +25,7 @@ _SEEN_IN_FIT = Refusal(
 )
 _NO_SPARE_ROW = Refusal(
     "No class has a row to spare for the certificate. Give at least two rows of a class, raise "
-    "holdout_size, or fit with task_bound='pac-bayes'."
+    "holdout_size, or fit with task_bound='calibrated'."
 )
 
 
@@ -34,18 +36,21 @@ def one_task_evidence(
     y: np.ndarray,
     adapted: Adapted,
     labels: np.ndarray | None,
-) -> Evidence | Refusal:
+) -> Evidence | CalibratedEvidence | Refusal:
     """``labels`` are those of the adapted outputs; None for numbers."""
     if "scored" not in adapted.report:
         return _NOT_FOR_ONE_TASK
     if fitted.seen.saw_support(support):
         return _SEEN_IN_FIT
+    is_distinctive = fitted.seen.distinctive and rows_are_distinctive(support)
+    if fitted.plan.settings.get("task_bound") == "calibrated":
+        doubts = repeated_rows(support.hashes, is_distinctive)
+        return for_task(fitted.measured.for_one_task, len(y), adapted.report, doubts)
     scored = np.flatnonzero(adapted.report["scored"][0].numpy())
     if len(scored) == 0:
         return _NO_SPARE_ROW
     predictions = predict_rows(predictor, adapted.weights, labels, support.rows[scored])
     about, assumptions = _wording(None if labels is None else y, scored)
-    is_distinctive = fitted.seen.distinctive and rows_are_distinctive(support)
     evidence = row_evidence(
         "draw" if "divergence" in adapted.report else "held-out rows",
         with_truth(predictions, y[scored]),

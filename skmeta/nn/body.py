@@ -1,9 +1,10 @@
 """Any module as a pure function of its weights and one row, for one task or many at once."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,6 +127,23 @@ class Body(nn.Module):
                 return self._call(own, rows)
         finally:
             self.module.eval()
+
+    def with_inputs_of(
+        self, layers: Sequence[str], weights: Weights, rows: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """As `shared` outside training, and what each named layer was first called with."""
+        inputs: dict[str, Tensor] = {}
+        thread = threading.get_ident()  # The stack calls layers without the lock.
+
+        def keep(name: str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+            if arguments and name not in inputs and threading.get_ident() == thread:
+                inputs[name] = arguments[0].clone()  # A later layer may work in place.
+
+        with self._lock, ExitStack() as hooks:
+            for name in layers:
+                layer = self.module.get_submodule(name)
+                hooks.enter_context(layer.register_forward_pre_hook(partial(keep, name)))
+            return self._call({n: weights[n].squeeze(0) for n in self.names}, rows), inputs
 
     def per_task(self, weights: Weights, rows: Tensor) -> Tensor:
         """Features (tasks, rows, width) of encoded rows, each task under its own weights."""

@@ -33,6 +33,8 @@ class MLP(nn.Module):
 
     def calibrate(self, rows: Tensor, same_classes: bool) -> None:
         self.standardize.calibrate(rows.flatten(1))
+        if self.is_wide and _are_embeddings(rows.flatten(1)):  # Their angles are their meaning.
+            self.standardize.scale.fill_(self.standardize.scale.square().mean().sqrt())
         # A pool's rows come round again and again. With few columns, noise would blur the classes.
         if self.jitter is None and same_classes and len(self.log_gain) >= 32:
             self.jitter = 0.5
@@ -60,6 +62,12 @@ class Columns(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         rows = self.standardize(rows.flatten(1))
         return rows / (1 + (rows / 5).square()).sqrt()
+
+
+def _are_embeddings(rows: Tensor) -> bool:
+    """Dense rows, nearly all of length 1."""
+    is_unit = (rows.norm(dim=1) - 1).abs() < 0.01
+    return bool(is_unit.float().mean() > 0.9 and rows.count_nonzero() > rows.numel() / 2)
 
 
 def smooth_mlp(n_inputs: int, hidden: Sequence[int] = (16,)) -> nn.Sequential:

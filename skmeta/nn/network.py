@@ -26,7 +26,8 @@ class Network(nn.Module):
     """Maps weights and rows to logits, or to standardised numbers.
 
     ``n_outputs`` is None if labels are per task; the head then exists only after adaptation.
-    With ``unit_inputs``, what enters the adapted layers is rescaled to norm at most 1.
+    With ``unit_inputs``, what enters the adapted layers is rescaled to norm at most 1. With
+    ``by_cosine``, a start from the class means compares their directions.
     """
 
     like: Tensor
@@ -40,6 +41,7 @@ class Network(nn.Module):
         likelihood: Likelihood,
         adapt_params: str | Sequence[str],
         unit_inputs: bool = False,
+        by_cosine: bool = False,
     ) -> None:
         super().__init__()
         self.body = body
@@ -49,16 +51,22 @@ class Network(nn.Module):
         self.adapted = _matching_names(adapt_params, body.names)
         self.body_adapts = self.adapted != [HEAD]
         self.unit_inputs = unit_inputs
+        self.by_cosine = by_cosine
         self.register_buffer("like", torch.zeros((), dtype=body.dtype), persistent=False)
 
-    def inputs(self, weights: Weights, batch: Batch, *indices: np.ndarray) -> list[Tensor]:
-        """The rows at each (tasks, rows) index, after all of the network that does not adapt."""
+    def inputs(
+        self, weights: Weights, batch: Batch, *indices: np.ndarray, as_rows: bool = False
+    ) -> list[Tensor]:
+        """The rows at each (tasks, rows) index, after all of the network that does not adapt.
+
+        ``as_rows`` stops before the body, after any frozen layers.
+        """
         if self._keeps_sparse(batch, indices):
             own = {name.removeprefix(PREFIX): weights[name][0] for name in self.body.names}
             rows = batch.rows[np.maximum(indices[0][0], 0)]
             return [cast(Tensor, sparse_features(cast(MLP, self.body.module), own, rows))]
         if len(indices) > 1 and indices[1].size > _JOINT_ROWS and not self.body.updates_norms:
-            return [self.inputs(weights, batch, index)[0] for index in indices]
+            return [self.inputs(weights, batch, index, as_rows=as_rows)[0] for index in indices]
         flat = np.concatenate([index.ravel() for index in indices])
         spread = None
         if flat.min() == PADDING:  # Padding is not worth a pass: it repeats the row before it.
@@ -68,7 +76,7 @@ class Network(nn.Module):
         values = rows_as_tensor(batch.rows, flat, self.like.device)
         if batch.stage == Stage.RAW:
             values = self.body.encode(values)
-        needs_body = batch.stage < Stage.FEATURES and not self.body_adapts
+        needs_body = batch.stage < Stage.FEATURES and not (self.body_adapts or as_rows)
         is_shared = all(len(weights[name]) == 1 for name in self.body.names)
         if needs_body and is_shared:
             values = self.body.shared(weights, values)

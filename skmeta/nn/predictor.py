@@ -122,14 +122,15 @@ class Predictor:
         network = model.network
         shared = None if self.fixed is None else model.gaussian.named(self.fixed)
         rows_recur = len(packed.index) > 2 * min(packed.rows.shape[0], _count_distinct(packed))
-        if shared is not None and not network.body_adapts and rows_recur:
+        as_rows = model.learner.reads_rows
+        if shared is not None and rows_recur and not (network.body_adapts or as_rows):
             packed = model.advance(packed, stage, shared)
             stage = Stage.FEATURES
         costs = model.costs(packed, own_weights=shared is None)
         batches = cut_batches(packed, stage, costs, model.has_per_task_labels)
         for batch, is_empty in _apart_by_emptiness(batches):
             weights = self._draws(batch, seeds) if shared is None else shared
-            (inputs,) = network.inputs(weights, batch, batch.support.index)
+            (inputs,) = network.inputs(weights, batch, batch.support.index, as_rows=as_rows)
             support = Support.of(batch, inputs, network.like)
             if is_empty:
                 adapted = model.learner.without_support(network, weights, support)
@@ -179,7 +180,8 @@ class Predictor:
         step = max(16, rows_per_pass * pass_scale(network.like.device) // n_tasks)
         for start in range(0, n_queries, step):
             columns = slice(start, start + step)
-            (inputs,) = network.inputs(weights, batch, batch.query.index[:, columns])
+            index = batch.query.index[:, columns]
+            (inputs,) = network.inputs(weights, batch, index, as_rows=self.model.learner.reads_rows)
             yield columns, self._checked_outputs(adapted, inputs)
 
     def _checked_outputs(self, adapted: Weights, inputs: Tensor) -> Outputs:

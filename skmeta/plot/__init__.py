@@ -13,6 +13,7 @@ from ._projection import plot_certificate_vs_tasks
 from ._search import plot_search
 from ._task_errors import plot_task_errors
 from ._training import plot_training
+from ._trust import plot_trust
 
 __all__ = [
     "Display",
@@ -28,5 +29,6 @@ __all__ = [
     "plot_search",
     "plot_task_errors",
     "plot_training",
+    "plot_trust",
     "plot_worst_ids",
 ]

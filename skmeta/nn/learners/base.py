@@ -31,6 +31,7 @@ class Context:
     seed: int
     from_prototypes: bool
     typical_support: float | None  # None: steps take no notice of a support's size.
+    layers: tuple[str, ...] = ()  # Of the body, whose inputs a learner may look at.
 
 
 class Learner(ABC):
@@ -39,6 +40,7 @@ class Learner(ABC):
     has_linear_head: ClassVar[bool] = True
     bounds_weights: ClassVar[bool] = False
     takes_empty_support: ClassVar[bool] = False
+    reads_rows: ClassVar[bool] = False  # Outside training it gets rows, and runs the body itself.
 
     @property
     def copies(self) -> int:

@@ -1,14 +1,15 @@
 """Nearest class mean, written as a linear head (Snell, Swersky and Zemel 2017)."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..body import Weights
 from ..network import HEAD, Network
 from ..support import Support
-from .base import Adapted, Learner, new_settings, setting
+from .base import Adapted, Learner, mean_square_norm, new_settings, setting
 
 SHARPNESS = "learner.sharpness"
+_COSINE_SHARPNESS = 20
 
 
 class PrototypeLearner(Learner):
@@ -30,12 +31,22 @@ def starting_head(network: Network, weights: Weights, support: Support) -> Tenso
     if SHARPNESS not in weights:
         return head
     features = network.features(weights, support.inputs)
+    if network.by_cosine:
+        return head + _cosine_head(weights, features, support)
     centre = support.mean(features)
     centred = features - centre
     # A class that the support lacks sits at the centre, where it adds nothing to its logit.
     means = support.targets.mT @ centred / support.targets.sum(1).clamp_min(1).unsqueeze(2)
     bias = -((2 * centre + means) * means).sum(2, keepdim=True)
     return head + _sharpness(weights, centred, support) * torch.cat([2 * means, bias], dim=2)
+
+
+def _cosine_head(weights: Weights, features: Tensor, support: Support) -> Tensor:
+    """In many dimensions the mean of a few rows is long, and loses on distance for that alone."""
+    directions = nn.functional.normalize(support.targets.mT @ features, dim=2)
+    length = mean_square_norm(features, support).sqrt()
+    slopes = _COSINE_SHARPNESS * setting(weights, SHARPNESS) * directions / length
+    return nn.functional.pad(slopes, (0, 1))
 
 
 def _sharpness(weights: Weights, centred: Tensor, support: Support) -> Tensor:

@@ -1,6 +1,8 @@
 """Gaussian posteriors by gradient descent, with meta-adaptation (Friedman and Meir 2023)."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from ..support import Support
 from .base import Adapted
 from .stochastic import StochasticLearner, TaskPrior, pick_within_classes
 
+_KL_FACTORS = (1, 0.1, 10, 100)  # With no row to judge by, the first is taken.
+
 # A Gaussian is a tensor (tasks, count, 2, size): its mean and log deviation, in the coordinates of
 # `TaskPrior`. All zeros is the learned prior.
 
@@ -27,6 +31,7 @@ class VariationalLearner(StochasticLearner):
     n_posteriors: int
     n_draws: int
     eval_size: float
+    tunes_kl_weight: bool = False
 
     @property
     def copies(self) -> int:
@@ -38,19 +43,39 @@ class VariationalLearner(StochasticLearner):
         support, scored = self.split(support)
         prior, course = TaskPrior(network, weights, support), list[Tensor]()
         adapted = _around(prior.start)
+        tuned = self._with_tuned_kl_weight(prior) if self.tunes_kl_weight else self
         for number in range(self.meta_steps):
-            adapted = self._meta_adapt(prior, adapted, number, course)
+            adapted = tuned._meta_adapt(prior, adapted, number, course)
         reference = adapted if self.meta_steps else torch.zeros_like(adapted)
-        shift, log_scale = self._meta_test(prior, adapted, reference, course).unbind(2)
+        shift, log_scale = tuned._meta_test(prior, adapted, reference, course).unbind(2)
         trace = torch.stack(course, dim=2)
         report = dict(zip(("loss", "kl_to_learned", "kl_to_zero"), trace.unbind(1), strict=True))
         report["scored"] = torch.from_numpy(scored)
+        if self.tunes_kl_weight:
+            report["kl_weight"] = torch.as_tensor(tuned.kl_weight)
         if self.holdout is not None:  # Held-out rows certify any predictor, so take the mean.
             return Adapted(prior.weights_at(shift), report)
         noise = _noise_by_task(self.draw_seeds(support), shift)
         ratios = log_density_ratio(shift.cpu().double(), log_scale.cpu().double(), noise)
         report["divergence"] = (ratios * prior.active.cpu()).sum((1, 2))
         return Adapted(prior.weights_at(shift + log_scale.exp() * noise.to(shift)), report)
+
+    def _with_tuned_kl_weight(self, prior: TaskPrior) -> "VariationalLearner":
+        """With a weight for each task: that whose posterior best predicts rows that it left out."""
+        support = prior.support
+        aside = pick_within_classes(support.labels, 1 - self.eval_size, derive_seed(self.seed, 7))
+        rest = copy(prior)
+        rest.support = support.only(~aside)
+        start = _around(prior.start)
+        judges = support.only(aside).row_weights.mT
+        candidates = [self.kl_weight * factor for factor in _KL_FACTORS]
+        losses = []
+        for candidate in candidates:
+            trial = replace(self, kl_weight=candidate)
+            posterior = trial._meta_test(rest, start, torch.zeros_like(start), None)
+            losses.append(self._loss(prior, posterior, judges, (7,)))
+        chosen: Any = torch.tensor(candidates).to(start)[torch.stack(losses).argmin(0)]
+        return replace(self, kl_weight=chosen)
 
     def _adapt_for_meta_training(
         self, network: Network, weights: Weights, support: Support
