@@ -61,11 +61,11 @@ class Standardize(nn.Module):
             values = _tamed(values, tails[:, columns])
         return ((values - self.mean[columns]) / self.scale[columns]).clamp(-self.limit, self.limit)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **more: Any) -> None:
         self._buffers.pop("tails", None)
-        if f"{prefix}tails" in state:
+        if f"{prefix}tails" in state_dict:
             self.register_buffer("tails", self.mean.new_zeros(3, *self.mean.shape))
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
 
 def _tamed(values: Tensor, tails: Tensor) -> Tensor:

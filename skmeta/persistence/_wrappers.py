@@ -115,8 +115,9 @@ def _as_plain(value: Any, walk: Callable[[Any], Any]) -> Any:
     for key, kind in _OWN_CLASSES.items():
         if type(value) is kind:
             return {_TAG: key, "state": walk(vars(value))}
-    if isfunction(value) and _OWN_FUNCTIONS.get(value.__name__) is value:
-        return {_TAG: "function", "name": value.__name__}
+    for name, function in _OWN_FUNCTIONS.items():
+        if value is function:
+            return {_TAG: "function", "name": name}
     if type(value).__name__ in ("rv_continuous_frozen", "rv_discrete_frozen"):
         name = value.dist.name
         if type(value.dist) is type(_distribution(name)):

@@ -32,11 +32,11 @@ class TableTask(TracedTask):
         return task
 
     @cached_property
-    def X_support(self) -> Any:  # type: ignore[override]
+    def X_support(self) -> Any:
         return take_rows(self.table, np.arange(*self.span[:2]))
 
     @cached_property
-    def X_query(self) -> Any:  # type: ignore[override]
+    def X_query(self) -> Any:
         _, middle, end = self.span
         return take_rows(self.table, np.arange(middle, end)) if middle < end else None
 

@@ -174,10 +174,10 @@ def _kind_of_task(task: Task) -> Hashable:
     return kind if task.X_query is None or _kind_of_rows(task.X_query) == kind else None
 
 
-def _kind_of_rows(X: Any) -> Hashable:
+def _kind_of_rows(X: Any) -> Any:
     if isinstance(X, list | tuple):
         return str if len(X) and all(isinstance(text, str) for text in X) else None
-    shape = getattr(X, "shape", ())
+    shape: Any = getattr(X, "shape", ())
     if len(shape) == 0 or shape[0] == 0:
         return None
     if type(X) is np.ndarray or issparse(X):
