@@ -91,8 +91,7 @@ class Monitor:
         For the model of a flat table, pass rows and their targets ``y``, **before** you give them
         to its own ``update``. Each id's rows are then one task, predicted as ``predict`` would now.
         """
-        if _record_of(self.model) is not self._record:
-            raise ValueError("The model was fitted again. Start a new Monitor for it.")
+        self._check_same_fit()
         model, tasks = _as_tasks(self.model, tasks, y)
         trial = trial_of(model, as_sequence(tasks), self.loss, takes_known_groups=True)
         census = trial.reading.census
@@ -133,6 +132,10 @@ class Monitor:
         vars(self).update(state)
         self.loss = read_loss(state["loss"])
         self._stream = Stream.read(state["_stream"])
+
+    def _check_same_fit(self) -> None:
+        if _record_of(self.model) is not self._record:
+            raise ValueError("The model was fitted again. Start a new Monitor for it.")
 
     def _chosen_loss(self, trial: Trial) -> Any:
         if self._stream.evidence is not None:

@@ -39,7 +39,9 @@ class Stream:
         never_by_chance = census.distinctive and not census.novelties.any()
         for source, old in sources.items():
             matches = np.isin(new, old)
-            if matches.any() and (never_by_chance or chance_of_matches(old, new) < 1e-3):
+            # Small discrete tasks recur by chance, and a stream asks this question many times.
+            is_replay = matches.mean() > 0.5 and chance_of_matches(old, new) < 1e-6
+            if is_replay or (never_by_chance and matches.any()):
                 raise ValueError(
                     f"Task {matches.argmax()} was seen in {source}. Pass each task once, with "
                     "queries that are new."

@@ -84,7 +84,14 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         return self._adopt(record, fitted_attributes(reader))
 
     def certificate_(
-        self, delta: float = 0.05, *, n_candidates: int = 1, error_above: float | None = None
+        self,
+        delta: float = 0.05,
+        *,
+        loss: Any = None,
+        pos_label: Any = None,
+        n_candidates: int = 1,
+        error_above: float | None = None,
+        elementary: bool = False,
     ) -> Certificate:
         """Bound the expected error on a new task, from the losses kept at `fit`.
 
@@ -94,15 +101,25 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         ----------
         delta : float in (0, 1)
             The chance that the bound may fail.
+        loss : str or an object from `skmeta.losses`, optional
+            For classes: "error", "balanced_error", "brier", "1-recall", "1-precision", "1-auc", or
+            a ``Cost``. For numbers: "absolute_error", "squared_error", or a ``Tolerance``. Choose
+            it before you look; the chances of failure of several certificates add up.
+        pos_label : optional
+            The class that recall or precision is about. For labels 0 and 1 it is 1.
         n_candidates : int
             How many fits, listed in advance, this one was chosen among. `get_certificate` counts
             them for a search.
         error_above : float, optional
             Bound the share of tasks whose measured error exceeds this level instead: a rate for
             a classifier, or a size in the target's units for a regressor.
+        elementary : bool
+            Use only inequalities with an elementary proof. The default's may rest on a preprint.
         """
         check_is_fitted(self)
-        return self._fitted.evidence.certificate(delta, n_candidates, error_above)
+        fitted = self._fitted
+        evidence = fitted.measured.evidence_of(fitted.shared_labels, loss, pos_label, error_above)
+        return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, also as ``module__x``, ``optimizer__x`` and ``callbacks__name__x``."""
@@ -234,6 +251,19 @@ class BaseMetaEstimator(BaseEstimator, ABC):
     def _predict_tasks(self, tasks: Any) -> list[TaskPredictions]:
         chunks = self._read(tasks, "predict").predictions()
         return [task for chunk in chunks for task in chunk.by_task()]
+
+    def _apply_rule(self, X: Any, rule_of: Any, n_candidates: int, elementary: bool) -> np.ndarray:
+        check_is_fitted(self)
+        measured = self._fitted.measured
+        rule = rule_of(measured.calibration(n_candidates, elementary))
+        if not holds_tasks(X):
+            return rule(self._as_given(self._predict_rows(X)))
+        measured.check_calibrated_on_tasks()
+        return object_array([rule(task) for task in self._predict_tasks(X)])
+
+    def _as_given(self, predictions: Any) -> Any:
+        """Those for rows, with any probabilities as `predict_proba` gives them."""
+        return predictions
 
     def _predict_rows(self, X: Any) -> Any:
         check_is_fitted(self)

@@ -1,6 +1,6 @@
 """scikit-learn's methods for a task estimator whose targets are classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,10 +15,11 @@ from ..tasks.targets import Classes, Target
 from ..tasks.task import holds_tasks
 from .base import BaseMetaEstimator, object_array
 from .few_shot import FewShotClassifier
+from .sets import SetsMixin
 
 
 @dataclass(eq=False, repr=False)
-class TaskClassifier(ClassifierMixin, BaseMetaEstimator):
+class TaskClassifier(SetsMixin, ClassifierMixin, BaseMetaEstimator):
     _target: ClassVar[Target] = Classes()
 
     def predict(self, X: Any) -> np.ndarray:
@@ -60,6 +61,10 @@ class TaskClassifier(ClassifierMixin, BaseMetaEstimator):
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         return X, y
+
+    def _as_given(self, predictions: Any) -> Any:
+        probabilities = self._over_own_classes(predictions.probabilities)
+        return replace(predictions, probabilities=probabilities)
 
     def _over_own_classes(self, probabilities: Any) -> np.ndarray:
         """After ``fit(X, y)``, ``classes_`` may hold some that the prior's rows lacked."""

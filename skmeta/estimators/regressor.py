@@ -13,10 +13,11 @@ from ..tasks.targets import Numbers, Target
 from ..tasks.task import holds_tasks
 from .base import BaseMetaEstimator, object_array
 from .few_shot import FewShotRegressor
+from .sets import IntervalsMixin
 
 
 @dataclass(eq=False, repr=False)
-class TaskRegressor(RegressorMixin, BaseMetaEstimator):
+class TaskRegressor(IntervalsMixin, RegressorMixin, BaseMetaEstimator):
     _target: ClassVar[Target] = Numbers()
 
     def predict(self, X: Any) -> np.ndarray:

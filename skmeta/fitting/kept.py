@@ -123,9 +123,10 @@ def read_kept(stored: dict[str, Any] | None) -> Kept | Refusal:
         return FROM_FORMAT_1
     if "refusal" in stored:
         return Refusal(stored["refusal"])
-    kept = Kept(**stored | {"outcomes": Outcomes(**stored["outcomes"])})
-    sizes = kept.outcomes.sizes
-    has_rows = sizes.min() > 0 and sizes.sum() == len(kept.outcomes.truth)
+    outcomes = Outcomes(**stored["outcomes"])
+    kept = Kept(outcomes, stored["groups"], stored["is_whole"], stored["levels"])
+    sizes = outcomes.sizes
+    has_rows = sizes.min() > 0 and sizes.sum() == len(outcomes.truth)
     if not (has_rows and 0 <= kept.groups.max() < len(kept.groups) == len(sizes)):
         raise ValueError("the kept predictions do not match their tasks")
     return kept

@@ -39,7 +39,7 @@ class BalancedError(Loss):
 
     def _guess(self, outcomes: Outcomes, shares: np.ndarray) -> Guess:
         n_classes = np.maximum(2, outcomes.strata_of_tasks)[outcomes.task_of_row]
-        return Guess("guessing at random", 1 - shares @ (1 / n_classes))
+        return Guess("guessing at random", 1 - float(shares @ (1 / n_classes)))
 
 
 @dataclass(frozen=True)

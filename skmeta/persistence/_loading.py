@@ -35,6 +35,7 @@ from ..tasks.pipeline import row_step
 from ..tasks.rows import MAX_ROW_SIZE
 from . import _container, _modules
 from ._grouped import read_grouped
+from ._monitor import read_monitor
 from ._schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs, is_same, probe_rows
 from ._wrappers import read_wrapper
 
@@ -71,6 +72,8 @@ def load(
         with own_autograd():
             rebuild = _rebuild_wrapper if "wrapper" in document else _rebuild
             estimator = rebuild(document, module, base_learner, trusted)
+        if "monitor" in document:
+            return read_monitor(document["monitor"], estimator)
         if document["adapted"] is not None:
             return _adapted(estimator, document["adapted"])
         return estimator

@@ -10,6 +10,7 @@ import torch
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from ..certification.monitor import Monitor
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.few_shot import BaseFewShot
 from ..estimators.grouped_base import BaseGrouped
@@ -20,6 +21,7 @@ from ..nn.learners.head import HeadLearner
 from ..nn.runtime import own_autograd
 from . import _container, _modules
 from ._grouped import table_document
+from ._monitor import monitor_document
 from ._schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs
 from ._wrappers import write_wrapper
 
@@ -27,18 +29,22 @@ from ._wrappers import write_wrapper
 def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     """Write a fitted model to one file, atomically.
 
-    That may be an estimator, an adapted model, or a pipeline or search that ends in an estimator.
-    The file holds weights, settings, the certificate's losses and fingerprints of the training
-    tasks, but none of their rows, except those that a grouped model keeps for its ids. Callbacks
-    and optimizer state are left out.
+    That may be an estimator, an adapted model, a pipeline or search that ends in an estimator, or
+    a `Monitor` of one. The file holds weights, settings, fingerprints of the training tasks, and
+    the targets and predictions of certified rows. It holds no features, except those that a grouped
+    model keeps for its ids. Callbacks and optimizer state are left out.
     """
-    if isinstance(estimator, BaseFewShot):
-        document = _adapted_document(estimator)
-    elif isinstance(estimator, Pipeline) or is_search(estimator):
-        document = _wrapper_document(estimator)
-    else:
-        document = estimator_document(estimator)
-    _container.write(Path(os.path.realpath(path)), document)
+    _container.write(Path(os.path.realpath(path)), _any_document(estimator))
+
+
+def _any_document(model: Any) -> Document:
+    if isinstance(model, Monitor):
+        return {"monitor": monitor_document(model)} | _any_document(model.model)
+    if isinstance(model, BaseFewShot):
+        return _adapted_document(model)
+    if isinstance(model, Pipeline) or is_search(model):
+        return _wrapper_document(model)
+    return estimator_document(model)
 
 
 def estimator_document(estimator: Any) -> Document:

@@ -22,7 +22,7 @@ from sklearn.compose import make_column_selector
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from .. import metrics
+from .. import losses, metrics
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.grouped import GroupedClassifier, GroupedRegressor
 from ..estimators.grouped_base import BaseGrouped
@@ -41,6 +41,10 @@ _OWN_CLASSES: dict[str, type] = {
     "task folds": TaskKFold,
     "task scorer": metrics._TaskScorer,
     "certificate scorer": metrics._CertificateScorer,
+    "absolute error": losses.AbsoluteError,
+    "cost": losses.Cost,
+    "squared error": losses.SquaredError,
+    "tolerance": losses.Tolerance,
 }
 _OWN_FUNCTIONS = {name: getattr(metrics, name) for name in metrics.__all__}
 _PLAIN_PARTS = (

@@ -69,7 +69,7 @@ def plot_adaptation(
 
     x0, x1 = grid
     before = _unadapted(classifier, rows)
-    outcomes = {
+    outcomes: dict[str, Any] = {
         "before": before and (before.shared_labels, before.probabilities),
         "after": (classifier.classes_, classifier.predict_proba(rows)),
     }
@@ -86,7 +86,9 @@ def plot_adaptation(
             outputs, probabilities = outcome
             labels = outputs[probabilities.argmax(1)]
             data[when] = labels[: x0.size].reshape(x0.shape)
-            _draw_regions(one, x0, x1, probabilities[: x0.size], classes.searchsorted(outputs))
+            _draw_regions(
+                one, x0, x1, probabilities[: x0.size], classes.searchsorted(np.asarray(outputs))
+            )
             if is_scored:
                 data[f"error_{when}"] = error = float(np.mean(labels[x0.size :] != y_query))
                 title += f": {error:.1%} error"

@@ -44,7 +44,7 @@ def plot_error_vs_support(
     certified = {}
     for size in model.support_sizes_:
         if isinstance(model._measured(size).evidence, Evidence):
-            options = {"support_size": size, "n_candidates": main.n_candidates}
+            options: dict[str, Any] = {"support_size": size, "n_candidates": main.n_candidates}
             certified[size] = model.certificate_(delta, **options)
     data = {
         "support_size": np.array(list(certified)),

@@ -1,0 +1,140 @@
+"""Prediction sets, intervals and abstention, against their rules worked out from `predict`."""
+
+import numpy as np
+import pytest
+from toys import blob_tasks, line_pairs, number_pairs, quick
+
+from skmeta import CertificateWarning, PACBUSMetaRegressor, Task, bounds, sample_tasks
+
+
+def split(pairs, n_free=0):
+    return [
+        Task(X[:8], y[:8], X[8 : 11 + i % 13], y[8 : 11 + i % 13], certifiable=i >= n_free)
+        for i, (X, y) in enumerate(pairs)
+    ]
+
+
+LINES = split(line_pairs(240), 120)
+NUMBERS = split(number_pairs(160), 80)
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return quick(kl_weight=np.inf).fit(LINES)
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    return quick(PACBUSMetaRegressor, kl_weight=np.inf).fit(NUMBERS)
+
+
+def missed(model, tasks, *arguments, **options):
+    """The share of each task's rows."""
+    if hasattr(model, "predict_set"):
+        sets = zip(model.predict_set(tasks, *arguments, **options), tasks, strict=True)
+        return np.array([1 - s[np.arange(len(s)), t.y_query].mean() for s, t in sets])
+    intervals = zip(model.predict_interval(tasks, *arguments, **options), tasks, strict=True)
+    return np.array([np.mean((t.y_query < i[:, 0]) | (t.y_query > i[:, 1])) for i, t in intervals])
+
+
+@pytest.mark.parametrize("alpha", [0.1, 0.25])
+def test_the_threshold_is_the_least_that_meets_its_rule(alpha, classifier, regressor):
+    for model, tasks in ((classifier, LINES[120:]), (regressor, NUMBERS[80:])):
+        one_row = 1 / 3 / len(tasks)
+        shares = missed(model, tasks, alpha)
+        assert alpha - 2 * one_row < (1 + shares.sum()) / (len(tasks) + 1) <= alpha + 1e-9
+        bound = bounds.dirichlet_bound(missed(model, tasks, alpha, 0.05), 0.05)
+        assert alpha - 3 * one_row < bound <= alpha
+        shares = missed(model, tasks, alpha, 0.1, elementary=True, n_candidates=2)
+        assert alpha - 3 * one_row < bounds.weighted_betting_bound(shares, 0.05) <= alpha
+
+
+def test_a_posterior_that_trained_on_the_groups_pays_for_it():
+    model = quick(kl_weight=1.0).fit(LINES)
+    nats = model.certificate_().divergence
+    shares = missed(model, LINES[120:], 0.25)
+    assert 0.24 < bounds.weighted_betting_bound(shares, 0.005, divergence=nats) <= 0.245
+
+
+def test_a_stopped_count_of_blocks_does_not_get_the_rule_for_a_fixed_one():
+    X, y = line_pairs(1, rows=2400)[0]
+    tasks = sample_tasks(X, y, 200, n_ways=2, n_shots=2, novel="rows", random_state=0)
+    model = quick(kl_weight=np.inf, max_epochs=0).fit(tasks)
+    assert not model._fitted.measured.calibration(1, False)._is_exchangeable()
+
+
+def test_adapted_models_and_tasks_get_the_same_answers(classifier, regressor):
+    per_task = quick().fit(blob_tasks(60, noise=1))
+    (blobs,) = blob_tasks(1, noise=1, seed=1)
+    blobs = Task(blobs.X_support, np.array(["z", "a", "m"])[blobs.y_support], blobs.X_query)
+    for model, task, method, level in (
+        (classifier, LINES[5], "predict_set", 0.05),
+        (classifier, LINES[5], "can_answer", 0.15),
+        (per_task, blobs, "predict_set", 0.2),
+        (regressor, NUMBERS[5], "predict_interval", 0.1),
+    ):
+        (expected,) = getattr(model, method)([task], level)
+        adapted = model.adapt(task.X_support, task.y_support)
+        np.testing.assert_allclose(getattr(adapted, method)(task.X_query, level), expected, 1e-5)
+    (sets,), (probabilities,) = per_task.predict_set([blobs], 0.2), per_task.predict_proba([blobs])
+    assert sets.dtype == bool and probabilities[sets].min() > probabilities[~sets].max()
+
+
+def test_rows_are_answered_only_as_far_as_their_error_is_certified(classifier):
+    tasks = LINES[120:]
+    wrong = [a != t.y_query for a, t in zip(classifier.predict(tasks), tasks, strict=True)]
+    answered = []
+    for max_error in (0.12, 0.4):
+        masks = classifier.can_answer(tasks, max_error)
+        errors = np.array([np.mean(m & w) for m, w in zip(masks, wrong, strict=True)])
+        shares = np.array([mask.mean() for mask in masks])
+        weights = np.random.default_rng(0).exponential(size=(5000, 121))
+        ratios = weights @ np.append(errors, 1) / (weights @ np.append(shares, 1))
+        assert np.quantile(ratios, 0.95) <= max_error + 0.002
+        answered.append(shares.mean())
+    assert 0.4 < answered[0] < 0.95 and answered[1] == 1
+    with pytest.warns(CertificateWarning, match="no row is answered"):
+        assert not np.concatenate(classifier.can_answer(tasks, 0.001)).any()
+
+
+def test_a_regressor_answers_within_a_tolerance(regressor):
+    assert np.concatenate(regressor.can_answer(NUMBERS, tolerance=100)).all()
+    with pytest.warns(CertificateWarning, match="no row is answered"):
+        assert not np.concatenate(regressor.can_answer(NUMBERS, tolerance=0.1)).any()
+
+
+def test_too_few_groups_give_every_answer_and_say_why(classifier, regressor):
+    with pytest.warns(CertificateWarning, match="120 certified groups cannot show"):
+        assert classifier.predict_set(LINES[:1], 0.005)[0].all()
+    with pytest.warns(CertificateWarning, match="every answer"):
+        assert (regressor.predict_interval(NUMBERS[:1], 0.01)[0] == [-np.inf, np.inf]).all()
+
+
+def test_classes_that_the_head_lacks_count_as_missed():
+    tasks = LINES[:20] + [
+        Task(t.X_support, t.y_support, t.X_query, np.append(t.y_query[1:], 2))
+        for t in LINES[120:140]
+    ]
+    model = quick(label_space="shared", max_epochs=0).fit(tasks)
+    with pytest.warns(CertificateWarning, match="whose class the model lacks"):
+        model.predict_set(LINES[:1], 0.1)
+
+
+@pytest.mark.filterwarnings("ignore:This certificate is void if")
+def test_a_fit_on_rows_calibrates_for_rows_only():
+    X, y = line_pairs(1, rows=1200)[0]
+    y ^= np.random.default_rng(0).random(1200) < 0.2
+    model = quick(kl_weight=np.inf).fit(X[:600], y[:600])
+    assert 0.85 < model.predict_set(X[600:])[np.arange(600), y[600:]].mean() < 0.96
+    for ask in (lambda: model.predict_set(LINES), lambda: model.adapt(X, y).can_answer(X)):
+        with pytest.raises(ValueError, match="not for other supports"):
+            ask()
+
+
+def test_what_cannot_be_calibrated_is_refused(classifier):
+    for params, message in (({"predictor": "gibbs"}, "keeps no"), ({"predictor": "mean"}, "No gr")):
+        with pytest.raises(ValueError, match=message):
+            quick(kl_weight=1.0, max_epochs=1, **params).fit(line_pairs(8)).predict_set(LINES)
+    for alpha in (0, 90, np.nan):
+        with pytest.raises(ValueError, match="alpha is the share"):
+            classifier.predict_set(LINES, alpha)
