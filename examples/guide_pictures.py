@@ -25,7 +25,7 @@ def pictures(n_customers):
     ]
     display = plot.plot_monitor(Monitor(model).update(tasks[:change] + changed))
     display.ax_.axvspan(change, len(tasks), color="0.93", zorder=0)
-    display.ax_.text(change, 0.02, " Behaviour changes", color="0.3")
+    display.ax_.text(change, 0.02, " Changed", color="0.3")
     yield "monitor", display
 
 

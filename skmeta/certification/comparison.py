@@ -86,6 +86,7 @@ def _difference(own: Evidence, other: Evidence) -> Evidence:
         losses=(totals + own.losses - other.losses) / 2,
         about=about,
         loss=f"{own.loss} minus the baseline's",
+        phrase=own._phrase(),
         limits=(low - high, high - low),
         form="number gap" if own.form == "number" else "rate gap",
         chance=np.inf,

@@ -1,6 +1,7 @@
 """`Monitor`: is the certificate still true?"""
 
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -117,9 +118,16 @@ class Monitor:
 
     def certificate_(self) -> Certificate:
         """Bound the loss from the stream so far. It holds however often you look."""
-        if self._stream.evidence is None:
+        evidence = self._stream.evidence
+        if evidence is None:
             raise ValueError("The monitor has seen no tasks yet. Call update first.")
-        return self._stream.evidence.certificate(self.delta)
+        if self.alarm_ is not None:
+            remark = (
+                f"The alarm sounded at task {self.alarm_:,}: the latest tasks, and the next, may "
+                "do much worse than this mean over the whole stream."
+            )
+            evidence = replace(evidence, remarks=(*evidence.remarks, remark))
+        return evidence.certificate(self.delta)
 
     def __repr__(self) -> str:
         state = "no alarm" if self.alarm_ is None else f"alarm at task {self.alarm_}"

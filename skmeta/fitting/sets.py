@@ -91,8 +91,8 @@ class Calibration:
         )
         if level == math.inf:
             _warn(
-                f"An error of {max_error:g} could not be certified even on the surer half of the "
-                f"rows, from {self._n_groups} groups, so no row is answered. Raise max_error, or "
+                f"On {self.evidence.about} no row is answered: {self._n_groups} groups cannot "
+                f"certify an error of {max_error:g} even for the surer half. Raise max_error, or "
                 "fit on more groups."
             )
         return lambda rows: _confidence(rows) >= level
@@ -118,7 +118,7 @@ class Calibration:
             check_delta(delta)
         threshold = self._remembered((alpha, delta), lambda: self._find_threshold(alpha, delta))
         if threshold == math.inf:
-            _warn(self._why_unbounded(alpha))
+            _warn(self._why_unbounded(alpha), depth=1)
         return threshold
 
     def _find_threshold(self, alpha: float, delta: float | None) -> float:
@@ -140,7 +140,8 @@ class Calibration:
     def _why_unbounded(self, alpha: float) -> str:
         text = (
             f"{self._n_groups} certified groups cannot show a coverage of {1 - alpha:.4g}, so "
-            "every answer is returned. Raise alpha, or fit on more groups."
+            f"on {self.evidence.about} every answer is returned. Raise alpha, or fit on more "
+            "groups."
         )
         unknown = self.kept.group_means(np.isinf(_scores(self.kept.outcomes))).mean()
         if unknown:
@@ -184,5 +185,5 @@ def _check_rate(name: str, rate: float) -> None:
         )
 
 
-def _warn(text: str) -> None:
-    warnings.warn(text, CertificateWarning, stacklevel=5)
+def _warn(text: str, depth: int = 0) -> None:
+    warnings.warn(text, CertificateWarning, stacklevel=6 + depth)

@@ -132,7 +132,8 @@ class TransformedTasks(Sequence[Task]):
 
 def stack_tasks(tasks: list[Task]) -> tuple[Any, np.ndarray]:
     """A copy of the rows of tasks that are alike, and the sizes of each one's two parts."""
-    if table_of(tasks[0]) is not None:
+    table = table_of(tasks[0])
+    if table is not None and all(table_of(task) is table for task in tasks):
         rows, sizes = gather_rows(tasks)
         return stack_rows([rows]), sizes
     parts = [X for task in tasks for X in (task.X_support, task.X_query)]

@@ -60,6 +60,12 @@ def test_each_support_size_has_every_loss(models):
     assert "recall of True on a new id with 3 labelled rows" in str(fitted)
 
 
+def test_tasks_cut_from_two_tables_keep_their_own_rows(models):
+    parts = [models[1].make_tasks(*table(np.arange(20) + i, 6, i)) for i in (300, 400)]
+    together = certify(models[1], parts[0] + parts[1]).empirical
+    assert together == pytest.approx(np.mean([certify(models[1], p).empirical for p in parts]))
+
+
 def test_each_id_gets_the_threshold_of_its_own_support_size(models):
     ids = np.arange(300, 900)
     known, known_y = table(ids[::2], 3, 2)

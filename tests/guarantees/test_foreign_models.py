@@ -86,7 +86,7 @@ def test_a_comparison_is_the_bound_on_paired_losses():
     better = compare(model, baseline, arrays)
     assert better == pytest.approx(-0.075283, abs=1e-6)
     assert better.empirical == pytest.approx(-0.11)
-    assert "beats the baseline by at least 7.5 points in the expected error" in str(better)
+    assert "beats the baseline by at least 7.5 points in the expected error on a" in str(better)
     assert "trails the baseline by at most" in str(compare(baseline, model, arrays))
 
 

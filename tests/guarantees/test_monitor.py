@@ -42,6 +42,7 @@ def test_the_alarm_comes_at_the_known_count_however_tasks_are_batched(batch):
     assert (monitor.alarm_, monitor.n_tasks_) == (16, 20)
     assert monitor.certificate_() == pytest.approx(bounds.weighted_betting_bound([0.3] * 20, 0.05))
     assert monitor.update(erring([0] * 30, seed=1)).alarm_ == 16
+    assert "The alarm sounded at task 16" in str(monitor.certificate_())
 
 
 def test_the_certificate_rises_again_after_a_drift():
