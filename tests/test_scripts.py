@@ -20,6 +20,7 @@ PAGES = [
 NEED_DATA = (
     "cifar",
     "clinc",
+    "grouped_stages",
     "mnist",
     "omniglot",
     "omniglot_fixed",
@@ -31,6 +32,7 @@ NEED_DATA = (
 NEED_NONE = (
     "budget",
     "circles",
+    "coverage_few_groups",
     "coverage_fits",
     "coverage_formulas",
     "coverage_one_task",

@@ -19,6 +19,16 @@ def test_only_the_broken_formulas_are_caught(script):
         assert formulas.study(name, n, 60)["caught"] == name.startswith("broken"), name
 
 
+def test_each_misuse_of_the_tighter_bounds_is_caught_and_no_proper_use(script):
+    few_groups = script("coverage_few_groups")
+    for name in few_groups.STUDIES:
+        # A trial of coins is all but free, and those misuses exceed delta by little.
+        is_costly = any(word in name for word in ("near", "ruined", "blocks", "draw"))
+        n, trials = (20, 60) if is_costly else (200, 1000)
+        n = 20 if "stopped" in name or "cross" in name else n
+        assert few_groups.study(name, n, trials)["caught"] == name.startswith("broken"), name
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -27,6 +37,8 @@ def test_only_the_broken_formulas_are_caught(script):
         "stability, no queries",
         "one draw, memorising",
         "pool, new rows",
+        "stages, memorising",
+        "broken: stages scored at random",
         "broken: KL dropped",
         "broken: episodes as tasks",
     ],
