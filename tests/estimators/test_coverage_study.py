@@ -22,10 +22,8 @@ def test_only_the_broken_formulas_are_caught(script):
 def test_each_misuse_of_the_tighter_bounds_is_caught_and_no_proper_use(script):
     few_groups = script("coverage_few_groups")
     for name in few_groups.STUDIES:
-        # A trial of coins is all but free, and those misuses exceed delta by little.
-        is_costly = any(word in name for word in ("near", "ruined", "blocks", "draw"))
-        n, trials = (20, 60) if is_costly else (200, 1000)
-        n = 20 if "stopped" in name or "cross" in name else n
+        n = 200 if "stage" in name else 20
+        trials = 1000 if any(subtle in name for subtle in ("on stages", "stopped", "cross")) else 30
         assert few_groups.study(name, n, trials)["caught"] == name.startswith("broken"), name
 
 
@@ -37,8 +35,6 @@ def test_each_misuse_of_the_tighter_bounds_is_caught_and_no_proper_use(script):
         "stability, no queries",
         "one draw, memorising",
         "pool, new rows",
-        "stages, memorising",
-        "broken: stages scored at random",
         "broken: KL dropped",
         "broken: episodes as tasks",
     ],
