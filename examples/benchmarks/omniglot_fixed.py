@@ -1,8 +1,8 @@
 """Omniglot, 20-way, where each training character keeps one label and so invites memorising.
 
-MAML and PAC-BUS(H) get the same network, tasks, steps and number of candidates. They are tuned at
-one shot, on the split of omniglot_full.py. "Memorised" is the accuracy on training tasks whose
-support has been given wrong labels.
+MAML, PAC-BUS(H) and MR-MAML(W) get the same network, tasks, steps and number of candidates. They
+are tuned at one shot, on the split of omniglot_full.py. "Memorised" is the accuracy on training
+tasks whose support has been given wrong labels.
 """
 
 from dataclasses import replace
@@ -15,14 +15,16 @@ from omniglot_full import SPLITS
 from torch import nn
 
 from skmeta import PACBUSMetaClassifier
-from skmeta.baselines import MAMLClassifier
+from skmeta.baselines import MAMLClassifier, MRMAMLClassifier
 from skmeta.datasets import make_fixed_label_tasks
 
 GRIDS = {
     "MAML": {"inner_lr": [0.5, 1, 2, 4]},
     "PAC-BUS(H)": {"inner_lr": [1, 2], "prior_std": [0.003, 0.01]},
+    "MR-MAML(W)": {"inner_lr": [1, 2], "kl_weight": [1e-8, 1e-7]},
 }
 FULL_GRIDS = {"MAML": {"inner_lr": [0.5]}, "PAC-BUS(H)": {"inner_lr": [0.5], "prior_std": [0.003]}}
+FULL_GRIDS["MR-MAML(W)"] = {"inner_lr": [0.5], "kl_weight": [1e-8, 1e-7]}
 
 
 def network(filters):
@@ -66,6 +68,11 @@ def descend(seed, args, method, setting, shots, split):
     }
     if method == "MAML":
         estimator = MAMLClassifier(network, **shared)
+    elif method == "MR-MAML(W)":
+        shared["adapt_params"] = sized(args, "head", "head", ["8", "10", "12", "14", "head"])
+        estimator = MRMAMLClassifier(
+            network, random_weights="encoder", prior_size=0, prior_std=0.003, **shared
+        )
     else:
         published = {"kl_weight": 1e-3 if shots == 1 else 1e-4, "stability_weight": 10}
         estimator = PACBUSMetaClassifier(
@@ -87,7 +94,7 @@ def compare(args):
         for method, grid in (FULL_GRIDS if args.full else GRIDS).items()
     }
     for shots in (1,) if args.quick else (1, 5):
-        maml, ours = (
+        maml, ours, _ = (
             report(args, f"Fixed labels {shots}-shot, {m}", descend, args, m, s, shots, "test")
             for m, s in best.items()
         )

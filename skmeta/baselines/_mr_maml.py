@@ -3,15 +3,50 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import torch
+from torch import Tensor
+
 from ..bounds import mr_maml_bound
-from ..bounds._evidence import Evidence
+from ..bounds._evidence import Evidence, Refusal
 from ..estimators.pacbus import PACBUSMetaClassifier
-from ..estimators.params import WEIGHT, Rule, fixed
+from ..estimators.params import WEIGHT, Rule, fixed, one_of
 from ..fitting.measuring import Yardstick
 from ..fitting.plan import Plan
 from ..fitting.scheme import Scheme, Trained
+from ..nn.gaussian import standard_kl
+from ..nn.model import MetaModel
 from ..training.objectives import LinearKLObjective
 from ._base import published_terms
+
+_LEARNS_FREELY = Refusal(
+    "With random_weights='encoder', the layers that adapt learn from every task and pay no KL. "
+    "Pass held-out tasks to skmeta.certify."
+)
+
+
+class _EncoderKLObjective(LinearKLObjective):
+    def draws(self, model: MetaModel, seed: int) -> Tensor:
+        drawn = super().draws(model, seed)
+        return torch.where(_is_encoder(model), drawn, model.gaussian.draw(torch.zeros_like(drawn)))
+
+    def penalty(self, model: MetaModel) -> Tensor:
+        gaussian = model.gaussian
+        terms = standard_kl(gaussian.shift_unit * gaussian.shift, gaussian.log_scale)
+        return self.kl_weight * (terms * _is_encoder(model)).sum()
+
+
+def _is_encoder(model: MetaModel) -> Tensor:
+    """A mask of the flat weights."""
+    names = set(model.network.body.names) - set(model.network.adapted)
+    if not names:
+        raise ValueError(
+            "random_weights='encoder' needs trainable layers that do not adapt. Use "
+            "adapt_params='head', or name the later layers."
+        )
+    mask = torch.zeros_like(model.gaussian.prior_std, dtype=torch.bool)
+    for name, part in model.gaussian.named(mask).items():
+        part.fill_(name in names)
+    return mask
 
 
 class _WithPublishedTerms(Scheme):
@@ -31,13 +66,22 @@ class _WithPublishedTerms(Scheme):
 class MRMAMLClassifier(PACBUSMetaClassifier):
     """MAML on Gaussian weights, which pay ``kl_weight`` for each nat of KL (Yin et al. 2020).
 
-    All weights are random, not only an encoder's, so that the model can be certified, and each
-    task gets its own draw. The parameters are those of `PACBUSMetaClassifier` with the same names.
+    Parameters
+    ----------
+    random_weights : {"all", "encoder"}, default="all"
+        With "all", each task gets its own draw, and the model is certified. "encoder" is
+        MR-MAML(W): only the weights that do not adapt are random, and the others learn freely, so
+        only `skmeta.certify` covers it. It predicts with the encoder's mean.
+
+    Notes
+    -----
+    The other parameters are those of `PACBUSMetaClassifier` with the same names.
     """
 
     adapt_params: str | list[str] = "all"
     inner_lr: float | str = 0.1
     kl_weight: float | str = 1e-4
+    random_weights: str = "all"
     head_init: str = fixed("learned")
     base_learner: str = fixed("gd")
     predictor: str = fixed("gibbs")
@@ -47,7 +91,10 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
     stability_penalty: str = fixed("log")
     stages: int = fixed(1)
 
-    _rules: ClassVar[dict[str, Rule]] = PACBUSMetaClassifier._rules | {"kl_weight": WEIGHT}
+    _rules: ClassVar[dict[str, Rule]] = PACBUSMetaClassifier._rules | {
+        "kl_weight": WEIGHT,
+        "random_weights": one_of("all", "encoder"),
+    }
 
     def published_bound(self, delta: float = 0.05, *, empirical: float | None = None) -> float:
         """The authors' bound on the error, to compare with `certificate_`. It may exceed 1.
@@ -59,5 +106,9 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
 
     def _plan(self) -> Plan:
         plan = super()._plan()
+        if self.random_weights == "encoder":
+            posterior = replace(plan.posterior, objective=_EncoderKLObjective, predictor="mean")
+            return replace(plan, posterior=posterior, refusal=_LEARNS_FREELY)
+        plan.settings.pop("random_weights")  # Older checkpoints are signed without it.
         posterior = replace(plan.posterior, objective=LinearKLObjective)
         return replace(plan, posterior=posterior, scheme=_WithPublishedTerms())

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from ._checks import check_delta
+from ._kl import bisect_kl_inverse
 
 
 def calibration_factor(
@@ -38,14 +39,30 @@ def calibration_factor(
         raise ValueError("Errors, queries and difficulties must be 1-D arrays of one length.")
     if not np.all((errors >= 0) & (errors <= queries) & (queries >= 1) & (errors % 1 == 0)):
         raise ValueError("Each task needs a query, and a whole number of errors among its queries.")
-    if not np.all((scales > 0) & (scales < math.inf)):
-        raise ValueError("Every difficulty must be positive and finite.")
-    n_above = math.floor((len(errors) + 1) * delta / 2 + 1e-9)  # 40 * 0.05 / 2 must count as 1.
-    if n_above == 0:
-        return math.inf
     if quotas:
         limits = (errors + 1) / queries
     else:
         limits = betaincinv(errors + 1, np.maximum(queries - errors, 1), 0.5)
     limits[errors == queries] = 1
-    return float(np.sort(limits / scales)[-n_above])
+    return _factor(limits, scales, delta)
+
+
+def calibration_factor_of_means(
+    means: np.ndarray, n_queries: np.ndarray, difficulties: np.ndarray, delta: float
+) -> float:
+    """As `calibration_factor`, for each task's mean of independent losses in [0, 1].
+
+    Here ``u`` is the kl-inverse of the mean at ``log(2) / queries``, which by Hoeffding (1963) is
+    at least the true mean half the time.
+    """
+    check_delta(delta)
+    pairs = zip(np.clip(means, 0, 1).tolist(), n_queries.tolist(), strict=True)
+    limits = [bisect_kl_inverse(mean, math.log(2) / count) for mean, count in pairs]
+    return _factor(np.array(limits), difficulties, delta)
+
+
+def _factor(limits: np.ndarray, scales: np.ndarray, delta: float) -> float:
+    if not np.all((scales > 0) & (scales < math.inf)):
+        raise ValueError("Every difficulty must be positive and finite.")
+    n_above = math.floor((len(limits) + 1) * delta / 2 + 1e-9)  # 40 * 0.05 / 2 must count as 1.
+    return float(np.sort(limits / scales)[-n_above]) if n_above else math.inf

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._calibrated import calibration_factor
+from ._calibrated import calibration_factor, calibration_factor_of_means
 from ._certificate import Certificate, CertificateWarning
 from ._checks import check_count, check_delta
 
@@ -15,7 +15,7 @@ from ._checks import check_count, check_delta
 @dataclass(frozen=True, eq=False)
 class CalibratedEvidence:
     # One for each held-out task, of a group of its own:
-    n_errors: np.ndarray
+    n_errors: np.ndarray  # For a regressor, the sum of the capped errors over the cap.
     n_queries: np.ndarray
     n_support: np.ndarray
     difficulties: np.ndarray
@@ -32,10 +32,11 @@ class CalibratedEvidence:
         check_delta(delta)
         check_count(1, n_candidates=n_candidates)
         own_delta = float(delta) / n_candidates
-        # A quota for each class cannot be told from a random sample, and this form covers both.
-        factor = calibration_factor(
-            self.n_errors, self.n_queries, self.difficulties, own_delta, quotas=True
-        )
+        rest = self.n_queries, self.difficulties, own_delta
+        if self.cap:
+            factor = calibration_factor_of_means(self.n_errors / self.n_queries, *rest)
+        else:  # A quota for each class cannot be told from a random sample. This form covers both.
+            factor = calibration_factor(self.n_errors, *rest, quotas=True)
         if factor == math.inf:
             raise ValueError(
                 f"A calibrated bound at this delta needs {math.ceil(2 / own_delta - 1 - 1e-9):,} "

@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ..bounds import Certificate
+from ..fitting.id_bounds import id_bounds, support_misfits
 from ..fitting.scheme import Measured
 from ..fitting.tables import LabelledTable, fit_table
 from ..tasks.frames import is_table
@@ -128,12 +129,18 @@ class BaseGrouped(BaseEstimator, ABC):
         self._state.memory.forget([canonical_id(name) for name in names])
         return self
 
-    def report(self, X: Any, y: Any) -> Any:
+    def report(self, X: Any, y: Any, *, delta: float = 0.05) -> Any:
         """How the predictions do for each id, on rows whose targets the model has not been given.
 
         Returns a table like ``X``, or for an array a dict of arrays, with the worst id first. Its
-        columns are the id's, ``"labelled_rows"``, ``"scored_rows"`` and ``"loss"``: the error
-        rate, or the mean absolute error.
+        columns are the id's, ``"labelled_rows"``, ``"scored_rows"``, ``"loss"`` (the error
+        rate, or the mean absolute error) and ``"bound"``.
+
+        The bound is on the id's expected loss on more rows like its scored ones; for numbers, each
+        error is capped as in `certificate_`. It is calibrated across the ids in ``X``: on average
+        it fails for at most a share ``delta`` of them, which is no promise for one id that you
+        pick, such as the worst. It assumes that scored rows are independent, given their id, and
+        is NaN with fewer than ``2 / delta`` ids.
         """
         ids, losses = self._row_losses(X, y)
         scored = np.bincount(ids.of_row)
@@ -144,9 +151,11 @@ class BaseGrouped(BaseEstimator, ABC):
         columns: dict[str, Any] = dict(
             zip(id_columns, map(list, zip(*names, strict=True)), strict=True)
         )
-        columns["labelled_rows"] = np.array([self._state.memory.count(ids.keys[i]) for i in order])
+        labelled = np.array([self._state.memory.count(key) for key in ids.keys])
+        columns["labelled_rows"] = labelled[order]
         columns["scored_rows"] = scored[order]
         columns["loss"] = means[order]
+        columns["bound"] = self._bounds(ids, losses, labelled, delta)[order]
         if not is_table(X):
             return {name: np.asarray(values) for name, values in columns.items()}
         return nw.from_dict(columns, backend=nw.get_native_namespace(X)).to_native()
@@ -343,6 +352,17 @@ class BaseGrouped(BaseEstimator, ABC):
         """The rows that have a target, and the answers for them."""
         labelled = self._labelled(self._read(X), self._state.layout, y)
         return labelled, self._answers(labelled.table, labelled.ids, labelled.y)
+
+    def _bounds(
+        self, ids: Ids, losses: np.ndarray, labelled: np.ndarray, delta: float
+    ) -> np.ndarray:
+        estimator = self.estimator_
+        fitted = estimator._fitted
+        classes = getattr(self, "classes_", None)
+        misfits = support_misfits(
+            fitted, self._state.memory, ids.keys, classes, estimator.device, estimator.n_jobs
+        )
+        return id_bounds(fitted, ids.of_row, losses, misfits, labelled, delta)
 
     def _row_losses(self, X: Any, y: Any) -> tuple[Ids, np.ndarray]:
         labelled, answers = self._scored(X, y)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..bounds._calibrated_evidence import CalibratedEvidence
 from ..bounds._evidence import Evidence, Refusal
+from ..losses import AbsoluteError, ErrorRate
 from ..nn.batch import Stage
 from ..nn.predictor import Predictor
 from ..nn.runtime import Stream, derive_seed, own_autograd
 from ..tasks.packed import PackedTasks
-from ..tasks.predictions import NumberPredictions
 from .claims import proviso_of
 from .scheme import Measured, Scheme, Trained
 
@@ -54,11 +54,10 @@ def calibrate(trained: Trained, evidence: Evidence | Refusal) -> CalibratedEvide
     rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, Stream.MONTE_CARLO))
     shuffled = rng.permutation(trained.data.bound)
     chosen = np.sort(shuffled[np.unique(census.groups[shuffled], return_index=True)[1]])
-    n_errors = [
-        count_errors(chunk, evidence.cap, rng) for chunk in trained.runner.predictions(chosen)
-    ]
+    loss = ErrorRate() if evidence.cap is None else AbsoluteError(evidence.cap)
+    totals = trained.runner.losses([loss], chosen)[0] * census.n_query[chosen]
     return CalibratedEvidence(
-        np.concatenate(n_errors),
+        totals.round() if evidence.cap is None else totals / evidence.cap,
         census.n_query[chosen],
         census.n_support[chosen],
         np.concatenate(trained.runner.run(_difficulties, chosen)),
@@ -68,17 +67,6 @@ def calibrate(trained: Trained, evidence: Evidence | Refusal) -> CalibratedEvide
         warnings=evidence.warnings,
         about=f"new rows of this task{proviso_of(evidence)}",
     )
-
-
-def count_errors(predictions: Any, cap: float | None, rng: np.random.Generator) -> np.ndarray:
-    """For each task. A capped error becomes a coin with that mean, since the bound counts coins."""
-    if isinstance(predictions, NumberPredictions):
-        assert cap is not None
-        sizes = np.abs(predictions.answers - predictions.truth)
-        is_wrong = cap * rng.random(len(sizes)) < sizes
-    else:
-        is_wrong = predictions.answers != predictions.truth
-    return np.bincount(predictions.task_of_row, is_wrong, len(predictions.sizes))
 
 
 def difficulty(report: dict[str, Tensor]) -> np.ndarray:

@@ -114,3 +114,18 @@ def test_each_baseline_comes_back_whole_from_a_file(name, tmp_path):
 def test_mr_maml_refuses_plain_rows_in_its_own_terms():
     with pytest.raises(ValueError, match="MR-MAML are about many tasks"):
         small(baselines.MRMAMLClassifier).fit(*PAIRS[0])
+
+
+def test_mr_maml_w_holds_the_encoder_near_its_prior_and_leaves_the_head_free():
+    settings = {"module": nn.Linear(3, 4), "random_weights": "encoder", "prior_size": 0}
+    settings |= {"label_space": "shared", "kl_weight": 100.0, "max_epochs": 20}
+    estimator = small(baselines.MRMAMLClassifier, adapt_params="head", **settings).fit(PAIRS)
+    gaussian = estimator.net_.module_.gaussian
+    shifts = gaussian.named((gaussian.shift * gaussian.shift_unit).detach().abs())
+    assert shifts["head"].mean() > 20 * shifts["module.weight"].mean()
+    assert not gaussian.named(gaussian.log_scale)["head"].any()
+    assert certify(estimator, TESTS) < 0.5
+    with pytest.raises(ValueError, match="pay no KL"):
+        estimator.certificate_()
+    with pytest.raises(ValueError, match="layers that do not adapt"):
+        small(baselines.MRMAMLClassifier, **settings).fit(PAIRS)

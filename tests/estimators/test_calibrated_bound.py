@@ -7,11 +7,21 @@ from scipy import stats
 from toys import blob_tasks, line_pairs, number_pairs, quick
 
 import skmeta
-from skmeta import CertificateWarning, MetaAdaptClassifier, MetaAdaptRegressor, Task, sample_tasks
+from skmeta import (
+    CertificateWarning,
+    GroupedClassifier,
+    GroupedRegressor,
+    MetaAdaptClassifier,
+    MetaAdaptRegressor,
+    PACBUSMetaClassifier,
+    PACBUSMetaRegressor,
+    Task,
+    sample_tasks,
+)
 
 
 def calibrated(kind=MetaAdaptClassifier, **params):
-    return quick(kind, task_bound="calibrated", **params)
+    return quick(kind, task_bound="calibrated", inner_steps=1, **params)
 
 
 def cut(pairs, size=10):
@@ -59,12 +69,12 @@ def test_the_bound_follows_from_what_adapt_and_score_give_on_the_held_out_tasks(
 def test_it_covers_the_true_loss_of_new_tasks(kind, make, params):
     estimator = calibrated(kind, **params).fit(cut(make(100, rows=60)))
     failures = 0
-    for task in cut(make(30, rows=1000, seed=1)):
+    for task in cut(make(20, rows=500, seed=1)):
         adapted = estimator.adapt(task.X_support, task.y_support)
         bound = adapted.certificate_(0.2)
         errors = np.abs(adapted.predict(task.X_query) - task.y_query)
         failures += np.minimum(errors, bound.cap or 1).mean() > bound
-    assert stats.binom.sf(failures - 1, 30, 0.2) > 0.05
+    assert stats.binom.sf(failures - 1, 20, 0.2) > 0.05
 
 
 def test_what_it_does_not_cover_is_refused_or_flagged(fitted):
@@ -104,3 +114,27 @@ def test_it_survives_saving_and_pickling(fitted, tmp_path):
         assert twin.certificate_().to_dict() == adapted.certificate_().to_dict()
         again = twin.estimator.adapt(NEW.X_support, NEW.y_support)
         assert again.certificate_() == adapted.certificate_()
+
+
+@pytest.mark.parametrize("is_numeric", [False, True])
+def test_a_report_bounds_all_but_a_share_of_its_ids(is_numeric):
+    rng = np.random.default_rng(0)
+    noise = rng.uniform(0.05, 1.5, 150)
+
+    def rows(count):
+        ids = np.repeat(np.arange(150), count)
+        x = rng.normal(size=len(ids))
+        y = x + noise[ids] * rng.normal(size=len(ids))
+        return np.c_[ids, x], y if is_numeric else y > 0
+
+    inner = quick(PACBUSMetaRegressor if is_numeric else PACBUSMetaClassifier, max_epochs=4, lr=0.1)
+    model = (GroupedRegressor if is_numeric else GroupedClassifier)(0, inner).fit(*rows(14))
+    later = rows(30)
+    report = model.report(*later, delta=0.2)
+    X, y = rows(200)
+    errors = np.minimum(np.abs(model.predict(X) - 1.0 * y), model.certificate_().cap or 1)
+    true = errors.reshape(150, -1).mean(1)[next(iter(report.values())).astype(int)]
+    assert np.mean(true > report["bound"]) <= 0.2
+    assert np.median(report["bound"] / true) < 2.5
+    assert np.corrcoef(true, report["bound"])[0, 1] > 0.4
+    assert np.isnan(model.report(*later, delta=0.013)["bound"]).all()

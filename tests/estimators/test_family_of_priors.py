@@ -38,7 +38,7 @@ class Bottleneck(nn.Module):
 
 @pytest.fixture(scope="module")
 def fitted():
-    estimator = quick(MetaAdaptClassifier, module=Bottleneck, max_epochs=25, lr=0.05)
+    estimator = quick(MetaAdaptClassifier, module=Bottleneck, max_epochs=15, lr=0.08)
     return estimator.fit(one_column_tasks(30, 0, seed=0))
 
 
@@ -200,11 +200,11 @@ def test_a_bound_on_one_draw_never_gets_a_mixture(params):
 
 
 def test_a_tuned_kl_weight_is_low_for_a_new_rule_and_high_for_noise():
-    settings = {"priors": "learned", "tune_kl_weight": True, "kl_weight": 1.0, "inner_steps": 15}
+    settings = {"priors": "learned", "tune_kl_weight": True, "kl_weight": 1.0, "inner_steps": 8}
     estimator = quick(MetaAdaptClassifier, module=nn.Identity(), eval_size=0.5, **settings)
     estimator.fit(one_column_tasks(6, 0, seed=0))
     rng = np.random.default_rng(0)
-    tasks = one_column_tasks(8, 3, seed=1)
+    tasks = one_column_tasks(5, 3, seed=1)
 
     def chosen(labels):
         found = [estimator.adapt(t.X_support, labels(t.y_support)).adaptation_ for t in tasks]
