@@ -40,6 +40,7 @@ NEED_NONE = (
     "gpu",
     "inference",
     "paper_circles",
+    "preparing",
     "scale",
     "speed",
 )

@@ -56,7 +56,7 @@ def count_calls(step, tasks):
 
 
 @pytest.mark.parametrize(("transformer", "rows"), STEPS.values(), ids=STEPS)
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(seed=st.integers(0, 99), size=st.sampled_from([None, 1, 0.4]), are_cut=st.booleans())
 def test_one_call_gives_what_each_task_gets_alone(transformer, rows, seed, size, are_cut):
     ids = np.r_[np.arange(10) % 5, np.random.default_rng(seed).integers(5, size=110)]

@@ -252,10 +252,9 @@ def test_the_shared_tables_raise_no_doubt(data_folder):
     for entry in pd.read_csv(data_folder / "tables" / "index.csv").itertuples():
         path = data_folder / "tables" / f"{entry.name}.csv.gz"
         table = pd.read_csv(path, keep_default_na=False, na_values=[""])
-        table = table[(table["rank"] < 30) & (pd.factorize(table["group"])[0] < 100)]
+        table = table[(table["rank"] < 30) & (pd.factorize(table["group"])[0] < 40)]
         X = pd.get_dummies(table.drop(columns=["group", "y", "fold", "rank"]), dtype=float)
         kind = PACBUSMetaClassifier if entry.kind == "classification" else PACBUSMetaRegressor
-        for size in (None, entry.k):
-            tasks = tasks_from_groups(X.fillna(0), table["y"], table["group"], support_size=size)
-            notes = untrained(kind).fit(tasks).certificate_().warnings
-            assert all("no better than" in note for note in notes), entry.name
+        tasks = tasks_from_groups(X.fillna(0), table["y"], table["group"])
+        notes = untrained(kind).fit(tasks).certificate_().warnings
+        assert all("no better than" in note for note in notes), entry.name

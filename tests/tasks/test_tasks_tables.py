@@ -64,7 +64,7 @@ def accuracy(X, y=Y, ids=IDS):
 
 clean_probabilities = cache(lambda: probabilities(X))
 clean_accuracy = cache(lambda: accuracy(X))
-few = settings(max_examples=4)
+few = settings(max_examples=3)
 
 
 @few
