@@ -44,7 +44,9 @@ def _classes_agree(packed: PackedTasks, names: list[list]) -> bool:
             shares[labels[code]].append([np.mean(codes == code) - 1 / len(labels)])
         for code, excess in _excess_spreads(rows, codes).items():
             spreads[labels[code]].append([excess])
-    return any(_agreement(vectors.values()) > 3 for vectors in (directions, shares, spreads))
+    if _agreement(spreads.values()) > 6:  # With one number for each class, chance reaches further.
+        return True
+    return any(_agreement(vectors.values()) > 3 for vectors in (directions, shares))
 
 
 def _excess_spreads(rows: np.ndarray, codes: np.ndarray) -> dict[int, float]:

@@ -35,7 +35,7 @@ def modes(covariance, targets, mean, noise=None, factor=None):
     mask = np.ones((len(mean), 1))
     seen = Observations(*map(batched, (targets, mask, mean, noise, factor)))
     kernel = batched(covariance)
-    return inference.exact_mode(kernel, seen), inference.low_rank_mode(kernel, kernel, seen)
+    return inference.exact_mode(kernel, seen, 5), inference.low_rank_mode(kernel, kernel, seen)
 
 
 def random_covariance(rng, size):
@@ -86,7 +86,7 @@ PROBLEMS = {
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_meta_gradients_match_finite_differences(name, most_anchors, monkeypatch):
     monkeypatch.setattr(anchors, "MOST_ANCHORS", most_anchors)
-    monkeypatch.setattr(inference, "_EXACT_STEPS", 12)
+    monkeypatch.setattr(anchors, "_STEPS_IN_TRAINING", 12)
     estimator, tasks = PROBLEMS[name]
     module = torch.nn.LazyLinear(3, dtype=torch.float64)
     fitted = clone(estimator).set_params(module=module, max_epochs=0).fit(tasks)._fitted

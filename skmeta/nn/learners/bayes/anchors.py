@@ -12,16 +12,25 @@ from .observations import Observations
 from .prior import Embedded, Prior
 
 MOST_ANCHORS = 128
+# Of Newton's method, for small supports. A fixed count keeps a task's result its own.
+_STEPS = 5
+_STEPS_IN_TRAINING = 3
 
 
 def infer(
-    prior: Prior, rows: Embedded, seen: Observations, labels: np.ndarray, n_latents: np.ndarray
+    prior: Prior,
+    rows: Embedded,
+    seen: Observations,
+    labels: np.ndarray,
+    n_latents: np.ndarray,
+    train: bool,
 ) -> tuple[Embedded, Mode]:
     """Each task's anchors and mode. Its own size alone decides which way finds them."""
+    n_steps = _STEPS_IN_TRAINING if train else _STEPS
     is_real = labels != PADDING
     is_large = is_real.sum(1) * n_latents > MOST_ANCHORS
     if labels.shape[1] <= MOST_ANCHORS and not is_large.any():
-        return rows, exact_mode(prior.covariance(rows, rows), seen)
+        return rows, exact_mode(prior.covariance(rows, rows), seen, n_steps)
     index, is_anchor = _spread_anchors(is_real)
     device = seen.mean.device
     index_tensor = torch.from_numpy(index).to(device)
@@ -49,7 +58,7 @@ def infer(
             mask=part.mask.take_along_dim(at, 2) * kept,
             mean=part.mean.take_along_dim(at, 2),
         )
-        _fill(mode, tasks, exact_mode(among[:, tasks, :size, :size], part))
+        _fill(mode, tasks, exact_mode(among[:, tasks, :size, :size], part, n_steps))
     return anchors, mode
 
 

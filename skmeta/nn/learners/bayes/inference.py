@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .observations import Observations, shortened
 
-_EXACT_STEPS = 2
 _MOST_STEPS = 15
 _MOST_INNER_STEPS = 40
 
@@ -25,7 +24,7 @@ class Mode:
     explained: Tensor | None
 
 
-def exact_mode(covariance: Tensor, seen: Observations) -> Mode:
+def exact_mode(covariance: Tensor, seen: Observations, n_steps: int) -> Mode:
     """With every row as an anchor. Cubic in rows times latents."""
     if seen.noise_variance is not None:
         pairs = seen.mask * seen.mask.mT
@@ -45,9 +44,9 @@ def exact_mode(covariance: Tensor, seen: Observations) -> Mode:
 
     slopes = covariance.new_zeros(*covariance.shape[:3], seen.targets.shape[3])
     with torch.no_grad():
-        for _ in range(_EXACT_STEPS):
+        for _ in range(n_steps - 1):
             step = solve(*residual_and_system(slopes))
-            slopes = slopes + shortened(step, covariance @ seen.correlated(step))
+            slopes = slopes + shortened(step, covariance @ seen.correlated(step) * seen.mask)
     return Mode(seen.correlated(slopes + solve(*residual_and_system(slopes))), None)
 
 

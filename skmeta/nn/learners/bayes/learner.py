@@ -60,7 +60,7 @@ class BayesLearner(Learner):
         n_latents = np.full(len(support.labels), seen.targets.shape[3])
         if support.class_mask is not None:
             n_latents = (support.class_mask == 0).sum((1, 2)).cpu().numpy()
-        anchors, mode = infer(prior, described.embedded, seen, support.labels, n_latents)
+        anchors, mode = infer(prior, described.embedded, seen, support.labels, n_latents, train)
         state = vars(anchors) | vars(mode) | {"context": context}
         own = {_STATE + k: value.transpose(0, 1) for k, value in state.items() if value is not None}
         return Adapted(weights | own)
