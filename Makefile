@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint docs test-gpu test-oldest
 
-demo: .venv/.package
+demo: .venv/.datasets
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
@@ -35,6 +35,6 @@ test-oldest:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.test .venv/.lint .venv/.docs: .venv/.%: .venv/.package
+.venv/.datasets .venv/.test .venv/.lint .venv/.docs: .venv/.%: .venv/.package
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

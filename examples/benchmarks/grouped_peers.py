@@ -15,7 +15,16 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 NOT_FEATURES = ["group", "y", "fold", "rank", "is_support"]
 TREES = {"verbose": -1, "num_threads": 1, "min_data_in_leaf": 20, "learning_rate": 0.1}
-MAX_SLOPES = 4
+# Fits of numbers are many times quicker, so their search is wider.
+SLOPES = {"gaussian": (0, 1, 4), "bernoulli_logit": (0, 3)}
+BOOSTING = {
+    "gaussian": [
+        {"num_leaves": leaves, "learning_rate": 0.1, "line_search_step_length": searches}
+        for leaves in (4, 16)
+        for searches in (False, True)
+    ],
+    "bernoulli_logit": [{"num_leaves": 8, "learning_rate": 0.5}],
+}
 
 
 def features(rows):
@@ -96,14 +105,14 @@ def _tuned_lightgbm(X, rows):
         y = y.cat.codes
     held = in_validation(rows)
     trials = []
-    for leaves in (4, 16, 63):
-        settings = TREES | objective | {"num_leaves": leaves, "learning_rate": 0.05}
+    for leaves in (4, 16):
+        settings = TREES | objective | {"num_leaves": leaves}
         model = lgb.train(
             settings,
             lgb.Dataset(X[~held], y[~held]),
             2000,
             valid_sets=[lgb.Dataset(X[held], y[held])],
-            callbacks=[lgb.early_stopping(30, verbose=False)],
+            callbacks=[lgb.early_stopping(20, verbose=False)],
         )
         (loss,) = model.best_score["valid_0"].values()
         trials.append((loss, model.best_iteration, settings))
@@ -119,12 +128,12 @@ def gpboost(train, test, in_time):
     if values.shape[1] == 1:
         mean = values[~is_test].mean()
         scale = values[~is_test].std()
-        outputs = _GPBoost(rows, (values[:, 0] - mean) / scale, is_test, "gaussian").answers()
-        return tuple(mean + scale * outputs)
+        model = _GPBoost(rows, (values[:, 0] - mean) / scale, is_test, "gaussian")
+        return tuple(mean + scale * model.answers(*model.search()))
     columns = values.T[1:] if values.shape[1] == 2 else values.T
-    outputs = np.stack(
-        [_GPBoost(rows, y, is_test, "bernoulli_logit").answers() for y in columns], 2
-    )
+    models = [_GPBoost(rows, y, is_test, "bernoulli_logit") for y in columns]
+    choice = models[columns[:, ~is_test].sum(1).argmax()].search()  # On the commonest class.
+    outputs = np.stack([model.answers(*choice) for model in models], 2)
     if len(columns) == 1:
         outputs = np.concatenate([1 - outputs, outputs], 2)
     return tuple(outputs / outputs.sum(2, keepdims=True))
@@ -148,25 +157,30 @@ class _GPBoost:
         within = (table - table.groupby(self.groups).transform("mean"))[known]
         within = within.loc[:, within.std() > 0.1]
         strength = within.corrwith(pd.Series(self.y)[known]).abs()
-        return table[strength.nlargest(MAX_SLOPES).index].to_numpy()
+        return table[strength.nlargest(max(SLOPES[self.likelihood])).index].to_numpy()
 
-    def answers(self):
+    def search(self):
         held = np.zeros(len(self.y), bool)
         held[~self.is_test] = in_validation(self.rows[~self.is_test])
-        trials = [self._trial(held, leaves, 0) for leaves in (4, 16)]
-        _, _, leaves, _ = min(trials)
-        counts = {1, self.covariates.shape[1]}
-        trials += [self._trial(held, leaves, n_slopes) for n_slopes in counts]
-        _, rounds, leaves, n_slopes = min(trials)
-        booster, effects = self._booster(~self.is_test, leaves, n_slopes)
+        trials = [
+            self._trial(held, trees, n_slopes)
+            for trees in BOOSTING[self.likelihood]
+            for n_slopes in SLOPES[self.likelihood]
+        ]
+        return min(trials, key=lambda trial: trial[0])[1:]
+
+    def answers(self, rounds, trees, n_slopes):
+        n_slopes = min(n_slopes, self.covariates.shape[1])
+        booster, effects = self._booster(~self.is_test, trees, n_slopes)
         for _ in range(rounds):
             booster.update()
         return np.stack(
             [self._predict(booster, effects, self.is_test, n_slopes, use) for use in (True, False)]
         )
 
-    def _trial(self, held, leaves, n_slopes):
-        booster, effects = self._booster(~self.is_test & ~held, leaves, n_slopes)
+    def _trial(self, held, trees, n_slopes):
+        n_slopes = min(n_slopes, self.covariates.shape[1])
+        booster, effects = self._booster(~self.is_test & ~held, trees, n_slopes)
         truth = self.y[held & ~self.is_support]
         best = (np.inf, 0)
         for rounds in range(10, 1001, 10):
@@ -179,9 +193,9 @@ class _GPBoost:
                 loss = -np.mean(np.log(np.where(truth == 1, outputs, 1 - outputs) + 1e-12))
             if loss < 0.999 * best[0]:
                 best = (loss, rounds)
-            elif rounds >= best[1] + 20:
+            elif rounds >= best[1] + 10:
                 break
-        return (*best, leaves, n_slopes)
+        return (*best, trees, n_slopes)
 
     def _effects(self, chosen, n_slopes):
         import gpboost as gpb
@@ -198,15 +212,11 @@ class _GPBoost:
             **slopes,
         )
 
-    def _booster(self, chosen, leaves, n_slopes):
+    def _booster(self, chosen, trees, n_slopes):
         import gpboost as gpb
 
         effects = self._effects(chosen, n_slopes)
-        settings = TREES | {
-            "num_leaves": leaves,
-            "learning_rate": 0.3,
-            "line_search_step_length": True,
-        }
+        settings = TREES | trees
         data = gpb.Dataset(features(self.rows)[chosen], self.y[chosen], params=settings)
         return gpb.Booster(settings, data, gp_model=effects), effects
 

@@ -49,15 +49,15 @@ def ours(train, test, in_time, k, seed, quick):
 
 
 def losses(outputs, queries):
-    def mean_over_ids(values):
-        return float(pd.Series(values).groupby(queries["group"].to_numpy()).mean().mean())
+    def by_id(values):
+        return pd.Series(values).groupby(queries["group"].to_numpy()).mean()
 
     truth = targets(queries)
     if truth.shape[1] == 1:
-        return {"rmse": mean_over_ids((outputs - truth[:, 0]) ** 2) ** 0.5}
+        return {"rmse": np.sqrt(by_id((outputs - truth[:, 0]) ** 2)).mean()}
     return {
-        "error": mean_over_ids(outputs.argmax(1) != truth.argmax(1)),
-        "logloss": mean_over_ids(-np.log(np.maximum((outputs * truth).sum(1), 1e-12))),
+        "error": by_id(outputs.argmax(1) != truth.argmax(1)).mean(),
+        "logloss": by_id(-np.log(np.maximum((outputs * truth).sum(1), 1e-12))).mean(),
     }
 
 

@@ -225,7 +225,7 @@ class BaseGrouped(BaseEstimator, ABC):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.string = True  # Not `allow_nan`: features may have gaps, but ids may not.
         return tags
 
     def __getstate__(self) -> dict[str, Any]:

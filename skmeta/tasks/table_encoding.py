@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from .level_means import LevelTargets
 from .table_columns import Column, RawTable
 
 MAX_WIDTH = 5000
 MAX_VALUES = 2**30
 _MOST_ONE_HOT_LEVELS = 30
-_N_FOLDS = 5
+_N_BINS = 8
 _DAY = 86_400.0
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 
@@ -66,21 +67,49 @@ class Levels:
 
 
 @dataclass(frozen=True, eq=False)
+class ExactValues:
+    """As `Levels`, for a number whose exact value tells more than its size, as a code's does."""
+
+    column: str
+    values: np.ndarray  # Sorted.
+    vectors: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return self.vectors.shape[1]
+
+    def encode(self, column: Column) -> np.ndarray:
+        return self.vectors[self.codes(column)]
+
+    def codes(self, column: Column) -> np.ndarray:
+        numbers = _rounded(column.numbers())
+        places = self.values.searchsorted(numbers)
+        is_known = self.values.take(places, mode="clip") == numbers
+        return np.where(is_known, places, len(self.values))
+
+
+Part = Number | Levels | ExactValues
+
+
+@dataclass(frozen=True, eq=False)
 class TableEncoder:
-    parts: list[Number | Levels]
+    parts: list[Part]
 
     @classmethod
     def learn(
         cls, columns: list[Column], targets: np.ndarray, groups: np.ndarray
     ) -> "TableEncoder":
         """``targets`` is (rows, outputs). Columns that never vary are left out."""
-        parts: list[Number | Levels | None] = []
+        parts: list[Part | None] = []
+        level_targets = LevelTargets.of(targets, groups)
         for column in sorted(columns, key=lambda column: column.name):
             kind = column.kind()
             if kind == "level":
-                parts.append(_learn_levels(column, targets, groups))
+                parts.append(_learn_levels(column, level_targets))
             else:
                 parts.append(_learn_number(column, is_date=kind == "date"))
+            if kind == "number":
+                parts.append(_learn_exact_values(column, level_targets))
         encoder = cls([part for part in parts if part is not None])
         if encoder.width > MAX_WIDTH:
             raise ValueError(
@@ -109,15 +138,12 @@ class TableEncoder:
     ) -> np.ndarray:
         """The encoded rows that this learned from, with no group's own targets in its features."""
         rows = rows.copy()
-        folds = np.unique(groups, return_inverse=True)[1] % _N_FOLDS
-        centred = _within_groups(targets, groups)
+        level_targets = LevelTargets.of(targets, groups)
         for part, places in self._places():
-            if isinstance(part, Levels) and len(part.levels) > _MOST_ONE_HOT_LEVELS:
+            has_means = isinstance(part, Levels) and len(part.levels) > _MOST_ONE_HOT_LEVELS
+            if not isinstance(part, Number) and (has_means or isinstance(part, ExactValues)):
                 codes = part.codes(table.columns[part.column])
-                for fold in range(_N_FOLDS):
-                    others = folds != fold
-                    means = _level_means(codes[others], len(part.levels), centred[others])
-                    rows[~others, places] = means[codes[~others]]
+                rows[:, places] = level_targets.cross_fitted(codes, len(part.vectors) - 1)
         return rows
 
     def to_document(self) -> list[dict[str, Any]]:
@@ -125,9 +151,10 @@ class TableEncoder:
 
     @classmethod
     def from_document(cls, parts: list[dict[str, Any]]) -> "TableEncoder":
-        return cls([(Levels if "levels" in part else Number)(**part) for part in parts])
+        kinds = {"centre": Number, "levels": Levels, "values": ExactValues}
+        return cls([kinds[key](**part) for part in parts for key in kinds if key in part])
 
-    def _places(self) -> list[tuple[Number | Levels, slice]]:
+    def _places(self) -> list[tuple[Part, slice]]:
         ends = np.cumsum([part.width for part in self.parts], dtype=int).tolist()
         return [(p, slice(end - p.width, end)) for p, end in zip(self.parts, ends, strict=True)]
 
@@ -149,33 +176,31 @@ def _learn_number(column: Column, is_date: bool) -> Number | None:
     return Number(column.name, centre, scale, has_gaps, periods)
 
 
-def _learn_levels(column: Column, targets: np.ndarray, groups: np.ndarray) -> Levels | None:
+def _learn_levels(column: Column, targets: LevelTargets) -> Levels | None:
     levels = sorted(set(column.levels()[0]))
     if len(levels) < 2:
         return None
     if len(levels) <= _MOST_ONE_HOT_LEVELS:
         return Levels(column.name, levels, np.eye(len(levels) + 1, len(levels), dtype=np.float32))
     part = Levels(column.name, levels, np.empty((0, 0)))
-    means = _level_means(part.codes(column), len(levels), _within_groups(targets, groups))
-    return replace(part, vectors=means)
+    return replace(part, vectors=targets.means(part.codes(column), len(levels)))
 
 
-def _within_groups(targets: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Without each group's own level, which adapting finds. Small groups keep more of theirs."""
-    centred = targets - targets.mean(0)
-    centred /= centred.std() or 1
-    sizes = np.bincount(groups)
-    means = np.column_stack([np.bincount(groups, column) / (sizes + 1) for column in centred.T])
-    return centred - means[groups]
+def _learn_exact_values(column: Column, targets: LevelTargets) -> ExactValues | None:
+    """Only if they predict other groups' targets clearly better than the number's size does."""
+    numbers = _rounded(column.numbers())
+    values = np.unique(numbers[~np.isnan(numbers)])
+    if not _N_BINS < len(values) <= len(numbers) / 4:
+        return None
+    part = ExactValues(column.name, values, np.empty((0, 0)))
+    codes = part.codes(column)
+    bins = np.quantile(codes, np.linspace(0, 1, _N_BINS + 1)[1:-1]).searchsorted(codes)
+    if not targets.adds_to_bins(codes, len(values), bins):
+        return None
+    return replace(part, vectors=targets.means(codes, len(values)))
 
 
-def _level_means(codes: np.ndarray, n_levels: int, targets: np.ndarray) -> np.ndarray:
-    """(levels + 1, outputs): shrunk to 0 as far as the levels' spread is explained by noise."""
-    counts = np.bincount(codes, minlength=n_levels + 1)[:, None]
-    sums = np.column_stack([np.bincount(codes, column, n_levels + 1) for column in targets.T])
-    squares = np.square(targets).sum()
-    # Two rows of one level agree, on average, by the variance between levels.
-    between = (np.square(sums).sum() - squares) / max(1, (counts * (counts - 1)).sum())
-    total = squares / max(1, len(codes)) + 1e-12
-    smoothing = np.clip(total / max(between, 1e-3 * total) - 1, 0.5, 100)
-    return (sums / (counts + smoothing)).astype(np.float32)
+def _rounded(numbers: np.ndarray) -> np.ndarray:
+    """To 40 bits, so that a value is still itself after a trip through a CSV file."""
+    fractions, exponents = np.frexp(numbers)
+    return np.ldexp(np.round(fractions * 2.0**40), exponents - 40)

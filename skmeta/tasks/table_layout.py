@@ -56,6 +56,12 @@ class TableLayout:
 
     def ids(self, table: RawTable) -> Ids:
         columns = [table.columns[name].values for name in self.id_columns]
+        for name, values in zip(self.id_columns, columns, strict=True):
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                raise ValueError(
+                    f"Row {np.isfinite(values).argmin()} has no id: {name!r} is NaN or infinite "
+                    "there. Drop it, or give it one."
+                )
         names, codes = number_groups(columns[0] if len(columns) == 1 else columns, len(table))
         for place, name in enumerate(names):
             if any(map(is_gap, name if isinstance(name, tuple) else [name])):

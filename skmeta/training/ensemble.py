@@ -11,18 +11,21 @@ from torch import Tensor
 from ..nn.batch import Batch, cut_batches
 from ..nn.learners.bayes.learner import BayesLearner
 from ..nn.learners.bayes.members import PREFIX
+from ..nn.learners.bayes.prior import kinds_of_scales
 from ..nn.model import MetaModel
 from ..nn.support import Support
 from .callbacks import Progress
 from .episodes import N_FOLDS
 from .losses import TaskLoss, loss_and_error
-from .net import MetaNet, Step
+from .net import MetaNet, Schedule, Step
 from .objectives import PriorObjective
 
 _AVERAGING = 0.1
-_PATIENCE = 6
-_DECAY = 1.0
-_POOLING = 0.0
+_PATIENCE = 5
+_REFIT = 0.12
+_SCALES = f"{PREFIX}scales"
+_DECAY = 0.1
+_POOLING = 0.5
 
 
 class EnsembleObjective(PriorObjective):
@@ -45,7 +48,9 @@ class EnsembleObjective(PriorObjective):
         for name in gaussian.shapes:
             if name.startswith(PREFIX):
                 gaussian.named(owners)[name].copy_(members)
-                gaussian.named(decay)[name].fill_(name.endswith(".weight") * _DECAY / n_rows)
+            if name.startswith(PREFIX) and name.endswith(".weight"):
+                fan_in = gaussian.shapes[name][1]
+                gaussian.named(decay)[name].fill_(max(1.0, _DECAY * fan_in) / n_rows)
         super().__init__(TaskLoss(), n_groups, decay / learner.n_members)
         self.n_folds = max(N_FOLDS, learner.n_members)
         self.register_buffer("owners", owners, persistent=False)
@@ -105,7 +110,29 @@ class EnsembleNet(MetaNet):
         super().partial_fit(X)
         with torch.no_grad():
             self.module_.gaussian.prior_mean.copy_(self.criterion_.best)
+        if self.history and _REFIT:
+            self._refit_scales(X)
         return self
+
+    def _refit_scales(self, schedule: Schedule) -> None:
+        """Stretch each kind of scale to suit the folds that the members did not learn from.
+
+        Training has sized them for its own residuals, and may stop before they have settled.
+        """
+        model = self.module_
+        start = model.gaussian.prior_mean.detach()
+        kinds = kinds_of_scales(model.gaussian.shapes[_SCALES][-1]).to(start)
+        directions = start.new_zeros(len(kinds), len(start))
+        model.gaussian.named(directions)[_SCALES].copy_(kinds[:, None, None])
+        stretches = start.new_zeros(1, len(kinds), requires_grad=True)
+        optimizer = torch.optim.Adam([stretches], betas=(0.7, 0.99))
+        for number, step in enumerate(schedule.steps(self.max_epochs, self.max_epochs)):
+            optimizer.param_groups[0]["lr"] = _REFIT * (1 - number / len(schedule))
+            optimizer.zero_grad()
+            loss = self._held_out_losses(start + stretches @ directions, step).mean()
+            (loss + 0.002 * stretches.square().sum()).backward()
+            optimizer.step()
+        start += (stretches.detach() @ directions)[0]
 
     def train_step(self, batch: Step, **fit_params: Any) -> dict[str, Any]:
         step = super().train_step(batch, **fit_params)
@@ -114,16 +141,20 @@ class EnsembleNet(MetaNet):
 
     @torch.no_grad()
     def validation_step(self, batch: Step, **_: Any) -> dict[str, Any]:
+        losses = self._held_out_losses(self.criterion_.average.unsqueeze(0), batch)
+        self.history.record_batch("member_losses", losses.tolist())
+        return {"loss": losses.mean()}
+
+    def _held_out_losses(self, weights: Tensor, step: Step) -> Tensor:
+        """Each member's, on the step's tasks from its own fold."""
         model = self.module_
         objective = self.criterion_
         totals = torch.zeros_like(objective.best_losses)
-        costs = model.costs(batch.packed)
-        for part in cut_batches(batch.packed, batch.stage, costs, model.has_per_task_labels):
-            losses, _errors = member_losses(model, objective.average.unsqueeze(0), part)
-            totals += (losses * objective.is_held_out(part, losses)).sum(1)
-        losses = totals * objective.n_folds / len(batch)
-        self.history.record_batch("member_losses", losses.tolist())
-        return {"loss": losses.mean()}
+        costs = model.costs(step.packed)
+        for batch in cut_batches(step.packed, step.stage, costs, model.has_per_task_labels):
+            losses, _ = member_losses(model, weights, batch)
+            totals = totals + (losses * objective.is_held_out(batch, losses)).sum(1)
+        return totals * objective.n_folds / len(step)
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: Any) -> None:
         super().on_epoch_end(net, **kwargs)

@@ -22,6 +22,7 @@ class GradientLearner(Learner):
     step_size: float | None  # None: meta-learned, and relative to the size of the features.
     first_order: bool = False
     from_prototypes: bool = False
+    typical_support: float | None = None  # None: steps take no notice of a support's size.
 
     takes_sparse_features = True
 
@@ -30,7 +31,11 @@ class GradientLearner(Learner):
         return 1 if self.first_order else 2
 
     def prepared(self, context: Context) -> "GradientLearner":
-        return replace(self, from_prototypes=context.from_prototypes)
+        is_learned = self.step_size is None and context.network.n_outputs is not None
+        typical_support = context.typical_support if is_learned else None
+        return replace(
+            self, from_prototypes=context.from_prototypes, typical_support=typical_support
+        )
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         names = [SHARPNESS] if self.from_prototypes else []
@@ -41,6 +46,10 @@ class GradientLearner(Learner):
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         weights = self.project(weights)
         weights = weights | {HEAD: starting_head(network, weights, support)}
+        if self.typical_support:
+            # Against what the shared head knows, one row should count for less than many.
+            trust = 2 * support.sizes / (support.sizes + self.typical_support)
+            support = replace(support, row_weights=support.row_weights * trust.view(-1, 1, 1))
         descend = self._descend_network if network.body_adapts else self._descend_head
         return Adapted(descend(network, weights, support, train))
 

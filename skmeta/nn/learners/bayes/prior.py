@@ -57,6 +57,12 @@ def initial_parameters(
     return parameters
 
 
+def kinds_of_scales(n_scales: int) -> Tensor:
+    """(kinds, scales): adding a row to ``scales`` multiplies all those of one kind by e."""
+    width = (n_scales - 3) // 2
+    return torch.eye(5).repeat_interleave(torch.tensor([1, 1, 1, width, width]), 1) / _SCALE_SPEED
+
+
 @dataclass(frozen=True, eq=False)
 class Embedded:
     """Rows as the covariance sees them. Each has shape (members, tasks, rows, width)."""
