@@ -130,6 +130,7 @@ def try_out(plan: Plan, model: MetaModel, probe: Tensor) -> None:
         check_learner(model.learner.head, target=kind, n_features=network.width)
 
 
+@torch.no_grad()
 def _mean_square_norm(body: Body, rows: Tensor) -> float:
     weights = {name: value[None] for name, value in body.initial_weights().items()}
     return float(body.shared(weights, body.encode(rows)).square().sum(1).mean())

@@ -22,10 +22,10 @@ from .objectives import PriorObjective
 
 _AVERAGING = 0.1
 _PATIENCE = 5
-_REFIT = 0.12
+_DECAY = 0.1  # For each input of a layer.
+_POOLING = 0.5  # One fold's loss is noisy, so a member also heeds the others'.
+_REFIT_RATE = 0.12
 _SCALES = f"{PREFIX}scales"
-_DECAY = 0.1
-_POOLING = 0.5
 
 
 class EnsembleObjective(PriorObjective):
@@ -110,7 +110,7 @@ class EnsembleNet(MetaNet):
         super().partial_fit(X)
         with torch.no_grad():
             self.module_.gaussian.prior_mean.copy_(self.criterion_.best)
-        if self.history and _REFIT:
+        if self.history:
             self._refit_scales(X)
         return self
 
@@ -127,7 +127,7 @@ class EnsembleNet(MetaNet):
         stretches = start.new_zeros(1, len(kinds), requires_grad=True)
         optimizer = torch.optim.Adam([stretches], betas=(0.7, 0.99))
         for number, step in enumerate(schedule.steps(self.max_epochs, self.max_epochs)):
-            optimizer.param_groups[0]["lr"] = _REFIT * (1 - number / len(schedule))
+            optimizer.param_groups[0]["lr"] = _REFIT_RATE * (1 - number / len(schedule))
             optimizer.zero_grad()
             loss = self._held_out_losses(start + stretches @ directions, step).mean()
             (loss + 0.002 * stretches.square().sum()).backward()
