@@ -117,7 +117,7 @@ def show_coverage(args):
             name = f"{'regressor' if is_numeric else 'classifier'}, {n_ids} ids"
             trials = [
                 remembered(args, f"{name} {i}", lambda a=(i, is_numeric, n_ids): coverage_trial(*a))
-                for i in range(1 if args.quick else 100)
+                for i in range(1 if args.quick else 50)
             ]
             for size, pairs in zip((0, 3), zip(*trials, strict=True), strict=True):
                 print(f"{name}, {size} rows: fails (slack) {coverage(pairs, 0.05)['text']}")

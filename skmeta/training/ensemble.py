@@ -1,6 +1,7 @@
 """Training the members of the Gaussian head together, each stopped early on a fold of its own."""
 
 import math
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -126,8 +127,10 @@ class EnsembleNet(MetaNet):
         model.gaussian.named(directions)[_SCALES].copy_(kinds[:, None, None])
         stretches = start.new_zeros(1, len(kinds), requires_grad=True)
         optimizer = torch.optim.Adam([stretches], betas=(0.7, 0.99))
-        for number, step in enumerate(schedule.steps(self.max_epochs, self.max_epochs)):
-            optimizer.param_groups[0]["lr"] = _REFIT_RATE * (1 - number / len(schedule))
+        n_steps = min(len(schedule), 5 * len(self.history))  # A brief fit stays brief.
+        steps = islice(schedule.steps(self.max_epochs, self.max_epochs), n_steps)
+        for number, step in enumerate(steps):
+            optimizer.param_groups[0]["lr"] = _REFIT_RATE * (1 - number / n_steps)
             optimizer.zero_grad()
             loss = self._held_out_losses(start + stretches @ directions, step).mean()
             (loss + 0.002 * stretches.square().sum()).backward()
