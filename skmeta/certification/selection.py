@@ -96,7 +96,8 @@ def selected_evidence(
             "Pass held-out tasks of that size to skmeta.certify."
         )
     measured = fitted.measured if found.grouped is None else found.grouped._measured(support_size)
-    evidence = measured.evidence_of(fitted.shared_labels, loss, pos_label, error_above)
+    labels = fitted.shared_labels if found.grouped is None else found.grouped._labels_for(loss)
+    evidence = measured.evidence_of(labels, loss, pos_label, error_above)
     if isinstance(evidence, Refusal):
         raise ValueError(evidence.reason)
     _check_steps(found)

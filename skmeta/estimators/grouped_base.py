@@ -1,7 +1,6 @@
 """What the estimators of a flat table with an id column share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
 
 import narwhals.stable.v2 as nw
@@ -13,52 +12,22 @@ from sklearn.utils.validation import check_is_fitted
 from ..bounds import Certificate
 from ..fitting.id_bounds import id_bounds, support_misfits
 from ..fitting.scheme import Measured
+from ..fitting.table_state import TableState
 from ..fitting.tables import LabelledTable, fit_table
+from ..losses import Cost
 from ..tasks.frames import is_table
-from ..tasks.id_memory import IdMemory, Labelled
-from ..tasks.ids import canonical_id, id_fingerprint
+from ..tasks.id_memory import IdMemory
 from ..tasks.predictions import TaskPredictions, over_classes
-from ..tasks.rows import take_rows, to_numpy
 from ..tasks.splitting import as_seed
 from ..tasks.table_columns import RawTable
-from ..tasks.table_encoding import TableEncoder
 from ..tasks.table_layout import Ids, TableLayout, read_labelled
-from ..tasks.table_tasks import TableTask, is_pair, other_fields
 from ..tasks.targets import Target
-from ..tasks.task import Task, TracedTask, as_sequence, as_task, holds_tasks
-from ..tasks.transforming import stack_tasks
+from ..tasks.task import Task
 from .base import BaseMetaEstimator, fitted_attributes
 from .params import AUTO, Rule, check_params, integer
 from .record import FitRecord
 
 _DEFAULTS: dict[str, Any] = {"base_learner": "bayes", "kl_weight": np.inf, "max_queries": 16}
-
-
-@dataclass(frozen=True, eq=False)
-class TableState:
-    """What a grouped model holds besides its task estimator."""
-
-    layout: TableLayout
-    encoder: TableEncoder
-    memory: IdMemory
-    seed: int
-
-    def to_document(self) -> dict[str, Any]:
-        return {
-            "layout": asdict(self.layout),
-            "encoder": self.encoder.to_document(),
-            "memory": self.memory.to_document(),
-            "seed": self.seed,
-        }
-
-    @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "TableState":
-        return cls(
-            TableLayout(**document["layout"]),
-            TableEncoder.from_document(document["encoder"]),
-            IdMemory.from_document(document["memory"]),
-            document["seed"],
-        )
 
 
 class BaseGrouped(BaseEstimator, ABC):
@@ -95,7 +64,7 @@ class BaseGrouped(BaseEstimator, ABC):
         result = fit_table(recipe._plan(), labelled, layout, self.support_size, class_weight)
         classes = np.unique(labelled.y) if is_classifier(self) else None
         state = TableState(layout, result.encoder, IdMemory(), recipe.random_state)
-        _remember(state.memory, labelled, result.rows, classes)
+        state.remember(labelled, result.rows, classes)
         estimator = recipe._unfitted_copy()._adopt(FitRecord(recipe, result.fitted))
         return self._adopt(estimator, state, result.support_size, classes)
 
@@ -108,7 +77,7 @@ class BaseGrouped(BaseEstimator, ABC):
         labelled = self._labelled(table, self._state.layout, y, may_be_empty=True)
         if len(labelled.y):
             rows = self._state.encoder.encode(labelled.table)
-            _remember(self._state.memory, labelled, rows, getattr(self, "classes_", None))
+            self._state.remember(labelled, rows, getattr(self, "classes_", None))
         return self
 
     def forget(self, ids: Any) -> Self:
@@ -118,15 +87,7 @@ class BaseGrouped(BaseEstimator, ABC):
         ignored. What `fit` learned from their rows stays in the weights.
         """
         check_is_fitted(self)
-        n_columns = len(self._state.layout.id_columns)
-        if isinstance(ids, set | frozenset) or (isinstance(ids, tuple) and n_columns == 1):
-            ids = list(ids)
-        if not isinstance(ids, list):
-            ids = [ids] if isinstance(ids, tuple) or np.ndim(ids) == 0 else list(to_numpy(ids))
-        names = [tuple(name) if isinstance(name, list | np.ndarray) else name for name in ids]
-        if n_columns > 1 and not all(isinstance(n, tuple) and len(n) == n_columns for n in names):
-            raise ValueError(f"Each id must be a tuple of {self._state.layout.id_columns}.")
-        self._state.memory.forget([canonical_id(name) for name in names])
+        self._state.memory.forget(self._state.layout.keys_of(ids))
         return self
 
     def report(self, X: Any, y: Any, *, delta: float = 0.05) -> Any:
@@ -171,25 +132,7 @@ class BaseGrouped(BaseEstimator, ABC):
         if not integer(0, 10_000).accepts(size):
             raise ValueError(f"support_size must be a number of rows, from 0; got {size!r}.")
         labelled = self._labelled(table, self._state.layout, y)
-        order = labelled.support_order(self._state.encoder.encode(labelled.table), self._state.seed)
-        source = take_rows(X if is_table(X) else np.asarray(X, object), labelled.positions[order])
-        targets = labelled.y[order]
-        sizes = np.bincount(labelled.ids.of_row)
-        starts = np.cumsum(sizes) - sizes
-        tasks = []
-        for group in np.flatnonzero(sizes > size):
-            start = starts[group]
-            end = start + sizes[group]
-            fields = {
-                "y_support": targets[start : start + size],
-                "y_query": targets[start + size : end],
-                "group": labelled.ids.keys[group],
-                "shuffled": labelled.times is None,
-            }
-            tasks.append(TableTask.cut(source, start, start + size, end, fields))
-        if not tasks:
-            raise ValueError(f"No id has more than {size} labelled rows. Lower support_size.")
-        return tasks
+        return self._state.cut_tasks(X, labelled, size)
 
     def certificate_(
         self,
@@ -214,8 +157,7 @@ class BaseGrouped(BaseEstimator, ABC):
             each size's claim holds at its own ``delta``.
         """
         measured = self._measured(support_size)
-        labels = self.estimator_._fitted.shared_labels
-        evidence = measured.evidence_of(labels, loss, pos_label, error_above)
+        evidence = measured.evidence_of(self._labels_for(loss), loss, pos_label, error_above)
         return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
     @property
@@ -280,6 +222,17 @@ class BaseGrouped(BaseEstimator, ABC):
             )
         return self.estimator_._fitted.measured.by_support[size]
 
+    def _labels_for(self, loss: Any) -> np.ndarray | None:
+        """Those that the model can answer with, which a loss that names classes must cover."""
+        labels = self.estimator_._fitted.shared_labels
+        is_partial = labels is not None and len(labels) < len(self.classes_)
+        if is_partial and (loss == "1-auc" or isinstance(loss, Cost)):
+            raise ValueError(
+                "Some classes occur only among the certified ids, so the model has no probability "
+                "for them, and this loss no bound. Merge rare classes, and fit again."
+            )
+        return labels
+
     def _read(self, X: Any) -> RawTable:
         check_is_fitted(self)
         return self._state.layout.read(X, type(self).__name__)
@@ -329,20 +282,8 @@ class BaseGrouped(BaseEstimator, ABC):
         return np.concatenate(parts)[np.argsort(np.argsort(rungs, kind="stable"))]
 
     def _as_predicted(self, X: Any, y: Any) -> list[Task]:
-        """For ``estimator_``: each id's rows as queries, beside what the model knows of it now.
-
-        They come in an order that is blind to the ids, which may be sorted by how hard they are.
-        """
         labelled = self._labelled(self._read(X), self._state.layout, y)
-        rows = self._state.encoder.encode(labelled.table)
-        ids = labelled.ids
-        ends = np.cumsum(np.bincount(ids.of_row))[:-1]
-        tasks = []
-        for key, own in zip(ids.keys, np.split(np.argsort(ids.of_row), ends), strict=True):
-            known = self._state.memory.by_key.get(key, Labelled(rows[:0], np.zeros(0), np.zeros(0)))
-            targets = self.classes_[known.y.astype(int)] if is_classifier(self) else known.y
-            tasks.append(Task(known.rows, targets, rows[own], labelled.y[own], group=key))
-        return sorted(tasks, key=lambda task: id_fingerprint(task.group))
+        return self._state.tasks_as_predicted(labelled, getattr(self, "classes_", None))
 
     @abstractmethod
     def _answers(self, table: RawTable, ids: Ids, y: np.ndarray) -> np.ndarray:
@@ -369,40 +310,3 @@ class BaseGrouped(BaseEstimator, ABC):
         if is_classifier(self):
             return labelled.ids, answers != labelled.y
         return labelled.ids, np.abs(answers - labelled.y)
-
-    def _encode_tasks(self, raw_tasks: Any) -> list[Task]:
-        """From the tasks of `make_tasks` to those of ``estimator_``."""
-        if not holds_tasks(raw_tasks):
-            raise TypeError(
-                "Expected a list of tasks but got rows. Cut them with make_tasks(X, y)."
-            )
-        raw_tasks = as_sequence(raw_tasks)
-        tasks = [as_task(raw_tasks[i], i) for i in range(len(raw_tasks))]
-        raw_rows, sizes = stack_tasks(tasks)
-        rows = self._state.encoder.encode(self._read(raw_rows))
-        parts = np.split(rows, np.cumsum(sizes)[:-1])
-        return [
-            TracedTask(
-                X_support=support,
-                X_query=None if is_pair(task) else queries,
-                **other_fields(task),
-            )
-            for task, support, queries in zip(tasks, parts[::2], parts[1::2], strict=True)
-        ]
-
-
-def _remember(memory: IdMemory, labelled: LabelledTable, rows: np.ndarray, classes: Any) -> None:
-    y = labelled.y if classes is None else class_codes(labelled.y, classes)
-    times = np.zeros(len(y)) if labelled.times is None else labelled.times
-    memory.add(labelled.ids.keys, labelled.ids.of_row, Labelled(rows, y.astype(np.float64), times))
-
-
-def class_codes(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    places = {name: place for place, name in enumerate(classes.tolist())}
-    distinct, codes = np.unique(y, return_inverse=True)
-    if unknown := [name for name in distinct.tolist() if name not in places]:
-        raise ValueError(
-            f"The labels {unknown[:10]} are not among the classes {classes[:10].tolist()}. Spell "
-            "them as at fit; for a new class, fit again."
-        )
-    return np.array([places[name] for name in distinct.tolist()])[codes]

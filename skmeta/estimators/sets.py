@@ -62,9 +62,11 @@ class SetsMixin(_Calibrated):
     ) -> np.ndarray:
         """A mask of the rows to trust ``predict`` on, shaped as its result.
 
-        With probability ``1 - delta``, at most ``max_error`` of the marked rows of new groups are
-        wrong. If that cannot be shown for the surer half of the rows, none is marked. What
-        `predict_set` says of support sizes holds here too.
+        Take a random row of a new group. With probability ``1 - delta`` over the fit, if that row
+        is marked, its chance of being wrong is at most ``max_error``. Each group counts once, so
+        among all marked rows more can be wrong if large groups are harder. If the claim cannot be
+        shown for the surer half of the rows, none is marked. What `predict_set` says of support
+        sizes holds here too.
         """
 
         def rule_of(calibration: Calibration) -> Rule:
@@ -107,8 +109,10 @@ class IntervalsMixin(_Calibrated):
     ) -> np.ndarray:
         """A mask of the rows to trust ``predict`` on, shaped as its result.
 
-        With probability ``1 - delta``, at most ``max_error`` of the marked rows of new groups are
-        off by more than ``tolerance``. A learner without deviations marks all rows or none.
+        Take a random row of a new group. With probability ``1 - delta`` over the fit, if that row
+        is marked, its chance of being off by more than ``tolerance`` is at most ``max_error``. Each
+        group counts once, so among all marked rows more can be off if large groups are harder. A
+        learner without deviations marks all rows or none.
         """
 
         def rule_of(calibration: Calibration) -> Rule:

@@ -19,9 +19,14 @@ class Unwrapped:
     grouped: BaseGrouped | None = None  # The table's model, whose task estimator that is.
 
     def transform(self, X: Any) -> Any:
-        """Tasks as the estimator takes them. Those of a table's model are past its pipeline."""
+        """Tasks as the estimator takes them."""
+        if self.grouped is not None and self.steps:
+            raise ValueError(
+                "Tasks cannot pass through the steps in front of a grouped model. Pass that model "
+                "alone, with pipeline[-1].make_tasks(pipeline[:-1].transform(X), y)."
+            )
         if self.grouped is not None:
-            return self.grouped._encode_tasks(X)
+            return self.grouped._state.encode_tasks(X)
         for step in self.steps:
             X = step.transform(X)
         return X

@@ -91,6 +91,7 @@ def _as_tasks(plan: Plan, X: Any, y: np.ndarray, rng: np.random.Generator) -> tu
 def _read(plan: Plan, tasks: Any, module: nn.Module | None) -> Reading:
     is_double = module is not None and dtype_of(module) == torch.float64
     row_format = row_format_of(tasks, "float64" if is_double else "float32")
+    row_format = plan.scheme.row_format(row_format)
     packer = Packer(
         refine_format(row_format, tasks, centres=module is None and _learns_means(plan)),
         plan.support_size,

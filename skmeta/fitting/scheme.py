@@ -13,6 +13,7 @@ from ..nn.body import Weights
 from ..nn.runtime import Stream, derive_seed
 from ..tasks.packing import Purpose
 from ..tasks.predictions import NumberPredictions
+from ..tasks.rows import RowFormat
 from ..tasks.splitting import reserve_groups
 from ..tasks.targets import Numbers
 from . import auto
@@ -137,6 +138,10 @@ class Scheme:
             n_samples=int((~known).sum()),
         )
 
+    def row_format(self, found: RowFormat) -> RowFormat:
+        """What a scheme that made the rows itself knows of them."""
+        return found
+
     def known_targets(self, data: TrainingSet) -> np.ndarray:
         return data.known_targets()
 
@@ -182,6 +187,11 @@ def _refusal(trained: Trained) -> Refusal | None:
     data = trained.data
     if len(data.bound) == 0:
         return NO_BOUND_TASKS
+    if trained.kind == "gibbs" and not data.census.n_support[data.bound].any():
+        return Refusal(
+            "A task's support picks its draw, so all tasks without one share a draw, which this "
+            "bound does not cover. Fit with predictor='draw'."
+        )
     if trained.kind != "stages":
         return None
     if not data.census.n_support[data.bound].any():

@@ -8,6 +8,7 @@ from ..bounds._evidence import Evidence
 from ..nn.feed import Feed
 from ..tasks.grouped_rows import GroupedRows
 from ..tasks.packing import Packer
+from ..tasks.rows import RowFormat
 from .measuring import Yardstick
 from .scheme import Measured, Scheme, Trained
 from .training_set import Reading, TrainingSet
@@ -21,6 +22,10 @@ class TableScheme(Scheme):
     support_size: int
     ladder: list[int]
     noun: str  # What an id stands for.
+    derived_columns: tuple[int, ...]
+
+    def row_format(self, found: RowFormat) -> RowFormat:
+        return replace(found, derived=self.derived_columns)
 
     def divide(
         self,

@@ -80,7 +80,9 @@ def fit_table(
     table = GroupedRows(rows[order], labelled.y[order], labelled.ids.keys, sizes, is_in_time)
     tasks, group_of_task = table.training_tasks(main_size, least_support, is_held)
     ladder = auto.support_ladder(main_size, sizes[~is_held])
-    scheme = TableScheme(table, is_held, group_of_task, main_size, ladder, _noun(layout))
+    scheme = TableScheme(
+        table, is_held, group_of_task, main_size, ladder, _noun(layout), encoder.derived_columns()
+    )
     fitted = pipeline.fit(replace(plan, target=target, label_space="shared", scheme=scheme), tasks)
     # An id too small to make a task has still been seen by the encoder.
     names = np.array([id_fingerprint(key) for key in table.keys], np.uint64)

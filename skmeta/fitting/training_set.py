@@ -26,7 +26,7 @@ class Reading:
 
     @classmethod
     def of(cls, tasks: Any, packer: Packer) -> "Reading":
-        taker = CensusTaker()
+        taker = CensusTaker(packer.row_format.derived)
         store = TaskStore(tasks, packer, taker)
         return cls(store, taker.finish(), packer.row_format)
 

@@ -6,8 +6,9 @@ from sklearn.base import is_classifier
 
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.grouped import GroupedClassifier, GroupedRegressor
-from ..estimators.grouped_base import BaseGrouped, TableState
+from ..estimators.grouped_base import BaseGrouped
 from ..fitting.document import Document
+from ..fitting.table_state import TableState
 from . import _container
 
 

@@ -113,7 +113,8 @@ def _rebuild(document: Document, module: Any, base_learner: Any, trusted: Collec
     blueprint = read_blueprint(document)
     code = _resolve_learner(document["learner"], base_learner, trusted)
     code["module"] = _resolve_module(document, blueprint, module, trusted)
-    recipe = _estimator(document["estimator"], code | document["fit_params"])._unfitted_copy()
+    fit_params = document["fit_params"] | {"device": "cpu"}  # This torch may not know the other.
+    recipe = _estimator(document["estimator"], code | fit_params)._unfitted_copy()
     check_params(recipe)
     record = FitRecord(recipe, _rebuild_fit(document, recipe._plan(), blueprint))
     estimator = _estimator(document["estimator"], code | document["params"])

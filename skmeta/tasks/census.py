@@ -166,7 +166,8 @@ class Census:
 class CensusTaker:
     """Watches chunks of tasks go by. Its memory grows with the tasks, not with their rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, derived_columns: tuple[int, ...] = ()) -> None:
+        self._derived_columns = derived_columns
         self._numbers, self._sketch = GroupNumbers(), RowSketch()
         self._columns: list[np.ndarray] = []
         self._fingerprints: list[np.ndarray] = []
@@ -178,7 +179,7 @@ class CensusTaker:
 
     def __call__(self, tasks: list[Task], packed: PackedTasks) -> None:
         if self._count == 0:
-            self._distinctive = rows_are_distinctive(packed)
+            self._distinctive = rows_are_distinctive(packed, self._derived_columns)
             self._distinctive_targets = targets_are_distinctive(packed)
         facts = []
         for position, task in enumerate(tasks, start=self._count):

@@ -13,7 +13,7 @@ _SKETCH_SIZE = 2**16
 _DISTINCTIVE_BITS = 30
 
 
-def rows_are_distinctive(packed: PackedTasks) -> bool:
+def rows_are_distinctive(packed: PackedTasks, derived_columns: tuple[int, ...] = ()) -> bool:
     """Whether two independent rows would hardly ever be equal: true of images, not of surveys."""
     entries = slice(0, 2**15)
     hashes = packed.hashes[entries]
@@ -27,7 +27,7 @@ def rows_are_distinctive(packed: PackedTasks) -> bool:
     rows = packed.rows[packed.index[np.unique(hashes, return_index=True)[1][:512]]]
     if issparse(rows):
         rows = rows[:, np.argsort(-rows.getnnz(axis=0))[:2048]].toarray()
-    columns = rows.reshape(len(rows), -1)
+    columns = np.delete(rows.reshape(len(rows), -1), list(derived_columns), axis=1)
     return _collision_bits(columns[:, :: max(1, columns.shape[1] // 2048)]) > _DISTINCTIVE_BITS
 
 

@@ -138,6 +138,7 @@ class RowFormat:
     times: tuple[int, ...] | None = None  # Columns read in seconds. None leaves each its own unit.
     offsets: tuple[float, ...] | None = None  # Taken off each column before it is rounded.
     split_by_group: bool = False  # A pair's group joins its features in deciding its split.
+    derived: tuple[int, ...] = ()  # Columns made from others, which tell no more rows apart.
 
     @classmethod
     def of(cls, X: Any, dtype: str = "float32") -> "RowFormat":

@@ -146,6 +146,11 @@ class TableEncoder:
                 rows[:, places] = level_targets.cross_fitted(codes, len(part.vectors) - 1)
         return rows
 
+    def derived_columns(self) -> tuple[int, ...]:
+        """All of the encoded columns but the first for each of the table's own."""
+        firsts = {part.column: places.start for part, places in reversed(self._places())}
+        return tuple(sorted(set(range(self.width)) - {0, *firsts.values()}))
+
     def to_document(self) -> list[dict[str, Any]]:
         return [asdict(part) for part in self.parts]
 

@@ -71,6 +71,18 @@ class TableLayout:
         order = sorted(range(len(keys)), key=lambda place: str(keys[place]))
         return Ids([names[i] for i in order], [keys[i] for i in order], np.argsort(order)[codes])
 
+    def keys_of(self, ids: Any) -> list[Hashable]:
+        """Of one id or several, as a user writes them."""
+        n_columns = len(self.id_columns)
+        if isinstance(ids, set | frozenset) or (isinstance(ids, tuple) and n_columns == 1):
+            ids = list(ids)
+        if not isinstance(ids, list):
+            ids = [ids] if isinstance(ids, tuple) or np.ndim(ids) == 0 else list(to_numpy(ids))
+        names = [tuple(name) if isinstance(name, list | np.ndarray) else name for name in ids]
+        if n_columns > 1 and not all(isinstance(n, tuple) and len(n) == n_columns for n in names):
+            raise ValueError(f"Each id must be a tuple of {self.id_columns}.")
+        return [canonical_id(name) for name in names]
+
     def times(self, table: RawTable, rows: np.ndarray) -> np.ndarray | None:
         """Of these rows, which must all have one."""
         if self.order_column is None:

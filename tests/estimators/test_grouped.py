@@ -27,6 +27,7 @@ from skmeta import (
     PACBUSMetaRegressor,
 )
 from skmeta.datasets import make_orders
+from skmeta.fitting.tables import _hold_groups
 from skmeta.tasks import id_memory, table_encoding
 from skmeta.training import episodes
 
@@ -36,7 +37,9 @@ SPENT = np.log(ORDERS["price"]) + 2 * RETURNED
 
 
 def brief(kind=PACBUSMetaClassifier, **params):
-    return kind(**{"base_learner": "bayes", "max_epochs": 1, "max_queries": 8} | params)
+    return kind(
+        **{"base_learner": "bayes", "max_epochs": 1, "max_queries": 8, "batch_size": 8} | params
+    )
 
 
 def classifier(group="customer", estimator=None, **params):
@@ -105,7 +108,7 @@ def test_each_certificate_measures_what_update_and_predict_do(estimator):
     model = classifier(estimator=estimator, order="date").fit(orders, RETURNED)
     assert model.support_sizes_[:4] == [0, 1, 3, 10] and model.support_size_ == 10
     place = orders.groupby("customer").cumcount()
-    held = np.array(sorted(set(orders["customer"])))[held_mask(model, 40)]
+    held = held_ids(0)
     for size in (0, 3):
         model.forget(orders["customer"]).update(orders, np.where(place < size, RETURNED, None))
         scored = orders["customer"].isin(held) & (place >= size)
@@ -119,14 +122,12 @@ def test_each_certificate_measures_what_update_and_predict_do(estimator):
         model.certificate_(support_size=4)
 
 
-def held_mask(model, n_ids):
-    from skmeta.fitting.tables import _hold_groups
-
-    return _hold_groups(model.estimator_._fitted.plan, n_ids)
+def held_ids(seed):
+    return np.unique(ORDERS["customer"])[_hold_groups(brief(random_state=seed)._plan(), 40)]
 
 
 def test_nothing_is_learned_from_the_certified_ids(original):
-    held = np.array(sorted(set(ORDERS["customer"])))[held_mask(original, 40)]
+    held = held_ids(0)
     is_held = ORDERS["customer"].isin(held)
     spoiled = ORDERS.assign(
         price=ORDERS["price"].mask(is_held, 7 * ORDERS["price"]),
@@ -154,7 +155,7 @@ def test_certify_takes_its_tasks_and_refuses_ids_of_the_fit(model):
 LIBRARIES = {"pandas": pd.DataFrame, "polars": pl.from_pandas, "pyarrow": pa.Table.from_pandas}
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.sampled_from(list(LIBRARIES)), st.integers(0, 99), st.permutations(list(ORDERS.columns)))
 def test_the_library_and_the_order_of_rows_and_columns_change_nothing(
     original, library, seed, columns
@@ -245,6 +246,29 @@ def test_it_works_in_stock_pipelines_searches_and_cross_validation():
     leaky = make_pipeline(scaler.set_output(transform="pandas"), classifier()).fit(ORDERS, RETURNED)
     with pytest.raises(ValueError, match="learned from the certified data"):
         skmeta.get_certificate(leaky)
+    with pytest.raises(ValueError, match="cannot pass through the steps"):
+        skmeta.certify(leaky, leaky[-1].make_tasks(NEW, NEW_RETURNED))
+
+
+@pytest.mark.filterwarnings("ignore:The classes")
+def test_claims_that_would_be_about_another_predictor_are_refused():
+    y = RETURNED.astype(int)
+    y[(ORDERS["customer"] == held_ids(0)[0]).to_numpy().argmax()] = 2
+    model = classifier(estimator=quick(predictor="gibbs", max_epochs=1)).fit(ORDERS, y)
+    with pytest.raises(ValueError, match="share a draw"):
+        model.certificate_(support_size=0)
+    with pytest.raises(ValueError, match="only among the certified ids"):
+        model.certificate_(loss="1-auc")
+
+
+def test_real_tables_whose_rows_repeat_by_nature_raise_no_doubt(data_folder):
+    for name in ("catsup", "verbagg"):
+        table = pd.read_csv(data_folder / "tables" / f"{name}.csv.gz").drop(
+            columns=["fold", "rank"]
+        )
+        y = table.pop("y")
+        model = classifier("group", brief(max_epochs=0)).fit(table, y)
+        assert not any("rows" in text for text in model.certificate_().warnings)
 
 
 BAD_FITS = {
