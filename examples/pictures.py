@@ -56,6 +56,8 @@ def pictures(estimator, search, meta_adapt, quick):
 
     (task,) = circles(1, n_support=100, random_state=2)
     yield "kl_traces", plot.plot_kl_traces(meta_adapt.adapt(task.X_support, task.y_support))
+    halves = np.where(task.X_support[:, 0] > task.X_support[:, 1], "inside", "outside")
+    yield "trust", plot.plot_trust(meta_adapt.adapt(task.X_support, halves))
 
 
 def table_pictures(quick):

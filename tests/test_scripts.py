@@ -20,6 +20,7 @@ PAGES = [
 NEED_DATA = (
     "cifar",
     "clinc",
+    "clinc_words",
     "grouped_stages",
     "grouped_tables",
     "mnist",
@@ -41,6 +42,7 @@ NEED_NONE = (
     "gpu",
     "grouped_simulation",
     "inference",
+    "kinds",
     "paper_circles",
     "preparing",
     "scale",

@@ -4,6 +4,7 @@ Meta-training uses training images; all test tasks are cut from the test images.
 """
 
 import time
+import warnings
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
@@ -15,7 +16,7 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from skmeta import MetaAdaptClassifier, Task
+from skmeta import CertificateWarning, MetaAdaptClassifier, Task
 from skmeta.datasets import make_permuted_label_tasks, make_shuffled_pixel_tasks, read_idx
 
 MAKERS = {"permuted": make_permuted_label_tasks, "shuffled": make_shuffled_pixel_tasks}
@@ -225,7 +226,8 @@ def calibrated(seed, quick, shots):
     for _ in range(2 if quick else 60):
         new = task(lambda pile, n: rng.choice(pile, n, replace=False), 40)
         adapted = kept_estimator.adapt(new.X_support, new.y_support)
-        bounds.append(float(adapted.certificate_()))
+        with warnings.catch_warnings(action="ignore", category=CertificateWarning):
+            bounds.append(float(adapted.certificate_()))  # Flagged tasks count too.
         errors.append(1 - adapted.score(new.X_query, new.y_query))
     failures = np.mean(np.greater(errors, bounds))
     return {

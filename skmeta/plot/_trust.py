@@ -58,7 +58,9 @@ def plot_trust(model: Any, *, ax: Any = None) -> Display:
     ax.set_xlim(0, 1)
     as_percent(ax.xaxis)
     ax.set_xlabel("Weight in the prediction")
-    verdict = "has left" if found["has_left_prior"] else "has not left"
-    ax.set_title(f"This task {verdict} the learned prior", fontsize="medium")
+    title = f"The meta-learned priors keep {data['trust'][is_learned].sum():.0%} of the weight"
+    if found["has_left_prior"]:
+        title = "This task has left the learned prior"
+    ax.set_title(title, fontsize="medium")
     ax.legend(loc="best", frameon=False, fontsize="small")
     return Display(ax, {"priors": np.array(names)} | data)

@@ -67,7 +67,7 @@ def _batches(model: MetaModel, tasks: PackedTasks, stage: Stage, seed: int) -> I
     assert isinstance(model.learner, FamilyLearner)
     rows = np.minimum(tasks.n_query, _QUERIES) + (tasks.n_support if model.learner.means else 0)
     totals = np.cumsum(rows * tasks.n_classes) * len(model.learner.names)
-    tasks = tasks.take(np.arange(max(1, np.searchsorted(totals, _MOST_OUTPUTS))))
+    tasks = tasks.take(np.arange(max(1, int(np.searchsorted(totals, _MOST_OUTPUTS)))))
     return cut_batches(tasks, stage, model.costs(tasks), model.has_per_task_labels, seed, _QUERIES)
 
 

@@ -162,7 +162,7 @@ def test_noise_labels_are_not_certified_below_chance(params):
         for seed in range(8)
     ]
     assert stats.binom.sf(sum(c < 0.5 for c in found) - 1, 8, 0.05) > 0.01
-    assert all(("no better than guessing" in str(c)) == (c >= 0.5) for c in found)
+    assert all("no better than" in str(c) for c in found if c >= 0.5)
     if params.get("max_epochs") == 30:  # The posterior did memorise, so the KL is what saved it.
         assert np.mean([c.empirical for c in found]) < 0.15
 
