@@ -29,11 +29,14 @@ NEED_DATA = (
     "omniglot_full",
     "paper_adaptation",
     "paper_mini_wiki",
+    "sets_on_tables",
     "tables",
 )
 NEED_NONE = (
     "budget",
     "circles",
+    "coverage_claims",
+    "coverage_claims_fits",
     "coverage_few_groups",
     "coverage_fits",
     "coverage_formulas",

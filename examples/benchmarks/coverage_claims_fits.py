@@ -109,8 +109,15 @@ def later_failures(model, every_task, new_tasks):
     monitor = Monitor(model, horizon=len(new_tasks))
     step = len(new_tasks) // 2
     looks = [monitor.update(new_tasks[i : i + step]).certificate_() for i in (0, step)]
+    try:
+        gap = compare(model, by_point, new_tasks)
+    except ValueError as refusal:  # Tasks this small can equal those of fit by chance.
+        if "not held out" not in str(refusal):
+            raise
+        gap = np.inf
     return {
-        "compare": compare(model, by_point, new_tasks) < risk - baseline_risk,
+        "compare": gap < risk - baseline_risk,
+        "compare refused": gap == np.inf,
         "monitor, any look": min(looks) < risk,
         "false alarm": monitor.alarm_ is not None,
     }
@@ -160,11 +167,12 @@ if __name__ == "__main__":
     batches = (
         [range(1)] if args.quick else [range(start, start + 20) for start in range(0, 200, 20)]
     )
-    for cell in args.only[1:5] if args.quick else args.only:
+    for cell in args.only:
+        design, n = CELLS[cell]
         runs = []
         for seeds in batches:
             name = f"claims through fit {cell} {seeds[0]}"
-            runs += remembered(args, name, partial(fits, *CELLS[cell], seeds))
+            runs += remembered(args, name, partial(fits, design, 10 if args.quick else n, seeds))
         for claim in runs[0]:
             verdict = judged([run[claim] for run in runs], ALPHA if claim in MISSES else DELTA)
             print(f"{cell}, {claim}: {verdict['text']}", flush=True)

@@ -1,16 +1,29 @@
 """Prediction sets and intervals at 90% on fifteen real tables, and abstention at 10% error.
 
-The grouped estimators, with their defaults, train on two folds of ids and are tested on the third.
-Each fold has its own seed. A test id gets k labelled rows, none, or k - 1, which is often not among
-the certified support sizes. Figures are means over ids, and then over folds.
+The grouped estimators train for five epochs, since coverage does not need a good model, on two
+folds of ids, and are tested on the third. Each fold has its own seed. A test id gets k labelled
+rows, none, or k - 1, which is often not among the certified support sizes. Figures are means over
+ids, and then over folds.
 """
 
+import math
 import warnings
 
 import pandas as pd
 from common import data_folder, interval, options, remembered
 
-from skmeta import CertificateWarning, GroupedClassifier, GroupedRegressor, PACBUSMetaClassifier
+from skmeta import (
+    CertificateWarning,
+    GroupedClassifier,
+    GroupedRegressor,
+    PACBUSMetaClassifier,
+    PACBUSMetaRegressor,
+)
+
+KINDS = {
+    "classification": (GroupedClassifier, PACBUSMetaClassifier),
+    "regression": (GroupedRegressor, PACBUSMetaRegressor),
+}
 
 
 def mean_over_ids(values, rows):
@@ -31,8 +44,9 @@ def run_fold(entry, fold, quick):
     path = data_folder() / "tables" / f"{entry.name}.csv.gz"
     rows = pd.read_csv(path, keep_default_na=False, na_values=[""])
     X, y = rows.drop(columns=["y", "fold", "rank"]), rows["y"]
-    kind = GroupedClassifier if entry.kind == "classification" else GroupedRegressor
-    estimator = PACBUSMetaClassifier(base_learner="bayes", max_epochs=1) if quick else None
+    kind, learner = KINDS[entry.kind]
+    epochs = 1 if quick else 5
+    estimator = learner(base_learner="bayes", kl_weight=math.inf, max_queries=16, max_epochs=epochs)
     is_test = rows["fold"] == fold
     model = kind("group", estimator, support_size=entry.k, random_state=fold)
     model.fit(X[~is_test], y[~is_test])
