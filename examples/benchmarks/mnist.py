@@ -154,7 +154,7 @@ def on_shifted_tasks(measure, seed, quick):
         f"{shift} | {shots}": measure(
             new_tasks("permuted", change(images("test")[0]), 2 if quick else 20, shots, seed)
         )
-        for shift, change in SHIFTS.items()
+        for shift, change in list(SHIFTS.items())[-1 if quick else 0 :]
         for shots in ((2,) if quick else (2, 5, 20, 50))
     }
 
@@ -245,7 +245,7 @@ def default_fit(seed, quick):
     start = time.process_time()
     estimator = MetaAdaptClassifier(max_epochs=1 if quick else "auto", random_state=seed).fit(pairs)
     result = {"CPU seconds": time.process_time() - start}
-    for shift, change in SHIFTS.items():
+    for shift, change in list(SHIFTS.items())[-1 if quick else 0 :]:
         for shots in (5,) if quick else (5, 20, 50):
             tests = new_tasks(
                 "permuted", change(images("test")[0]), 2 if quick else 20, shots, seed
