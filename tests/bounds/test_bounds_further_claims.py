@@ -42,7 +42,7 @@ def test_known_thresholds():
     assert pac_threshold(SCORES, GROUPS, 0.2, 0.05, Dirichlet()) == near(0.4875)
 
 
-@pytest.mark.parametrize("inequality", [Dirichlet(), Betting(), Betting(2.0)], ids=str)
+@pytest.mark.parametrize("inequality", [Dirichlet(), Betting(), Betting(2.0)])
 @pytest.mark.parametrize("bad_share", [None, 0.25])
 def test_the_pac_threshold_is_the_first_whose_bound_suffices(inequality, bad_share):
     def suffices(threshold):
