@@ -175,7 +175,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
 
     @property
     def net_(self) -> MetaNet:
-        """The skorch net of the last phase."""
+        """The skorch net of the last phase; with stages, of the first stage."""
         return self._fitted.nets.get("posterior", self.prior_net_)
 
     @abstractmethod

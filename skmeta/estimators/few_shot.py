@@ -160,8 +160,9 @@ class BaseFewShot(BaseEstimator):
 class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
     """A classifier whose `fit` adapts a meta-trained model to one task.
 
-    It works wherever scikit-learn takes a classifier, and its clones keep the meta-training. Once
-    fitted it holds the task's weights, not its rows, and refitting ``estimator`` leaves it as is.
+    It works wherever scikit-learn takes a classifier, and its clones keep the meta-training. A
+    refit of ``estimator`` leaves it as it is. It holds the task's weights; with
+    ``base_learner="bayes"``, those include up to 128 of the support's rows.
 
     Tools such as ``VotingClassifier`` renumber labels. So if the estimator has k shared labels and
     ``y`` holds exactly 0 to k - 1, these stand for them in sorted order. ``adapt`` never does that.

@@ -84,7 +84,8 @@ class BaseGrouped(BaseEstimator, ABC):
         """Drop the labelled rows of these ids, which are then predicted like new ones.
 
         ``ids`` is one id or a list of them; an id of several columns is a tuple. Unknown ones are
-        ignored. What `fit` learned from their rows stays in the weights.
+        ignored. What `fit` learned from their rows stays in the weights, and the targets of
+        certified rows stay, without their ids, behind the certificates.
         """
         check_is_fitted(self)
         self._state.memory.forget(self._state.layout.keys_of(ids))

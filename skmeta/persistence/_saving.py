@@ -31,8 +31,9 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
 
     That may be an estimator, an adapted model, a pipeline or search that ends in an estimator, or
     a `Monitor` of one. The file holds weights, settings, fingerprints of the training tasks, and
-    the targets and predictions of certified rows. It holds no features, except those that a grouped
-    model keeps for its ids. Callbacks and optimizer state are left out.
+    the targets and predictions of certified rows. It holds no features, except the labelled rows
+    that a grouped model or an adapted "bayes" model predicts from. Callbacks and optimizer state
+    are left out.
     """
     _container.write(Path(os.path.realpath(path)), _any_document(estimator))
 
