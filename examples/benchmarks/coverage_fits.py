@@ -180,7 +180,7 @@ def study(name, n, trials):
 if __name__ == "__main__":
     args = options(__doc__)
     for name, (_, sizes) in STUDIES.items():
-        for n in (5,) if args.quick else sizes:
+        for n in (8,) if args.quick else sizes:
             cell = remembered(
                 args, f"fit {name} {n}", partial(study, name, n, 1 if args.quick else 200)
             )

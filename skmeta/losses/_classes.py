@@ -58,7 +58,8 @@ class Brier(Loss):
 
     def _guess(self, outcomes: Outcomes, shares: np.ndarray) -> Guess:
         of_classes = np.bincount(outcomes.truth, shares)
-        return Guess("always giving the classes' frequencies", (1 - of_classes @ of_classes) / 2)
+        loss = float(1 - of_classes @ of_classes) / 2
+        return Guess("always giving the classes' frequencies", loss)
 
 
 @dataclass(frozen=True)

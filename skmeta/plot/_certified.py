@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..bounds import Certificate
+from ..bounds._calibrated_evidence import CalibratedEvidence
 from ..bounds._certificate import is_rate
 from ..bounds._checks import check_count
 from ..bounds._evidence import Evidence, Refusal
@@ -15,7 +16,7 @@ from ._canvas import as_percent, literal
 
 def evidence_of(
     fitted: Any, tasks: Any, loss: Any, pos_label: Any, n_candidates: int
-) -> tuple[Evidence, int]:
+) -> tuple[Evidence | CalibratedEvidence, int]:
     """From held-out tasks if there are any, else from the fit; and the candidates to pay for."""
     check_count(1, n_candidates=n_candidates)
     if tasks is not None:

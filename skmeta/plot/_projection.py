@@ -54,6 +54,11 @@ def plot_certificate_vs_tasks(
         ``data_`` has the arrays ``"n_tasks"`` and ``"projection"``, and the real ``"certificate"``.
     """
     evidence, n_candidates = evidence_of(fitted, tasks, loss, pos_label, n_candidates)
+    if not isinstance(evidence, Evidence):
+        raise ValueError(
+            "A calibrated bound does not follow the number of this task's rows by a formula, so it "
+            "cannot be projected. Use plot_certificate, or task_bound='split'."
+        )
     real = evidence.certificate(delta, n_candidates)
     counts = _counts(n_tasks, real.n)
     projection = np.array(

@@ -53,7 +53,7 @@ class GroupedRows:
         """One for each group that has more rows than its support."""
         return [
             self._task(group, support_size, support_size, self.sizes[group], certifiable[group])
-            for group in np.flatnonzero(self.sizes > support_size)
+            for group in np.flatnonzero(self.sizes > support_size).tolist()
         ]
 
     def training_tasks(
@@ -62,7 +62,7 @@ class GroupedRows:
         """Tasks, and their groups. A small group gets less support, a large one more tasks."""
         tasks = []
         groups = []
-        for group in np.flatnonzero(self.sizes > least_support):
+        for group in np.flatnonzero(self.sizes > least_support).tolist():
             size = self.sizes[group]
             n_support = min(support_size, size - 1)
             for first in range(n_support, size, _QUERIES_PER_TRAINING_TASK):

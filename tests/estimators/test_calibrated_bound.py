@@ -18,6 +18,7 @@ from skmeta import (
     Task,
     sample_tasks,
 )
+from skmeta.plot import plot_certificate_vs_tasks
 
 
 def calibrated(kind=MetaAdaptClassifier, **params):
@@ -85,6 +86,8 @@ def test_what_it_does_not_cover_is_refused_or_flagged(fitted):
         ValueError, match="has 8 rows, but the bound was calibrated on supports of 10"
     ):
         fitted.adapt(X[:8], y[:8]).certificate_()
+    with pytest.raises(ValueError, match="cannot be projected"):
+        plot_certificate_vs_tasks(fitted.adapt(X, y))
     with pytest.raises(ValueError, match="saw these rows"):
         fitted.adapt(HELD[0].X_support, HELD[0].y_support).certificate_()
     with pytest.warns(CertificateWarning, match="does not look like the held-out ones"):

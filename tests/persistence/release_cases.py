@@ -11,12 +11,15 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pandas as pd
+import pytest
+import sklearn
 import torch
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.metrics import accuracy_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import OneHotEncoder
+from sklearn.utils.fixes import parse_version
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LoadInitState
 from torch import nn
 from toys import blob_tasks, line_pairs, quick
@@ -33,6 +36,10 @@ NEW_BLOBS = blob_tasks(3, seed=1)
 PAIRS = line_pairs(16)
 NEW_PAIRS = line_pairs(3, seed=1)
 ONE_TASK = blob_tasks(1, shots=8, seed=2)[0]
+needs_newer_libraries = pytest.mark.skipif(
+    parse_version(sklearn.__version__) < parse_version("1.9") or torch.__version__ < "2.13",
+    reason="Pickles do not open on older libraries than those that wrote them.",
+)
 
 
 class Encoder(nn.Module):

@@ -7,10 +7,7 @@ import shutil
 import joblib
 import pytest
 import release_cases as cases
-import sklearn
-import torch
 from sklearn.base import clone
-from sklearn.utils.fixes import parse_version
 from toys import assert_same, quick
 
 import skmeta
@@ -18,10 +15,7 @@ import skmeta
 EXPECTED = json.loads((cases.FOLDER / "expected.json").read_text())
 pytestmark = [
     pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning"),
-    pytest.mark.skipif(
-        parse_version(sklearn.__version__) < parse_version("1.9") or torch.__version__ < "2.13",
-        reason="Pickles do not open on older libraries than those that wrote them.",
-    ),
+    cases.needs_newer_libraries,
 ]
 
 

@@ -85,7 +85,7 @@ def low_rank_mode(among: Tensor, across: Tensor, seen: Observations) -> Mode:
                 break
     weights = weights + problem.newton_step(weights)
     coefficients = whitening.mT @ problem.by_class(weights)
-    if not is_numeric:
+    if seen.noise_variance is None:
         return Mode(coefficients, None)
     precision = identity + problem.features.mT @ problem.features / seen.noise_variance
     left = torch.linalg.inv_ex(precision).inverse
