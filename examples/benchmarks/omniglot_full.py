@@ -55,8 +55,9 @@ def run(seed, args, split):
     def episodes(start, end, count, **request):
         rows = (start <= characters) & (characters < end)
         pool = add_rotated_classes(images[rows], characters[rows])
+        labels = pool.target + 4 * start  # Each pool numbers its classes from 0.
         return sample_tasks(
-            pool.images, pool.target, count, groups=pool.groups, random_state=seed, **request
+            pool.images, labels, count, groups=pool.groups, random_state=seed, **request
         )
 
     estimator = PACBUSMetaClassifier(

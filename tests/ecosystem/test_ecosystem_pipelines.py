@@ -116,7 +116,7 @@ def test_text_stays_sparse_through_tfidf(kind, monkeypatch):
     densified, toarray = [], sparse.csr_matrix.toarray
 
     def spy(self, *args, **kwargs):
-        densified.append(self.shape[0])
+        densified.append(np.prod(self.shape))
         return toarray(self, *args, **kwargs)
 
     monkeypatch.setattr(sparse.csr_matrix, "toarray", spy)
@@ -125,7 +125,7 @@ def test_text_stays_sparse_through_tfidf(kind, monkeypatch):
     pipe = make_task_pipeline(TfidfVectorizer(vocabulary=vocabulary), est).fit(tasks)
     assert sparse.issparse(pipe[0].transform(tasks[:1])[0].X_query)
     assert pipe.score(tasks[:3]) > 0.9
-    assert 0 < max(densified) < len(texts) / 2
+    assert 0 < max(densified) < len(texts) * len(vocabulary) / 2
 
 
 def test_a_step_learns_only_from_the_tasks_that_it_marks_now_and_later():

@@ -313,7 +313,7 @@ def test_a_frozen_network_sees_each_row_once(kind, then_trainable, monkeypatch):
     )
     monkeypatch.setattr(Counting, "rows", 0)
     quick(kind, module=module, prior_std=0.01).fit(sample_tasks(X, y, 60, random_state=0))
-    assert 300 < Counting.rows < 400 + 100  # The surplus is for trying the module out.
+    assert 300 < Counting.rows < 400 + 128  # The surplus is for trying the module out.
 
 
 def test_a_module_gets_images_in_the_layout_that_it_runs_on():

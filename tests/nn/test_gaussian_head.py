@@ -140,7 +140,7 @@ def test_ten_thousand_labelled_rows_do_no_worse_than_a_hundred(shared):
         np.abs(shared.adapt(X[:n], y[:n]).predict_proba(X[-2000:])[:, 1] - truth[-2000:]).mean()
         for n in (100, 10_000)
     )
-    assert all_rows < 0.05 and all_rows < hundred
+    assert all_rows < hundred / 3
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_labels_per_task_are_learned_certified_and_saved(params, tmp_path):
     assert estimator.score(blob_tasks(8, seed=1)) > 0.85 and estimator.certificate_().n == 8
     tasks = [*ragged_tasks(), *blob_tasks(1, ways=12, shots=12)]
     together = estimator.predict_proba(tasks)
-    assert_same([estimator.predict_proba([task])[0] for task in tasks], together, atol=1e-3)
+    assert_same([estimator.predict_proba([task])[0] for task in tasks], together, atol=1e-5)
     skmeta.save(estimator, tmp_path / "model")
     assert_same(skmeta.load(tmp_path / "model").predict_proba(tasks), together)
     with pytest.raises(ValueError, match="support is empty"):

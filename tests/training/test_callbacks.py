@@ -81,6 +81,8 @@ def test_gradient_clipping_limits_the_step(kind):
         estimator = quick(
             kind, optimizer=torch.optim.SGD, lr=1.0, max_epochs=epochs, callbacks=clipping
         )
+        if "priors" in estimator.get_params():  # A family's weights are learned after the epochs.
+            estimator.set_params(priors="learned")
         return estimator.fit(TASKS).net_.module_.gaussian.prior_mean.detach()
 
     assert float((weights(1) - weights(0)).norm()) == pytest.approx(1e-3, rel=0.01)

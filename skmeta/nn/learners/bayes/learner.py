@@ -62,6 +62,8 @@ class BayesLearner(Learner):
             n_latents = (support.class_mask == 0).sum((1, 2)).cpu().numpy()
         anchors, mode = infer(prior, described.embedded, seen, support.labels, n_latents, train)
         state = vars(anchors) | vars(mode) | {"context": context}
+        if support.class_mask is not None:  # Padded classes must not sway the members' mixture.
+            state["class_mask"] = support.class_mask.unsqueeze(0)
         own = {_STATE + k: value.transpose(0, 1) for k, value in state.items() if value is not None}
         return Adapted(weights | own)
 
@@ -87,6 +89,8 @@ class BayesLearner(Learner):
         latents = across @ state["coefficients"]
         if prior.has_base:
             latents = latents + prior.mean(described, state["context"])
+        if "class_mask" in state:
+            latents = latents + state["class_mask"]
         if "explained" not in state:
             return Outputs(pad(latents, (1, 0)) if network.n_outputs == 2 else latents)
         explained = (across @ state["explained"] * across).sum(3, keepdim=True)
