@@ -18,6 +18,7 @@ SHOTS = {"1-shot": [1] * 5, "5-shot": [5] * 5, "1 beside 15": [1, 15, 15, 15, 15
 ESTIMATORS = {
     "PAC-BUS": (PACBUSMetaClassifier, {}),
     "meta-adaptation": (MetaAdaptClassifier, {"task_bound": "calibrated"}),
+    "meta-adaptation, split": (MetaAdaptClassifier, {}),
 }
 
 

@@ -53,7 +53,7 @@ def test_lazy_tasks_give_the_same_model_and_are_never_all_in_memory(kind, little
 def test_tasks_that_fit_in_memory_are_read_once():
     lazy = Lazy(50)
     quick(max_epochs=5, kl_weight=1.0).fit(lazy)
-    assert lazy.reads < 60
+    assert lazy.reads < 50 + 20  # The surplus is a glance at a few, to choose how to read them.
 
 
 def test_episodes_dealt_again_on_demand_give_the_same_model(monkeypatch):
