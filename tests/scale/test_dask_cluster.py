@@ -4,6 +4,7 @@ from pathlib import Path
 import joblib
 import pytest
 import torch
+import worker
 from sklearn.model_selection import GridSearchCV
 from toys import assert_same, blob_tasks, quick
 
@@ -40,6 +41,14 @@ def test_a_search_predictions_and_certificates_match_one_process(client):
         found = results(2)
     assert len(stream.data) >= 6
     assert_same(found, results(1), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["regressor", *worker.TABLES])
+def test_regressors_and_tables_match_one_process(client, name):
+    with joblib.parallel_config(backend="dask"), distributed.get_task_stream(client) as stream:
+        found = worker.results(name, n_jobs=2)
+    assert len(stream.data) >= 2
+    assert_same(found, worker.results(name), atol=1e-6)
 
 
 def test_a_lost_worker_gives_the_right_certificate_or_an_error(client, tmp_path):

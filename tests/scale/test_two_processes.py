@@ -21,11 +21,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", worker.CASES)
+@pytest.mark.parametrize("name", worker.NAMES)
 def test_two_processes_give_the_result_of_one(folder, name):
     expected = worker.results(name)
-    for rank in (0, 1):
-        np.testing.assert_allclose(np.load(folder / f"{rank}.npz")[name], expected, atol=1e-8)
+    tolerance = 1e-3 if name in worker.TABLES else 1e-8  # Tables train in single precision.
+    first, second = (np.load(folder / f"{rank}.npz")[name] for rank in (0, 1))
+    np.testing.assert_allclose(first, expected, atol=tolerance)
+    np.testing.assert_allclose(first, second, atol=1e-8)
 
 
 def test_different_tasks_or_a_lost_worker_give_an_error_and_no_model(folder):

@@ -10,9 +10,10 @@ from skorch.callbacks import Callback, EarlyStopping
 from torch import nn
 
 sys.path.append(str(Path(__file__).parents[1]))
-from toys import blob_tasks, line_pairs, quick, ragged_tasks
+from toys import blob_tasks, line_pairs, number_pairs, quick, ragged_tasks
 
-from skmeta import MetaAdaptClassifier
+from skmeta import GroupedClassifier, GroupedRegressor, MetaAdaptClassifier, PACBUSMetaRegressor
+from skmeta.datasets import make_orders
 
 
 def network():
@@ -29,13 +30,31 @@ CASES = {
         line_pairs(19),
     ),
     "meta-adaptation": ({"kind": MetaAdaptClassifier, "prior_std": 0.01}, blob_tasks(13)),
+    "regressor": ({"kind": PACBUSMetaRegressor}, number_pairs(13)),
 }
+TABLES = ("table of classes", "table of numbers")
+NAMES = (*CASES, *TABLES)
 
 
 def results(name, **params):
+    if name in TABLES:
+        return table_results(name == "table of numbers", **params)
     settings, tasks = CASES[name]
     estimator = quick(module=network, batch_size=3, **settings, **params).fit(tasks)
-    return np.append(estimator.predict_proba(tasks[:1])[0], estimator.certificate_())
+    predict = getattr(estimator, "predict_proba", estimator.predict)
+    return np.append(predict(tasks[:1])[0], estimator.certificate_())
+
+
+def table_results(is_numeric, **params):
+    orders, returned = make_orders(16, random_state=0)
+    params |= {"base_learner": "bayes", "max_epochs": 1, "batch_size": 8}
+    if is_numeric:
+        model = GroupedRegressor("customer", quick(PACBUSMetaRegressor, **params))
+        answers = model.fit(orders, 1.0 * returned).predict(orders[:20])
+    else:
+        model = GroupedClassifier("customer", quick(**params))
+        answers = model.fit(orders, returned).predict_proba(orders[:20])
+    return np.append(answers, model.certificate_())
 
 
 class Vanish(Callback):
@@ -55,7 +74,7 @@ def failure(estimator, tasks):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     path, rank = Path(sys.argv[1]), dist.get_rank()
-    np.savez(path / f"{rank}.npz", **{name: results(name, distributed=True) for name in CASES})
+    np.savez(path / f"{rank}.npz", **{name: results(name, distributed=True) for name in NAMES})
     messages = [
         failure(quick(distributed=True), blob_tasks(8, seed=rank)),
         failure(quick(distributed=True, callbacks=[Vanish()]), blob_tasks(8)),
