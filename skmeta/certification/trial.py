@@ -92,5 +92,5 @@ def _set_aside_for_cap(trial: Trial, positions: np.ndarray) -> tuple[float, np.n
         spare = spare[: max(1, len(spare) // 10)]
     is_spare = np.isin(groups, spare[:_MOST_GROUPS_FOR_CAP])
     rows = join_outcomes(trial.mapper(np.flatnonzero(is_spare))(outcomes_of))
-    scale = Numbers().learned_from(rows.truth).scale
+    scale = Numbers.standardising(rows.truth).scale
     return auto.error_cap(np.abs(rows.answers - rows.truth), scale), positions[~is_spare[positions]]

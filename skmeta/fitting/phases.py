@@ -46,7 +46,7 @@ class Phases:
         origin = self._origin() if self.plan.training.callbacks else {}
         nets = {"prior": self._run(self._prior_objective(), data.prior, Stream.PRIOR, origin)}
         if isinstance(self.model.learner, FamilyLearner) and len(data.prior):
-            tasks = self.feed.take(data.sample_positions())
+            tasks = self.feed.take_to_train(data.sample_positions())
             seed = derive_seed(self.seed, Stream.LEARNER, 1)
             learn_hyper_prior(self.model, tasks, self.feed.stage, seed)
         self._set_prior_width()

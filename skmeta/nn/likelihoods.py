@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_WILD = 4.0**2  # Deviations, squared.
+
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
@@ -53,7 +55,10 @@ class Gaussian:
         squares = (targets - values).square()
         if variance is None:
             return squares.sum(dim) / 2
-        return (squares / variance + variance.log()).sum(dim) / 2
+        # Far out, the loss grows only as a logarithm, or a few wild rows would set the variance.
+        surprise = squares / variance
+        wild = _WILD * (surprise.clamp_min(_WILD) / _WILD).log()
+        return (surprise.clamp_max(_WILD) + wild + variance.log()).sum(dim) / 2
 
     def errors(self, values: Tensor, targets: Tensor, dim: int) -> Tensor:
         """The absolute error, capped at one standard deviation of the target."""

@@ -1,5 +1,6 @@
 """What is predicted, classes or numbers: how ``y`` is read, learned, encoded and decoded."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from .packed import PackedTasks
 from .predictions import ClassPredictions, NumberPredictions
 
 MAX_SHARED_CLASSES = 10_000
+FARTHEST_TRAINED = 20  # Of a number from the centre, in deviations.
 _ONE_LABEL = np.zeros(1, np.int64)
 
 
@@ -96,13 +98,27 @@ class Numbers:
     def read(self, y: Any, n_rows: int, name: str = "y") -> np.ndarray:
         return read_numbers(y, n_rows, name)
 
-    def learned_from(self, y: np.ndarray) -> "Numbers":
-        """Standardised for these values, of which the most extreme have no say."""
+    @classmethod
+    def standardising(cls, y: np.ndarray) -> "Numbers":
+        """For these values, of which the most extreme have no say."""
         tamed = np.clip(y, *np.quantile(y, [0.01, 0.99]))
         centre = float(tamed.mean())
         rounding = 1e-12 * abs(centre)
         spreads = (float(tamed.std()), float(y.std()))
-        return Numbers(centre, next((s for s in spreads if s > rounding), 1.0))
+        return cls(centre, next((s for s in spreads if s > rounding), 1.0))
+
+    def learned_from(self, y: np.ndarray) -> "Numbers":
+        learned = Numbers.standardising(y)
+        far = y[np.abs(y - learned.centre) > FARTHEST_TRAINED * learned.scale]
+        if len(far):
+            warnings.warn(
+                f"Some targets, such as {far[0]:g}, lie far from the others, which are about "
+                f"{learned.centre:.3g} ± {learned.scale:.3g}. Training caps them, but a task with "
+                "one among its labelled rows will be predicted badly. If they stand for gaps, drop "
+                "them; if they are real, try the target's logarithm.",
+                stacklevel=2,
+            )
+        return learned
 
     def pack(
         self, ys: list[np.ndarray], n_support: np.ndarray, sizes: np.ndarray

@@ -53,7 +53,7 @@ class FoldedSchedule(Schedule):
         return np.stack(dealt, axis=1).reshape(len(self), -1)
 
     def _step(self, tasks: np.ndarray, is_long: bool, rng: np.random.Generator) -> Step:
-        packed = self.feed.take(self.positions[tasks])
+        packed = self.feed.take_to_train(self.positions[tasks])
         sizes = packed.n_support
         if self.varies_support and is_long:
             stretched = (sizes * LONGEST_TRAINED ** rng.random(len(sizes))).astype(int)

@@ -62,7 +62,8 @@ class Schedule:
         for number, chosen in enumerate(
             np.array_split(rng.permutation(len(self.positions)), len(self))
         ):
-            packed, seed = self.feed.take(self.positions[chosen]), int(rng.integers(2**62))
+            packed = self.feed.take_to_train(self.positions[chosen])
+            seed = int(rng.integers(2**62))
             progress = (epoch + number / len(self)) / n_epochs
             yield Step(
                 packed,
@@ -213,7 +214,7 @@ class MetaNet(NeuralNet):
             with step.team.share(whole, model.network.body.updates_norms) as (batch, share):
                 results = torch.stack(self.criterion_(model, draws, batch))
             weights = torch.from_numpy(step.weights[batch.tasks] * share / len(step)).to(draws)
-            means = results @ weights
+            means = results.to(draws) @ weights
             if learn and means.requires_grad:
                 means[0].backward()
             totals += means.detach()

@@ -120,3 +120,18 @@ def test_bad_targets_are_named():
 def test_a_constant_target_is_predicted():
     tasks = [(task.X_support, np.full(12, 0.1)) for task in blob_tasks(8)]
     assert_same(quick(PACBUSMetaRegressor).fit(tasks).predict(tasks), [[0.1] * 12] * 8, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{}, {"base_learner": "bayes", "max_epochs": 2}, {"kind": MetaAdaptRegressor}],
+    ids=str,
+)
+def test_a_few_wild_targets_are_named_and_do_not_spoil_the_fit(params):
+    settings = {"kind": PACBUSMetaRegressor, "max_epochs": 15, "lr": 0.03} | params
+    spoiled = [
+        Task(t.X_support, t.y_support, t.X_query, np.append(t.y_query[:-1], 1e7)) for t in TASKS[:4]
+    ]
+    with pytest.warns(UserWarning, match="such as 1e.07, lie far from the others"):
+        estimator = quick(**settings).fit(spoiled + TASKS[4:])
+    assert estimator.score(TESTS) > quick(**settings).fit(TASKS).score(TESTS) - 0.05

@@ -207,3 +207,19 @@ def test_recutting_respects_how_a_task_was_split(kind):
         "in_order": (range(3), range(3, 12)),
     }[kind]
     assert set(rows[:, :3].flat) == set(supports) and set(rows[:, 3:].flat) == set(queries)
+
+
+def test_a_covariance_far_above_the_noise_trains_on_the_answers_that_it_predicts():
+    tasks = [Task(X[:12], y[:12], X[12:], y[12:]) for X, y in number_pairs(8)]
+    estimator = bayes(PACBUSMetaRegressor).fit(tasks)
+    model = estimator._fitted.predictor.model
+    weights = model.gaussian.named(model.gaussian.prior_mean.detach().clone())
+    weights["learner.scales"][..., 0] = np.log(1e3) / 5  # The intercept's deviation.
+    weights["learner.scales"][..., 2] = np.log(1e-2) / 5  # The noise's.
+    packed = model.target.encode(estimator._fitted.packer("score").pack(tasks, range(8)))
+    (batch,) = cut_batches(packed, Stage.RAW, (1, 1), False)
+    support, _, in_training = model(weights, batch)
+    adapted = model.learner.adapt(model.network, weights, support, train=False)
+    (queries,) = model.network.inputs(weights, batch, batch.query.index)
+    predicted = model.learner.predict(model.network, adapted.weights, queries)
+    np.testing.assert_allclose(in_training.values, predicted.values, atol=1e-3)

@@ -51,9 +51,7 @@ class BayesLearner(Learner):
         return {PREFIX + name: value for name, value in parameters.items()}
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
-        # In single precision, the rest of a batch would show in a task's sixth digit.
-        is_precise = not train and support.inputs.device.type == "cpu"
-        rows = (support.inputs.double() if is_precise else support.inputs).unsqueeze(0)
+        rows = support.inputs.to(_precision(network, train)).unsqueeze(0)
         prior = Prior(Parameters(weights, rows))
         described = prior.describe(rows)
         seen, context = self._observe(network, prior, described, support)
@@ -114,3 +112,12 @@ class BayesLearner(Learner):
         context = prior.context(rows, residuals, mask, fullness)
         mean = prior.mean(rows, context)
         return Observations(targets, mask, mean, noise, prior.class_factor), context
+
+
+def _precision(network: Network, train: bool) -> torch.dtype:
+    like = network.like
+    # In single precision, rounding makes the covariance indefinite by more than a small noise.
+    has_noise = isinstance(network.likelihood, Gaussian) and like.device.type != "mps"
+    # It also lets the rest of a batch show in a task's sixth digit.
+    is_answering = not train and like.device.type == "cpu"
+    return torch.float64 if has_noise or is_answering else like.dtype
