@@ -9,15 +9,14 @@ from skmeta.datasets import make_orders
 orders, returned = make_orders(600, random_state=0)
 print(f"Will an order be returned? {len(orders):,} simulated orders:\n{orders.head(3)}\n")
 model = GroupedClassifier("customer", order="date", random_state=0).fit(orders, returned)
-print(model.certificate_(0.05, support_size=0))
 print(model.certificate_(0.05))
 
 new, outcomes = make_orders(300, random_state=1)
 is_early = (new.groupby("customer").cumcount() < 10).to_numpy()
-print(f"\nError on 300 new customers, with no labelled rows: {1 - model.score(new, outcomes):.1%}")
 model.update(new[is_early], outcomes[is_early])
 later = new[~is_early]
-print(f"After their first 10 orders: {1 - model.score(later, outcomes[~is_early]):.1%}")
+error = 1 - model.score(later, outcomes[~is_early])
+print(f"\nError on 300 new customers, after their first 10 orders: {error:.1%}")
 print(later.assign(risk=model.predict_proba(later)[:, 1].round(2)).head(3))
 
 print("\nTell five handwritten digits apart, from one example of each.", flush=True)
