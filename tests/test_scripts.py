@@ -30,7 +30,6 @@ NEED_DATA = (
     "paper_adaptation",
     "paper_mini_wiki",
     "sets_on_tables",
-    "tables",
 )
 NEED_NONE = (
     "budget",

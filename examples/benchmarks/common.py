@@ -13,8 +13,10 @@ from sklearn.model_selection import ParameterGrid
 
 from skmeta import bounds
 
+FIRST_SEED = 5000  # Settings are chosen on seeds below this, and results reported from it on.
 
-def options(description, parts=(), seeds=3, full=None, default_parts=None):
+
+def options(description, parts=(), n_seeds=3, full=None, default_parts=None):
     """``full`` says what ``--full`` runs, for a script that follows a paper."""
     parser = argparse.ArgumentParser(description=description)
     size = parser.add_mutually_exclusive_group()
@@ -22,7 +24,7 @@ def options(description, parts=(), seeds=3, full=None, default_parts=None):
     if full:
         size.add_argument("--full", action="store_true", help=f"the paper's settings: {full}")
         parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seeds", type=int, default=seeds)
+    parser.add_argument("--seeds", type=int, default=n_seeds)
     parser.add_argument(
         "--results",
         type=Path,
@@ -36,6 +38,10 @@ def options(description, parts=(), seeds=3, full=None, default_parts=None):
     if full and args.full:
         args.results /= "full"
     return args
+
+
+def seeds(args):
+    return range(FIRST_SEED, FIRST_SEED + args.seeds)
 
 
 def sized(args, quick, usual, full):
@@ -66,7 +72,7 @@ def each_seed(args, name, run, *arguments):
     name += " " + joblib.hash(repr([value for value in arguments if isinstance(value, dict)]))[:8]
     return [
         remembered(args, f"{name} {seed}", lambda seed=seed: run(seed, *arguments))
-        for seed in range(args.seeds)
+        for seed in seeds(args)
     ]
 
 

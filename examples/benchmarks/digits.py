@@ -18,7 +18,7 @@ def run(seed, quick):
     estimator, seconds = timed(PACBUSMetaClassifier(random_state=seed).fit, tasks)
     return {
         "accuracy": estimator.score(tests),
-        # The defaults are the third set that was tried on this data.
+        # Three sets of defaults have been scored on these rows.
         "certificate": estimator.certificate_(n_candidates=3),
         "logistic regression": per_task_accuracy(LogisticRegression(), tests[:200]),
         "fit seconds": seconds,

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from common import data_folder, options, remembered
+from common import data_folder, options, remembered, seeds
 from grouped_peers import features
 from grouped_tables import read_table
 
@@ -51,7 +51,7 @@ def run(name, entry, stages, seed, quick):
 
 
 if __name__ == "__main__":
-    args = options(__doc__, seeds=1)
+    args = options(__doc__, n_seeds=1)
     index = pd.read_csv(data_folder() / "tables" / "index.csv", index_col="name")
     index = index.loc[["catsup"]] if args.quick else index.sort_values("rows")
     for name, entry in index.iterrows():
@@ -62,7 +62,7 @@ if __name__ == "__main__":
                     f"stages {name} {stages} {seed}",
                     partial(run, name, entry, stages, seed, args.quick),
                 )
-                for seed in range(args.seeds)
+                for seed in seeds(args)
             ]
             means = pd.DataFrame(runs).mean()
             figures = "; ".join(f"{key} {value:.4g}" for key, value in means.items())

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pandas as pd
-from common import data_folder, interval, options, remembered
+from common import data_folder, interval, options, remembered, seeds
 from grouped_peers import PEERS, features, targets
 
 from skmeta import GroupedClassifier, GroupedRegressor, PACBUSMetaClassifier
@@ -84,7 +84,7 @@ def run_part(args, index, in_time):
     for name, entry in index.iterrows():
         rows = read_table(name, entry, in_time)
         for method in methods:
-            for seed in range(args.seeds if method == OURS else 1):
+            for seed in seeds(args) if method == OURS else [0]:
                 for fold in range(1 if args.quick else 3):
                     arguments = (rows, entry, method, in_time, fold, seed, args.quick)
                     key = f"grouped {name} {method} {in_time} {fold} {seed}"

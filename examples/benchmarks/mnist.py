@@ -11,7 +11,7 @@ from functools import cache
 
 import joblib
 import numpy as np
-from common import data_folder, each_seed, interval, options, remembered, report
+from common import FIRST_SEED, data_folder, each_seed, interval, options, remembered, report
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from torch import nn
@@ -183,12 +183,14 @@ def compare(seed, quick):
 
 
 def compare_plain(quick):
-    estimator = fit_plain(0, quick)
+    estimator = fit_plain(FIRST_SEED, quick)
     rules = {"standard": standard(estimator)}
     for name in ("learned", "zero", "adaptive"):
         rules[name] = adapting_with(estimator, hyper_prior=name)
     return on_shifted_tasks(
-        lambda tests: {name: accuracies(rule, tests) for name, rule in rules.items()}, 0, quick
+        lambda tests: {name: accuracies(rule, tests) for name, rule in rules.items()},
+        FIRST_SEED,
+        quick,
     )
 
 
@@ -268,5 +270,5 @@ if __name__ == "__main__":
         report(args, "MNIST default fit", default_fit, args.quick)
     if "plain" in args.only:
         print("The plain recipe, on a small perceptron (first seed only):")
-        plain = remembered(args, "plain 0", lambda: compare_plain(args.quick))
+        plain = remembered(args, "MNIST plain", lambda: compare_plain(args.quick))
         print_comparison([plain], ["learned", "zero", "adaptive"])

@@ -9,7 +9,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 from cifar import RememberingEncoder, load
-from common import interval, nearest_centroid_accuracy, options, report, sized, tuned
+from common import interval, nearest_centroid_accuracy, options, report, seeds, sized, tuned
 from torch import nn
 
 from skmeta import MetaAdaptClassifier, sample_tasks
@@ -89,7 +89,7 @@ if __name__ == "__main__":
     full = "1,000 steps of meta-adaptation, 10 draws a step, and 20,000 tasks"
     args = options(__doc__, list(RECIPES), full=full)
     for shots in (5,) if args.quick else (5, 20):
-        tests = [episodes(args, "test", 300, shots, seed) for seed in range(args.seeds)]
+        tests = [episodes(args, "test", 300, shots, seed) for seed in seeds(args)]
         print(f"Nearest centroid: {interval([nearest_centroid_accuracy(one) for one in tests])}")
         for recipe in args.only:
             compare(args, recipe, shots)

@@ -3,8 +3,6 @@
 A batch is ``(X_support, y_support, X_query, y_query)``, each with a leading task axis.
 """
 
-from itertools import chain
-
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -22,11 +20,17 @@ def apply(layers, weights, x):
     for layer in layers:
         if isinstance(layer, nn.Linear):
             x = F.linear(x, next(weights), next(weights))
+        elif isinstance(layer, nn.ReLU):
+            x = x.relu()
         elif isinstance(layer, nn.Conv2d):
             x = F.conv2d(x, next(weights), next(weights), padding=1)
         else:
             x = layer(x)
     return x
+
+
+def weights_of(layers):
+    return [weight for layer in layers for weight in layer.parameters()]
 
 
 def descend(loss_at, weights, steps):
@@ -48,13 +52,19 @@ def each_task(task_loss):
     return batch_loss
 
 
-@each_task
-def plain_loop(model, steps, X, y, queries, truth):
-    layers = model if isinstance(model, nn.Sequential) else [model]
-    weights = descend(
-        lambda w: F.cross_entropy(apply(layers, w, X), y), list(model.parameters()), steps
-    )
-    return F.cross_entropy(apply(layers, weights, queries), truth)
+def lean_loop(body, head, scope, steps, batch):
+    """Plain tensors and no module calls. A fixed body sees each task's rows once, together."""
+    fixed, adapted = (list(body), [head]) if scope == "head" else ([], [*body, head])
+    fixed_weights, start = weights_of(fixed), weights_of(adapted)
+
+    def task_loss(X, y, queries, truth):
+        if fixed:
+            features = apply(fixed, fixed_weights, torch.cat([X, queries]))
+            X, queries = features.split([len(y), len(truth)])
+        weights = descend(lambda w: F.cross_entropy(apply(adapted, w, X), y), start, steps)
+        return F.cross_entropy(apply(adapted, weights, queries), truth)
+
+    return torch.stack([task_loss(*task) for task in zip(*batch, strict=True)]).mean()
 
 
 @each_task
@@ -114,12 +124,12 @@ def hand_batched(body, head, scope, steps, batch):
     def loss_at(weights, rows=X, labels=y):
         return len(rows) * F.cross_entropy(apply_batched(layers, weights, rows).mT, labels)
 
-    start = [p.expand(len(X), *p.shape) for p in chain(*(layer.parameters() for layer in layers))]
+    start = [p.expand(len(X), *p.shape) for p in weights_of(layers)]
     return loss_at(descend(loss_at, start, steps), queries, truth) / len(X)
 
 
 RIVALS = {
-    "loop": plain_loop,
+    "lean loop": lean_loop,
     "higher": with_higher,
     "torchopt": with_torchopt,
     "limit": hand_batched,

@@ -8,9 +8,10 @@ ids, and then over folds.
 
 import math
 import warnings
+from functools import partial
 
 import pandas as pd
-from common import data_folder, interval, options, remembered
+from common import FIRST_SEED, data_folder, interval, options, remembered
 
 from skmeta import (
     CertificateWarning,
@@ -48,7 +49,7 @@ def run_fold(entry, fold, quick):
     epochs = 1 if quick else 5
     estimator = learner(base_learner="bayes", kl_weight=math.inf, max_queries=16, max_epochs=epochs)
     is_test = rows["fold"] == fold
-    model = kind("group", estimator, support_size=entry.k, random_state=fold)
+    model = kind("group", estimator, support_size=entry.k, random_state=FIRST_SEED + fold)
     model.fit(X[~is_test], y[~is_test])
     scored = is_test & (rows["rank"] >= entry.k)
     result = {"ids": model.certificate_().n}
@@ -74,9 +75,10 @@ if __name__ == "__main__":
         for entry in (
             index[index["name"] == "train"].itertuples() if args.quick else index.itertuples()
         ):
+            run = partial(run_fold, entry, quick=args.quick)
             folds = [
-                remembered(args, f"sets {entry.name} {f}", lambda: run_fold(entry, f, args.quick))  # noqa: B023
-                for f in range(args.seeds)
+                remembered(args, f"sets {entry.name} fold {fold}", partial(run, fold))
+                for fold in range(args.seeds)
             ]
             tables[entry.name] = pd.DataFrame(folds).mean()
     table = pd.DataFrame(tables).T

@@ -40,7 +40,8 @@ class Workload:
     steps: int
     batch_size: int
     scopes: tuple = ("all", "head")
-    epochs: int = 10
+    n_tasks: int = 2048
+    epochs: int = 8
 
     def tasks(self, count, dtype=np.float32):
         rng, m = np.random.default_rng(0), self.n_support
@@ -73,10 +74,10 @@ class Workload:
 
 torch.manual_seed(0)
 WORKLOADS = {
-    "circles": Workload(mlp(2, 50, 50), (2,), 2, 10, 250, 5, 32),
+    "circles": Workload(mlp(2, 50, 50), (2,), 2, 10, 250, 5, 32, n_tasks=512),
     "mlp": Workload(mlp(64, 64, 64), (64,), 5, 5, 15, 5, 32),
-    "linear": Workload(nn.Sequential(), (50,), 4, 20, 20, 5, 32, ("all",), 20),
-    "cnn": Workload(cnn(), (1, 28, 28), 5, 5, 5, 1, 8, epochs=5),
+    "linear": Workload(nn.Sequential(), (50,), 4, 20, 20, 5, 32, ("all",)),
+    "cnn": Workload(cnn(), (1, 28, 28), 5, 5, 5, 1, 8, n_tasks=64),
 }
 
 
@@ -125,17 +126,13 @@ def rival_speed(rival, workload, scope, batch, seconds):
 
 
 def measure(workload, scope, rounds, quick):
-    rivals = {name: RIVALS[name] for name in ("loop", "limit")} if quick else RIVALS
+    rivals = {name: RIVALS[name] for name in ("lean loop", "limit")} if quick else RIVALS
     check_gradients(workload, scope, rivals)
-    tasks, epochs = (
-        workload.tasks((2 if quick else 8) * workload.batch_size),
-        1 if quick else workload.epochs,
-    )
+    tasks = workload.tasks(2 * workload.batch_size if quick else workload.n_tasks)
+    epochs = 1 if quick else workload.epochs
     estimator = workload.estimator(workload.body, scope, kl_weight=1.0, lr=1e-3, max_epochs=epochs)
-    batch, speeds = (
-        stacked(tasks[: workload.batch_size]),
-        {name: [] for name in ("skmeta", *rivals)},
-    )
+    batch = stacked(tasks[: workload.batch_size])
+    speeds = {name: [] for name in ("skmeta", *rivals)}
     for _ in range(rounds):
         speeds["skmeta"].append(len(tasks) * epochs / timed(estimator.fit, tasks)[1])
         for name, rival in rivals.items():
@@ -144,13 +141,13 @@ def measure(workload, scope, rounds, quick):
 
 
 if __name__ == "__main__":
-    args = options(__doc__, list(WORKLOADS), seeds=5)
+    args = options(__doc__, list(WORKLOADS), n_seeds=3)
     print(f"Tasks per second on {torch.get_num_threads()} threads: medians of {args.seeds} rounds.")
     for name in args.only:
         for scope in WORKLOADS[name].scopes:
             found = remembered(
                 args,
-                f"speed {name} {scope}",
+                f"speed {name} {scope} {torch.get_num_threads()}",
                 partial(measure, WORKLOADS[name], scope, args.seeds, args.quick),
             )
             best = max(value for rival, value in found.items() if rival not in ("skmeta", "limit"))
