@@ -248,7 +248,8 @@ def mixture(network: Network, log_trust: Tensor, outputs: Tensor) -> Tensor:
     log_trust = log_trust[..., None, None]
     if isinstance(network.likelihood, Categorical):
         return (log_trust + outputs.log_softmax(2)).logsumexp(1)
-    return (log_trust.exp() * outputs).sum(1)
+    # Along an outer axis, the order of a sum would follow the number of rows, and show in answers.
+    return (log_trust.exp() * outputs).movedim(1, 3).contiguous().sum(3)
 
 
 def _means(learned: Weights | None, view: Tensor, support: Support) -> Tensor:
