@@ -131,14 +131,15 @@ def pilot_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: Meta
     return n_epochs // 4 if isinstance(given, str) and is_at_risk and has_room else 0
 
 
-def max_epochs_after_pilot(n_epochs: int, validation_losses: np.ndarray) -> int:
-    """Fewer, if the trial's loss turned upward for good."""
+def max_epochs_after_pilot(n_epochs: int, n_allowed: int, validation_losses: np.ndarray) -> int:
+    """Fewer, if the trial's loss turned upward for good, or levelled off before its time was up."""
     best = int(validation_losses.argmin())
     later = validation_losses[best + 1 :]
     around_best = validation_losses[max(0, best - 1) : best + 2].mean()
-    if len(later) < 6 or later[-4:].mean() <= around_best:
-        return n_epochs
-    return 2 * (best + 1)  # The falling rate covers half the ground of the trial's constant one.
+    # The falling rate covers half the ground of the trial's constant one.
+    if len(later) >= 6 and later[-4:].mean() > around_best:
+        return 2 * (best + 1)
+    return 2 * len(validation_losses) if len(validation_losses) < n_allowed else n_epochs
 
 
 def max_epochs_of_ensemble(given: int | str, n_rows: int) -> int:

@@ -145,21 +145,21 @@ class Phases:
             if objective.phase == "prior" and not is_watched:
                 given = training.max_epochs
                 n_epochs = auto.max_epochs_of_images(given, n_epochs, self.data, self.model)
-                n_epochs = self._without_overfitting(objective, seed, n_epochs)
+                n_epochs = self._epochs_that_pay(objective, seed, n_epochs)
         net = make_net(training, self.model, objective, n_epochs, is_first=self.team.rank == 0)
         net.origin = origin
         if len(positions) and len(self.model.gaussian):
             net.partial_fit(schedule)
         return net
 
-    def _without_overfitting(self, objective: PriorObjective, seed: int, n_epochs: int) -> int:
+    def _epochs_that_pay(self, objective: PriorObjective, seed: int, n_epochs: int) -> int:
         training = self.plan.training
         n_trial = auto.pilot_epochs(training.max_epochs, n_epochs, self.data, self.model)
         if n_trial == 0:
             return n_epochs
         schedule = self._schedule_with_validation(self.data.prior, seed)
         losses = validation_losses(training, self.model, objective, schedule, n_trial)
-        return auto.max_epochs_after_pilot(n_epochs, losses)
+        return auto.max_epochs_after_pilot(n_epochs, n_trial, losses)
 
     def _schedule_with_validation(self, positions: np.ndarray, seed: int) -> Schedule:
         groups = np.unique(self.data.census.groups[positions], return_inverse=True)[1]

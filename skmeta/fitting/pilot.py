@@ -1,5 +1,6 @@
-"""A short trial run on most of the prior's tasks, to see whether long training would overfit."""
+"""A short trial run on most of the prior's tasks, to see how long training keeps paying."""
 
+import math
 from copy import deepcopy
 from dataclasses import replace
 
@@ -13,7 +14,10 @@ from ..training.objectives import PriorObjective
 from .nets import make_net
 from .plan import TrainingPlan
 
-_PATIENCE = 8
+# The trial ends when it gains less than this share in so many epochs, and so many steps.
+_LEAST_GAIN = 0.01
+_PATIENT_EPOCHS = 6
+_PATIENT_STEPS = 48
 
 
 def validation_losses(
@@ -24,7 +28,9 @@ def validation_losses(
     n_epochs: int,
 ) -> np.ndarray:
     """After each epoch at a constant rate, until they stop falling. The model is left as it is."""
-    callbacks = [EarlyStopping(patience=_PATIENCE), LRScheduler(ConstantLR, factor=1.0)]
+    patience = max(_PATIENT_EPOCHS, math.ceil(_PATIENT_STEPS / len(schedule)))
+    stopping = EarlyStopping(patience=patience, threshold=_LEAST_GAIN)
+    callbacks = [stopping, LRScheduler(ConstantLR, factor=1.0)]
     quiet = replace(training, callbacks=callbacks, verbose=0)
     net = make_net(quiet, deepcopy(model), objective, n_epochs).partial_fit(schedule)
     return np.array(net.history[:, "valid_loss"])

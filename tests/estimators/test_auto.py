@@ -7,6 +7,7 @@ from toys import blob_tasks, line_pairs, quick
 
 from skmeta import Task
 from skmeta.datasets import make_circle_tasks
+from skmeta.fitting.auto import max_epochs_after_pilot
 from skmeta.metrics import task_scorer
 from skmeta.nn.batch import Stage, cut_batches
 
@@ -26,6 +27,19 @@ def test_training_is_cut_short_where_it_would_learn_the_tasks_by_heart():
     scorer = task_scorer(log_loss, response_method="predict_proba")
     assert auto.max_epochs_["prior"] < 50
     assert scorer(auto, panels(100, 1)) < scorer(long, panels(100, 1))
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        (np.linspace(1, 0.5, 25), 100),
+        (np.r_[1, 0.7, 0.5, np.linspace(0.5, 0.499, 6)], 18),
+        (np.r_[1, 0.7, 0.5, np.linspace(0.6, 0.9, 6)], 6),
+    ],
+    ids=["still falling", "levelled off", "turned upward"],
+)
+def test_the_trial_run_sets_the_epochs(losses, expected):
+    assert max_epochs_after_pilot(100, 25, losses) == expected
 
 
 @pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
