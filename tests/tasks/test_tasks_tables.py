@@ -356,7 +356,7 @@ def test_the_spellings_of_an_id_make_one_task_and_are_named():
 
 
 def test_tasks_of_a_table_behave_as_if_each_held_its_own_rows():
-    table = pd.DataFrame(X, columns=list("abc"), index=np.arange(N_ROWS) + 5)
+    table = pd.DataFrame(X.copy(), columns=list("abc"), index=np.arange(N_ROWS) + 5)
     tasks = cut(table)
     table.iloc[:] = 0.0
     for twin in (pickle.loads(pickle.dumps(tasks[1])), copy.copy(tasks[1]), replace(tasks[1])):
