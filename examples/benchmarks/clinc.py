@@ -1,4 +1,4 @@
-"""CLINC150 intents on all-MiniLM-L6-v2 features, 5-way: the defaults, and ridge regression."""
+"""CLINC150 intents on all-MiniLM-L6-v2 features, 5-way: the defaults, and two other heads."""
 
 import sys
 from functools import cache
@@ -49,6 +49,7 @@ if __name__ == "__main__":
     args = options(__doc__)
     for shots in (1, 5):
         report(args, f"CLINC150 {shots}-shot", run, args, shots, {})
+    report(args, "CLINC150 1-shot, class means", run, args, 1, {"head_init": "prototype"})
     # Chosen among four settings by cross-validation on the prior's intents.
     ridge = {"module": nn.Identity(), "base_learner": "ridge"}
     report(args, "CLINC150 5-shot, ridge", run, args, 5, ridge)
