@@ -18,6 +18,8 @@ class MLP(nn.Module):
     While the prior trains, the perceptron's inputs get Gaussian noise of deviation ``jitter``.
     """
 
+    reads_embeddings = False  # Known once it is calibrated. Only training asks.
+
     def __init__(
         self, n_inputs: int, hidden: Sequence[int] = (64, 64), jitter: float | None = None
     ) -> None:
@@ -33,7 +35,8 @@ class MLP(nn.Module):
 
     def calibrate(self, rows: Tensor, same_classes: bool) -> None:
         self.standardize.calibrate(rows.flatten(1))
-        if self.is_wide and _are_embeddings(rows.flatten(1)):  # Their angles are their meaning.
+        self.reads_embeddings = self.is_wide and _are_embeddings(rows.flatten(1))
+        if self.reads_embeddings:  # Their angles are their meaning.
             self.standardize.scale.fill_(self.standardize.scale.square().mean().sqrt())
         # A pool's rows come round again and again. With few columns, noise would blur the classes.
         if self.jitter is None and same_classes and len(self.log_gain) >= 32:

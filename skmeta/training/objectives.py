@@ -26,6 +26,8 @@ def perceptron_decay(model: MetaModel, n_rows: int, same_classes: bool) -> Tenso
         strength = 0.7
     elif n_classes:
         strength = 20 / max(1, n_classes - 1)
+    elif module.reads_embeddings and model.network.by_cosine:
+        strength = 200  # What it adds to those from a few dozen classes is mostly noise.
     else:
         strength = 20 if module.is_wide else 5
     decay = torch.zeros_like(model.gaussian.prior_mean)
