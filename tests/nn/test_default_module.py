@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
+from sklearn.preprocessing import normalize
 from toys import assert_same, blob_tasks, quick
 
 from skmeta import PACBUSMetaClassifier, load, sample_tasks, save
+from skmeta.training.objectives import perceptron_decay
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 12, 8, 8), dtype=np.uint8)
 LABELS = np.arange(12) % 2
@@ -63,3 +65,13 @@ def test_the_whole_cnn_adapts_from_class_means_without_diverging():
         random_state=0,
     )
     assert estimator.fit(tasks).score(tasks) > 0.55  # Guessing gives 0.2.
+
+
+def test_the_perceptron_is_shrunk_harder_on_embeddings_than_on_other_wide_rows():
+    def total_decay(X):
+        tasks = sample_tasks(X, np.arange(len(X)) % 10, 4, n_queries=2, holdout=0, random_state=0)
+        model = quick(max_epochs=1).fit(tasks).net_.module_
+        return perceptron_decay(model, n_rows=100, same_classes=False).sum()
+
+    rows = np.random.default_rng(0).normal(size=(100, 128))
+    assert total_decay(normalize(rows)) > 5 * total_decay(rows)
