@@ -76,13 +76,23 @@ def each_seed(args, name, run, *arguments):
     ]
 
 
-def tuned(args, name, grid, validate):
-    """The setting with the highest ``validate(setting)``. Every method is tuned through this."""
+def ranked(args, name, grid, validate):
+    """The settings, highest ``validate(setting)`` first. Every method is tuned through this."""
     settings = list(ParameterGrid(grid))[: 1 if args.quick else None]
     scores = [remembered(args, f"{name} {s}", lambda s=s: validate(s)) for s in settings]
-    best = settings[int(np.argmax(scores))]
-    print(f"{name}: {best}, of {len(settings)} that scored {min(scores):.3f} to {max(scores):.3f}")
-    return best
+    ranking = [settings[place] for place in np.argsort(np.negative(scores), kind="stable")]
+    spread = f"{min(scores):.3f} to {max(scores):.3f}"
+    print(f"{name}: {ranking[0]}, of {len(settings)} that scored {spread}")
+    return ranking
+
+
+def tuned(args, name, grid, validate):
+    return ranked(args, name, grid, validate)[0]
+
+
+def is_a_bad_step(error):
+    """Whether a fit was refused for a step that diverges, or that the stability theorem forbids."""
+    return "inner_lr" in str(error)
 
 
 def report(args, name, run, *arguments):

@@ -6,7 +6,7 @@ The grid is also the tuning. Its tasks are draws of their own, so the final runs
 from itertools import product
 
 import numpy as np
-from common import each_seed, options, report, sized, tuned
+from common import each_seed, is_a_bad_step, options, report, sized, tuned
 from comparison import measure
 
 from skmeta import PACBUSMetaClassifier
@@ -48,7 +48,7 @@ def trial(seed, args, kind, setting):
     try:
         return run(seed, args, kind, setting, is_final=False)
     except ValueError as error:
-        if "inner_lr" not in str(error):  # A step that diverges, or that the theorem forbids.
+        if not is_a_bad_step(error):
             raise
         return {"loss": np.inf, "bound": np.inf}
 

@@ -6,7 +6,7 @@ The prior's tasks come from 40 intents, the certified ones from 80, and the test
 
 import numpy as np
 from clinc import load
-from common import options, report, sized, tuned
+from common import is_a_bad_step, options, ranked, report, sized
 from comparison import measure
 from torch import nn
 
@@ -71,11 +71,22 @@ def run(seed, args, kind, setting, shots):
     return {"accuracy on new intents": estimator.score(new)} | results
 
 
+def report_best(args, method, shots):
+    """A step that won on the small fits may diverge on a large one. The next best then runs."""
+    kind, grid = METHODS[method]
+    name = f"Mini-Wiki protocol, {method}, {shots}-shot"
+    for setting in ranked(args, name, grid, lambda s: validate(args, kind, s, shots)):
+        try:
+            return report(args, name, run, args, kind, setting, shots)
+        except ValueError as error:
+            if not is_a_bad_step(error):
+                raise
+            print(f"{name}: {setting} diverged")
+    raise SystemExit(f"{name}: every setting diverged.")
+
+
 if __name__ == "__main__":
     args = options(__doc__, list(METHODS), full="train for 100 epochs, not 5")
     for method in args.only:
-        kind, grid = METHODS[method]
         for shots in (1,) if args.quick else (1, 3, 5):
-            name = f"Mini-Wiki protocol, {method}, {shots}-shot"
-            best = tuned(args, name, grid, lambda s, k=kind, n=shots: validate(args, k, s, n))
-            report(args, name, run, args, kind, best, shots)
+            report_best(args, method, shots)
