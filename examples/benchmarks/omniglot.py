@@ -16,6 +16,7 @@ def load():
 
 
 def with_rotations(images, characters):
+    """Each turn is a class. An upright character is labelled ``4 * character``, in every pool."""
     turns = [np.rot90(images, turn, axes=(2, 3)) for turn in range(4)]
     return np.concatenate(turns), np.concatenate([4 * characters + turn for turn in range(4)])
 
@@ -38,7 +39,7 @@ def run(seed, quick):
     )
     tasks += sample_tasks(
         images[for_bound],
-        characters[for_bound],
+        4 * characters[for_bound],
         10 if quick else 1600,
         holdout=1,
         random_state=seed,
@@ -51,7 +52,7 @@ def run(seed, quick):
         random_state=seed,
     )
     _, seconds = timed(estimator.fit, tasks)
-    pool, count = (images[is_test], characters[is_test]), 10 if quick else 2620
+    pool, count = (images[is_test], 4 * characters[is_test]), 10 if quick else 2620
     return {
         "accuracy": estimator.score(sample_tasks(*pool, count, holdout=0, random_state=seed)),
         "fitted certificate": estimator.certificate_(),
