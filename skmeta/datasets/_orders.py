@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import expit
 
 from ..tasks.splitting import as_seed
+from ._optional import require
 
 _CATEGORIES = np.array(["books", "clothes", "garden", "shoes", "toys"])
 _CATEGORY_EFFECTS = np.array([-1.5, 1.0, -0.5, 1.5, -0.5])
@@ -26,8 +27,7 @@ def make_orders(n_customers: int = 600, *, random_state: Any = None) -> tuple[An
         ``delivery_days`` (with gaps) and ``is_gift``. Each ``random_state`` has other customers.
     returned : ndarray of bool
     """
-    import pandas as pd
-
+    pd = require("pandas", "pandas")
     if not isinstance(n_customers, Integral) or not 1 <= n_customers <= _MAX_CUSTOMERS:
         raise ValueError(f"n_customers must be from 1 to {_MAX_CUSTOMERS:,}; got {n_customers!r}.")
     rng = np.random.default_rng(as_seed(random_state))
