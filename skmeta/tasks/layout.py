@@ -17,7 +17,7 @@ class TableLayout:
 
     names: tuple[str, ...] = ()
     named_by_strings: bool = True  # scikit-learn sees no other names.
-    library: str = "pandas"
+    library: str = "pandas"  # The dataframe package of the fit's table, such as polars.
     units: tuple[tuple[str, str, str | None], ...] = ()  # A column's name, unit and zone.
     in_seconds: tuple[str, ...] = ()  # Dates and durations that it takes as plain numbers.
     is_numeric: bool = True
