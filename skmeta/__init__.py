@@ -12,14 +12,14 @@ from .estimators.few_shot import FewShotClassifier, FewShotRegressor
 from .estimators.grouped import GroupedClassifier, GroupedRegressor
 from .estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from .estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
-from .estimators.release_1 import register_stand_ins as _register_stand_ins
 from .persistence import load, save
-from .tasks.pipeline import TaskTransformer, make_task_pipeline
+from .persistence.aliases import register_aliases as _register_aliases
+from .steps.pipeline import TaskTransformer, make_task_pipeline
 from .tasks.sampling import sample_tasks, tasks_from_groups
 from .tasks.splitting import TaskKFold
 from .tasks.task import Task
 
-_register_stand_ins()
+_register_aliases()
 
 __all__ = [
     "Certificate",

@@ -12,12 +12,12 @@ import numpy as np
 from sklearn.metrics import average_precision_score, jaccard_score, matthews_corrcoef
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from .bounds._checks import check_delta
+from .bounds.checks import check_delta
 from .certification.held_out import certify
 from .certification.own import is_own
 from .certification.scoring import task_predictions
 from .certification.selection import get_certificate
-from .losses._names import kind_of
+from .losses.names import kind_of
 from .tasks.predictions import TaskPredictions, apply_metric, group_mean
 from .tasks.task import holds_tasks
 

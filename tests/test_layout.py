@@ -10,23 +10,19 @@ import pytest
 import skmeta
 
 ROOT = Path(skmeta.__file__).parent
+WITHOUT_TORCH = ["_version", "bounds", "data", "tasks", "independence", "steps", "tables", "losses"]
+WITHOUT_SKORCH = [*WITHOUT_TORCH, "likelihoods", "networks", "gp", "learners", "adaptation"]
 LAYERS = [
-    "_version",
-    "bounds",
-    "tasks",
-    "losses",
-    "nn",
+    *WITHOUT_SKORCH,
     "training",
+    "evidence",
     "fitting",
+    "one_task",
     "estimators",
     "certification",
 ]
-FORBIDDEN = {
-    "bounds": {"torch", "skorch"},
-    "tasks": {"torch", "skorch", "skmeta.bounds"},
-    "losses": {"torch", "skorch"},
-    "nn": {"skorch"},
-}
+FORBIDDEN = dict.fromkeys(WITHOUT_SKORCH, frozenset({"skorch"}))
+FORBIDDEN |= dict.fromkeys(WITHOUT_TORCH, frozenset({"torch", "skorch"}))
 
 
 def import_graph(root):

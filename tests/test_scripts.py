@@ -74,10 +74,10 @@ def test_links_between_pages_lead_somewhere(page):
 @pytest.mark.parametrize(
     "name",
     [
-        "bounds._betting",
-        "bounds._dirichlet",
-        "bounds._kl",
-        "bounds._planning",
+        "bounds.betting",
+        "bounds.dirichlet",
+        "bounds.kl",
+        "bounds.planning",
         "estimators.grouped",
         "estimators.pacbus",
         "estimators.meta_adapt",

@@ -10,12 +10,12 @@ from common import options, remembered
 from scipy import optimize, stats
 
 from skmeta import bounds
-from skmeta.bounds._alarm import alarm_wealth, first_alarm
-from skmeta.bounds._betting import Betting
-from skmeta.bounds._dirichlet import Dirichlet
-from skmeta.bounds._shift import kl_shift_bound
-from skmeta.bounds._thresholds import certified_level_count, marginal_threshold, pac_threshold
-from skmeta.losses import _classes as losses
+from skmeta.bounds.alarm import alarm_wealth, first_alarm
+from skmeta.bounds.betting import Betting
+from skmeta.bounds.dirichlet import Dirichlet
+from skmeta.bounds.shift import kl_shift_bound
+from skmeta.bounds.thresholds import certified_level_count, marginal_threshold, pac_threshold
+from skmeta.losses import classes as losses
 from skmeta.tasks.outcomes import outcomes_of
 from skmeta.tasks.predictions import ClassPredictions
 

@@ -1,11 +1,11 @@
 """Every bound as a plain function of numbers. Logarithms are natural."""
 
-from ._betting import weighted_betting_bound
-from ._certificate import Certificate, CertificateWarning
-from ._dirichlet import dirichlet_bound
-from ._held_out import betting_bound, binomial_bound, held_out_bound
-from ._kl import binary_kl, gaussian_kl, kl_inverse, kl_moment
-from ._one_task import (
+from .betting import weighted_betting_bound
+from .certificate import Certificate, CertificateWarning
+from .dirichlet import dirichlet_bound
+from .held_out import betting_bound, binomial_bound, held_out_bound
+from .kl import binary_kl, gaussian_kl, kl_inverse, kl_moment
+from .one_task import (
     gibbs_hyper_posterior_bound,
     gibbs_log_moment,
     meta_adaptation_bound,
@@ -13,9 +13,9 @@ from ._one_task import (
     task_kl_bound,
     task_linear_bound,
 )
-from ._pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget, pac_bayes_kl_bound
-from ._planning import tasks_needed
-from ._published import (
+from .pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget, pac_bayes_kl_bound
+from .planning import tasks_needed
+from .published import (
     mcallester_bound,
     mlap_bound,
     mlap_hyper_kl,
@@ -24,7 +24,7 @@ from ._published import (
     nonconvex_sgd_stability,
     square_root_bound,
 )
-from ._stability import (
+from .stability import (
     convex_stability,
     cross_entropy_range,
     error_from_scaled_loss,

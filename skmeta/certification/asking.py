@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from ..tasks.labels import join_labels, read_labels, read_numbers, read_targets
+from ..data.labels import join_labels, read_labels, read_numbers, read_targets
+from ..data.rows import count_rows, to_numpy, unshared
 from ..tasks.predictions import ClassPredictions, NumberPredictions, Predictions
-from ..tasks.rows import count_rows, to_numpy, unshared
 from ..tasks.task import Task
 
 _ANSWER = "The model's prediction"

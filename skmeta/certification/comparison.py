@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ..bounds import Certificate
-from ..bounds._checks import check_count, check_delta
-from ..bounds._evidence import Evidence
+from ..bounds.checks import check_count, check_delta
+from ..bounds.evidence import Evidence
 from ..estimators.wrappers import unwrap
-from ..fitting.claims import proviso_of
-from ..losses._classes import OneMinusPrecision
+from ..evidence.claims import proviso_of
+from ..losses.classes import OneMinusPrecision
 from ..tasks.splitting import check_support_size
 from ..tasks.task import as_sequence
 from .held_out import trial_of

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from ..bounds._certificate import rounded_up
-from ..bounds._checks import check_count, check_delta
-from ..bounds._evidence import Evidence
+from ..bounds.certificate import rounded_up
+from ..bounds.checks import check_count, check_delta
+from ..bounds.evidence import Evidence
+from ..data.rows import indexable, take_rows
 from ..estimators.grouped_base import BaseGrouped
 from ..estimators.wrappers import unwrap
-from ..tasks.rows import indexable, take_rows
+from ..tables.columns import RawTable
+from ..tables.layout import TableLayout
 from ..tasks.splitting import as_seed, number_tasks
-from ..tasks.table_columns import RawTable
-from ..tasks.table_layout import TableLayout
 from ..tasks.task import as_sequence, holds_tasks
 from .held_out import trial_of
 from .own import is_own

@@ -10,15 +10,15 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 
-from ..bounds._evidence import Evidence
+from ..bounds.evidence import Evidence
+from ..data.labels import read_targets
+from ..data.rows import count_rows
 from ..estimators.few_shot import BaseFewShot
-from ..fitting.claims import task_evidence, with_proviso
-from ..fitting.kept import Mapper
+from ..evidence.claims import task_evidence, with_proviso
+from ..evidence.kept import Mapper
 from ..fitting.training_set import Reading
-from ..losses._names import kind_of
-from ..tasks.labels import read_targets
+from ..losses.names import kind_of
 from ..tasks.packing import naming_task
-from ..tasks.rows import count_rows
 from ..tasks.targets import Classes, Numbers
 from ..tasks.task import as_task
 from .asking import ask

@@ -5,8 +5,8 @@ from typing import Any
 
 from sklearn.frozen import FrozenEstimator
 
-from ..bounds._evidence import Evidence
-from ..fitting.claims import with_proviso
+from ..bounds.evidence import Evidence
+from ..evidence.claims import with_proviso
 
 _ALL_BUT_PERFECT = 0.01  # Of the loss's range.
 _FEWEST_TASKS = 5  # Fewer can be faultless by luck.

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..bounds import Certificate
-from ..bounds._checks import check_count, check_delta
-from ..bounds._evidence import Evidence
+from ..bounds.checks import check_count, check_delta
+from ..bounds.evidence import Evidence
 from ..estimators.few_shot import BaseFewShot
 from ..tasks.splitting import check_support_size
 from ..tasks.task import as_sequence

@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from ..bounds import Certificate, CertificateWarning
-from ..bounds._alarm import alarm_wealth, first_alarm
-from ..bounds._certificate import SCALED_LOSS
-from ..bounds._checks import check_count, check_delta
-from ..bounds._evidence import Evidence
+from ..bounds.alarm import alarm_wealth, first_alarm
+from ..bounds.certificate import SCALED_LOSS
+from ..bounds.checks import check_count, check_delta
+from ..bounds.evidence import Evidence
 from ..estimators.few_shot import BaseFewShot
 from ..estimators.wrappers import unwrap
-from ..losses._names import loss_document, needs_cap, read_loss
+from ..losses.names import loss_document, needs_cap, read_loss
 from ..tasks.task import as_sequence
 from .held_out import trial_of
 from .own import is_own

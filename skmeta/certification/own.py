@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds._evidence import Evidence
+from ..bounds.evidence import Evidence
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
-from ..fitting.claims import task_evidence, with_frozen_weights
+from ..evidence.claims import task_evidence, with_frozen_weights
+from ..evidence.kept import Mapper
 from ..fitting.fitted import Fitted
-from ..fitting.kept import Mapper
 from ..fitting.training_set import Reading
-from ..tasks.census import Census
+from ..independence.census import Census
 from ..tasks.splitting import number_tasks
 from .frozen import with_frozen_steps
 from .trial import Trial

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..adaptation.one_task import with_truth
 from ..estimators.few_shot import BaseFewShot
 from ..estimators.wrappers import unwrap_fitted
-from ..fitting.one_task import with_truth
 from ..losses import Loss
-from ..losses._names import resolve_loss
+from ..losses.names import resolve_loss
 from ..tasks.predictions import Predictions, group_mean
 from ..tasks.task import as_sequence
 from .held_out import trial_of

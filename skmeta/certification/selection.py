@@ -11,13 +11,13 @@ from sklearn import model_selection
 from sklearn.pipeline import Pipeline
 
 from ..bounds import Certificate
-from ..bounds._checks import check_count
-from ..bounds._evidence import Evidence, Refusal
+from ..bounds.checks import check_count
+from ..bounds.evidence import Evidence, Refusal
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.pacbus import PACBUSSettings
 from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
-from ..fitting.claims import EARLIER_STEPS
-from ..tasks.pipeline import TaskTransformer, learns
+from ..evidence.claims import EARLIER_STEPS
+from ..steps.pipeline import TaskTransformer, learns
 from ..tasks.splitting import TaskKFold
 from .frozen import with_frozen_steps
 

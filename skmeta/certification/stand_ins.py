@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from ..tasks.glance import refine_format
-from ..tasks.hashing import hash_name, hash_rows
-from ..tasks.labels import read_targets
+from ..data.hashing import hash_name, hash_rows
+from ..data.labels import read_targets
+from ..data.rows import check_holds_rows, count_rows, indexable, take_rows, to_numpy
+from ..tasks.format_survey import refine_format
 from ..tasks.packing import Packer, naming_task
-from ..tasks.rows import check_holds_rows, count_rows, indexable, take_rows, to_numpy
 from ..tasks.splitting import blind_order, salt_of, support_count
 from ..tasks.store import row_format_of
 from ..tasks.table_tasks import is_pair, peek

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds._evidence import Evidence
-from ..fitting.claims import proviso_of
+from ..bounds.evidence import Evidence
+from ..evidence.claims import proviso_of
 from ..fitting.document import evidence_document, read_evidence
-from ..tasks.census import Census, SeenData
-from ..tasks.repeats import chance_of_matches
+from ..independence.census import Census, SeenData
+from ..independence.repeats import chance_of_matches
 
 _RECENT_TASKS = 2**16  # Those that a task is known again among.
 _RECENT_WARNINGS = 3

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds._evidence import Evidence
+from ..bounds.evidence import Evidence
+from ..evidence.kept import Mapper, score_and_keep
+from ..evidence.other_losses import about_loss
 from ..fitting import auto
-from ..fitting.kept import Mapper, score_and_keep
-from ..fitting.other_losses import about_loss
 from ..fitting.training_set import Reading
 from ..losses import Loss
-from ..losses._names import needs_cap, resolve_loss
+from ..losses.names import needs_cap, resolve_loss
 from ..tasks.outcomes import join_outcomes, outcomes_of
 from ..tasks.packed import PackedTasks
 from ..tasks.targets import Numbers

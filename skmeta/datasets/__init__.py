@@ -1,16 +1,16 @@
 """Task makers and loaders."""
 
-from ._circles import make_circle_tasks
-from ._fixed_labels import make_fixed_label_tasks
-from ._idx import read_idx
-from ._image_folder import load_image_folder
-from ._mini_imagenet import load_mini_imagenet
-from ._mini_wiki import load_mini_wiki
-from ._mnist import fetch_mnist
-from ._omniglot import fetch_omniglot, load_omniglot
-from ._orders import make_orders
-from ._permuted import make_permuted_label_tasks, make_shuffled_pixel_tasks
-from ._rotations import add_rotated_classes
+from .circles import make_circle_tasks
+from .fixed_labels import make_fixed_label_tasks
+from .idx import read_idx
+from .image_folder import load_image_folder
+from .mini_imagenet import load_mini_imagenet
+from .mini_wiki import load_mini_wiki
+from .mnist import fetch_mnist
+from .omniglot import fetch_omniglot, load_omniglot
+from .orders import make_orders
+from .permuted import make_permuted_label_tasks, make_shuffled_pixel_tasks
+from .rotations import add_rotated_classes
 
 __all__ = [
     "add_rotated_classes",

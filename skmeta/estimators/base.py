@@ -11,15 +11,15 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from ..adaptation.one_task import predict_rows
 from ..bounds import Certificate
 from ..fitting import pipeline
 from ..fitting.fitted import Fitted, NewTasks
-from ..fitting.one_task import predict_rows
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
 from ..fitting.stages import in_stages
-from ..nn.parcels import packed, unpacked
+from ..networks.pickling import packed, unpacked
+from ..steps.plain_rows import validate_rows
 from ..tasks.packing import Purpose
-from ..tasks.plain_rows import validate_rows
 from ..tasks.predictions import TaskPredictions
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
@@ -48,7 +48,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
     prior_std: float | str = "auto"
     max_epochs: int | str = "auto"
     batch_size: int = 16
-    max_queries: int | None = 64
+    max_queries: int | str | None = "auto"
     lr: float = 0.01
     optimizer: Any = torch.optim.Adam
     optimizer_params: dict[str, Any] | None = None
@@ -199,7 +199,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             "training": TrainingPlan(
                 max_epochs=self.max_epochs,
                 batch_size=self.batch_size,
-                max_queries=self.max_queries,
+                max_queries=64 if isinstance(self.max_queries, str) else self.max_queries,
                 lr=self.lr,
                 optimizer=self.optimizer,
                 optimizer_params=self.optimizer_params or {},
@@ -212,8 +212,13 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             "random_state": self.random_state,
             "settings": self.get_params(deep=False),
         }
+        settings = common["settings"]
         if self.stages == 1:  # Older checkpoints are signed without it.
-            common["settings"].pop("stages", None)
+            settings.pop("stages", None)
+        # Checkpoints are signed with what these come to, however it was asked for.
+        settings["max_queries"] = common["training"].max_queries
+        if settings.get("base_learner") == "auto":
+            settings["base_learner"] = "gd"
         return in_stages(Plan(**common | particulars), self.stages)
 
     @property

@@ -8,8 +8,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from ..data.labels import check_scored_labels
 from ..losses import ErrorRate
-from ..tasks.labels import check_scored_labels
 from ..tasks.predictions import group_mean, over_classes
 from ..tasks.targets import Classes, Target
 from ..tasks.task import holds_tasks

@@ -9,18 +9,18 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_clas
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from ..adaptation.one_task import pack_support, predict_rows
 from ..bounds import Certificate
+from ..data.labels import are_renumbered, check_known_labels, check_scored_labels, join_labels
+from ..data.rows import count_rows
 from ..fitting.document import as_arrays, as_tensors, evidence_document, read_evidence
 from ..fitting.fitted import Fitted
-from ..fitting.one_task import pack_support, predict_rows
-from ..fitting.task_certificate import one_task_evidence
-from ..nn.learners.family import FamilyLearner
-from ..tasks.labels import are_renumbered, check_known_labels, check_scored_labels, join_labels
-from ..tasks.pipeline import row_step
+from ..learners.family import FamilyLearner
+from ..one_task.certificate import one_task_evidence
+from ..steps.pipeline import row_step
+from ..steps.transforming import RowStep, transform_rows
 from ..tasks.predictions import over_classes
-from ..tasks.rows import count_rows
 from ..tasks.targets import Classes
-from ..tasks.transforming import RowStep, transform_rows
 from .base import fitted_attributes
 from .release_1 import record_of_pickle, upgraded_evidence
 from .sets import IntervalsMixin, SetsMixin

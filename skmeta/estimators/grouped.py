@@ -6,10 +6,10 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from ..tasks.labels import check_scored_labels
+from ..data.labels import check_scored_labels
+from ..tables.columns import RawTable
+from ..tables.layout import Ids
 from ..tasks.predictions import over_classes, task_weights
-from ..tasks.table_columns import RawTable
-from ..tasks.table_layout import Ids
 from ..tasks.targets import Classes, Numbers, Target
 from .grouped_base import BaseGrouped
 from .pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor

@@ -10,17 +10,17 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ..bounds import Certificate
+from ..data.frames import is_table
 from ..fitting.id_bounds import id_bounds, support_misfits
 from ..fitting.scheme import Measured
 from ..fitting.table_state import TableState
 from ..fitting.tables import LabelledTable, fit_table
 from ..losses import Cost
-from ..tasks.frames import is_table
-from ..tasks.id_memory import IdMemory
+from ..tables.columns import RawTable
+from ..tables.id_memory import IdMemory
+from ..tables.layout import Ids, TableLayout, read_labelled
 from ..tasks.predictions import TaskPredictions, over_classes
 from ..tasks.splitting import as_seed
-from ..tasks.table_columns import RawTable
-from ..tasks.table_layout import Ids, TableLayout, read_labelled
 from ..tasks.targets import Target
 from ..tasks.task import Task
 from .base import BaseMetaEstimator, fitted_attributes

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.scheme import Scheme
-from ..fitting.task_calibration import CalibratedScheme
-from ..nn.learners.base import Learner
-from ..nn.learners.family import FamilyLearner
-from ..nn.learners.particles import ParticleLearner
-from ..nn.learners.variational import VariationalLearner
+from ..learners.base import Learner
+from ..learners.family import FamilyLearner
+from ..learners.particles import ParticleLearner
+from ..learners.variational import VariationalLearner
+from ..one_task.calibration import CalibratedScheme
 from ..training.losses import MLAPLoss
 from .base import BaseMetaEstimator
 from .classifier import TaskClassifier

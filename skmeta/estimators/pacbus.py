@@ -4,16 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..bounds._evidence import Refusal
+from ..bounds.evidence import Refusal
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.stability_scheme import StabilityScheme
-from ..nn.learners.base import Learner
-from ..nn.learners.bayes.learner import BayesLearner
-from ..nn.learners.gd import GradientLearner
-from ..nn.learners.head import HeadLearner, UsersLearner
-from ..nn.learners.projected import ProjectedLearner
-from ..nn.learners.prototype import PrototypeLearner
-from ..nn.learners.ridge import RidgeLearner
+from ..learners.base import Learner
+from ..learners.bayes import BayesLearner
+from ..learners.gd import GradientLearner
+from ..learners.head import HeadLearner, UsersLearner
+from ..learners.projected import ProjectedLearner
+from ..learners.prototype import PrototypeLearner
+from ..learners.ridge import RidgeLearner
 from ..training.losses import ScaledLoss
 from .base import BaseMetaEstimator
 from .classifier import TaskClassifier
@@ -21,6 +21,7 @@ from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, fixed, num
 from .regressor import TaskRegressor
 
 _HEAD_LEARNERS = {"bayes": BayesLearner, "ridge": RidgeLearner, "prototype": PrototypeLearner}
+_BY_DESCENT = ("auto", "gd")
 _USERS_LEARNER = of_type("an instance of a skmeta.learners.HeadLearner", HeadLearner)
 _MEAN_IS_NOT_COVERED = Refusal(
     "PAC-Bayes bounds cover draws from the posterior, not its mean. Pass held-out tasks to "
@@ -33,7 +34,7 @@ class PACBUSSettings(BaseMetaEstimator):
     kl_weight: float | str = "auto"
     stability_weight: float = 0.0
     stability_penalty: str = "log"
-    base_learner: str | HeadLearner = "gd"
+    base_learner: str | HeadLearner = "auto"
     first_order: bool = False
     bound: str = "query"
     max_logit_norm: float = 4.0
@@ -43,7 +44,7 @@ class PACBUSSettings(BaseMetaEstimator):
         "kl_weight": number("a number, at least 0", lambda v: v >= 0) | AUTO,
         "stability_weight": WEIGHT,
         "stability_penalty": one_of("log", "published"),
-        "base_learner": one_of("gd", "bayes", "ridge", "prototype") | _USERS_LEARNER,
+        "base_learner": one_of("auto", "gd", "bayes", "ridge", "prototype") | _USERS_LEARNER,
         "first_order": FLAG,
         "bound": one_of("query", "stability"),
         "max_logit_norm": POSITIVE,
@@ -71,7 +72,7 @@ class PACBUSSettings(BaseMetaEstimator):
         )
 
     def _learner(self) -> Learner:
-        if self.base_learner == "gd":
+        if self.base_learner in _BY_DESCENT:
             return GradientLearner(self.inner_steps, self._step_size(), self.first_order)
         if self.adapt_params not in ("head", ["head"]):
             raise ValueError(
@@ -84,8 +85,12 @@ class PACBUSSettings(BaseMetaEstimator):
 
     def _stable_learner(self) -> Learner:
         from_means = self.head_init in ("prototype", "cosine")
+        is_solved = self.base_learner not in _BY_DESCENT
         voiding = {
-            "base_learner": (self.base_learner != "gd", "the theorem is about gradient descent"),
+            "base_learner": (
+                self.base_learner not in _BY_DESCENT,
+                "the theorem is about gradient descent",
+            ),
             "head_init": (from_means, "the start may not depend on the support"),
             "label_space": (self.label_space == "per_task", "one row could change the classes"),
         }
@@ -126,12 +131,12 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
         Weight of a penalty on how far one support row can sway the adapted weights.
     stability_penalty : {"log", "published"}, default="log"
         "published" is the penalty of PAC-BUS(H), which falls as the weights grow.
-    base_learner : {"gd", "bayes", "ridge", "prototype"} or HeadLearner, default="gd"
+    base_learner : {"auto", "gd", "bayes", "ridge", "prototype"} or HeadLearner, default="auto"
         Adapts by gradient descent, by Bayesian inference under a learned Gaussian prior, by ridge
         regression of the head, by the nearest class mean, or by your own
         `skmeta.learners.HeadLearner`. "bayes" suits tables best, and with shared labels it takes
         an empty support. Its prior trains in epochs of 25 steps at a constant rate, and stops
-        early on its own tasks.
+        early on its own tasks. "auto" is "gd", unless a grouped estimator chooses.
     inner_steps : int, default=5
         Steps of gradient descent on a support.
     inner_lr : float or "auto", default="auto"
@@ -180,8 +185,9 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
         epochs, and 400 for the posterior, in at most 20.
     batch_size : int, default=16
         Tasks per step.
-    max_queries : int or None, default=64
+    max_queries : int, "auto" or None, default="auto"
         Training samples at most this many queries of a task at each step. Bounds use them all.
+        "auto" is 64, or 16 inside a grouped estimator.
     lr : float, default=0.01
         Falls along a cosine in each phase, unless a callback schedules it.
     optimizer : torch optimizer class, default=torch.optim.Adam
@@ -232,7 +238,7 @@ class PACBUSMetaRegressor(TaskRegressor, PACBUSSettings):
 
     Parameters
     ----------
-    base_learner : {"gd", "bayes", "ridge"} or HeadLearner, default="gd"
+    base_learner : {"auto", "gd", "bayes", "ridge"} or HeadLearner, default="auto"
         As for the classifier, with a Gaussian likelihood.
 
     Notes
@@ -257,5 +263,5 @@ class PACBUSMetaRegressor(TaskRegressor, PACBUSSettings):
     max_logit_norm: float = fixed(4.0)
 
     _rules: ClassVar[dict[str, Rule]] = PACBUSSettings._rules | {
-        "base_learner": one_of("gd", "bayes", "ridge") | _USERS_LEARNER
+        "base_learner": one_of("auto", "gd", "bayes", "ridge") | _USERS_LEARNER
     }

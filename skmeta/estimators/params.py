@@ -81,7 +81,7 @@ COMMON_RULES = {
     "prior_std": WEIGHT | AUTO,
     "max_epochs": integer(0, 10**6) | AUTO,
     "batch_size": integer(1, 10**6),
-    "max_queries": integer(1, 10**9) | NONE,
+    "max_queries": integer(1, 10**9) | AUTO | NONE,
     "lr": POSITIVE,
     "optimizer": Rule("a torch optimizer class", callable),
     "optimizer_params": of_type("a dict", dict) | NONE,

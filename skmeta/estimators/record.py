@@ -16,10 +16,10 @@ from ..fitting.document import (
     read_fitted,
 )
 from ..fitting.fitted import Fitted
-from ..nn.body import Body
-from ..nn.parcels import packed, unpacked
-from ..nn.probing import dtype_of
-from ..nn.runtime import own_autograd
+from ..networks.body import Body
+from ..networks.pickling import packed, unpacked
+from ..networks.probing import dtype_of
+from ..networks.runtime import own_autograd
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from ..tasks.labels import read_numbers
+from ..data.labels import read_numbers
 from ..tasks.predictions import task_weights
 from ..tasks.targets import Numbers, Target
 from ..tasks.task import holds_tasks

@@ -4,10 +4,7 @@ Its pickles name its internal classes. They unpickle into bare attributes, wheth
 still there or stands in for one that is gone, and only those attributes are read.
 """
 
-import sys
 from collections import OrderedDict
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -17,25 +14,11 @@ from .record import FitRecord, body_facts, net_state, restore
 
 # For each estimator, parameters that it did not have, and the values that act as it did.
 _LATER_PARAMETERS: dict[str, dict[str, Any]] = {"MetaAdaptClassifier": {"priors": "learned"}}
-_GONE = {
-    "skmeta.estimators.fitted": ("Blueprint", "Fitted"),
-    "skmeta.baselines._mr_maml": ("_LinearKL",),
-}
 _EVIDENCE = (
     "kind losses groups about chance assumptions warnings divergence stopped per_row stability "
     "loss_scale published"
 )
 _SEEN = "fingerprints group_names row_hashes row_hash_limit pool_rows distinctive"
-
-
-def register_stand_ins() -> None:
-    for path, names in _GONE.items():
-        try:
-            module = import_module(path)
-        except ModuleNotFoundError:
-            module = sys.modules[path] = ModuleType(path)
-        for name in names:
-            setattr(module, name, type(name, (), {"__module__": path}))
 
 
 def upgraded_file(old: Document) -> Document:

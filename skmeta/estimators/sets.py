@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..fitting.sets import Calibration
+from ..evidence.sets import Calibration
 
 Rule = Callable[[Any], np.ndarray]  # From the predictions for some rows to an array over them.
 

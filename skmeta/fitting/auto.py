@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..nn.gaussian import GaussianWeights
-from ..nn.learners.base import Learner
-from ..nn.learners.family import FamilyLearner
-from ..nn.learners.particles import ParticleLearner
-from ..nn.learners.projected import MAX_HEAD_STEP, ProjectedLearner
-from ..nn.learners.variational import VariationalLearner
-from ..nn.model import MetaModel
-from ..nn.modules import CNN, MLP
-from ..nn.network import HEAD
-from ..tasks.census import Census
+from ..adaptation.model import MetaModel
+from ..independence.census import Census
+from ..learners.base import Learner
+from ..learners.family import FamilyLearner
+from ..learners.particles import ParticleLearner
+from ..learners.projected import MAX_HEAD_STEP, ProjectedLearner
+from ..learners.variational import VariationalLearner
+from ..networks.modules import CNN, MLP
+from ..networks.network import HEAD
+from ..networks.weight_distribution import GaussianWeights
 from ..tasks.label_space import labels_look_shared
 from .training_set import TrainingSet
 

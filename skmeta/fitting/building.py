@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..nn.batch import rows_as_tensor
-from ..nn.body import Body, InputForm
-from ..nn.default_module import default_module
-from ..nn.depths import find_layers
-from ..nn.learners.base import Context
-from ..nn.learners.bayes.learner import BayesLearner
-from ..nn.learners.head import UsersLearner
-from ..nn.learners.head_checks import check_learner
-from ..nn.likelihoods import Categorical, Gaussian
-from ..nn.model import MetaModel
-from ..nn.network import Network
-from ..nn.probing import choose_task_strategy, find_input_form, make_body, own_module
-from ..nn.runtime import PrivateRandomness, Stream, derive_seed
-from ..nn.vetting import check_module
-from ..tasks.rows import RowFormat
+from ..adaptation.model import MetaModel
+from ..data.rows import RowFormat
+from ..learners.base import Context
+from ..learners.bayes import BayesLearner
+from ..learners.head import UsersLearner
+from ..learners.head_checks import check_learner
+from ..likelihoods import Categorical, Gaussian
+from ..networks.batch import rows_as_tensor
+from ..networks.body import Body, InputForm
+from ..networks.default_module import default_module
+from ..networks.depths import find_layers
+from ..networks.network import Network
+from ..networks.probing import choose_task_strategy, find_input_form, make_body, own_module
+from ..networks.runtime import PrivateRandomness, Stream, derive_seed
+from ..networks.vetting import check_module
 from ..tasks.targets import Numbers, Target
 from . import auto
 from .plan import Plan

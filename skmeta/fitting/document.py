@@ -8,24 +8,24 @@ import torch
 from skorch.history import History
 from torch import nn
 
-from ..bounds._calibrated_evidence import CalibratedEvidence
-from ..bounds._evidence import Evidence, Refusal
-from ..nn.body import PREFIX, Body, InputForm
-from ..nn.model import MetaModel
-from ..nn.predictor import Predictor
-from ..tasks.census import SeenData
-from ..tasks.rows import RowFormat
+from ..adaptation.model import MetaModel
+from ..adaptation.predictor import Predictor
+from ..bounds.calibrated_evidence import CalibratedEvidence
+from ..bounds.evidence import Evidence, Refusal
+from ..data.rows import RowFormat
+from ..evidence.kept import kept_document, read_kept
+from ..independence.census import SeenData
+from ..networks.body import PREFIX, Body, InputForm
 from ..tasks.targets import Classes, Numbers, Target
 from ..training.net import MetaNet
 from .building import Blueprint, Built, assemble
 from .fitted import Fitted
-from .kept import kept_document, read_kept
 from .nets import make_net, prior_objective
 from .plan import Plan
 from .scheme import Measured
 
 Document = dict[str, Any]
-FORMAT = 2
+FORMAT = 3
 
 
 class WrongModelError(ValueError):

@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from ..adaptation.feed import Feed
+from ..adaptation.predictor import Predictor
 from ..bounds import CertificateWarning
-from ..bounds._evidence import Evidence, Refusal
-from ..nn.feed import Feed
-from ..nn.predictor import Predictor
-from ..nn.runtime import own_autograd
-from ..tasks.census import SeenData
-from ..tasks.labels import check_known_labels
+from ..bounds.evidence import Evidence, Refusal
+from ..data.labels import check_known_labels
+from ..data.rows import first_non_finite_row
+from ..evidence.measuring import Yardstick
+from ..independence.census import SeenData
+from ..networks.runtime import own_autograd
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import NOT_FINITE, Packer, Purpose
 from ..tasks.predictions import Predictions
-from ..tasks.rows import first_non_finite_row
 from ..tasks.splitting import GroupNumbers
 from ..tasks.store import TaskStore
 from ..tasks.targets import Classes
 from ..tasks.task import Task, as_sequence
 from ..training.net import MetaNet
 from .building import Blueprint, Built
-from .measuring import Yardstick
 from .plan import Plan
 from .running import Runner
 from .scheme import Measured

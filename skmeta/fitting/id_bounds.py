@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds._calibrated import calibration_factor, calibration_factor_of_means
-from ..bounds._checks import check_delta
-from ..tasks.id_memory import IdMemory
+from ..bounds.calibrated import calibration_factor, calibration_factor_of_means
+from ..bounds.checks import check_delta
+from ..tables.id_memory import IdMemory
 from .fitted import Fitted
 
 _LEAST_DIFFICULTY = 0.05

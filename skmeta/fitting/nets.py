@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..nn.learners.bayes.learner import BayesLearner
-from ..nn.model import MetaModel
+from ..adaptation.model import MetaModel
+from ..learners.bayes import BayesLearner
 from ..training.callbacks import for_phase
 from ..training.ensemble import EnsembleNet, EnsembleObjective
 from ..training.losses import TaskLoss

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import joblib
 import numpy as np
 
-from ..nn.feed import Feed
-from ..nn.learners.family import FamilyLearner
-from ..nn.model import MetaModel
-from ..nn.predictor import DivergenceError
-from ..nn.runtime import Stream, derive_seed
+from ..adaptation.feed import Feed
+from ..adaptation.model import MetaModel
+from ..adaptation.predictor import DivergenceError
+from ..learners.family import FamilyLearner
+from ..networks.runtime import Stream, derive_seed
 from ..tasks.splitting import reserve_groups
 from ..training.callbacks import needs_validation
 from ..training.distributed import Team

@@ -8,7 +8,7 @@ import numpy as np
 from skorch.callbacks import EarlyStopping, LRScheduler
 from torch.optim.lr_scheduler import ConstantLR
 
-from ..nn.model import MetaModel
+from ..adaptation.model import MetaModel
 from ..training.net import Schedule
 from ..training.objectives import PriorObjective
 from .nets import make_net

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..bounds._evidence import Kind
-from ..nn.feed import Feed
-from ..nn.model import MetaModel
-from ..nn.predictor import Predictor
-from ..nn.probing import dtype_of
-from ..nn.runtime import Stream, derive_seed, is_available, own_autograd, resolve_device
-from ..tasks.census import SeenData
-from ..tasks.glance import refine_format
+from ..adaptation.feed import Feed
+from ..adaptation.model import MetaModel
+from ..adaptation.predictor import Predictor
+from ..bounds.evidence import Kind
+from ..independence.census import SeenData
+from ..networks.probing import dtype_of
+from ..networks.runtime import Stream, derive_seed, is_available, own_autograd, resolve_device
+from ..tasks.format_survey import refine_format
 from ..tasks.packing import Packer
 from ..tasks.splitting import as_seed
 from ..tasks.store import row_format_of

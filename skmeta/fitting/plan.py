@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..bounds._evidence import Refusal
-from ..nn.learners.base import Learner
+from ..bounds.evidence import Refusal
+from ..learners.base import Learner
 from ..tasks.targets import Target
 from ..training.losses import TaskLoss
 from ..training.objectives import PosteriorObjective

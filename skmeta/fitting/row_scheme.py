@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ..tasks.hashing import hash_rows
+from ..adaptation.one_task import pack_support, predict_rows, with_truth
+from ..data.hashing import hash_rows
+from ..data.rows import take_rows
+from ..evidence.claims import EARLIER_STEPS, repeated_rows, row_evidence, with_frozen_weights
+from ..evidence.kept import keep_rows
+from ..evidence.other_losses import with_commonest_answer
 from ..tasks.pools import Episode, Pool
-from ..tasks.rows import take_rows
 from ..tasks.splitting import support_count
 from ..tasks.targets import Classes
 from ..tasks.task import Task
 from . import auto
-from .claims import EARLIER_STEPS, repeated_rows, row_evidence, with_frozen_weights
-from .kept import keep_rows
-from .one_task import pack_support, predict_rows, with_truth
-from .other_losses import with_commonest_answer
 from .scheme import Measured, Scheme, Trained, yardstick_of
 from .training_set import Reading, TrainingSet
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
 
-from ..nn.batch import Stage
-from ..nn.feed import Feed
-from ..nn.predictor import Predictor
+from ..adaptation.feed import Feed
+from ..adaptation.predictor import Predictor
+from ..networks.batch import Stage
 from ..tasks.packed import PackedTasks
 from ..tasks.predictions import Predictions
 

@@ -7,22 +7,22 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..bounds._calibrated_evidence import CalibratedEvidence
-from ..bounds._evidence import Evidence, Kind, Refusal
-from ..nn.body import Weights
-from ..nn.runtime import Stream, derive_seed
+from ..bounds.calibrated_evidence import CalibratedEvidence
+from ..bounds.evidence import Evidence, Kind, Refusal
+from ..data.rows import RowFormat
+from ..evidence.claims import task_evidence, with_frozen_weights
+from ..evidence.kept import NOTHING_KEPT, Kept, score_and_keep
+from ..evidence.measuring import Yardstick
+from ..evidence.other_losses import fitted_evidence, with_commonest_answer
+from ..evidence.sets import Calibration, abstention_levels
+from ..networks.body import Weights
+from ..networks.runtime import Stream, derive_seed
 from ..tasks.packing import Purpose
 from ..tasks.predictions import NumberPredictions
-from ..tasks.rows import RowFormat
 from ..tasks.splitting import reserve_groups
 from ..tasks.targets import Numbers
 from . import auto
-from .claims import task_evidence, with_frozen_weights
-from .kept import NOTHING_KEPT, Kept, score_and_keep
-from .measuring import Yardstick
-from .other_losses import fitted_evidence, with_commonest_answer
 from .running import Runner
-from .sets import Calibration, abstention_levels
 from .training_set import Reading, TrainingSet
 
 _NAMING_GROUPS = 50

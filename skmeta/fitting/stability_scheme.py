@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..adaptation.predictor import Predictor
 from ..bounds import stability_term
-from ..bounds._evidence import Evidence
-from ..nn.batch import PADDING, UNKNOWN, Stage
-from ..nn.learners.projected import ProjectedLearner
-from ..nn.predictor import Predictor
-from ..nn.runtime import own_autograd
+from ..bounds.evidence import Evidence
+from ..evidence.claims import task_evidence
+from ..evidence.measuring import Yardstick
+from ..learners.projected import ProjectedLearner
+from ..networks.batch import PADDING, UNKNOWN, Stage
+from ..networks.runtime import own_autograd
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Purpose
-from .claims import task_evidence
-from .measuring import Yardstick
 from .scheme import Scheme, Trained, doubts_about_draws, seeds_of_passes
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..evidence.kept import MOST_GROUPS
 from ..training.callbacks import for_phase
 from ..training.net import MetaNet
-from .kept import MOST_GROUPS
 from .phases import Phases
 from .plan import Plan
 from .training_set import TrainingSet

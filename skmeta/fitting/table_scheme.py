@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..bounds._evidence import Evidence
-from ..nn.feed import Feed
-from ..tasks.grouped_rows import GroupedRows
+from ..adaptation.feed import Feed
+from ..bounds.evidence import Evidence
+from ..data.rows import RowFormat
+from ..evidence.measuring import Yardstick
+from ..tables.grouped_rows import GroupedRows
 from ..tasks.packing import Packer
-from ..tasks.rows import RowFormat
-from .measuring import Yardstick
 from .scheme import Measured, Scheme, Trained
 from .training_set import Reading, TrainingSet
 

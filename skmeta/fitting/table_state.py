@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ..tasks.frames import is_table
-from ..tasks.id_memory import IdMemory, Labelled
-from ..tasks.ids import id_fingerprint
-from ..tasks.rows import take_rows
-from ..tasks.table_encoding import TableEncoder
-from ..tasks.table_layout import TableLayout
+from ..data.frames import is_table
+from ..data.ids import id_fingerprint
+from ..data.rows import take_rows
+from ..steps.transforming import stack_tasks
+from ..tables.encoding import TableEncoder
+from ..tables.id_memory import IdMemory, Labelled
+from ..tables.layout import TableLayout
 from ..tasks.table_tasks import TableTask, is_pair, other_fields
 from ..tasks.task import Task, TracedTask, as_sequence, as_task, holds_tasks
-from ..tasks.transforming import stack_tasks
 from .tables import LabelledTable
 
 

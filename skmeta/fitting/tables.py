@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 
-from ..nn.runtime import Stream, derive_seed
-from ..tasks.grouped_rows import GroupedRows, in_support_order
-from ..tasks.ids import id_fingerprint
-from ..tasks.labels import warn_of_spellings
+from ..data.ids import id_fingerprint
+from ..data.labels import warn_of_spellings
+from ..networks.runtime import Stream, derive_seed
+from ..tables.columns import RawTable
+from ..tables.encoding import TableEncoder
+from ..tables.grouped_rows import GroupedRows, in_support_order
+from ..tables.layout import Ids, TableLayout
 from ..tasks.splitting import reserve_groups
-from ..tasks.table_columns import RawTable
-from ..tasks.table_encoding import TableEncoder
-from ..tasks.table_layout import Ids, TableLayout
 from ..tasks.targets import Classes, Numbers, Target
 from . import auto, pipeline
 from .fitted import Fitted

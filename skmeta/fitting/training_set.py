@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..tasks.census import Census, CensusTaker
-from ..tasks.labels import join_labels
+from ..data.labels import join_labels
+from ..data.rows import RowFormat
+from ..independence.census import Census, CensusTaker
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Packer
-from ..tasks.rows import RowFormat
 from ..tasks.store import TaskStore
 
 _SAMPLE_TASKS = 256

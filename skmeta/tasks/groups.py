@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .frames import columns_of, is_table
-from .ids import canonical_id
-from .rows import check_holds_rows, to_numpy
+from ..data.frames import columns_of, is_table
+from ..data.ids import canonical_id
+from ..data.rows import check_holds_rows, to_numpy
 from .splitting import is_nan, untensored
 
 

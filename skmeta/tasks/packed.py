@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .hashing import hash_name, mix, segment_sums
-from .rows import stack_rows
+from ..data.hashing import hash_name, mix, segment_sums
+from ..data.rows import stack_rows
 
 
 @dataclass(frozen=True, eq=False)

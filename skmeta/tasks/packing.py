@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
-from .hashing import hash_rows
-from .labels import join_labels
+from ..data.hashing import hash_rows
+from ..data.labels import join_labels
+from ..data.rows import RowFormat, count_rows, first_non_finite_row, stack_rows
 from .packed import PackedTasks, concatenate
 from .pools import Pool, deck_of
-from .rows import RowFormat, count_rows, first_non_finite_row, stack_rows
 from .splitting import blind_order, salt_of, support_count
 from .table_tasks import gather_rows, table_of
 from .targets import Classes, Target

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .rows import take_rows
+from ..data.rows import take_rows
 from .task import PoolPart, Task, TracedTask
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .labels import join_labels
+from ..data.labels import join_labels
 
 
 @dataclass(frozen=True, eq=False)

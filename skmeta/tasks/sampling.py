@@ -10,11 +10,11 @@ import numpy as np
 from scipy.sparse import coo_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
+from ..data.hashing import hash_rows
+from ..data.labels import read_labels, read_targets, warn_of_spellings
+from ..data.rows import count_rows, indexable, take_rows, to_numpy
 from .groups import number_groups
-from .hashing import hash_rows
-from .labels import read_labels, read_targets, warn_of_spellings
 from .pools import Deck, Episode, Pool
-from .rows import count_rows, indexable, take_rows, to_numpy
 from .splitting import as_seed, check_support_size, support_count
 from .table_tasks import TableTask
 from .task import PoolPart, Task

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import BaseCrossValidator
 
-from .hashing import mix
-from .ids import canonical_id, id_fingerprint
+from ..data.hashing import mix
+from ..data.ids import canonical_id, id_fingerprint
 from .task import Task, as_sequence, as_task
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..data.rows import RowFormat, count_rows
 from .packed import PackedTasks, concatenate
 from .packing import EMPTY_SUPPORT, Packer, naming_task, size_in_bytes
 from .pools import deck_of
-from .rows import RowFormat, count_rows
 from .table_tasks import peek, table_of
 from .task import Task, as_task
 

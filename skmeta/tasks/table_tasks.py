@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..data.rows import take_rows
 from .pools import deck_of
-from .rows import take_rows
 from .task import Task, TracedTask
 
 _FIELDS = tuple(field.name for field in fields(TracedTask))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .labels import number_labels, read_labels, read_numbers, warn_of_spellings
+from ..data.labels import number_labels, read_labels, read_numbers, warn_of_spellings
 from .packed import PackedTasks
 from .predictions import ClassPredictions, NumberPredictions
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 from scipy.sparse import issparse
 
-from .frames import is_table
-from .rows import is_groupby
+from ..data.frames import is_table
+from ..data.rows import is_groupby
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..nn.batch import Batch
-from ..nn.runtime import own_gpu
+from ..networks.batch import Batch
+from ..networks.runtime import own_gpu
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import torch
 from skorch import NeuralNet
 from torch import Tensor
 
-from ..nn.batch import Batch, cut_batches
-from ..nn.learners.bayes.learner import BayesLearner
-from ..nn.learners.bayes.members import PREFIX
-from ..nn.learners.bayes.prior import kinds_of_scales
-from ..nn.model import MetaModel
-from ..nn.support import Support
+from ..adaptation.model import MetaModel
+from ..gp.members import PREFIX
+from ..gp.prior import kinds_of_scales
+from ..learners.bayes import BayesLearner
+from ..networks.batch import Batch, cut_batches
+from ..networks.support import Support
 from .callbacks import Progress
 from .episodes import N_FOLDS
 from .losses import TaskLoss, loss_and_error

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..nn.learners.bayes.learner import LONGEST_TRAINED
-from ..nn.runtime import derive_seed
+from ..learners.bayes import LONGEST_TRAINED
+from ..networks.runtime import derive_seed
 from ..tasks.recutting import longest_supports, recut
 from .net import Schedule, Step
 

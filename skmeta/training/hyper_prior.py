@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..nn.batch import Batch, Stage, cut_batches
-from ..nn.body import Weights
-from ..nn.learners import family
-from ..nn.learners.family import FamilyLearner, Members, apply_heads, mixture
-from ..nn.likelihoods import Categorical
-from ..nn.model import MetaModel
-from ..nn.network import HEAD
-from ..nn.runtime import normal
-from ..nn.support import Support
+from ..adaptation.model import MetaModel
+from ..learners import family
+from ..learners.family import FamilyLearner, Members, apply_heads, mixture
+from ..likelihoods import Categorical
+from ..networks.batch import Batch, Stage, cut_batches
+from ..networks.body import Weights
+from ..networks.network import HEAD
+from ..networks.runtime import normal
+from ..networks.support import Support
 from ..tasks.packed import PackedTasks
 
 _QUERIES = 32

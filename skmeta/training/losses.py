@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..nn.batch import PADDING, Batch, Rows
-from ..nn.body import Weights
-from ..nn.learners.base import Adapted
-from ..nn.learners.projected import ProjectedLearner
-from ..nn.likelihoods import Likelihood, Outputs
-from ..nn.model import MetaModel
-from ..nn.support import Support, targets_of
+from ..adaptation.model import MetaModel
+from ..learners.base import Adapted
+from ..learners.projected import ProjectedLearner
+from ..likelihoods import Likelihood, Outputs
+from ..networks.batch import PADDING, Batch, Rows
+from ..networks.body import Weights
+from ..networks.support import Support, targets_of
 
 NOMINAL_DELTA = 0.05  # Training needs some delta; the certificate takes the user's.
 

@@ -12,10 +12,10 @@ from skorch import NeuralNet
 from skorch.callbacks import EpochTimer, GradientNormClipping, LRScheduler, PassthroughScoring
 from torch import Tensor, nn
 
-from ..nn.batch import Stage, cut_batches
-from ..nn.feed import Feed
-from ..nn.predictor import DivergenceError
-from ..nn.runtime import derive_seed
+from ..adaptation.feed import Feed
+from ..adaptation.predictor import DivergenceError
+from ..networks.batch import Stage, cut_batches
+from ..networks.runtime import derive_seed
 from ..tasks.packing import PackedTasks
 from .callbacks import Progress, replay_history, stopped_early
 from .checkpoints import load_checkpoint, saving_whole

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from ..adaptation.model import MetaModel
 from ..bounds import pac_bayes_budget
-from ..bounds._kl import bisect_kl_inverse
-from ..nn.batch import Batch
-from ..nn.model import MetaModel
-from ..nn.modules import MLP
-from ..nn.network import HEAD
-from ..nn.runtime import training_noise
+from ..bounds.kl import bisect_kl_inverse
+from ..networks.batch import Batch
+from ..networks.modules import MLP
+from ..networks.network import HEAD
+from ..networks.runtime import training_noise
 from .losses import NOMINAL_DELTA, TaskLoss, square_root_term
 from .stability import stability_penalty
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..nn.batch import Batch
-from ..nn.body import Weights
-from ..nn.model import MetaModel
-from ..nn.network import HEAD
+from ..adaptation.model import MetaModel
+from ..networks.batch import Batch
+from ..networks.body import Weights
+from ..networks.network import HEAD
 from .losses import Outcome
 
 

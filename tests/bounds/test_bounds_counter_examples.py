@@ -8,7 +8,7 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import binom, hypergeom
 
 from skmeta import bounds
-from skmeta.bounds._kl import bisect_kl_inverse
+from skmeta.bounds.kl import bisect_kl_inverse
 
 
 def unscaled_constants(k, radius=1):

@@ -9,7 +9,7 @@ from scipy.special import betaln, logsumexp, softmax, xlogy
 from scipy.stats import binom, multinomial
 
 from skmeta import bounds
-from skmeta.bounds import _kl
+from skmeta.bounds import kl as _kl
 
 DELTA = 0.2
 

@@ -7,13 +7,13 @@ import pytest
 from scipy.stats import binom
 
 from skmeta import bounds
-from skmeta.bounds._alarm import alarm_wealth, first_alarm
-from skmeta.bounds._betting import Betting
-from skmeta.bounds._calibrated import calibration_factor
-from skmeta.bounds._comparison import difference_bound
-from skmeta.bounds._dirichlet import Dirichlet
-from skmeta.bounds._shift import kl_shift_bound, likelihood_shift_bound
-from skmeta.bounds._thresholds import (
+from skmeta.bounds.alarm import alarm_wealth, first_alarm
+from skmeta.bounds.betting import Betting
+from skmeta.bounds.calibrated import calibration_factor
+from skmeta.bounds.comparison import difference_bound
+from skmeta.bounds.dirichlet import Dirichlet
+from skmeta.bounds.shift import kl_shift_bound, likelihood_shift_bound
+from skmeta.bounds.thresholds import (
     certified_level_count,
     confidence_levels,
     marginal_threshold,

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy.integrate import quad
 from scipy.stats import norm
 
-from skmeta.bounds import _kl, binary_kl, gaussian_kl, kl_inverse, kl_moment
+from skmeta.bounds import binary_kl, gaussian_kl, kl_inverse, kl_moment
+from skmeta.bounds import kl as _kl
 
 SOLVERS = {
     "fails": lambda truth: None,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 from skmeta import bounds
-from skmeta.bounds._kl import bisect_kl_inverse
+from skmeta.bounds.kl import bisect_kl_inverse
 
 LOSSES = np.tile([0, 0.05, 0.1, 0.1, 0.2], 20)
 some_losses = st.lists(st.floats(0, 1), min_size=1, max_size=40).map(np.array)

@@ -8,7 +8,9 @@ from threading import Thread
 
 import pytest
 
-from skmeta.datasets import _mnist, _omniglot, fetch_mnist, fetch_omniglot
+from skmeta.datasets import fetch_mnist, fetch_omniglot
+from skmeta.datasets import mnist as _mnist
+from skmeta.datasets import omniglot as _omniglot
 
 pytest.importorskip("pooch")
 IMAGES, LABELS = "t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"

@@ -8,7 +8,8 @@ from io import BytesIO
 import numpy as np
 import pytest
 
-from skmeta.datasets import _images, load_image_folder, load_mini_imagenet, load_omniglot
+from skmeta.datasets import images as _images
+from skmeta.datasets import load_image_folder, load_mini_imagenet, load_omniglot
 
 Image = pytest.importorskip("PIL.Image")
 

@@ -5,7 +5,9 @@ import tracemalloc
 
 import pytest
 
-from skmeta.datasets import _archives, _files, load_mini_wiki
+from skmeta.datasets import archives as _archives
+from skmeta.datasets import files as _files
+from skmeta.datasets import load_mini_wiki
 
 FILES = {
     "./wiki/raw/10.csv": b"2\tten\n",

@@ -9,7 +9,7 @@ from skmeta import Task
 from skmeta.datasets import make_circle_tasks
 from skmeta.fitting.auto import max_epochs_after_pilot
 from skmeta.metrics import task_scorer
-from skmeta.nn.batch import Stage, cut_batches
+from skmeta.networks.batch import Stage, cut_batches
 
 
 def panels(n_tasks, seed):

@@ -28,7 +28,8 @@ from skmeta import (
 )
 from skmeta.datasets import make_orders
 from skmeta.fitting.tables import _hold_groups
-from skmeta.tasks import id_memory, table_encoding
+from skmeta.tables import encoding as table_encoding
+from skmeta.tables import id_memory
 from skmeta.training import episodes
 
 ORDERS, RETURNED = make_orders(40, random_state=0)

@@ -15,9 +15,9 @@ from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, number_pairs, 
 import skmeta
 from skmeta import MetaAdaptClassifier, MetaAdaptRegressor, PACBUSMetaRegressor, baselines
 from skmeta.learners import HeadLearner
-from skmeta.nn import runtime
-from skmeta.nn.gaussian import GaussianWeights
-from skmeta.nn.support import Support
+from skmeta.networks import runtime
+from skmeta.networks.support import Support
+from skmeta.networks.weight_distribution import GaussianWeights
 
 IS_SIMULATED = "simulated_device" in sys.modules
 DEVICE = "sim" if IS_SIMULATED else "cuda"

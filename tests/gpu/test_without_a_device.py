@@ -14,7 +14,7 @@ from torch.utils import backend_registration
 from toys import assert_same, blob_tasks, quick
 
 import skmeta
-from skmeta.nn.runtime import resolve_device
+from skmeta.networks.runtime import resolve_device
 from skmeta.training.distributed import Team
 
 HERE = Path(__file__).parent

@@ -11,9 +11,9 @@ from toys import blob_tasks, line_pairs, number_pairs, quick
 
 import skmeta
 from skmeta import PACBUSMetaRegressor, Task, bounds, certify, get_certificate
-from skmeta.fitting import kept as keeping
+from skmeta.evidence import kept as keeping
 from skmeta.losses import AbsoluteError, Cost, Custom, Tolerance
-from skmeta.losses._names import resolve_loss
+from skmeta.losses.names import resolve_loss
 from skmeta.tasks.outcomes import outcomes_of
 from skmeta.tasks.predictions import ClassPredictions
 

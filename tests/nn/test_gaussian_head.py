@@ -11,12 +11,12 @@ from toys import assert_same, blob_tasks, line_pairs, number_pairs, quick, ragge
 
 import skmeta
 from skmeta import PACBUSMetaRegressor, Task
-from skmeta.nn.batch import Stage, cut_batches
-from skmeta.nn.learners.bayes import anchors, inference
-from skmeta.nn.learners.bayes.observations import Observations
+from skmeta.data.rows import RowFormat
+from skmeta.gp import anchors, inference
+from skmeta.gp.observations import Observations
+from skmeta.networks.batch import Stage, cut_batches
 from skmeta.tasks.packing import Packer
 from skmeta.tasks.recutting import recut
-from skmeta.tasks.rows import RowFormat
 from skmeta.tasks.task import TracedTask
 from skmeta.training.losses import TaskLoss
 

@@ -8,7 +8,7 @@ from torch.func import functional_call
 from toys import assert_same, blob_tasks, quick, ragged_tasks
 
 from skmeta import MetaAdaptClassifier, Task
-from skmeta.nn.batch import Stage, cut_batches
+from skmeta.networks.batch import Stage, cut_batches
 from skmeta.tasks.packing import Packer
 from skmeta.training.losses import TaskLoss
 

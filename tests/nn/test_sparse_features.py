@@ -6,7 +6,7 @@ from scipy import sparse
 from toys import quick
 
 from skmeta import PACBUSMetaClassifier, PACBUSMetaRegressor, Task, baselines
-from skmeta.nn import network
+from skmeta.networks import network
 
 WIDTH = 130
 

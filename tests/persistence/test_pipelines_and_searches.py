@@ -38,7 +38,7 @@ from skmeta import (
     tasks_from_groups,
 )
 from skmeta.metrics import certificate_scorer, task_scorer
-from skmeta.persistence import _container
+from skmeta.persistence import container as _container
 
 BLOBS, NEW_BLOBS = blob_tasks(8), blob_tasks(2, seed=1)
 

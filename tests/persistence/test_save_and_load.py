@@ -19,7 +19,7 @@ from torch import nn
 from toys import assert_same, blob_tasks, line_pairs, quick
 
 from skmeta import MetaAdaptClassifier, certify, load, make_task_pipeline, save
-from skmeta.persistence import _container
+from skmeta.persistence import container as _container
 
 PAIRS = [(X, np.array(["no", "yes"])[y]) for X, y in line_pairs(16)]
 TRAIN, TESTS = PAIRS[:12], PAIRS[12:]

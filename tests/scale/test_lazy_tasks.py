@@ -5,8 +5,8 @@ import pytest
 from toys import ESTIMATORS, assert_same, blob_tasks, quick
 
 from skmeta import Task, certify, sample_tasks
+from skmeta.adaptation import feed, predictor
 from skmeta.datasets import make_circle_tasks
-from skmeta.nn import feed, predictor
 from skmeta.tasks import store
 
 

@@ -7,7 +7,7 @@ import torch
 from sklearn.feature_selection import SelectKBest, f_regression
 
 from skmeta import PACBUSMetaClassifier, TaskTransformer, sample_tasks, tasks_from_groups
-from skmeta.tasks.labels import read_numbers
+from skmeta.data.labels import read_numbers
 
 X = np.random.default_rng(0).normal(size=(200, 3))
 IDS = np.arange(200) % 10

@@ -11,8 +11,8 @@ from scipy.stats import chisquare
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, quick
 
 from skmeta import Task, TaskKFold
+from skmeta.data.rows import RowFormat
 from skmeta.tasks.packing import Packer
-from skmeta.tasks.rows import RowFormat
 
 both = pytest.mark.parametrize("kind", ESTIMATORS)
 

@@ -30,8 +30,8 @@ from skmeta import (
     save,
     tasks_from_groups,
 )
-from skmeta.nn.scaling import Standardize
-from skmeta.tasks.rows import RowFormat
+from skmeta.data.rows import RowFormat
+from skmeta.networks.scaling import Standardize
 
 RNG = np.random.default_rng(0)
 N_ROWS = 960

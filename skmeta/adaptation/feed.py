@@ -1,0 +1,52 @@
+"""Tasks ready for one model: labels numbered for its head, rows through its frozen layers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..networks.batch import Stage, rows_as_tensor
+from ..tasks.packed import PackedTasks
+from ..tasks.store import TaskStore
+from ..tasks.targets import FARTHEST_TRAINED
+from .model import MetaModel
+
+_KEPT_VALUES = 2**29
+_CHUNK_ENTRIES = 2**19
+_CHUNK_VALUES = 2**22
+_CHUNK_OUTPUTS = 2**23
+
+
+class Feed:
+    def __init__(self, store: TaskStore, model: MetaModel) -> None:
+        self._store = store
+        self._model = model
+        self.stage = Stage.RAW
+        self._packed = None if store.packed is None else model.target.encode(store.packed)
+        if self._packed is not None and model.network.body.has_encoder:
+            first = rows_as_tensor(self._packed.rows, np.zeros(1, int), model.network.like.device)
+            n_rows = min(self._packed.rows.shape[0], len(self._packed.index))
+            if n_rows * model.network.body.encode(first).numel() <= _KEPT_VALUES:
+                self._packed = model.advance(self._packed, Stage.RAW, None)
+                self.stage = Stage.ENCODED
+
+    def take(self, positions: np.ndarray) -> PackedTasks:
+        if self._packed is not None:
+            return self._packed.take(positions)
+        return self._model.target.encode(self._store.take(positions))
+
+    def take_to_train(self, positions: np.ndarray) -> PackedTasks:
+        """With the most extreme numbers capped, since one of them could outweigh all other rows."""
+        packed = self.take(positions)
+        if packed.numbers is None:
+            return packed
+        return replace(packed, numbers=packed.numbers.clip(-FARTHEST_TRAINED, FARTHEST_TRAINED))
+
+    def chunks(self, sizes: np.ndarray, n_classes: int, at_least: int) -> Iterator[np.ndarray]:
+        """Runs of places in ``sizes`` whose tasks are small enough to take and predict at once."""
+        limit = min(_CHUNK_ENTRIES, max(1, _CHUNK_OUTPUTS // max(1, n_classes)))
+        if self._packed is None:
+            limit = max(1, min(limit, 2**16, _CHUNK_VALUES // self._store.copied_width))
+        limit = min(limit, -(-int(sizes.sum()) // at_least))
+        numbers = (np.cumsum(sizes) - sizes) // limit
+        yield from np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(numbers)) + 1)

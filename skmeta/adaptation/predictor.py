@@ -1,0 +1,242 @@
+"""The finished predictor. Predictions and the losses in every bound come from one code path."""
+
+import warnings
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.hashing import hash_rows, mix
+from ..learners.base import Adapted
+from ..likelihoods import Outputs
+from ..networks.batch import PADDING, VALUES_PER_BATCH, Batch, Rows, Stage, cut_batches
+from ..networks.body import Weights
+from ..networks.runtime import (
+    derive_seed,
+    is_available,
+    normal,
+    own_autograd,
+    pass_scale,
+    resolve_device,
+)
+from ..networks.support import Support
+from ..tasks.packed import PackedTasks
+from ..tasks.predictions import Predictions
+from .model import MetaModel
+
+_ROWS_PER_PASS = 2**13
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptedBatch:
+    batch: Batch
+    weights: Weights  # Before adapting.
+    support: Support
+    adapted: Adapted
+
+
+@dataclass(eq=False)
+class Predictor:
+    """A model on the CPU, and its weights: one fixed set, one of several, or a draw per task."""
+
+    model: MetaModel
+    fixed: Tensor | None  # Of shape (size,), or (stages, size).
+    seed: int
+    shares: tuple[int, ...] = ()  # Stages get tasks in these proportions.
+    _copies: dict[torch.device, "Predictor"] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_copies": {}}  # So that a worker needs no GPU to open it.
+
+    @property
+    def common(self) -> Tensor | None:
+        """The weights that every task starts from, if there are such."""
+        return self.fixed if self.fixed is not None and self.fixed.ndim == 1 else None
+
+    def on(self, device: Any) -> "Predictor":
+        if not is_available(device):
+            message = f"No GPU is available as {device}, so predictions run on the CPU."
+            warnings.warn(message, stacklevel=2)
+            return self
+        device = resolve_device(device)
+        if device == self.model.network.like.device:
+            return self
+        if device not in self._copies:
+            with own_autograd():
+                fixed = None if self.fixed is None else self.fixed.to(device)
+                model = deepcopy(self.model).to(device)
+                self._copies[device] = Predictor(model, fixed, self.seed, self.shares)
+        return self._copies[device]
+
+    def predict(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> Predictions:
+        """For the queries of an encoded pack. ``seeds`` fix each task's draw, or its stage."""
+        answers = _Answers(int(packed.n_query.sum()), int(packed.n_classes.max()))
+        first_rows = np.cumsum(packed.n_query) - packed.n_query
+        with own_autograd(), torch.no_grad():
+            for part in self.adapted_batches(packed, stage, seeds):
+                index = part.batch.query.index
+                places = first_rows[part.batch.tasks, None] + np.arange(index.shape[1])
+                places[index == PADDING] = PADDING
+                for columns, outputs in self.query_outputs(part):
+                    answers.fill(places[:, columns], *self._predictive(outputs))
+        return self.model.target.decode(packed, answers.values, answers.variance)
+
+    def adapt_one(self, packed: PackedTasks) -> Adapted:
+        """What one encoded task adds to the shared weights, on the CPU."""
+        with own_autograd(), torch.no_grad():
+            (part,) = self.adapted_batches(packed, Stage.RAW)
+            shared = {} if self.common is None else part.weights
+            own = {
+                name: value.cpu().contiguous().clone()
+                for name, value in part.adapted.weights.items()
+                if value is not shared.get(name)
+            }
+            return Adapted(own, {name: value.cpu() for name, value in part.adapted.report.items()})
+
+    def predict_rows(self, own: Weights, rows: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """Probabilities or standardised means, and any variances, under weights of `adapt_one`."""
+        # A matrix product rounds a row by its place, so their order must not be the caller's.
+        order = np.argsort(hash_rows(rows))
+        if rows.ndim == 2:  # It also rounds a tile's leftover rows otherwise, so leave none.
+            order = np.pad(order, (0, -len(order) % 16), mode="edge")
+        index = order[None]
+        queries = Rows(index, index)
+        one = np.zeros(1, int)
+        batch = Batch(rows, Stage.RAW, one, queries, queries, one, one)
+        answers = None
+        with own_autograd(), torch.no_grad():
+            weights = {} if self.common is None else self.model.gaussian.named(self.common)
+            device = self.model.network.like.device
+            weights |= {name: value.to(device) for name, value in own.items()}
+            for columns, outputs in self._outputs(batch, weights, weights):
+                answers = answers or _Answers(rows.shape[0], outputs.values.shape[2])
+                answers.fill(index[:, columns], *self._predictive(outputs))
+        assert answers is not None
+        return answers.values, answers.variance
+
+    def adapted_batches(
+        self, packed: PackedTasks, stage: Stage, seeds: Any = None
+    ) -> Iterator[AdaptedBatch]:
+        """Call under `own_autograd` and ``no_grad``."""
+        if self.fixed is not None and self.common is None:
+            yield from self._by_stage(self.fixed, packed, stage, seeds)
+            return
+        model = self.model
+        network = model.network
+        shared = None if self.fixed is None else model.gaussian.named(self.fixed)
+        rows_recur = len(packed.index) > 2 * min(packed.rows.shape[0], _count_distinct(packed))
+        as_rows = model.learner.reads_rows
+        if shared is not None and rows_recur and not (network.body_adapts or as_rows):
+            packed = model.advance(packed, stage, shared)
+            stage = Stage.FEATURES
+        costs = model.costs(packed, own_weights=shared is None)
+        batches = cut_batches(packed, stage, costs, model.has_per_task_labels)
+        for batch, is_empty in _apart_by_emptiness(batches):
+            weights = self._draws(batch, seeds) if shared is None else shared
+            (inputs,) = network.inputs(weights, batch, batch.support.index, as_rows=as_rows)
+            support = Support.of(batch, inputs, network.like)
+            if is_empty:
+                adapted = model.learner.without_support(network, weights, support)
+            else:
+                adapted = model.learner.adapt(network, weights, support, train=False)
+            yield AdaptedBatch(batch, weights, support, adapted)
+
+    def query_outputs(self, part: AdaptedBatch) -> Iterator[tuple[slice, Outputs]]:
+        """The outputs for the queries, a few columns of the batch at a time."""
+        for columns, outputs in self._outputs(part.batch, part.weights, part.adapted.weights):
+            yield columns, part.support.masked_outputs(outputs)
+
+    def support_outputs(self, part: AdaptedBatch) -> Outputs:
+        outputs = self._checked_outputs(part.adapted.weights, part.support.inputs)
+        return part.support.masked_outputs(outputs)
+
+    def _by_stage(
+        self, weights: Tensor, packed: PackedTasks, stage: Stage, chosen: Any
+    ) -> Iterator[AdaptedBatch]:
+        if chosen is None:  # By the support's fingerprint, so that predicting is repeatable.
+            ends = np.cumsum(self.shares)
+            tickets = mix(packed.support_hashes + np.uint64(self.seed)) % np.uint64(ends[-1])
+            chosen = ends.searchsorted(tickets.astype(np.int64), side="right")
+        for number in np.unique(chosen).tolist():
+            tasks = np.flatnonzero(chosen == number)
+            member = Predictor(self.model, weights[number], self.seed)
+            for part in member.adapted_batches(packed.take(tasks), stage):
+                yield replace(part, batch=replace(part.batch, tasks=tasks[part.batch.tasks]))
+
+    def _draws(self, batch: Batch, seeds: Any) -> Weights:
+        gaussian = self.model.gaussian
+        if seeds is None:  # By the support's fingerprint, so that predicting is repeatable.
+            chosen = [derive_seed(self.seed, fingerprint) for fingerprint in batch.seeds]
+        else:
+            chosen = seeds[batch.tasks].tolist()
+        like = torch.empty(0, dtype=gaussian.shift.dtype)
+        noise = torch.stack([normal(seed, len(gaussian), like=like) for seed in chosen])
+        return gaussian.named(gaussian.draw(noise.to(gaussian.shift.device)))
+
+    def _outputs(
+        self, batch: Batch, weights: Weights, adapted: Weights
+    ) -> Iterator[tuple[slice, Outputs]]:
+        network = self.model.network
+        n_tasks, n_queries = batch.query.index.shape
+        width = int(np.prod(batch.rows.shape[1:])) * (32 if batch.rows.ndim > 2 else 1)
+        rows_per_pass = min(_ROWS_PER_PASS, VALUES_PER_BATCH // (width + network.width))
+        step = max(16, rows_per_pass * pass_scale(network.like.device) // n_tasks)
+        for start in range(0, n_queries, step):
+            columns = slice(start, start + step)
+            index = batch.query.index[:, columns]
+            (inputs,) = network.inputs(weights, batch, index, as_rows=self.model.learner.reads_rows)
+            yield columns, self._checked_outputs(adapted, inputs)
+
+    def _checked_outputs(self, adapted: Weights, inputs: Tensor) -> Outputs:
+        outputs = self.model.learner.predict(self.model.network, adapted, inputs)
+        if not bool(outputs.values.isfinite().all()):
+            raise DivergenceError("Adapting to a task gave outputs that are not finite.")
+        return outputs
+
+    def _predictive(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray | None]:
+        means = self.model.network.likelihood.means(outputs.values.cpu().double(), dim=2)
+        variance = None if outputs.variance is None else outputs.variance.cpu().double().numpy()
+        return means.numpy(), variance
+
+
+class _Answers:
+    """Collects padded parts into flat arrays."""
+
+    def __init__(self, n_rows: int, n_outputs: int) -> None:
+        self.values = np.zeros((n_rows, n_outputs))
+        self.variance: np.ndarray | None = None
+
+    def fill(self, places: np.ndarray, values: np.ndarray, variance: np.ndarray | None) -> None:
+        is_real = places != PADDING
+        self.values[places[is_real], : values.shape[2]] = values[is_real]
+        if variance is not None:
+            if self.variance is None:
+                self.variance = np.zeros_like(self.values)
+            self.variance[places[is_real]] = variance[is_real]
+
+
+class DivergenceError(ValueError):
+    def __init__(self, what: str, hint: str = "Lower inner_lr or lr, or scale the rows.") -> None:
+        super().__init__(what, hint)
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
+def _apart_by_emptiness(batches: Iterator[Batch]) -> Iterator[tuple[Batch, bool]]:
+    """Batches whose supports are all empty, or none of them."""
+    for batch in batches:
+        is_empty = batch.support.index[:, 0] == PADDING
+        if is_empty.any() and not is_empty.all():
+            yield batch.part(is_empty), True
+            yield batch.part(~is_empty), False
+        else:
+            yield batch, bool(is_empty[0])
+
+
+def _count_distinct(packed: PackedTasks) -> int:
+    return int(np.count_nonzero(np.bincount(packed.index - packed.index.min())))

@@ -1,0 +1,78 @@
+"""Meta-learning by adjusting priors."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..adaptation.predictor import Predictor
+from ..bounds import mlap_bound
+from ..bounds.evidence import Evidence
+from ..estimators.params import fixed
+from ..evidence.measuring import Yardstick
+from ..fitting.plan import Plan
+from ..fitting.scheme import Scheme, Trained
+from ..networks.batch import Stage
+from ..networks.runtime import own_autograd
+from ..tasks.packed import PackedTasks
+from ..training.losses import loss_and_error
+from .base import published_terms
+from .variational import VariationalClassifier
+
+
+class _WithPublishedTerms(Scheme):
+    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
+        evidence = super().evidence(trained, yardstick)
+        data = trained.data
+        measured = np.hstack(trained.runner.run(_support_errors_and_kls, data.bound))
+        errors, kls = evidence.group_means(measured)
+        terms = {
+            "empirical": float(errors.mean()),
+            "hyper_kl": trained.runner.predictor.model.gaussian.exact_kl(),
+            "task_kls": kls,
+            "m": int(data.census.n_support[data.bound].min()),
+        }
+        return replace(evidence, published=terms)
+
+
+def _support_errors_and_kls(
+    predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
+) -> np.ndarray:
+    """(2, tasks): each posterior's error on its support, and its KL to the prior."""
+    results = np.zeros((2, len(packed)))
+    likelihood = predictor.model.network.likelihood
+    with own_autograd(), torch.no_grad():
+        for part in predictor.adapted_batches(packed, stage, seeds):
+            outputs = predictor.support_outputs(part)
+            outputs = replace(outputs, values=outputs.values.cpu().double())
+            _, errors = loss_and_error(likelihood, outputs, part.batch.support)
+            kls = part.adapted.report["kl_to_learned"][:, -1].clamp_min(0).cpu()
+            results[:, part.batch.tasks] = errors, kls
+    return results
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MLAPClassifier(VariationalClassifier):
+    """Learn a prior by descending a bound on support rows alone (Amit and Meir 2018).
+
+    A task's posterior is fitted afresh from the prior whenever the task comes up, as it will be at
+    prediction. The parameters are those of `VariationalClassifier`; the whole network adapts.
+    """
+
+    adapt_params: str | list[str] = "all"
+    head_init: str = fixed("learned")
+    norm_weight: float = fixed(0.0)
+    meta_loss: str = fixed("support")
+    stages: int = fixed(1)
+
+    def published_bound(self, delta: float = 0.05, *, empirical: float | None = None) -> float:
+        """The authors' bound on the error, to compare with `certificate_`. It may exceed 1.
+
+        It takes sampled values where the theorem needs means, so it is not a certificate. For
+        another loss in [0, 1], pass its mean on the certified tasks' supports as ``empirical``.
+        """
+        return mlap_bound(**published_terms(self, empirical), delta=delta)
+
+    def _plan(self) -> Plan:
+        return replace(super()._plan(), scheme=_WithPublishedTerms())

@@ -1,0 +1,114 @@
+"""Meta-regularised MAML."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..adaptation.model import MetaModel
+from ..bounds import mr_maml_bound
+from ..bounds.evidence import Evidence, Refusal
+from ..estimators.pacbus import PACBUSMetaClassifier
+from ..estimators.params import WEIGHT, Rule, fixed, one_of
+from ..evidence.measuring import Yardstick
+from ..fitting.plan import Plan
+from ..fitting.scheme import Scheme, Trained
+from ..networks.weight_distribution import standard_kl
+from ..training.objectives import LinearKLObjective
+from .base import published_terms
+
+_LEARNS_FREELY = Refusal(
+    "With random_weights='encoder', the layers that adapt learn from every task and pay no KL. "
+    "Pass held-out tasks to skmeta.certify."
+)
+
+
+class _EncoderKLObjective(LinearKLObjective):
+    def draws(self, model: MetaModel, seed: int) -> Tensor:
+        drawn = super().draws(model, seed)
+        return torch.where(_is_encoder(model), drawn, model.gaussian.draw(torch.zeros_like(drawn)))
+
+    def penalty(self, model: MetaModel) -> Tensor:
+        gaussian = model.gaussian
+        terms = standard_kl(gaussian.shift_unit * gaussian.shift, gaussian.log_scale)
+        return self.kl_weight * (terms * _is_encoder(model)).sum()
+
+
+def _is_encoder(model: MetaModel) -> Tensor:
+    """A mask of the flat weights."""
+    names = set(model.network.body.names) - set(model.network.adapted)
+    if not names:
+        raise ValueError(
+            "random_weights='encoder' needs trainable layers that do not adapt. Use "
+            "adapt_params='head', or name the later layers."
+        )
+    mask = torch.zeros_like(model.gaussian.prior_std, dtype=torch.bool)
+    for name, part in model.gaussian.named(mask).items():
+        part.fill_(name in names)
+    return mask
+
+
+class _WithPublishedTerms(Scheme):
+    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
+        evidence = super().evidence(trained, yardstick)
+        data = trained.data
+        terms = {
+            "empirical": float(evidence.group_means(evidence.losses).mean()),
+            "kl": evidence.divergence,
+            "n": data.n_samples,
+            "n_queries": int(data.census.n_query[data.bound].min()),
+        }
+        return replace(evidence, published=terms)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MRMAMLClassifier(PACBUSMetaClassifier):
+    """MAML on Gaussian weights, which pay ``kl_weight`` for each nat of KL (Yin et al. 2020).
+
+    Parameters
+    ----------
+    random_weights : {"all", "encoder"}, default="all"
+        With "all", each task gets its own draw, and the model is certified. "encoder" is
+        MR-MAML(W): only the weights that do not adapt are random, and the others learn freely, so
+        only `skmeta.certify` covers it. It predicts with the encoder's mean.
+
+    Notes
+    -----
+    The other parameters are those of `PACBUSMetaClassifier` with the same names.
+    """
+
+    adapt_params: str | list[str] = "all"
+    inner_lr: float | str = 0.1
+    kl_weight: float | str = 1e-4
+    random_weights: str = "all"
+    head_init: str = fixed("learned")
+    base_learner: str = fixed("gd")
+    predictor: str = fixed("gibbs")
+    bound: str = fixed("query")
+    max_logit_norm: float = fixed(4.0)
+    stability_weight: float = fixed(0.0)
+    stability_penalty: str = fixed("log")
+    stages: int = fixed(1)
+
+    _rules: ClassVar[dict[str, Rule]] = PACBUSMetaClassifier._rules | {
+        "kl_weight": WEIGHT,
+        "random_weights": one_of("all", "encoder"),
+    }
+
+    def published_bound(self, delta: float = 0.05, *, empirical: float | None = None) -> float:
+        """The authors' bound on the error, to compare with `certificate_`. It may exceed 1.
+
+        It takes a sampled mean as if it were exact, so it is not a certificate. For another loss
+        in [0, 1], pass its mean on the certified tasks' queries as ``empirical``.
+        """
+        return mr_maml_bound(**published_terms(self, empirical), delta=delta)
+
+    def _plan(self) -> Plan:
+        plan = super()._plan()
+        if self.random_weights == "encoder":
+            posterior = replace(plan.posterior, objective=_EncoderKLObjective, predictor="mean")
+            return replace(plan, posterior=posterior, refusal=_LEARNS_FREELY)
+        plan.settings.pop("random_weights")  # Older checkpoints are signed without it.
+        posterior = replace(plan.posterior, objective=LinearKLObjective)
+        return replace(plan, posterior=posterior, scheme=_WithPublishedTerms())

@@ -1,0 +1,113 @@
+"""Bounds by betting against a claimed mean. Markov's or Ville's inequality proves them all.
+
+If losses in [0, 1] have mean ``p``, each factor ``(b - loss) / (b - p)`` with ``b > 1`` has mean 1.
+A gambler who multiplies them therefore reaches a wealth of ``1 / delta`` with probability at most
+``delta``, and the wealth rises with ``p``.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .checks import as_losses, check_at_least, check_delta
+from .held_out import BETS
+from .inequality import Inequality
+from .kl import ROUNDING
+
+
+@dataclass(frozen=True)
+class Betting(Inequality):
+    """The wealth of a gambler who divides one unit among several ``b`` and lets each part ride.
+
+    It holds for independent samples of unequal means, for a count set by a stopping rule, and for
+    a model that changes between samples: the claim is then about the average of their means.
+    ``divergence`` is ``log(posterior / prior)`` at one draw of weights that were trained on the
+    samples. That ratio turns the mean wealth under the posterior into one under the prior.
+    """
+
+    divergence: float = 0.0
+    bets: tuple[float, ...] = (1.01, 1.3, 2.0, 4.0, 11.0)
+    stakes: tuple[float, ...] = (0.6, 0.2, 0.1, 0.05, 0.05)
+    name: str = "weighted bets"
+
+    def __post_init__(self) -> None:
+        check_at_least(-math.inf, divergence=self.divergence)
+
+    def log_wealth(self, log_gains: np.ndarray) -> np.ndarray:
+        """From the log gain of each bet, along the last axis, to the log of the whole wealth."""
+        return np.logaddexp.reduce(log_gains + np.log(self.stakes), axis=-1)
+
+    def log_goal(self, delta: float) -> float:
+        return max(0.0, self.divergence - math.log(delta))
+
+    def margin(
+        self, losses: np.ndarray, totals: np.ndarray | None, delta: float
+    ) -> Callable[[float], float]:
+        bets = np.array(self.bets)
+        goal = self.log_goal(delta)
+        if totals is None:  # One pass over the losses then serves every level.
+            paid = np.array([np.log(b - losses).sum() for b in bets])
+            return lambda level: self.log_wealth(paid - len(losses) * np.log(bets - level)) - goal
+
+        def at(level: float) -> float:
+            shortfalls = level * totals - losses
+            gains = np.array([np.log1p(shortfalls / (b - level)).sum() for b in bets])
+            return self.log_wealth(gains) - goal
+
+        return at
+
+    def running_bounds(self, losses: ArrayLike, delta: float) -> np.ndarray:
+        """The bound after each sample. By Ville's inequality they all hold at once.
+
+        Each is about the average risk of the samples so far. If those are i.i.d., the running
+        minimum is a bound too; under drift it is not.
+        """
+        values = as_losses(losses)
+        check_delta(delta)
+        bets = np.array(self.bets)
+        counts = np.arange(1, len(values) + 1)
+        paid = np.log(bets - values[:, None]).cumsum(axis=0)
+        low = values.cumsum() / counts
+        high = np.ones(len(values))
+        for _ in range(42):
+            middle = (low + high) / 2
+            gains = paid - counts[:, None] * np.log(bets - middle[:, None])
+            proved = self.log_wealth(gains) >= self.log_goal(delta)
+            low = np.where(proved, low, middle)
+            high = np.where(proved, middle, high)
+        return np.minimum(1.0, high + ROUNDING)
+
+
+def even_betting(divergence: float = 0.0) -> Betting:
+    """The seven even stakes of `betting_bound`. Its milder bets suit many thousands of samples."""
+    stakes = (1 / len(BETS),) * len(BETS)
+    return Betting(divergence, tuple(BETS.tolist()), stakes, "betting")
+
+
+def weighted_betting_bound(losses: ArrayLike, delta: float, *, divergence: float = 0.0) -> float:
+    """Bound the expected loss, with probability ``1 - delta``, from independent losses in [0, 1].
+
+    The bound is the ``p`` at which ``sum_b v_b prod_i (b - loss_i) / (b - p)`` reaches
+    ``max(1, exp(divergence) / delta)``, or 1 if it never does. Here ``b - 1`` is 0.01, 0.3, 1, 3
+    and 10, and ``v`` is 0.6, 0.2, 0.1, 0.05 and 0.05. It holds wherever `betting_bound` does, and
+    suits up to a few thousand samples. Choose between the two before looking at the losses.
+
+    Parameters
+    ----------
+    losses : array of shape (n,)
+        A stopping rule may have set ``n``. If the means differ, their average is bounded.
+    delta : float
+        The chance that the bound fails.
+    divergence : float
+        For a posterior trained on these samples, ``log(posterior(w) / prior(w))`` at the one draw
+        ``w`` that was scored. The prior was chosen without the samples.
+
+    Examples
+    --------
+    >>> round(weighted_betting_bound([0, 0.05, 0.1, 0.1, 0.2] * 20, 0.05), 4)
+    0.1225
+    """
+    return Betting(divergence).bound(losses, delta)

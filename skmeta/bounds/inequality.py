@@ -1,0 +1,77 @@
+"""What the base bounds share: each is a test of a level, turned into a bound by a root search."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import brentq
+
+from .checks import as_losses, check_delta, check_unit
+
+_TOLERANCE = 1e-12
+
+
+class Inequality(ABC):
+    """A way to show, wrongly with probability at most ``delta``, that a mean loss is below a level.
+
+    With ``totals`` the claim is about the ratio ``E losses / E totals``, for
+    ``0 <= losses <= totals <= 1``. If that ratio is ``p``, then ``p + losses - p totals`` lies in
+    [0, 1] and has mean ``p``, so the same test applies. A sample whose total is 0 has no effect.
+    """
+
+    name: str
+
+    @abstractmethod
+    def margin(
+        self, losses: np.ndarray, totals: np.ndarray | None, delta: float
+    ) -> Callable[[float], float]:
+        """A rising function of the level, which is at least 0 where the level is proved."""
+
+    def proves(
+        self, losses: ArrayLike, level: float, delta: float, totals: ArrayLike | None = None
+    ) -> bool:
+        """Whether `bound` is at most ``level``, from one test and no search."""
+        values, wholes = _checked(losses, totals, delta)
+        check_unit(level=level)
+        if level == 1:
+            return True
+        return level >= _observed(values, wholes) and bool(
+            self.margin(values, wholes, delta)(level) >= 0
+        )
+
+    def bound(self, losses: ArrayLike, delta: float, totals: ArrayLike | None = None) -> float:
+        """The least level that is proved, rounded up. It is never below what was observed."""
+        values, wholes = _checked(losses, totals, delta)
+        margin = cache(self.margin(values, wholes, delta))
+        low = _observed(values, wholes)
+        high = self._ceiling(values, wholes, delta)
+        if low >= high or margin(high) <= 0:
+            return high
+        if margin(low) >= 0:
+            return low
+        return min(high, float(brentq(margin, low, high, xtol=_TOLERANCE)) + 2 * _TOLERANCE)
+
+    def _ceiling(self, losses: np.ndarray, totals: np.ndarray | None, delta: float) -> float:
+        """A level that the bound is known not to exceed."""
+        return 1.0
+
+
+def _observed(losses: np.ndarray, totals: np.ndarray | None) -> float:
+    if totals is None:
+        return float(losses.mean())
+    return float(losses.sum() / totals.sum()) if totals.any() else 1.0
+
+
+def _checked(
+    losses: ArrayLike, totals: ArrayLike | None, delta: float
+) -> tuple[np.ndarray, np.ndarray | None]:
+    values = as_losses(losses)
+    check_delta(delta)
+    if totals is None:
+        return values, None
+    wholes = as_losses(totals)
+    if wholes.shape != values.shape or np.any(values > wholes):
+        raise ValueError("A ratio needs one total for each loss, and no loss above its total.")
+    return values, wholes

@@ -1,0 +1,129 @@
+"""The KL divergences, and the inverse of the binary one that most bounds end in."""
+
+import math
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import gammaln, logsumexp, xlogy
+
+from .checks import check_at_least, check_count, check_unit
+
+# Covers the rounding error of evaluating a bound's defining condition in float64.
+ROUNDING = 1e-14
+_SOLVER_TOLERANCE = 1e-6
+
+
+def binary_kl(q: float, p: float) -> float:
+    """KL divergence from a coin of bias ``q`` to one of bias ``p``, in nats."""
+    check_unit(q=q, p=p)
+    if q == p:
+        return 0.0
+    if p in (0, 1):
+        return math.inf
+    # When p is near q the two terms nearly cancel, so each is taken from the gap itself.
+    return max(0.0, _weighted_log_ratio(q, p, p - q) + _weighted_log_ratio(1 - q, 1 - p, q - p))
+
+
+def _weighted_log_ratio(a: float, b: float, gap: float) -> float:
+    """``a log(a / b)``, where ``gap = b - a``."""
+    if a == 0:
+        return 0.0
+    return -a * math.log1p(gap / a) if abs(gap) < a / 2 else a * (math.log(a) - math.log(b))
+
+
+def gaussian_kl(
+    mean: ArrayLike, std: ArrayLike, prior_mean: ArrayLike, prior_std: ArrayLike
+) -> float:
+    """KL divergence from one diagonal Gaussian to another, in nats. Arguments broadcast."""
+    std, prior_std = np.asarray(std, np.float64), np.asarray(prior_std, np.float64)
+    if not (np.all(std > 0) and np.all(prior_std > 0)):
+        raise ValueError("Standard deviations must be positive.")
+    shift = np.subtract(mean, prior_mean, dtype=np.float64) / prior_std
+    ratio = std / prior_std
+    return float(np.sum((ratio**2 + shift**2 - 1) / 2 - np.log(ratio)))
+
+
+def kl_inverse(q: float, c: float) -> float:
+    """The largest ``p`` in ``[q, 1]`` with ``binary_kl(q, p) <= c``, never below the truth.
+
+    CVXPY solves the convex program. A conic solver may land a little low, or fail, so its answer
+    is checked against the definition, refined by bisection and rounded up.
+
+    Parameters
+    ----------
+    q : float in [0, 1]
+        An observed mean loss.
+    c : float >= 0
+        The divergence allowed, in nats. May be infinite.
+
+    Examples
+    --------
+    >>> round(kl_inverse(0.1, 0.05), 4)
+    0.2201
+    """
+    check_unit(q=q)
+    check_at_least(0, c=c)
+    q, c = float(q), float(c)
+    if c == 0 or q == 1 or c == math.inf:
+        return bisect_kl_inverse(q, c)
+    guess = _solve_with_cvxpy(q, c)
+    if guess is not None:
+        low, high = (min(1.0, max(q, guess + side * _SOLVER_TOLERANCE)) for side in (-1, 1))
+        if binary_kl(q, low) < c <= binary_kl(q, high):
+            return first_above(lambda p: binary_kl(q, p) >= c, low, high)
+    return bisect_kl_inverse(q, c)
+
+
+def bisect_kl_inverse(q: float, c: float) -> float:
+    """`kl_inverse` without the solver, for loops that need thousands of values."""
+    return q if c == 0 else first_above(lambda p: binary_kl(q, p) >= c, q, 1.0)
+
+
+def first_above(holds: Callable[[float], bool], low: float, high: float) -> float:
+    """Where a monotone condition turns true in ``[low, high]``, rounded up and capped at 1."""
+    while high - low > ROUNDING / 16:
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return min(1.0, high + ROUNDING)
+
+
+_per_thread = threading.local()  # A problem's parameters are set in place.
+
+
+@lru_cache(maxsize=4096)
+def _solve_with_cvxpy(q: float, c: float) -> float | None:
+    import cvxpy as cp  # Takes a second to import, and only certificates need it.
+
+    if not hasattr(_per_thread, "program"):  # Compiling takes five times as long as solving.
+        mean, budget, p = cp.Parameter(), cp.Parameter(), cp.Variable()
+        divergence = cp.rel_entr(mean, p) + cp.rel_entr(1 - mean, 1 - p)
+        problem = cp.Problem(cp.Maximize(p), [divergence <= budget, p >= mean, p <= 1])
+        _per_thread.program = problem, mean, budget, p
+    problem, mean, budget, p = _per_thread.program
+    mean.value, budget.value = q, c
+    try:
+        # Unlike `solve`, these steps do not warn of an inaccuracy that the caller repairs.
+        data, chain, inverse = problem.get_problem_data(cp.CLARABEL, solver_opts={})
+        solution = chain.invert(chain.solve_via_data(problem, data), inverse)
+    except cp.SolverError:
+        return None
+    value = (solution.primal_vars or {}).get(p.id)
+    return None if value is None else float(np.ravel(value)[0])
+
+
+@lru_cache(maxsize=256)
+def kl_moment(n: int) -> float:
+    """The largest mean that ``exp(n kl(sample mean, true mean))`` can have, for losses in [0, 1].
+
+    It is ``sum_j C(n, j) (j/n)^j (1 - j/n)^(n-j)``, at most ``2 sqrt(n)`` (Maurer 2004). Past a
+    million samples, Stirling's upper estimate ``exp(1/12n) sqrt(pi n / 2) + 2`` stands in.
+    """
+    check_count(1, n=n)
+    if n > 1_000_000:
+        return math.exp(1 / (12 * n)) * math.sqrt(math.pi * n / 2) + 2
+    j = np.arange(n + 1)
+    log_choose = gammaln(n + 1) - gammaln(j + 1) - gammaln(n - j + 1)
+    return float(np.exp(logsumexp(log_choose + xlogy(j, j / n) + xlogy(n - j, 1 - j / n))))

@@ -1,0 +1,142 @@
+"""Thresholds for prediction sets and for abstention, calibrated across groups.
+
+A row's ``score`` says how badly the model fits its true answer, and a set holds every answer that
+scores at most the threshold. ``groups`` numbers each row's independent sample 0, 1, ... Groups
+count alike; within one, rows count by ``weights``, or alike. A score of infinity is never covered.
+A threshold of infinity means that no observed score meets the rule.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .checks import as_losses, check_delta
+from .inequality import Inequality
+
+ANSWERED_SHARES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)  # Fewer answers are too few to certify.
+_TIE = 1e-12  # A sum of shares that equals alpha may round above it.
+
+
+def marginal_threshold(
+    scores: ArrayLike, groups: ArrayLike, alpha: float, *, weights: ArrayLike | None = None
+) -> float:
+    """The least score ``t`` with ``(1 + sum_i m_i(t)) / (n + 1) <= alpha``.
+
+    ``m_i(t)`` is the share of group ``i`` that scores above ``t``. A row of a new group is then
+    missed with probability at most ``alpha``, on average over calibrations: all ``n + 1``
+    exchangeable groups together would choose no higher a threshold, and it misses that share of
+    them. The groups must be held out from the model, and their number not set by a stopping rule.
+    """
+    _check_rate(alpha=alpha)
+
+    def suffices(missed: np.ndarray) -> bool:
+        return (1 + missed.sum()) / (len(missed) + 1) <= alpha + _TIE
+
+    return _least_score(scores, groups, weights, suffices)
+
+
+def pac_threshold(
+    scores: ArrayLike,
+    groups: ArrayLike,
+    alpha: float,
+    delta: float,
+    inequality: Inequality,
+    *,
+    weights: ArrayLike | None = None,
+    bad_share: float | None = None,
+) -> float:
+    """The least score ``t`` at which ``inequality`` bounds the mean of ``m(t)`` by ``alpha``.
+
+    With probability ``1 - delta``, this threshold misses at most ``alpha`` of a new group's rows.
+    The search is free: ``m`` falls with ``t``, so any failure is one just below the true threshold.
+    With ``bad_share``, at most that share of new groups have more than ``alpha`` of theirs missed.
+    """
+    _check_rate(alpha=alpha)
+    check_delta(delta)
+    if bad_share is None:
+        return _least_score(
+            scores, groups, weights, lambda missed: inequality.proves(missed, alpha, delta)
+        )
+    _check_rate(bad_share=bad_share)
+    return _least_score(
+        scores,
+        groups,
+        weights,
+        lambda missed: inequality.proves(missed > alpha + _TIE, bad_share, delta),
+    )
+
+
+def confidence_levels(
+    confidences: ArrayLike, groups: ArrayLike, *, weights: ArrayLike | None = None
+) -> np.ndarray:
+    """Falling levels, at or above which lie 50%, 60%, ..., 100% of the rows.
+
+    The rows must not be those that `certified_level_count` is then given. The last level is minus
+    infinity, so that it answers every future row too.
+    """
+    values, _, shares = _rows(confidences, groups, weights)
+    doubts = np.quantile(-values, ANSWERED_SHARES[:-1], weights=shares, method="inverted_cdf")
+    return np.append(-doubts, -math.inf)
+
+
+def certified_level_count(
+    wrong: ArrayLike, answered: ArrayLike, alpha: float, delta: float, inequality: Inequality
+) -> int:
+    """How many levels, tried in their fixed order, keep the error among answers within ``alpha``.
+
+    ``wrong`` and ``answered`` have shape ``(levels, groups)``, and are shares of a group's rows.
+    Answer at the last level counted; at 0, always abstain. With probability ``1 - delta`` every
+    counted level is good, since to count a bad one the first bad one must pass its test.
+    """
+    _check_rate(alpha=alpha)
+    levels = zip(as_losses(wrong, ndim=2), as_losses(answered, ndim=2), strict=True)
+    count = 0
+    for errors, answers in levels:
+        if not inequality.proves(errors, alpha, delta, totals=answers):
+            break
+        count += 1
+    return count
+
+
+def _least_score(
+    scores: ArrayLike,
+    groups: ArrayLike,
+    weights: ArrayLike | None,
+    suffices: Callable[[np.ndarray], bool],
+) -> float:
+    """Bisect the observed scores, for a rule that stays met as the missed shares fall."""
+    values, owners, shares = _rows(scores, groups, weights)
+
+    def meets_rule(threshold: float) -> bool:
+        missed = np.bincount(owners, shares * (values > threshold))
+        return bool(suffices(np.minimum(missed, 1.0)))
+
+    candidates = np.unique(values[values < math.inf])
+    position = bisect_left(candidates, True, key=meets_rule)
+    return float(candidates[position]) if position < len(candidates) else math.inf
+
+
+def _rows(
+    scores: ArrayLike, groups: ArrayLike, weights: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's score, its group, and its share of that group."""
+    values = np.asarray(scores, dtype=np.float64)
+    owners = np.asarray(groups)
+    sizes = np.ones(values.shape) if weights is None else np.asarray(weights, dtype=np.float64)
+    if values.ndim != 1 or values.size == 0 or not values.shape == owners.shape == sizes.shape:
+        raise ValueError("Scores, groups and weights must be non-empty 1-D arrays of one length.")
+    if np.isnan(values).any() or not np.all((sizes > 0) & (sizes < math.inf)):
+        raise ValueError("No score may be NaN, and every weight must be positive and finite.")
+    group_sizes = np.bincount(owners, sizes)
+    if not group_sizes.all():
+        raise ValueError("Groups must be numbered 0, 1, ..., and each must have a row.")
+    return values, owners, sizes / group_sizes[owners]
+
+
+def _check_rate(**rates: float) -> None:
+    for name, rate in rates.items():
+        if not 0 < rate < 1:
+            raise ValueError(f"{name} must lie strictly between 0 and 1; got {rate!r}.")

@@ -1,0 +1,1 @@
+"""Rows, labels, ids and frames as users hold them. Knows no tasks."""

@@ -1,0 +1,74 @@
+"""Decoding image files into one array."""
+
+from collections.abc import Sequence
+from io import BytesIO
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .files import File
+from .optional import require
+
+SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+# Pillow goes by content, and for some other formats it starts an external program.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_MAX_PIXELS = 2**26
+_MAX_BYTES = 2**33
+
+
+def is_image(file: File) -> bool:
+    return file.name.suffix.lower() in SUFFIXES
+
+
+def read_images(files: Sequence[File], size: int | None, grayscale: bool) -> np.ndarray:
+    """uint8 of shape (n, height, width), with a last axis of 3 for colour."""
+    if size is not None and not (isinstance(size, Integral) and 1 <= size <= _MAX_PIXELS**0.5):
+        raise ValueError(f"size must be None or a side of 1 to 8192 pixels; got {size!r}.")
+    first = _read_image(files[0], size, grayscale)
+    if len(files) * first.size > _MAX_BYTES:
+        raise ValueError(
+            f"The {len(files):,} images in {files[0].root} would take more than {_MAX_BYTES:,} "
+            f"bytes at shape {first.shape}. Pass a smaller size."
+        )
+    images = np.empty((len(files), *first.shape), np.uint8)
+    for position, file in enumerate(files):
+        image = _read_image(file, size, grayscale) if position else first
+        if image.shape != first.shape:
+            raise ValueError(
+                f"{file} has shape {image.shape}, but {files[0]} has {first.shape}. Pass size to "
+                "resize all images."
+            )
+        images[position] = image
+    return images
+
+
+def _read_image(file: File, size: int | None, grayscale: bool) -> np.ndarray:
+    pillow, content = require("PIL.Image", "Pillow"), file.read()
+    try:
+        with pillow.open(BytesIO(content), formats=_FORMATS) as stored:
+            if stored.width * stored.height > _MAX_PIXELS:
+                raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels")
+            image = _as_displayed(stored, pillow).convert("L" if grayscale else "RGB")
+    except (OSError, ValueError, SyntaxError, EOFError, pillow.DecompressionBombError) as error:
+        cause = "unknown format" if isinstance(error, pillow.UnidentifiedImageError) else error
+        raise ValueError(
+            f"{file} cannot be read as an image ({cause}). Replace or remove it."
+        ) from None
+    if size is not None:
+        image = image.resize((size, size), pillow.Resampling.LANCZOS)
+    return np.asarray(image)
+
+
+def _as_displayed(image: Any, pillow: Any) -> Any:
+    """Upright, in 8 bits and on white. A plain `convert` would clip, and expose hidden pixels."""
+    image = require("PIL.ImageOps", "Pillow").exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+            raise ValueError("its pixels are not integers of 8 or 16 bits")
+        return pillow.fromarray((values >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = pillow.new("RGBA", image.size, "white")
+        return pillow.alpha_composite(white, image.convert("RGBA"))
+    return image

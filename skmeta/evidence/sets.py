@@ -1,0 +1,189 @@
+"""Prediction sets, intervals and abstention, calibrated on the certified groups."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..bounds import CertificateWarning
+from ..bounds.checks import check_count, check_delta
+from ..bounds.evidence import Evidence, Refusal
+from ..bounds.thresholds import (
+    certified_level_count,
+    confidence_levels,
+    marginal_threshold,
+    pac_threshold,
+)
+from ..losses import ErrorRate, Tolerance
+from ..tasks.outcomes import Outcomes, join_outcomes, outcomes_of, surprise_of
+from ..tasks.predictions import Predictions
+from .kept import Kept
+
+# With few distinct rows, many share one score but for rounding. They must fall on one side.
+_MARGIN = 1e-4
+_FAILURE_SHARE = 0.02  # Of alpha, where the mean coverage has to come from the PAC rule.
+_USUAL_LEVELS = (-0.01, -0.05, -0.1, -0.2, -0.3, -math.inf)
+_FOR_STAGES = (
+    "Sets, intervals and abstention need groups that no model trained on, and stages leave none. "
+    "Fit with stages=1."
+)
+
+
+def abstention_levels(chunks: list[Predictions]) -> np.ndarray:
+    """From predictions for tasks that are not certified; there may be none."""
+    if not chunks:
+        return np.array(_USUAL_LEVELS)
+    rows = join_outcomes([outcomes_of(chunk) for chunk in chunks])
+    levels = confidence_levels(_confidence(rows), rows.task_of_row)
+    return levels - _MARGIN * np.abs(levels)
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    evidence: Evidence
+    kept: Kept
+    n_candidates: int
+    elementary: bool
+
+    @classmethod
+    def of(
+        cls, evidence: Evidence | Refusal, kept: Kept | Refusal, n_candidates: int, elementary: bool
+    ) -> "Calibration":
+        check_count(1, n_candidates=n_candidates)
+        if isinstance(evidence, Refusal):
+            raise ValueError(f"No groups were certified, so none can calibrate. {evidence.reason}")
+        if evidence.kind == "stages":
+            raise ValueError(_FOR_STAGES)
+        if isinstance(kept, Refusal):
+            raise ValueError(kept.reason)
+        for text in evidence.warnings:
+            _warn(text)
+        return cls(evidence, kept, n_candidates, elementary)
+
+    def set_rule(self, alpha: float, delta: float | None) -> Callable[[Any], np.ndarray]:
+        """From predictions to a mask of the classes in each row's set."""
+        threshold = self._threshold(alpha, delta) + _MARGIN
+        return lambda rows: surprise_of(rows.probabilities) <= threshold
+
+    def interval_rule(self, alpha: float, delta: float | None) -> Callable[[Any], np.ndarray]:
+        """From predicted numbers to their intervals."""
+        threshold = self._threshold(alpha, delta) * (1 + _MARGIN)
+
+        def intervals(rows: Any) -> np.ndarray:
+            reach = threshold * _scales(rows)
+            return np.column_stack([rows.answers - reach, rows.answers + reach])
+
+        return intervals
+
+    def answer_rule(
+        self, max_error: float, delta: float, tolerance: float | None = None
+    ) -> Callable[[Any], np.ndarray]:
+        """From predictions to a mask of the rows to answer."""
+        _check_rate("max_error", max_error)
+        check_delta(delta)
+        loss = ErrorRate() if tolerance is None else Tolerance(tolerance)
+        is_wrong = loss._of_rows(self.kept.outcomes)
+        level = self._remembered(
+            ("level", max_error, delta, tolerance), lambda: self._level(is_wrong, max_error, delta)
+        )
+        if level == math.inf:
+            _warn(
+                f"On {self.evidence.about} no row is answered: {self._n_groups} groups cannot "
+                f"certify an error of {max_error:g} even for the surer half. Raise max_error, or "
+                "fit on more groups."
+            )
+        return lambda rows: _confidence(rows) >= level
+
+    @property
+    def _n_groups(self) -> int:
+        return int(self.kept.groups.max()) + 1
+
+    def _level(self, is_wrong: np.ndarray, max_error: float, delta: float) -> float:
+        kept = self.kept
+        assert kept.levels is not None
+        masks = _confidence(kept.outcomes) >= kept.levels[:, None]
+        wrong = np.minimum([kept.group_means(mask & is_wrong) for mask in masks], 1)
+        answered = np.minimum([kept.group_means(mask) for mask in masks], 1)
+        inequality = self.evidence.inequality(self.elementary)
+        delta /= self.n_candidates
+        count = certified_level_count(wrong, answered, max_error, delta, inequality)
+        return float(kept.levels[count - 1]) if count else math.inf
+
+    def _threshold(self, alpha: float, delta: float | None) -> float:
+        _check_rate("alpha", alpha)
+        if delta is not None:
+            check_delta(delta)
+        threshold = self._remembered((alpha, delta), lambda: self._find_threshold(alpha, delta))
+        if threshold == math.inf:
+            _warn(self._why_unbounded(alpha), depth=1)
+        return threshold
+
+    def _find_threshold(self, alpha: float, delta: float | None) -> float:
+        rows = _scores(self.kept.outcomes), self.kept.row_groups
+        weights = self.kept.row_shares
+        if delta is None and self._is_exchangeable():
+            return marginal_threshold(*rows, alpha, weights=weights)
+        if delta is None:  # Even if a failed calibration missed every row, the mean is alpha.
+            delta = _FAILURE_SHARE * alpha
+            alpha -= delta
+        inequality = self.evidence.inequality(self.elementary)
+        return pac_threshold(*rows, alpha, delta / self.n_candidates, inequality, weights=weights)
+
+    def _is_exchangeable(self) -> bool:
+        """Whether a new group is just like a certified one, given the model."""
+        evidence = self.evidence
+        return evidence.kind == "held-out" and self.n_candidates == 1 and not evidence.stopped
+
+    def _why_unbounded(self, alpha: float) -> str:
+        text = (
+            f"{self._n_groups} certified groups cannot show a coverage of {1 - alpha:.4g}, so "
+            f"on {self.evidence.about} every answer is returned. Raise alpha, or fit on more "
+            "groups."
+        )
+        unknown = self.kept.group_means(np.isinf(_scores(self.kept.outcomes))).mean()
+        if unknown:
+            text += f" Even that misses the {unknown:.1%} of rows whose class the model lacks."
+        return text
+
+    def _remembered(self, key: tuple[Any, ...], find: Callable[[], float]) -> float:
+        key += (self.n_candidates, self.elementary)
+        found = self.kept.thresholds
+        if key not in found:
+            found[key] = find()
+        return found[key]
+
+
+def _scores(rows: Outcomes) -> np.ndarray:
+    if rows.surprise is not None:
+        return rows.surprise
+    return np.abs(rows.answers - rows.truth) / _scales(rows)
+
+
+def _scales(rows: Any) -> np.ndarray:
+    if rows.deviations is None:
+        return np.ones(len(rows.answers))
+    return np.maximum(rows.deviations, np.finfo(np.float32).tiny)
+
+
+def _confidence(rows: Any) -> np.ndarray:
+    """Higher is surer. For classes, minus the chance of an error, so that margins are relative."""
+    if getattr(rows, "confidence", None) is not None:
+        return rows.confidence - 1
+    if getattr(rows, "probabilities", None) is not None:
+        return rows.probabilities.max(1) - 1
+    return -_scales(rows)
+
+
+def _check_rate(name: str, rate: float) -> None:
+    if not 0 < rate < 1:
+        raise ValueError(
+            f"{name} is the share of rows that may be wrong, and must lie strictly between 0 and "
+            f"1; got {rate!r}."
+        )
+
+
+def _warn(text: str, depth: int = 0) -> None:
+    warnings.warn(text, CertificateWarning, stacklevel=6 + depth)

@@ -1,0 +1,1 @@
+"""The Gaussian process behind the Gaussian head, on tensors alone."""

@@ -1,0 +1,1 @@
+"""What counts as one independent sample, and the signs that samples are not."""

@@ -1,0 +1,6 @@
+"""Your own way to adapt to a task, meta-trained and certified like the built-in ones."""
+
+from .head import HeadLearner
+from .head_checks import check_learner
+
+__all__ = ["HeadLearner", "check_learner"]

@@ -1,0 +1,82 @@
+"""Losses for numbers. Without a cap, one unseen task could have any effect on the mean."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..bounds.checks import check_at_least, check_positive
+from ..tasks.outcomes import Outcomes
+from .base import Guess, Loss
+
+
+class _OfErrors(Loss):
+    target = "numbers"
+
+    @abstractmethod
+    def _of_sizes(self, errors: np.ndarray) -> np.ndarray: ...
+
+    def _of_rows(self, predictions: Any) -> np.ndarray:
+        return self._of_sizes(np.abs(predictions.answers - predictions.truth))
+
+    def _guess(self, outcomes: Outcomes, shares: np.ndarray) -> Guess:
+        errors = np.abs(outcomes.truth - shares @ outcomes.truth)
+        return Guess("always answering the mean", shares @ self._of_sizes(errors))
+
+
+@dataclass(frozen=True)
+class Capped(_OfErrors):
+    cap: float
+    form = "number"
+
+    def __post_init__(self) -> None:
+        check_positive(cap=self.cap)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return 0.0, float(self._of_sizes(np.float64(self.cap)))  # type: ignore[arg-type]
+
+    @property
+    def _subject(self) -> str:
+        return f"the expected {self.name}, capped at {self.limits[1]:g} for each row,"
+
+
+@dataclass(frozen=True)
+class AbsoluteError(Capped):
+    """The size of a row's error, in the target's units, counting at most ``cap``.
+
+    ``loss="absolute_error"`` chooses the cap for you.
+    """
+
+    name = "absolute error"
+
+    def _of_sizes(self, errors: np.ndarray) -> np.ndarray:
+        return np.minimum(errors, self.cap)
+
+
+@dataclass(frozen=True)
+class SquaredError(Capped):
+    """The square of `AbsoluteError`: ``cap`` is in the target's units, and is squared too."""
+
+    name = "squared error"
+
+    def _of_sizes(self, errors: np.ndarray) -> np.ndarray:
+        return np.minimum(errors, self.cap) ** 2
+
+
+@dataclass(frozen=True)
+class Tolerance(_OfErrors):
+    """The share of rows whose prediction is off by more than ``size``, in the target's units."""
+
+    size: float
+
+    def __post_init__(self) -> None:
+        check_at_least(0, size=self.size)
+
+    @property
+    def name(self) -> str:
+        return f"share of errors above {self.size:g}"
+
+    def _of_sizes(self, errors: np.ndarray) -> np.ndarray:
+        return errors > self.size

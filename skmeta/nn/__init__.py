@@ -1,1 +1,0 @@
-"""Networks, Gaussian weights, padded batches of tasks, and the base learners."""

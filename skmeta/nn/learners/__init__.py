@@ -1,1 +1,0 @@
-"""Base learners: rules that turn shared weights and a support into one task's weights."""

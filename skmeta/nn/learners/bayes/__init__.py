@@ -1,1 +1,0 @@
-"""The Gaussian head: a base prediction, plus each task's own function from a learned prior."""

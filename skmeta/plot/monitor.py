@@ -1,0 +1,78 @@
+"""A monitored stream: its losses, its running certificate, and the alarm."""
+
+from typing import Any
+
+import numpy as np
+
+from ..bounds.betting import Betting
+from ..bounds.certificate import is_rate
+from ..certification.monitor import Monitor
+from .canvas import BLUE, GREY, ORANGE, RED, as_percent, literal, panel, whole_ticks
+from .display import Display
+
+_RATIO_POINTS = 40  # Each takes a search of its own.
+
+
+def plot_monitor(monitor: Monitor, *, window: int = 25, ax: Any = None) -> Display:
+    """Draw a monitor's stream against the level that it watches.
+
+    The certificate is about the whole stream, so it follows a change slowly. The alarm does not.
+
+    Parameters
+    ----------
+    monitor : skmeta.Monitor
+    window : int
+        How many of the latest tasks the recent loss is a mean of.
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    Display
+        ``data_`` has the arrays ``"n_tasks"``, ``"recent"`` and ``"certificate"``.
+    """
+    if not isinstance(monitor, Monitor):
+        raise TypeError(f"plot_monitor needs a skmeta.Monitor; got {type(monitor).__name__}.")
+    if not (isinstance(window, int) and window > 0):
+        raise ValueError(f"window must be a count of tasks, at least 1; got {window!r}.")
+    last = monitor.certificate_()
+    evidence = monitor._stream.evidence
+    assert evidence is not None
+    low, high = evidence.range
+    counts = monitor._stream.counts.cumsum()
+    losses = evidence.losses[0]
+    totals = np.ones(len(losses)) if evidence.totals is None else evidence.totals
+    with np.errstate(invalid="ignore"):
+        recent = low + (high - low) * _moving_sum(losses, window) / _moving_sum(totals, window)
+    bounds = low + (high - low) * _running_bounds(losses, evidence.totals, monitor.delta)
+
+    ax = panel(ax)
+    is_known = ~np.isnan(bounds)
+    ax.plot(counts, recent, color=BLUE, label=f"Mean of the last {window}")
+    ax.plot(counts[is_known], bounds[is_known], color=ORANGE, label="Certificate of the stream")
+    ax.axhline(monitor.level_, color=GREY, linestyle="--", label="Level watched")
+    if monitor.alarm_ is not None:
+        ax.axvline(monitor.alarm_, color=RED, label=f"Alarm at task {monitor.alarm_:,}")
+    # The first few bounds are near the top of the range, and would flatten all else.
+    top = max(monitor.level_, float(last), np.nanmax(recent, initial=low))
+    ax.set(xlabel="Tasks", ylabel=literal(last.loss[:1].upper() + last.loss[1:]))
+    ax.set(xlim=(0, 1.01 * counts[-1]), ylim=(low, low + 1.45 * (top - low)))
+    whole_ticks(ax.xaxis)
+    if is_rate(last.form):
+        as_percent(ax.yaxis)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+    return Display(ax, {"n_tasks": counts, "recent": recent, "certificate": bounds})
+
+
+def _moving_sum(values: np.ndarray, window: int) -> np.ndarray:
+    sums = np.append(0, values.cumsum())
+    return sums[1:] - sums[np.maximum(0, np.arange(1, len(sums)) - window)]
+
+
+def _running_bounds(losses: np.ndarray, totals: np.ndarray | None, delta: float) -> np.ndarray:
+    """NaN where a ratio's was not worked out."""
+    if totals is None:
+        return Betting().running_bounds(losses, delta)
+    bounds = np.full(len(losses), np.nan)
+    for count in np.unique(np.linspace(1, len(losses), _RATIO_POINTS).astype(int)):
+        bounds[count - 1] = Betting().bound(losses[:count], delta, totals[:count])
+    return bounds

@@ -1,0 +1,1 @@
+"""scikit-learn's transformers as steps of a pipeline of tasks."""

@@ -1,0 +1,103 @@
+"""Giving a fitted transformer its tables as they were written in its fit."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from ..data.frames import column_names, in_column_order, is_table, spelled
+from ..data.times import as_seconds, holds_times
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    """The columns that a transformer was fitted on, and how it was given their dates."""
+
+    names: tuple[str, ...] = ()
+    named_by_strings: bool = True  # scikit-learn sees no other names.
+    library: str = "pandas"  # The dataframe package of the fit's table, such as polars.
+    units: tuple[tuple[str, str, str | None], ...] = ()  # A column's name, unit and zone.
+    in_seconds: tuple[str, ...] = ()  # Dates and durations that it takes as plain numbers.
+    is_numeric: bool = True
+    array_in_seconds: bool = False
+
+    @classmethod
+    def of(cls, X: Any, in_seconds_at: Collection[int] = ()) -> "TableLayout":
+        if isinstance(X, np.ndarray):
+            return cls(array_in_seconds=bool(in_seconds_at))
+        names = spelled(column_names(X))
+        if not names or len(set(names)) < len(names):
+            return cls()
+        table = nw.from_native(X, eager_only=True)
+        dtypes = table.schema.dtypes()
+        in_seconds = tuple(names[place] for place in sorted(in_seconds_at))
+        units = tuple(
+            (name, dtype.time_unit, getattr(dtype, "time_zone", None))
+            for name, dtype in zip(names, dtypes, strict=True)
+            if isinstance(dtype, nw.Datetime | nw.Duration) and name not in in_seconds
+        )
+        return cls(
+            names,
+            named_by_strings=all(isinstance(name, str) for name in table.columns),
+            library=table.implementation.value,
+            units=units,
+            in_seconds=in_seconds,
+            is_numeric=all(dtype.is_numeric() or dtype == nw.Boolean for dtype in dtypes),
+        )
+
+    def arrange(self, X: Any) -> Any:
+        """``X`` in the fit's order and units. Missing columns are the transformer's to judge."""
+        if isinstance(X, np.ndarray):
+            return self._arrange_array(X)
+        if not is_table(X) or not self.names:
+            return X
+        if not self.named_by_strings or set(spelled(column_names(X))) == set(self.names):
+            X = in_column_order(X, self.names)
+        if not self.units and not self.in_seconds:
+            return X
+        table = nw.from_native(X, eager_only=True)
+        columns = dict(zip(spelled(table.columns), table.iter_columns(), strict=True))
+        changed = [_in_unit(columns[name], *how) for name, *how in self.units if name in columns]
+        changed += [_in_seconds(columns[name]) for name in self.in_seconds if name in columns]
+        return table.with_columns(*changed).to_native()
+
+    def _arrange_array(self, X: np.ndarray) -> Any:
+        if self.array_in_seconds and X.dtype.kind in "mM":
+            return as_seconds(X)
+        has_names = self.named_by_strings and X.shape[1:] == (len(self.names),)
+        if has_names and self.is_numeric and X.dtype.kind in "biuf":
+            return nw.from_numpy(X, self.names, backend=self.library).to_native()  # type: ignore[arg-type]
+        return X
+
+
+def _in_unit(column: Any, unit: Any, zone: str | None) -> Any:
+    if column.dtype == nw.Duration:
+        return column.cast(nw.Duration(unit))
+    if column.dtype == nw.Date:
+        column = column.cast(nw.Datetime(unit))
+    if column.dtype != nw.Datetime:
+        raise _no_times(column)
+    if column.dtype.time_zone != zone:
+        if column.dtype.time_zone is None:
+            column = column.dt.replace_time_zone("UTC")
+        column = column.dt.convert_time_zone(zone or "UTC")
+        if zone is None:
+            column = column.dt.replace_time_zone(None)
+    return column.cast(nw.Datetime(unit, zone))
+
+
+def _in_seconds(column: Any) -> Any:
+    values = column.to_numpy()
+    if not holds_times(values) and not column.is_null().all():
+        raise _no_times(column)
+    seconds = as_seconds(values).astype(np.float64)
+    return nw.new_series(column.name, seconds, backend=column.implementation)
+
+
+def _no_times(column: Any) -> ValueError:
+    return ValueError(
+        f"Column {column.name!r} holds {column.dtype}, but held dates or durations in fit. "
+        "Convert it."
+    )

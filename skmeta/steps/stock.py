@@ -1,0 +1,128 @@
+"""What is known of scikit-learn's own transformers. A subclass may differ, so types must match."""
+
+from typing import Any
+
+import numpy as np
+from sklearn import decomposition, feature_selection, impute, preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction import DictVectorizer, text
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import FeatureUnion, Pipeline
+
+from ..data.frames import column_names, is_table, time_columns
+
+_SCALERS = {
+    preprocessing.Binarizer,
+    preprocessing.KBinsDiscretizer,
+    preprocessing.MaxAbsScaler,
+    preprocessing.MinMaxScaler,
+    preprocessing.PolynomialFeatures,
+    preprocessing.QuantileTransformer,
+    preprocessing.RobustScaler,
+    preprocessing.StandardScaler,
+    impute.MissingIndicator,
+    impute.SimpleImputer,
+}
+# These look values up, pick columns, or do exactly rounded arithmetic on one row in a fixed order.
+_SAME_IN_BULK = _SCALERS | {
+    preprocessing.OneHotEncoder,
+    preprocessing.OrdinalEncoder,
+    preprocessing.TargetEncoder,
+    feature_selection.SelectFromModel,
+    feature_selection.SelectKBest,
+    feature_selection.SelectPercentile,
+    feature_selection.VarianceThreshold,
+    text.CountVectorizer,
+    text.HashingVectorizer,
+    text.TfidfTransformer,
+    text.TfidfVectorizer,
+    DictVectorizer,
+}
+_TAKE_NUMBERS = _SCALERS | {
+    preprocessing.Normalizer,
+    preprocessing.PowerTransformer,
+    preprocessing.SplineTransformer,
+    impute.KNNImputer,
+    decomposition.PCA,
+}
+
+
+def is_same_in_bulk(fitted: Any) -> bool:
+    """Whether a row's result is the same, to the last bit, whichever rows come with it.
+
+    That is false of a matrix product, as in PCA, and cannot be known of a user's function.
+    """
+    kind = type(fitted)
+    if fitted is None or kind is str:  # "drop" or "passthrough"
+        return True
+    if kind is FrozenEstimator:
+        return is_same_in_bulk(fitted.estimator)
+    if kind is preprocessing.FunctionTransformer:
+        return fitted.func is None
+    parts = {
+        Pipeline: "steps",
+        FeatureUnion: "transformer_list",
+        ColumnTransformer: "transformers_",
+    }
+    if kind in parts:
+        return all(is_same_in_bulk(part[1]) for part in getattr(fitted, parts[kind]))
+    return kind in _SAME_IN_BULK
+
+
+def pin_selectors(transformer: Any, X: Any) -> None:
+    """Have a ColumnTransformer choose its columns now, before dates are turned into numbers."""
+    if type(transformer) is Pipeline:
+        pin_selectors(transformer.steps[0][1], X)
+    elif type(transformer) is ColumnTransformer:
+        transformer.transformers = [
+            (name, step, columns(X) if callable(columns) else columns)
+            for name, step, columns in transformer.transformers
+        ]
+
+
+def dates_read_as_numbers(transformer: Any, X: Any) -> set[int]:
+    """The columns of dates or durations that go to none but steps for numbers.
+
+    Those would take a date's ticks, whatever its unit, and NaT for the earliest date there is.
+    """
+    if isinstance(X, np.ndarray) and X.dtype.kind in "mM" and X.ndim == 2:
+        return _columns_read_as_numbers(transformer, X, tuple(range(X.shape[1])))
+    times = set(time_columns(X) if is_table(X) else ())
+    return times and times & _columns_read_as_numbers(transformer, X, column_names(X))
+
+
+def _columns_read_as_numbers(transformer: Any, X: Any, names: tuple[Any, ...]) -> set[int]:
+    every = set(range(len(names)))
+    if type(transformer) is Pipeline:
+        return _columns_read_as_numbers(transformer.steps[0][1], X, names)
+    if type(transformer) is not ColumnTransformer:
+        return every if _takes_numbers(transformer) else set()
+    uses = [
+        (step, _positions(columns(X) if callable(columns) else columns, names))
+        for _, step, columns in transformer.transformers
+    ]
+    uses.append((transformer.remainder, every.difference(*(places for _, places in uses))))
+    as_numbers = [places for step, places in uses if _takes_numbers(step)]
+    otherwise = [places for step, places in uses if not _takes_numbers(step) and step != "drop"]
+    return set().union(*as_numbers).difference(*otherwise)
+
+
+def _takes_numbers(step: Any) -> bool:
+    if type(step) is Pipeline:
+        return _takes_numbers(step.steps[0][1])
+    return type(step) in _TAKE_NUMBERS
+
+
+def _positions(columns: Any, names: tuple[Any, ...]) -> set[int]:
+    """Faulty choices are left for the ColumnTransformer to explain."""
+    places = {name: place for place, name in enumerate(names) if isinstance(name, str)}
+    if isinstance(columns, slice):
+        start = places.get(columns.start) if isinstance(columns.start, str) else columns.start
+        stop = places.get(columns.stop, -1) + 1 if isinstance(columns.stop, str) else columns.stop
+        return set(range(len(names))[start : stop : columns.step])
+    chosen = np.atleast_1d(columns)
+    if chosen.dtype.kind == "b":
+        return set(np.flatnonzero(chosen).tolist())
+    if chosen.dtype.kind in "iu":
+        return set((chosen % len(names)).tolist())
+    return {places[name] for name in chosen.tolist() if name in places}

@@ -1,0 +1,1 @@
+"""A flat table with an id column: its schema, its encoding, and each id's history."""
