@@ -85,7 +85,6 @@ class PACBUSSettings(BaseMetaEstimator):
 
     def _stable_learner(self) -> Learner:
         from_means = self.head_init in ("prototype", "cosine")
-        is_solved = self.base_learner not in _BY_DESCENT
         voiding = {
             "base_learner": (
                 self.base_learner not in _BY_DESCENT,

@@ -156,9 +156,9 @@ def test_oversized_and_newer_files_are_refused(saved, tmp_path):
     with pytest.raises(ValueError, match="max_bytes=100"):
         load(saved, max_bytes=100)
     with safe_open(saved, "np") as file:
-        metadata = file.metadata() | {"skmeta_format": "3"}
+        metadata = file.metadata() | {"skmeta_format": "4"}
     safetensors.numpy.save_file(safetensors.numpy.load_file(saved), tmp_path / "newer", metadata)
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
         load(tmp_path / "newer")
 
 
