@@ -1,14 +1,12 @@
 """Tasks ready for one model: labels numbered for its head, rows through its frozen layers."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from ..networks.batch import Stage, rows_as_tensor
 from ..tasks.packed import PackedTasks
 from ..tasks.store import TaskStore
-from ..tasks.targets import FARTHEST_TRAINED
 from .model import MetaModel
 
 _KEPT_VALUES = 2**29
@@ -36,11 +34,7 @@ class Feed:
         return self._model.target.encode(self._store.take(positions))
 
     def take_to_train(self, positions: np.ndarray) -> PackedTasks:
-        """With the most extreme numbers capped, since one of them could outweigh all other rows."""
-        packed = self.take(positions)
-        if packed.numbers is None:
-            return packed
-        return replace(packed, numbers=packed.numbers.clip(-FARTHEST_TRAINED, FARTHEST_TRAINED))
+        return self._model.target.for_training(self.take(positions))
 
     def chunks(self, sizes: np.ndarray, n_classes: int, at_least: int) -> Iterator[np.ndarray]:
         """Runs of places in ``sizes`` whose tasks are small enough to take and predict at once."""

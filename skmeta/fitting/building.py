@@ -13,7 +13,7 @@ from ..learners.base import Context
 from ..learners.bayes import BayesLearner
 from ..learners.head import UsersLearner
 from ..learners.head_checks import check_learner
-from ..likelihoods import Categorical, Gaussian
+from ..likelihoods import likelihood_of
 from ..networks.batch import rows_as_tensor
 from ..networks.body import Body, InputForm
 from ..networks.default_module import default_module
@@ -22,7 +22,7 @@ from ..networks.network import Network
 from ..networks.probing import choose_task_strategy, find_input_form, make_body, own_module
 from ..networks.runtime import PrivateRandomness, Stream, derive_seed
 from ..networks.vetting import check_module
-from ..tasks.targets import Numbers, Target
+from ..tasks.targets import Amounts, Numbers, Target
 from . import auto
 from .plan import Plan
 from .training_set import TrainingSet
@@ -100,11 +100,13 @@ def assemble(
     plan: Plan, blueprint: Blueprint, body: Body, width: int, feature_norm: float = 1.0
 ) -> MetaModel:
     target = blueprint.target
+    if isinstance(target, Amounts) and not isinstance(plan.learner, BayesLearner):
+        raise ValueError("Counts and amounts need base_learner='bayes'. Or model them as numbers.")
     network = Network(
         body,
         width,
         target.n_outputs,
-        Gaussian() if isinstance(target, Numbers) else Categorical(),
+        likelihood_of(target),
         plan.network.adapt_params,
         unit_inputs=plan.learner.bounds_weights,
         by_cosine=blueprint.head_init == "cosine",

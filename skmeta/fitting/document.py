@@ -16,7 +16,7 @@ from ..data.rows import RowFormat
 from ..evidence.kept import kept_document, read_kept
 from ..independence.census import SeenData
 from ..networks.body import PREFIX, Body, InputForm
-from ..tasks.targets import Classes, Numbers, Target
+from ..tasks.targets import TARGETS, Target
 from ..training.net import MetaNet
 from .building import Blueprint, Built, assemble
 from .fitted import Fitted
@@ -55,7 +55,7 @@ def read_blueprint(document: Document) -> Blueprint:
     parts = {
         "row_format": RowFormat(**stored["row_format"]),
         "input_form": InputForm(**stored["input_form"]),
-        "target": {"classes": Classes, "numbers": Numbers}[target.pop("kind")](**target),
+        "target": TARGETS[target.pop("kind")](**target),
     }
     return Blueprint(**stored | parts)
 
@@ -117,7 +117,8 @@ def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
 
 
 def _target_document(target: Target) -> Document:
-    return {"kind": "numbers" if isinstance(target, Numbers) else "classes", **asdict(target)}
+    kind = next(name for name, known in TARGETS.items() if type(target) is known)
+    return {"kind": kind, **asdict(target)}
 
 
 def _measured_document(measured: Measured) -> Document:

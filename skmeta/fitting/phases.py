@@ -174,6 +174,7 @@ class Phases:
             **vars(self._schedule(positions, seed, None)),
             folds=deal_folds(groups, n_folds, np.random.default_rng(seed)),
             varies_support=not self.model.has_per_task_labels,
+            empty_share=self.model.network.likelihood.empty_share,
         )
         return replace(schedule, validation=replace(schedule, is_validation=True))
 

@@ -1,51 +1,41 @@
-"""A support's targets as evidence about its task's function."""
+"""What inference takes, a support's targets, and what it gives, the mode of a task's function."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def class_probabilities(latents: Tensor) -> Tensor:
-    """Two shared classes have one latent value, the second's log-odds."""
-    return latents.sigmoid() if latents.shape[-1] == 1 else latents.softmax(-1)
+from ..likelihoods import Likelihood, Noise
 
 
 @dataclass(frozen=True, eq=False)
 class Observations:
     """Tensors have shape (members or 1, tasks or 1, rows or 1, latents or 1)."""
 
+    likelihood: Likelihood
     targets: Tensor
-    mask: Tensor
+    weights: Tensor  # How many times each row counts; 0 where there is no target.
     mean: Tensor  # The prior's, at these rows. Padded classes are far below the others.
-    noise_variance: Tensor | None  # None for classes.
-    class_factor: Tensor | None
+    noise: Noise
+    class_factor: Tensor | None = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Observations":
-        return replace(self, **{k: change(v) for k, v in vars(self).items() if v is not None})
-
-    def slopes(self, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-likelihood's slope at the mean plus ``offsets``, and the fitted values there."""
-        latents = self.mean + offsets
-        if self.noise_variance is not None:
-            return (self.targets - latents) * self.mask / self.noise_variance, latents
-        probabilities = class_probabilities(latents) * self.mask
-        return self.targets - probabilities, probabilities
-
-    def bend(self, fitted: Tensor, moves: Tensor) -> Tensor:
-        """Minus the log-likelihood's Hessian at the fitted values, times ``moves``."""
-        if self.noise_variance is not None:
-            return moves * self.mask / self.noise_variance
-        return fitted * (moves - (fitted * moves).sum(-1, keepdim=True))
-
-    def correlated(self, values: Tensor) -> Tensor:
-        """Times the covariance between the classes."""
-        factor = self.class_factor
-        return values if factor is None else values @ (factor @ factor.mT)
+        tensors: dict[str, Any] = {
+            k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)
+        }
+        return replace(self, noise={k: change(v) for k, v in self.noise.items()}, **tensors)
 
 
-def shortened(step: Tensor, move: Tensor) -> Tensor:
-    """A Newton step, cut so that it moves no logit by more than 3. A full one may overshoot."""
-    longest = move.abs().amax((2, 3), keepdim=True)
-    return step * torch.clamp_max(3 / longest, 1)
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """As coefficients on the covariance k of a row with some support rows, the *anchors*."""
+
+    coefficients: Tensor  # (members, tasks, anchors, latents)
+    # For numbers, (members, tasks, anchors, anchors): kᵀ (this) k is the variance explained.
+    explained: Tensor | None = None
+
+
+def identity_like(matrix: Tensor) -> Tensor:
+    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)

@@ -7,13 +7,12 @@ from typing import ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ..gp.anchors import MOST_ANCHORS, infer
-from ..gp.members import PREFIX, Parameters
-from ..gp.observations import Observations, class_probabilities
-from ..gp.prior import HIDDEN, Described, Embedded, Prior, initial_parameters
-from ..likelihoods import Gaussian, Outputs
+from ..gp.inference import MOST_ANCHORS, infer
+from ..gp.observations import Observations
+from ..gp.prior import HIDDEN, Described, Prior, initial_parameters
+from ..likelihoods import Likelihood, Outputs
+from ..networks.batch import PADDING
 from ..networks.body import Weights
 from ..networks.network import Network
 from ..networks.support import Support
@@ -21,6 +20,7 @@ from .base import Adapted, Context, Learner
 
 N_MEMBERS = 4
 LONGEST_TRAINED = 4  # In typical supports.
+PREFIX = "learner."
 _STATE = "state."
 
 
@@ -43,23 +43,23 @@ class BayesLearner(Learner):
         return BayesLearner(n_members, context.network.width, typical_support)
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
-        is_numeric = isinstance(network.likelihood, Gaussian)
         n_latents = 1 if network.n_outputs == 2 else network.n_outputs
         parameters = initial_parameters(
-            self.n_members, network.width, feature_norm, n_latents, is_numeric
+            self.n_members, network.width, feature_norm, n_latents, network.likelihood
         )
         return {PREFIX + name: value for name, value in parameters.items()}
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         rows = support.inputs.to(_precision(network, train)).unsqueeze(0)
-        prior = Prior(Parameters(weights, rows))
+        prior = prior_of(network, weights, rows.dtype)
         described = prior.describe(rows)
         seen, context = self._observe(network, prior, described, support)
         n_latents = np.full(len(support.labels), seen.targets.shape[3])
         if support.class_mask is not None:
             n_latents = (support.class_mask == 0).sum((1, 2)).cpu().numpy()
-        anchors, mode = infer(prior, described.embedded, seen, support.labels, n_latents, train)
-        state = vars(anchors) | vars(mode) | {"context": context}
+        is_real = support.labels != PADDING
+        anchors, mode = infer(prior.kernel, described.views, seen, is_real, n_latents, train)
+        state = anchors | vars(mode) | {"context": context}
         if support.class_mask is not None:  # Padded classes must not sway the members' mixture.
             state["class_mask"] = support.class_mask.unsqueeze(0)
         own = {_STATE + k: value.transpose(0, 1) for k, value in state.items() if value is not None}
@@ -67,11 +67,7 @@ class BayesLearner(Learner):
 
     def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
         """The members' mixture."""
-        members = self.predict_by_member(network, weights, inputs)
-        if members.variance is None:
-            return Outputs(members.values.log_softmax(3).logsumexp(0))
-        mean = members.values.mean(0)
-        return Outputs(mean, (members.variance + (members.values - mean).square()).mean(0))
+        return network.likelihood.mixture(self.predict_by_member(network, weights, inputs))
 
     def predict_by_member(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
         """Outputs with a first axis of members."""
@@ -81,43 +77,53 @@ class BayesLearner(Learner):
             if name.startswith(_STATE)
         }
         rows = inputs.to(state["coefficients"].dtype).unsqueeze(0)
-        prior = Prior(Parameters(weights, rows))
+        prior = prior_of(network, weights, rows.dtype)
         described = prior.describe(rows)
-        across = prior.covariance(described.embedded, Embedded(state["linear"], state["stretched"]))
+        across = prior.kernel(described.views, state)
         latents = across @ state["coefficients"]
         if prior.has_base:
             latents = latents + prior.mean(described, state["context"])
         if "class_mask" in state:
             latents = latents + state["class_mask"]
-        if "explained" not in state:
-            return Outputs(pad(latents, (1, 0)) if network.n_outputs == 2 else latents)
-        explained = (across @ state["explained"] * across).sum(3, keepdim=True)
-        left = (prior.variance(described.embedded) - explained).clamp_min(0)
-        return Outputs(latents, left + prior.noise_variance())
+        uncertainty = None
+        if "explained" in state:
+            explained = (across @ state["explained"] * across).sum(3, keepdim=True)
+            uncertainty = (prior.kernel.diagonal(described.views) - explained).clamp_min(0)
+        return _likelihood(network).predictive(latents, uncertainty, prior.noise)
 
     def _observe(
         self, network: Network, prior: Prior, rows: Described, support: Support
     ) -> tuple[Observations, Tensor | None]:
         """The support beside the prior's mean for it, and the context that this mean depends on."""
-        targets = support.targets.to(rows.base).unsqueeze(0)
-        targets = targets[..., 1:] if network.n_outputs == 2 else targets
-        mask = support.is_labelled.to(rows.base).unsqueeze(0)
+        likelihood = _likelihood(network)
+        targets = likelihood.latent_targets(support.targets.to(rows.base).unsqueeze(0))
+        weights = support.is_labelled.to(rows.base).unsqueeze(0)
+        if support.sample_weights is not None:
+            weights = weights * support.sample_weights.to(weights)
         if not prior.has_base:
             mean = support.masked(torch.zeros_like(targets))
-            return Observations(targets, mask, mean, None, None), None
-        noise = prior.noise_variance() if isinstance(network.likelihood, Gaussian) else None
-        residuals = targets - (class_probabilities(rows.base) if noise is None else rows.base)
-        count = mask.sum(2, keepdim=True).clamp_max(LONGEST_TRAINED * self.typical_support)
+            return Observations(likelihood, targets, weights, mean, prior.noise), None
+        count = weights.sum(2, keepdim=True).clamp_max(LONGEST_TRAINED * self.typical_support)
         fullness = count.log1p() / math.log1p(self.typical_support)
-        context = prior.context(rows, residuals, mask, fullness)
+        context = prior.context(rows, likelihood.shortfalls(rows.base, targets), weights, fullness)
         mean = prior.mean(rows, context)
-        return Observations(targets, mask, mean, noise, prior.class_factor), context
+        seen = Observations(likelihood, targets, weights, mean, prior.noise, prior.class_factor)
+        return seen, context
+
+
+def prior_of(network: Network, weights: Weights, dtype: torch.dtype) -> Prior:
+    parameters = {name.removeprefix(PREFIX): value for name, value in weights.items()}
+    return Prior(parameters, network.likelihood, dtype)
+
+
+def _likelihood(network: Network) -> Likelihood:
+    return network.likelihood.for_latents(network.n_outputs)
 
 
 def _precision(network: Network, train: bool) -> torch.dtype:
     like = network.like
     # In single precision, rounding makes the covariance indefinite by more than a small noise.
-    has_noise = isinstance(network.likelihood, Gaussian) and like.device.type != "mps"
+    has_noise = bool(network.likelihood.noise_scales) and like.device.type != "mps"
     # It also lets the rest of a batch show in a task's sixth digit.
     is_answering = not train and like.device.type == "cpu"
     return torch.float64 if has_noise or is_answering else like.dtype

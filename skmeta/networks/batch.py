@@ -33,10 +33,10 @@ class Rows:
     index: np.ndarray  # `PADDING` past a task's end.
     labels: np.ndarray  # Outputs of the head, `UNKNOWN` or `PADDING`. For a number, 0.
     numbers: np.ndarray | None = None  # Standardised; 0 where there is none.
+    weights: np.ndarray | None = None
 
     def part(self, tasks: slice | np.ndarray) -> "Rows":
-        numbers = None if self.numbers is None else self.numbers[tasks]
-        return Rows(self.index[tasks], self.labels[tasks], numbers)
+        return Rows(**{k: v[tasks] for k, v in vars(self).items() if v is not None})
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,9 +129,8 @@ def _padded(
     is_padding = steps >= sizes[:, None]
     index = np.where(is_padding, PADDING, packed.index[chosen])
     labels = np.where(is_padding, PADDING, packed.codes[chosen].astype(np.int64))
-    if packed.numbers is None:
-        return Rows(index, labels)
-    return Rows(index, labels, np.where(labels < 0, 0.0, packed.numbers[chosen]))
+    numbers = None if packed.numbers is None else np.where(labels < 0, 0.0, packed.numbers[chosen])
+    return Rows(index, labels, numbers, None if packed.weights is None else packed.weights[chosen])
 
 
 def _similar_sizes(

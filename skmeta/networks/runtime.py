@@ -55,6 +55,23 @@ def own_autograd() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def torch_threads(is_small: bool = True) -> Iterator[None]:
+    """Small work runs on one thread, and then the caller's setting comes back.
+
+    Idle threads spin, so that beside one busy core a small fit would take 40 times as long.
+    """
+    before = torch.get_num_threads()
+    if not is_small or before == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def resolve_device(device: Any) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -32,6 +32,7 @@ class Support:
     is_labelled: Tensor  # (tasks, rows, 1): 1 where there is a target.
     row_weights: Tensor  # (tasks, rows, 1): 1 / size where there is a target.
     sizes: Tensor  # (tasks,)
+    sample_weights: Tensor | None = None  # (tasks, rows, 1): the user's.
 
     @classmethod
     def of(cls, batch: Batch, inputs: Tensor, like: Tensor) -> "Support":
@@ -41,7 +42,9 @@ class Support:
         labels = torch.from_numpy(batch.support.labels).to(like.device)
         targets = targets_of(batch.support, labels, n_outputs, like)
         counts = _count_rows(labels, like)
-        return cls(inputs, targets, mask, batch.seeds, batch.support.labels, *counts)
+        given = batch.support.weights
+        weights = None if given is None else torch.from_numpy(given[..., None]).to(like)
+        return cls(inputs, targets, mask, batch.seeds, batch.support.labels, *counts, weights)
 
     def only(self, kept: np.ndarray) -> "Support":
         """The same tasks with all other rows turned into padding."""

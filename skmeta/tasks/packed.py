@@ -29,6 +29,7 @@ class PackedTasks:
     in_order: np.ndarray  # Its rows are in order of time, so any first few are a support.
     # One per entry, if the targets are numbers. Every task then has the one label 0.
     numbers: np.ndarray | None = None
+    weights: np.ndarray | None = None  # One per entry, if some rows count more than others.
 
     def __len__(self) -> int:
         return len(self.n_support)
@@ -71,8 +72,7 @@ class PackedTasks:
         return np.flatnonzero(np.arange(len(self.index)) >= first_query)
 
     def take(self, tasks: np.ndarray) -> "PackedTasks":
-        entries = self.entries(tasks)
-        parts = {name: getattr(self, name)[entries] for name in ("index", *self._per_entry)}
+        parts = self.per_entry(self.entries(tasks))
         parts |= {name: getattr(self, name)[tasks] for name in _PER_TASK}
         return PackedTasks(self.rows, labels=[self.labels[i] for i in tasks], **parts)
 
@@ -83,11 +83,13 @@ class PackedTasks:
             return self
         return replace(self, rows=self.rows[used], index=index)
 
-    @property
-    def _per_entry(self) -> tuple[str, ...]:
-        return ("codes", "hashes") if self.numbers is None else ("codes", "hashes", "numbers")
+    def per_entry(self, entries: np.ndarray | slice) -> dict[str, Any]:
+        """The fields that hold a value for each entry, at these."""
+        fields = {name: getattr(self, name) for name in _PER_ENTRY}
+        return {name: values[entries] for name, values in fields.items() if values is not None}
 
 
+_PER_ENTRY = ("index", "codes", "hashes", "numbers", "weights")
 _PER_TASK = ("n_support", "n_query", "n_classes", "shuffled", "in_order")
 
 
@@ -97,13 +99,15 @@ def concatenate(packs: Sequence[PackedTasks]) -> PackedTasks:
     sources = list({id(pack.rows): pack.rows for pack in packs}.values())
     ends = np.cumsum([rows.shape[0] for rows in sources])
     offsets = {id(rows): end - rows.shape[0] for rows, end in zip(sources, ends, strict=True)}
-    parts = {
-        name: np.concatenate([getattr(pack, name) for pack in packs])
-        for name in (*packs[0]._per_entry, *_PER_TASK)
-    }
+    if any(pack.weights is not None for pack in packs):
+        packs = [
+            p if p.weights is not None else replace(p, weights=np.ones(len(p.index))) for p in packs
+        ]
+    names = [name for name in (*_PER_ENTRY, *_PER_TASK) if getattr(packs[0], name) is not None]
+    parts = {name: np.concatenate([getattr(pack, name) for pack in packs]) for name in names}
+    parts["index"] += np.repeat([offsets[id(p.rows)] for p in packs], [len(p.index) for p in packs])
     return PackedTasks(
         rows=sources[0] if len(sources) == 1 else stack_rows(sources),
-        index=np.concatenate([pack.index + offsets[id(pack.rows)] for pack in packs]),
         labels=[labels for pack in packs for labels in pack.labels],
         **parts,
     )

@@ -61,6 +61,7 @@ class Packer:
 
     def _pack_run(self, run: list[tuple[int, Task]], pool: Pool | None) -> PackedTasks:
         rows, hashes, parts = self._deal(run, pool) if pool else self._read(run)
+        weights = _row_weights(run, parts)
         is_pair = np.array([part.n_support is None for part in parts])
         for place in np.flatnonzero(is_pair):
             position, task = run[place]
@@ -78,6 +79,7 @@ class Packer:
             n_query=sizes - n_support,
             shuffled=is_pair | [getattr(task, "shuffled", False) for _, task in run],
             in_order=np.array([getattr(task, "in_order", False) for _, task in run]),
+            weights=None if weights is None else weights[index],
             **self.target.pack([part.y for part in parts], n_support, sizes),
         )
 
@@ -168,6 +170,24 @@ class Packer:
                 f"{needed}. Lower support_size, or leave the task out."
             )
         return _Part(index[order], y[order], count)
+
+
+def _row_weights(run: list[tuple[int, Task]], parts: list[_Part]) -> np.ndarray | None:
+    """For the rows of a run's tasks, which lie end to end. None if no task has weights."""
+    given = [getattr(task, "weights", None) for _, task in run]
+    if all(own is None for own in given):
+        return None
+    weights = np.ones(sum(len(part.index) for part in parts))
+    for (position, _), part, own in zip(run, parts, given, strict=True):
+        if own is None:
+            continue
+        if np.shape(own) != part.index.shape or not np.all((own >= 0) & np.isfinite(own)):
+            raise ValueError(
+                f"Task {position}: it needs {len(part.index)} finite, non-negative weights, one "
+                "for each row."
+            )
+        weights[part.index] = own
+    return weights
 
 
 EMPTY_SUPPORT = (

@@ -32,10 +32,7 @@ def recut(
     entries = order[(place < n_support[task]) | ((as_query >= 0) & (as_query < n_query[task]))]
     return replace(
         packed,
-        index=packed.index[entries],
-        codes=packed.codes[entries],
-        hashes=packed.hashes[entries],
-        numbers=None if packed.numbers is None else packed.numbers[entries],
+        **packed.per_entry(entries),
         n_support=n_support,
         n_query=n_query,
         shuffled=np.zeros(len(packed), bool),

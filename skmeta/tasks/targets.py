@@ -1,4 +1,4 @@
-"""What is predicted, classes or numbers: how ``y`` is read, learned, encoded and decoded."""
+"""What is predicted: how ``y`` is read, learned, encoded and decoded."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from .packed import PackedTasks
 from .predictions import ClassPredictions, NumberPredictions
 
 MAX_SHARED_CLASSES = 10_000
-FARTHEST_TRAINED = 20  # Of a number from the centre, in deviations.
+_FARTHEST_TRAINED = 20  # Of a number from the centre, in deviations.
 _ONE_LABEL = np.zeros(1, np.int64)
 
 
@@ -70,6 +70,9 @@ class Classes:
         n_classes = np.full(len(packed), len(outputs))
         return replace(packed, codes=codes, labels=labels, n_classes=n_classes)
 
+    def for_training(self, packed: PackedTasks) -> PackedTasks:
+        return packed
+
     def decode(
         self, packed: PackedTasks, values: np.ndarray, variance: np.ndarray | None
     ) -> ClassPredictions:
@@ -90,6 +93,7 @@ class Classes:
 class Numbers:
     centre: float = 0.0
     scale: float = 1.0
+    floor: float | None = None  # No answer is below it.
 
     @property
     def n_outputs(self) -> int:
@@ -108,8 +112,8 @@ class Numbers:
         return cls(centre, next((s for s in spreads if s > rounding), 1.0))
 
     def learned_from(self, y: np.ndarray) -> "Numbers":
-        learned = Numbers.standardising(y)
-        far = y[np.abs(y - learned.centre) > FARTHEST_TRAINED * learned.scale]
+        learned = replace(Numbers.standardising(y), floor=self.floor)
+        far = y[np.abs(y - learned.centre) > _FARTHEST_TRAINED * learned.scale]
         if len(far):
             warnings.warn(
                 f"Some targets, such as {far[0]:g}, lie far from the others, which are about "
@@ -134,7 +138,12 @@ class Numbers:
 
     def encode(self, packed: PackedTasks) -> PackedTasks:
         assert packed.numbers is not None
-        return replace(packed, numbers=(packed.numbers - self.centre) / self.scale)
+        return replace(packed, numbers=(packed.numbers - self._zero) / self._unit)
+
+    def for_training(self, packed: PackedTasks) -> PackedTasks:
+        """With the most extreme numbers capped, since one of them could outweigh all other rows."""
+        assert packed.numbers is not None
+        return replace(packed, numbers=packed.numbers.clip(-_FARTHEST_TRAINED, _FARTHEST_TRAINED))
 
     def decode(
         self, packed: PackedTasks, values: np.ndarray, variance: np.ndarray | None
@@ -148,15 +157,67 @@ class Numbers:
     def in_units(
         self, sizes: np.ndarray, values: np.ndarray, variance: np.ndarray | None, truth: np.ndarray
     ) -> NumberPredictions:
+        answers = self._zero + self._unit * values[:, 0]
         return NumberPredictions(
             sizes,
-            answers=self.centre + self.scale * values[:, 0],
-            truth=self.centre + self.scale * truth,
-            deviations=None if variance is None else self.scale * np.sqrt(variance[:, 0]),
+            answers=answers if self.floor is None else np.maximum(answers, self.floor),
+            truth=self._zero + self._unit * truth,
+            deviations=None if variance is None else self._unit * np.sqrt(variance[:, 0]),
         )
+
+    @property
+    def _zero(self) -> float:
+        return self.centre
+
+    @property
+    def _unit(self) -> float:
+        return self.scale
+
+
+@dataclass(frozen=True)
+class Amounts(Numbers):
+    """Counts and other numbers that are never negative. They are encoded in units of their mean."""
+
+    centre: float = 1.0
+    floor: float | None = 0.0
+    event_size: float = 1.0  # In those units, if Poisson events gave this share of zeros.
+
+    def learned_from(self, y: np.ndarray) -> "Amounts":
+        _check_not_negative(y)
+        share_of_zeros = (np.count_nonzero(y == 0) + 0.5) / (len(y) + 1)
+        return Amounts(
+            centre=float(y.mean()) or 1.0,
+            scale=Numbers.standardising(y).scale,
+            event_size=float(-1 / np.log(share_of_zeros)),
+        )
+
+    def encode(self, packed: PackedTasks) -> PackedTasks:
+        assert packed.numbers is not None
+        _check_not_negative(packed.numbers)
+        return super().encode(packed)
+
+    def for_training(self, packed: PackedTasks) -> PackedTasks:
+        return packed  # A cap would lose part of the total.
+
+    @property
+    def _zero(self) -> float:
+        return 0.0
+
+    @property
+    def _unit(self) -> float:
+        return self.centre
 
 
 Target = Classes | Numbers
+TARGETS: dict[str, type[Target]] = {"classes": Classes, "numbers": Numbers, "amounts": Amounts}
+
+
+def _check_not_negative(y: np.ndarray) -> None:
+    if (y < 0).any():
+        raise ValueError(
+            f"The targets are modelled as counts or amounts, but one is {np.nanmin(y):g}. Correct "
+            "it, or model them as numbers."
+        )
 
 
 def _end_to_end(parts: Any, sizes: np.ndarray, unread: float, dtype: type) -> np.ndarray:

@@ -87,6 +87,7 @@ class TracedTask(Task):
     origin: PoolPart | None = field(default=None, kw_only=True)
     shuffled: bool = field(default=False, kw_only=True)  # Any other split is as good as this one.
     in_order: bool = field(default=False, kw_only=True)  # Its rows are in order of time.
+    weights: np.ndarray | None = field(default=None, kw_only=True)  # Of its support, then queries.
 
 
 def origin_of(task: Task) -> PoolPart | None:

@@ -10,9 +10,8 @@ from skorch import NeuralNet
 from torch import Tensor
 
 from ..adaptation.model import MetaModel
-from ..gp.members import PREFIX
-from ..gp.prior import kinds_of_scales
-from ..learners.bayes import BayesLearner
+from ..gp.prior import SCALE_SPEED, scale_sizes
+from ..learners.bayes import PREFIX, BayesLearner
 from ..networks.batch import Batch, cut_batches
 from ..networks.support import Support
 from .callbacks import Progress
@@ -122,7 +121,8 @@ class EnsembleNet(MetaNet):
         """
         model = self.module_
         start = model.gaussian.prior_mean.detach()
-        kinds = kinds_of_scales(model.gaussian.shapes[_SCALES][-1]).to(start)
+        sizes = scale_sizes(model.network.width, model.network.likelihood).values()
+        kinds = torch.block_diag(*(start.new_ones(size) for size in sizes)) / SCALE_SPEED
         directions = start.new_zeros(len(kinds), len(start))
         model.gaussian.named(directions)[_SCALES].copy_(kinds[:, None, None])
         stretches = start.new_zeros(1, len(kinds), requires_grad=True)

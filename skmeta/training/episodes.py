@@ -24,6 +24,7 @@ class FoldedSchedule(Schedule):
 
     folds: list[np.ndarray]  # Places in `positions`.
     varies_support: bool
+    empty_share: float  # Of the tasks, whose supports are emptied.
     is_validation: bool = False
 
     def __len__(self) -> int:
@@ -60,6 +61,8 @@ class FoldedSchedule(Schedule):
             sizes = np.maximum(sizes, np.minimum(stretched, longest_supports(packed) - 1))
         elif self.varies_support:
             sizes = np.where(rng.random(len(sizes)) < 0.5, sizes, rng.integers(sizes + 1))
+        if self.empty_share:
+            sizes = np.where(rng.random(len(sizes)) < self.empty_share, 0, sizes)
         return Step(
             recut(packed, sizes, self.max_queries, rng),
             self.feed.stage,

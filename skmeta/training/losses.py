@@ -91,6 +91,8 @@ def loss_and_error(likelihood: Likelihood, outputs: Outputs, rows: Rows) -> tupl
     sizes = is_real.sum(1).clamp_min(1)
     losses = likelihood.losses(values, targets, -2, variance) * (labels >= 0)
     errors = likelihood.errors(values.detach(), targets, -2) * is_real
+    if rows.weights is not None:
+        losses = losses * torch.from_numpy(rows.weights).to(losses)
     return losses.sum(-1) / sizes, errors.sum(-1) / sizes
 
 

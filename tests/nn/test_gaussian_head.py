@@ -12,8 +12,9 @@ from toys import assert_same, blob_tasks, line_pairs, number_pairs, quick, ragge
 import skmeta
 from skmeta import PACBUSMetaRegressor, Task
 from skmeta.data.rows import RowFormat
-from skmeta.gp import anchors, inference
+from skmeta.gp import inference, newton
 from skmeta.gp.observations import Observations
+from skmeta.likelihoods import Bernoulli, Categorical, Gaussian
 from skmeta.networks.batch import Stage, cut_batches
 from skmeta.tasks.packing import Packer
 from skmeta.tasks.recutting import recut
@@ -32,10 +33,13 @@ def batched(array):
 
 
 def modes(covariance, targets, mean, noise=None, factor=None):
-    mask = np.ones((len(mean), 1))
-    seen = Observations(*map(batched, (targets, mask, mean, noise, factor)))
+    classes = Bernoulli() if mean.shape[1] == 1 else Categorical()
+    likelihood = classes if noise is None else Gaussian()
+    parts = map(batched, (targets, np.ones((len(mean), 1)), mean))
+    scales = {} if noise is None else {"noise": batched(noise) - 1e-4}
+    seen = Observations(likelihood, *parts, scales, batched(factor))
     kernel = batched(covariance)
-    return inference.exact_mode(kernel, seen, 5), inference.low_rank_mode(kernel, kernel, seen)
+    return inference.exact_mode(kernel, seen, False), inference.low_rank_mode(kernel, kernel, seen)
 
 
 def random_covariance(rng, size):
@@ -85,8 +89,8 @@ PROBLEMS = {
 @pytest.mark.parametrize("most_anchors", [128, 5])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_meta_gradients_match_finite_differences(name, most_anchors, monkeypatch):
-    monkeypatch.setattr(anchors, "MOST_ANCHORS", most_anchors)
-    monkeypatch.setattr(anchors, "_STEPS_IN_TRAINING", 12)
+    monkeypatch.setattr(inference, "MOST_ANCHORS", most_anchors)
+    monkeypatch.setattr(newton, "_STEPS_IN_TRAINING", 12)
     estimator, tasks = PROBLEMS[name]
     module = torch.nn.LazyLinear(3, dtype=torch.float64)
     fitted = clone(estimator).set_params(module=module, max_epochs=0).fit(tasks)._fitted
