@@ -21,7 +21,6 @@ NEED_DATA = (
     "cifar",
     "clinc",
     "clinc_words",
-    "grouped_stages",
     "grouped_tables",
     "mnist",
     "omniglot",

@@ -89,18 +89,6 @@ def enumerable(rng, n, per_group=1, held_out=False, **params):
     return certificate, enumerable_risk(estimator)
 
 
-def staged(rng, n, on_training_tasks=False):
-    """Labels are coin flips that the later stages can memorise, so the risk is 0.5."""
-    X = rng.normal(size=(n, 10, 200))
-    y = rng.integers(2, size=(n, 10))
-    tasks = [Task(a[:2], [0, 1], a[2:], b[2:]) for a, b in zip(X, y, strict=True)]
-    estimator = small(random_state=rng, stages=4, inner_lr=1e-3, max_epochs=1).fit(tasks)
-    if on_training_tasks:  # As `predict` answers them: often by a stage that trained on them.
-        pairs = zip(estimator.predict(tasks), y[:, 2:], strict=True)
-        return bounds.weighted_betting_bound([np.mean(a != b) for a, b in pairs], DELTA), 0.5
-    return estimator.certificate_(), 0.5
-
-
 def memorising(rng, n, drop_kl=False, **params):
     """Labels are coin flips, so the risk is at least 0.5, and the posterior can memorise them."""
     X, y = rng.normal(size=(n, 4, 200)), rng.integers(2, size=(n, 4))
@@ -162,10 +150,8 @@ STUDIES = {
     "draw per task, memorising": (partial(memorising, predictor="gibbs"), (10, 50)),
     "pool, new classes": (partial(pool_cut, novel="classes"), (10, 50)),
     "pool, new rows": (partial(pool_cut, novel="rows"), (10, 50)),
-    "stages, memorising": (staged, (10, 50, 1000)),
     "plain rows": (plain_rows, (10, 50)),
     "broken: KL dropped": (partial(memorising, drop_kl=True), (50,)),
-    "broken: stages scored at random": (partial(staged, on_training_tasks=True), (50,)),
     "broken: episodes as tasks": (partial(pool_cut, novel="episodes"), (50,)),
 }
 

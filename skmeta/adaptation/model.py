@@ -19,6 +19,7 @@ from ..networks.weight_distribution import GaussianWeights
 from ..tasks.packed import PackedTasks
 from ..tasks.targets import Target
 
+_SMALL_WORK = 2**27  # Multiplications, which take a core a few milliseconds.
 _VALUES_PER_PASS = 2**18  # Of input. Small passes keep a network's activations in cache.
 
 
@@ -71,6 +72,15 @@ class MetaModel(nn.Module):
         # Tasks with their own weights use running statistics, so a shared pass keeps those fresh.
         (rows,) = self.network.inputs(weights, batch, batch.support.index)
         self.network.body.shared(weights, rows.flatten(0, 1))
+
+    def is_small_work(self, row_shape: tuple[int, ...], n_rows: int) -> bool:
+        """Whether a pass over so many rows ends too soon for several threads to help."""
+        body = self.network.body
+        n_weights = len(self.gaussian) + sum(p.numel() for p in body.encoder.parameters())
+        n_weights += sum(p.numel() for p in body.module.parameters() if not p.requires_grad)
+        # Images and sequences use each weight many times.
+        is_flat = len(row_shape) == 1 and not body.form.integers
+        return is_flat and n_weights * n_rows < _SMALL_WORK
 
     def costs(self, packed: PackedTasks, own_weights: bool = False) -> tuple[int, int]:
         """Roughly how many values a batch holds for each row, and for each task."""

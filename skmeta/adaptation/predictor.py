@@ -44,7 +44,7 @@ class Predictor:
     """A model on the CPU, and its weights: one fixed set, one of several, or a draw per task."""
 
     model: MetaModel
-    fixed: Tensor | None  # Of shape (size,), or (stages, size).
+    fixed: Tensor | None  # Of shape (size,); (stages, size) in models of the second release.
     seed: int
     shares: tuple[int, ...] = ()  # Stages get tasks in these proportions.
     _copies: dict[torch.device, "Predictor"] = field(default_factory=dict)

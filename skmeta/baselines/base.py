@@ -28,7 +28,6 @@ class UncertifiedBaseline(TaskClassifier):
     """Trains one set of weights on all the tasks, so none is left for a bound."""
 
     prior_size: float | str = fixed(1.0)
-    stages: int = fixed(1)
     prior_std: float | str = fixed(0.0)
 
     def _plan_with(self, **particulars: Any) -> Plan:

@@ -64,7 +64,6 @@ class MLAPClassifier(VariationalClassifier):
     head_init: str = fixed("learned")
     norm_weight: float = fixed(0.0)
     meta_loss: str = fixed("support")
-    stages: int = fixed(1)
 
     def published_bound(self, delta: float = 0.05, *, empirical: float | None = None) -> float:
         """The authors' bound on the error, to compare with `certificate_`. It may exceed 1.

@@ -89,7 +89,6 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
     max_logit_norm: float = fixed(4.0)
     stability_weight: float = fixed(0.0)
     stability_penalty: str = fixed("log")
-    stages: int = fixed(1)
 
     _rules: ClassVar[dict[str, Rule]] = PACBUSMetaClassifier._rules | {
         "kl_weight": WEIGHT,

@@ -2,11 +2,7 @@
 
 import math
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from .checks import as_losses, check_at_least, check_unit
-from .inequality import Inequality
+from .checks import check_at_least, check_unit
 from .kl import binary_kl, first_above
 
 
@@ -24,21 +20,3 @@ def kl_shift_bound(bound: float, kl: float) -> float:
     if kl == math.inf:
         return 1.0
     return first_above(lambda q: binary_kl(q, bound) >= kl, float(bound), 1.0)
-
-
-def likelihood_shift_bound(
-    losses: ArrayLike, factor: float, pivot: float, delta: float, inequality: Inequality
-) -> float:
-    """Bound the new risk if no task becomes more than ``factor`` times as likely.
-
-    ``pivot + factor (1 - pivot) B``, where ``B`` bounds the old mean of
-    ``max(loss - pivot, 0) / (1 - pivot)``: no loss exceeds the pivot plus its part above it. Fix
-    ``pivot`` without these losses; the best is their ``1 - 1 / factor`` quantile.
-    """
-    values = as_losses(losses)
-    check_at_least(1, factor=factor)
-    check_unit(pivot=pivot)
-    if pivot == 1:
-        return 1.0
-    above = inequality.bound(np.maximum(values - pivot, 0) / (1 - pivot), delta)
-    return min(1.0, pivot + factor * (1 - pivot) * above)

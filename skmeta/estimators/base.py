@@ -16,7 +16,7 @@ from ..bounds import Certificate
 from ..fitting import pipeline
 from ..fitting.fitted import Fitted, NewTasks
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
-from ..fitting.stages import in_stages
+from ..learners.bayes import BayesLearner
 from ..networks.pickling import packed, unpacked
 from ..steps.plain_rows import validate_rows
 from ..tasks.packing import Purpose
@@ -25,7 +25,7 @@ from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from ..training.callbacks import check_callbacks
 from ..training.net import MetaNet
-from .params import COMMON_RULES, Rule, check_params
+from .params import COMMON_RULES, Rule, check_params, current_params
 from .record import FitRecord
 from .release_1 import record_of_pickle
 
@@ -44,7 +44,6 @@ class BaseMetaEstimator(BaseEstimator, ABC):
     label_space: str = "auto"
     support_size: int | float | None = None
     prior_size: float | str = "auto"
-    stages: int = 1
     prior_std: float | str = "auto"
     max_epochs: int | str = "auto"
     batch_size: int = 16
@@ -61,6 +60,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
 
     _rules: ClassVar[dict[str, Rule]] = COMMON_RULES
     _target: ClassVar[Target]
+    stages: ClassVar[int] = 1
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Meta-train on the tasks ``X``, and keep the losses that `certificate_` needs.
@@ -161,6 +161,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         return super().__getstate__() | {"module": packed(self.module, self.module)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = current_params(state)
         state["module"] = unpacked(state["module"])
         if "_fitted" in state:
             old = (state.pop(name) for name in ("_fitted", "prior_net_", "net_"))
@@ -175,8 +176,26 @@ class BaseMetaEstimator(BaseEstimator, ABC):
 
     @property
     def net_(self) -> MetaNet:
-        """The skorch net of the last phase; with stages, of the first stage."""
+        """The skorch net of the last phase."""
         return self._fitted.nets.get("posterior", self.prior_net_)
+
+    @property
+    def scales_(self) -> dict[str, Any]:
+        """With ``base_learner="bayes"``, how much tasks were found to differ, and in what.
+
+        ``intercept``, ``local`` and ``noise`` are standard deviations: of a task's level, of its
+        own wiggles, and of one target. ``slopes`` has one for each feature, and ``stretches`` says
+        how fast the wiggles change along each. Features are standardised, and so are numeric
+        targets; classes are in log-odds.
+        """
+        check_is_fitted(self)
+        model = self._fitted.predictor.model
+        if not isinstance(model.learner, BayesLearner):
+            raise AttributeError("Only a fit with base_learner='bayes' has scales_.")
+        weights = model.gaussian.named(model.gaussian.prior_mean.detach())
+        scales = model.learner.scales(model.network, weights)
+        by_feature = ("slopes", "stretches")
+        return {name: s if name in by_feature else s.item() for name, s in scales.items()}
 
     @abstractmethod
     def _plan(self) -> Plan:
@@ -213,13 +232,11 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             "settings": self.get_params(deep=False),
         }
         settings = common["settings"]
-        if self.stages == 1:  # Older checkpoints are signed without it.
-            settings.pop("stages", None)
         # Checkpoints are signed with what these come to, however it was asked for.
         settings["max_queries"] = common["training"].max_queries
         if settings.get("base_learner") == "auto":
             settings["base_learner"] = "gd"
-        return in_stages(Plan(**common | particulars), self.stages)
+        return Plan(**common | particulars)
 
     @property
     def _fitted(self) -> Fitted:

@@ -173,10 +173,6 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
         The share of groups that trains the prior and stays out of the bound; 0 is a data-free
         prior. "auto" takes half, or what `sample_tasks` left outside its blocks. 1 trains on all
         groups, which leaves no certificate but `skmeta.cross_val_estimate`.
-    stages : int, default=1
-        Train this many models on ever more groups, and score each on the groups that the next one
-        adds. A hash of a task's support picks the model that answers it. ``prior_size`` is then
-        the first one's share, and "auto" a third. For up to about 200 groups.
     prior_std : float or "auto", default="auto"
         The prior's width. "auto" is 3% of each tensor's typical size, or 30% for a data-free prior.
     max_epochs : int or "auto", default="auto"
@@ -213,6 +209,8 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
         What each parameter that can be "auto" came to. ``inner_lr_`` is None unless the step is a
         fixed number, ``prior_std_`` is the mean width, and ``max_epochs_`` maps each phase to the
         epochs that it ran.
+    scales_ : dict
+        With ``base_learner="bayes"``, the learned scales of the differences between tasks.
     classes_ : ndarray
         The labels, if they are shared.
     n_features_in_, feature_names_in_

@@ -77,7 +77,6 @@ COMMON_RULES = {
     "label_space": one_of("auto", "shared", "per_task"),
     "support_size": integer(1, 10**9) | SHARE | NONE,
     "prior_size": number("a share from 0 to 1", lambda v: 0 <= v <= 1) | AUTO,
-    "stages": integer(1, 100),
     "prior_std": WEIGHT | AUTO,
     "max_epochs": integer(0, 10**6) | AUTO,
     "batch_size": integer(1, 10**6),
@@ -91,6 +90,14 @@ COMMON_RULES = {
     "n_jobs": Rule("an integer other than 0", lambda v: isinstance(v, Integral) and v != 0) | NONE,
     "distributed": FLAG,
 }
+
+
+def current_params(stored: dict[str, Any]) -> dict[str, Any]:
+    """Without those that an earlier release had. What they trained still predicts as it did."""
+    params = dict(stored)
+    if params.pop("stages", 1) > 1 and params.get("priors") == "auto":
+        params["priors"] = "learned"
+    return params
 
 
 def check_params(estimator: Any) -> None:

@@ -29,7 +29,7 @@ class FitRecord:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fitted = self.fitted
-        module = None if self.recipe.module is None else fitted.built.module
+        module = None if self.recipe.module is None else fitted.module
         extras = {
             "body": body_facts(fitted.predictor.model.network),
             "nets": {phase: net_state(net) for phase, net in fitted.nets.items()},

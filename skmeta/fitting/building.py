@@ -43,13 +43,6 @@ class Blueprint:
     layers: tuple[str, ...] = ()  # Of the body, on whose inputs priors rest.
 
 
-@dataclass(frozen=True, eq=False)
-class Built:
-    model: MetaModel
-    module: nn.Module  # The whole of it, which the model's body may have cut in two.
-    blueprint: Blueprint
-
-
 def users_module(plan: Plan, seed: int) -> nn.Module | None:
     if plan.network.module is None:
         return None
@@ -67,7 +60,7 @@ def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:
 
 def build(
     plan: Plan, module: nn.Module | None, data: TrainingSet, target: Target, seed: int
-) -> Built:
+) -> tuple[MetaModel, nn.Module, Blueprint]:
     """``module`` is the user's, or None for a built-in one."""
     rows = _sample_rows(data)
     has_prior = len(data.prior) > 0
@@ -93,7 +86,7 @@ def build(
     square_norm = _mean_square_norm(body, rows[:64]) if has_prior else width
     model = assemble(plan, blueprint, body, width, math.sqrt(square_norm + 1))
     try_out(plan, model, probe)
-    return Built(model, module, blueprint)
+    return model, module, blueprint
 
 
 def assemble(

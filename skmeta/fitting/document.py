@@ -18,9 +18,9 @@ from ..independence.census import SeenData
 from ..networks.body import PREFIX, Body, InputForm
 from ..tasks.targets import TARGETS, Target
 from ..training.net import MetaNet
-from .building import Blueprint, Built, assemble
+from .building import Blueprint, assemble
 from .fitted import Fitted
-from .nets import make_net, prior_objective
+from .phases import trainer_of
 from .plan import Plan
 from .scheme import Measured
 
@@ -84,7 +84,8 @@ def read_fitted(
         raise ValueError("the stages do not match their weights")
     return Fitted(
         plan,
-        Built(model, module, blueprint),
+        blueprint,
+        module,
         Predictor(model, weights, document["draw_seed"], shares),
         _read_measured(document["measured"]),
         SeenData(**document["seen"]),
@@ -147,9 +148,10 @@ def _read_measured(stored: Document) -> Measured:
 
 
 def _net(plan: Plan, model: MetaModel, phase: str, epochs: list[Any]) -> MetaNet:
-    objective = prior_objective(plan.task_loss, model, 1, 1)
+    trainer = trainer_of(model)
+    objective = trainer.prior_objective(plan.task_loss, model)
     if phase == "posterior":
         objective = plan.posterior.objective(plan.task_loss, 1, 0.0)
-    net = make_net(plan.training, model, objective, len(epochs))
+    net = trainer.make_net(plan.training, model, objective, len(epochs))
     net.history = History([{"batches": []} | epoch for epoch in epochs])
     return net

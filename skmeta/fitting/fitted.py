@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from ..adaptation.feed import Feed
 from ..adaptation.predictor import Predictor
+from ..adaptation.running import Runner
 from ..bounds import CertificateWarning
 from ..bounds.evidence import Evidence, Refusal
 from ..data.labels import check_known_labels
@@ -24,9 +26,8 @@ from ..tasks.store import TaskStore
 from ..tasks.targets import Classes
 from ..tasks.task import Task, as_sequence
 from ..training.net import MetaNet
-from .building import Blueprint, Built
+from .building import Blueprint
 from .plan import Plan
-from .running import Runner
 from .scheme import Measured
 
 
@@ -49,16 +50,13 @@ class Fitted:
     """Never changed after `fit`, so adapted models can share it."""
 
     plan: Plan
-    built: Built
+    blueprint: Blueprint
+    module: nn.Module  # The whole of it, which the model's body may have cut in two.
     predictor: Predictor
     measured: Measured
     seen: SeenData
     nets: dict[str, MetaNet]  # Of each phase that ran.
     choices: dict[str, Any]  # By the name of the parameter.
-
-    @property
-    def blueprint(self) -> Blueprint:
-        return self.built.blueprint
 
     @property
     def evidence(self) -> Evidence | Refusal:

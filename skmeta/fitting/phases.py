@@ -1,62 +1,135 @@
-"""Training a built model: first its prior, then its posterior."""
+"""Training a built model: first its prior, then its posterior. Its learner names the trainer."""
 
 import math
+import warnings
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
-import joblib
 import numpy as np
+import torch
+from skorch.callbacks import EarlyStopping, LRScheduler
+from torch import Tensor
+from torch.optim.lr_scheduler import ConstantLR
 
 from ..adaptation.feed import Feed
 from ..adaptation.model import MetaModel
 from ..adaptation.predictor import DivergenceError
+from ..data.digests import stable_digest
 from ..learners.family import FamilyLearner
 from ..networks.runtime import Stream, derive_seed
 from ..tasks.splitting import reserve_groups
-from ..training.callbacks import needs_validation
-from ..training.distributed import Team
-from ..training.ensemble import EnsembleObjective
+from ..training.callbacks import for_phase, needs_validation
+from ..training.distributed import Processes
+from ..training.ensemble import EnsembleNet, EnsembleObjective
 from ..training.episodes import FoldedSchedule, deal_folds
 from ..training.hyper_prior import learn_hyper_prior
+from ..training.losses import TaskLoss
 from ..training.net import MetaNet, Schedule
 from ..training.objectives import PosteriorObjective, PriorObjective, perceptron_decay
 from ..training.origin import Origin, digest
 from . import auto
-from .nets import make_net, prior_objective
-from .pilot import validation_losses
-from .plan import Plan
+from .plan import Plan, TrainingPlan
 from .training_set import TrainingSet
 
+# A trial run ends when it gains less than this share in so many epochs, and so many steps.
+_LEAST_GAIN = 0.01
+_PATIENT_EPOCHS = 6
+_PATIENT_STEPS = 48
 _VALIDATION_SHARE = 0.2
 _MAY_CHANGE_ON_RESUMING = ("callbacks", "device", "verbose", "n_jobs", "distributed", "max_epochs")
 
 
 @dataclass(frozen=True)
-class Phases:
+class Trainer:
+    """Gradient descent on the loss after adapting."""
+
     plan: Plan
     model: MetaModel
     feed: Feed
     data: TrainingSet
     seed: int
-    team: Team
+    processes: Processes
+
+    prior_net: ClassVar[type[MetaNet]] = MetaNet
+
+    @staticmethod
+    def prior_objective(
+        task_loss: TaskLoss,
+        model: MetaModel,
+        n_samples: int = 1,
+        n_rows: int = 1,
+        decay: Tensor | None = None,
+    ) -> PriorObjective:
+        return PriorObjective(task_loss, n_samples, decay)
+
+    @classmethod
+    def make_net(
+        cls,
+        training: TrainingPlan,
+        model: MetaModel,
+        objective: PriorObjective,
+        n_epochs: int,
+        is_first: bool = True,
+    ) -> MetaNet:
+        """Of several processes, only the first shows progress and writes files."""
+        options = {f"optimizer__{key}": value for key, value in training.optimizer_params.items()}
+        kind = cls.prior_net if objective.phase == "prior" else MetaNet
+        return kind(
+            model,
+            objective,
+            optimizer=training.optimizer,
+            lr=training.lr,
+            max_epochs=n_epochs,
+            batch_size=training.batch_size,
+            train_split=None,
+            callbacks=for_phase(training.callbacks, objective.phase, writes_files=is_first),
+            verbose=training.verbose if is_first else 0,
+            device=str(model.network.like.device),
+            **options,
+        ).initialize()
 
     def train(self) -> dict[str, MetaNet]:
         """The net of each phase that ran."""
         data = self.data
         self.model.signature.fill_(self._signature())
         origin = self._origin() if self.plan.training.callbacks else {}
-        nets = {"prior": self._run(self._prior_objective(), data.prior, Stream.PRIOR, origin)}
-        if isinstance(self.model.learner, FamilyLearner) and len(data.prior):
-            tasks = self.feed.take_to_train(data.sample_positions())
-            seed = derive_seed(self.seed, Stream.LEARNER, 1)
-            learn_hyper_prior(self.model, tasks, self.feed.stage, seed)
+        nets = {"prior": self._train_prior(origin)}
         self._set_prior_width()
         posterior = self._posterior_objective()
         positions = data.bound if len(data.prior) or len(data.bound) else data.known
         if posterior is not None and len(positions):
             nets["posterior"] = self._run(posterior, positions, Stream.POSTERIOR, origin)
-        if not all(bool(p.isfinite().all()) for p in self.model.gaussian.parameters()):
+        self._warn_of_idle_weights("posterior" in nets)
+        if not torch.cat(list(self.model.gaussian.parameters())).isfinite().all():
             raise DivergenceError("Training diverged: some weights are not finite.")
         return nets
+
+    def _train_prior(self, origin: Origin) -> MetaNet:
+        return self._run(self._prior_objective(), self.data.prior, Stream.PRIOR, origin)
+
+    def _warn_of_idle_weights(self, has_posterior: bool) -> None:
+        """Both weights act on the posterior alone, so a search over them may compare equal fits."""
+        plan = self.plan
+        asked = plan.posterior
+        idle = ["stability_weight"] if asked.stability_weight > 0 else []
+        if asked.kl_weight not in ("auto", math.inf) and "kl_weight" in plan.settings:
+            idle.insert(0, "kl_weight")
+        if not len(self.model.gaussian):
+            cause = "the model has no weights to learn. Unfreeze some, or use another base_learner"
+        elif asked.kl_weight == math.inf:
+            cause = "kl_weight=inf keeps the prior's mean. Give kl_weight a finite value"
+        elif plan.prior_std == 0:
+            cause = "prior_std=0 leaves the posterior no room. Raise prior_std"
+        elif not has_posterior:
+            cause = "no task is left to train the posterior. Lower prior_size"
+        elif getattr(self.model.learner, "steps", None) == 0:
+            idle = [name for name in idle if name != "kl_weight"]
+            cause = "inner_steps=0 takes no step that it could steady. Raise inner_steps"
+        else:
+            return
+        for name in idle:
+            warnings.warn(f"{name} has no effect in this fit, as {cause}.", stacklevel=5)
 
     def _signature(self) -> int:
         """Tells this fit's checkpoints, and its fellow processes, from those of any other."""
@@ -67,8 +140,8 @@ class Phases:
         }
         data = self.data
         facts = (repr(settings), self.seed, data.census.fingerprints, data.prior, data.bound)
-        signature = int(joblib.hash(facts)[:15], 16) + 1
-        if len(set(self.team.gather(signature))) > 1:
+        signature = int(stable_digest(facts)[:15], 16) + 1
+        if len(set(self.processes.gather(signature))) > 1:
             raise ValueError(
                 "With distributed=True, every process needs the same tasks and settings."
             )
@@ -98,7 +171,7 @@ class Phases:
         decay = None
         if self.plan.network.module is None and len(data.prior):
             decay = perceptron_decay(self.model, n_rows, data.has_same_classes())
-        return prior_objective(task_loss, self.model, data.n_samples, n_rows, decay)
+        return self.prior_objective(task_loss, self.model, data.n_samples, n_rows, decay)
 
     def _set_prior_width(self) -> None:
         gaussian = self.model.gaussian
@@ -131,34 +204,42 @@ class Phases:
     def _run(
         self, objective: PriorObjective, positions: np.ndarray, stream: Stream, origin: Origin
     ) -> MetaNet:
-        training = self.plan.training
         seed = derive_seed(self.seed, stream)
-        if isinstance(objective, EnsembleObjective) and len(positions):
-            schedule = self._folded_schedule(positions, seed, objective.n_folds)
-            n_epochs = auto.max_epochs_of_ensemble(training.max_epochs, self.data.n_prior_rows())
-        else:
-            is_watched = needs_validation(training.callbacks) and len(positions) > 0
-            schedule = self._schedule(positions, seed, None)
-            if is_watched:
-                schedule = self._schedule_with_validation(positions, seed)
-            n_epochs = auto.max_epochs(training.max_epochs, objective.phase, len(schedule))
-            if objective.phase == "prior" and not is_watched:
-                given = training.max_epochs
-                n_epochs = auto.max_epochs_of_images(given, n_epochs, self.data, self.model)
-                n_epochs = self._epochs_that_pay(objective, seed, n_epochs)
-        net = make_net(training, self.model, objective, n_epochs, is_first=self.team.rank == 0)
+        schedule, n_epochs = self._schedule_and_epochs(objective, positions, seed)
+        is_first = self.processes.rank == 0
+        net = self.make_net(self.plan.training, self.model, objective, n_epochs, is_first)
         net.origin = origin
         if len(positions) and len(self.model.gaussian):
             net.partial_fit(schedule)
         return net
 
+    def _schedule_and_epochs(
+        self, objective: PriorObjective, positions: np.ndarray, seed: int
+    ) -> tuple[Schedule, int]:
+        given = self.plan.training.max_epochs
+        if needs_validation(self.plan.training.callbacks) and len(positions):
+            schedule = self._schedule_with_validation(positions, seed)
+            return schedule, auto.max_epochs(given, objective.phase, len(schedule))
+        schedule = self._schedule(positions, seed, None)
+        n_epochs = auto.max_epochs(given, objective.phase, len(schedule))
+        if objective.phase == "prior":
+            n_epochs = auto.max_epochs_of_images(given, n_epochs, self.data, self.model)
+            n_epochs = self._epochs_that_pay(objective, seed, n_epochs)
+        return schedule, n_epochs
+
     def _epochs_that_pay(self, objective: PriorObjective, seed: int, n_epochs: int) -> int:
+        """From a trial run at a constant rate, on a copy and on most of the prior's tasks."""
         training = self.plan.training
         n_trial = auto.pilot_epochs(training.max_epochs, n_epochs, self.data, self.model)
         if n_trial == 0:
             return n_epochs
         schedule = self._schedule_with_validation(self.data.prior, seed)
-        losses = validation_losses(training, self.model, objective, schedule, n_trial)
+        patience = max(_PATIENT_EPOCHS, math.ceil(_PATIENT_STEPS / len(schedule)))
+        stopping = EarlyStopping(patience=patience, threshold=_LEAST_GAIN)
+        callbacks = [stopping, LRScheduler(ConstantLR, factor=1.0)]
+        quiet = replace(training, callbacks=callbacks, verbose=0)
+        net = self.make_net(quiet, deepcopy(self.model), objective, n_trial).partial_fit(schedule)
+        losses = np.array(net.history[:, "valid_loss"])
         return auto.max_epochs_after_pilot(n_epochs, n_trial, losses)
 
     def _schedule_with_validation(self, positions: np.ndarray, seed: int) -> Schedule:
@@ -168,20 +249,61 @@ class Phases:
         validation = self._schedule(positions[aside] if aside.any() else positions, seed, None)
         return self._schedule(positions[~aside], seed, validation)
 
-    def _folded_schedule(self, positions: np.ndarray, seed: int, n_folds: int) -> Schedule:
-        groups = self.data.census.groups[positions]
-        schedule = FoldedSchedule(
-            **vars(self._schedule(positions, seed, None)),
-            folds=deal_folds(groups, n_folds, np.random.default_rng(seed)),
-            varies_support=not self.model.has_per_task_labels,
-            empty_share=self.model.network.likelihood.empty_share,
-        )
-        return replace(schedule, validation=replace(schedule, is_validation=True))
-
     def _schedule(self, positions: np.ndarray, seed: int, validation: Schedule | None) -> Schedule:
         groups = self.data.census.groups[positions]
         weights = 1 / np.bincount(groups)[groups]
         weights *= len(weights) / (weights.sum() or 1)
         training = self.plan.training
         sizes = training.batch_size, training.max_queries
-        return Schedule(self.feed, positions, weights, *sizes, seed, self.team, validation)
+        return Schedule(self.feed, positions, weights, *sizes, seed, self.processes, validation)
+
+
+class EnsembleTrainer(Trainer):
+    """Trains the members of the Gaussian head, each without one fold of the prior's groups."""
+
+    prior_net = EnsembleNet
+
+    @staticmethod
+    def prior_objective(
+        task_loss: TaskLoss,
+        model: MetaModel,
+        n_samples: int = 1,
+        n_rows: int = 1,
+        decay: Tensor | None = None,
+    ) -> PriorObjective:
+        return EnsembleObjective(model, n_samples, n_rows)
+
+    def _schedule_and_epochs(
+        self, objective: PriorObjective, positions: np.ndarray, seed: int
+    ) -> tuple[Schedule, int]:
+        if not (isinstance(objective, EnsembleObjective) and len(positions)):
+            return super()._schedule_and_epochs(objective, positions, seed)
+        groups = self.data.census.groups[positions]
+        schedule = FoldedSchedule(
+            **vars(self._schedule(positions, seed, None)),
+            folds=deal_folds(groups, objective.n_folds, np.random.default_rng(seed)),
+            varies_support=not self.model.has_per_task_labels,
+            empty_share=self.model.network.likelihood.empty_share,
+        )
+        n_rows = self.data.n_prior_rows()
+        n_epochs = auto.max_epochs_of_ensemble(self.plan.training.max_epochs, n_rows)
+        return replace(schedule, validation=replace(schedule, is_validation=True)), n_epochs
+
+
+class FamilyTrainer(Trainer):
+    """Then learns how likely each of a family of priors is."""
+
+    def _train_prior(self, origin: Origin) -> MetaNet:
+        net = super()._train_prior(origin)
+        if len(self.data.prior):
+            tasks = self.feed.take_to_train(self.data.sample_positions())
+            seed = derive_seed(self.seed, Stream.LEARNER, 1)
+            learn_hyper_prior(self.model, tasks, self.feed.stage, seed)
+        return net
+
+
+def trainer_of(model: MetaModel) -> type[Trainer]:
+    if isinstance(model.learner, FamilyLearner):
+        return FamilyTrainer
+    trainers = {"descent": Trainer, "ensemble": EnsembleTrainer, "family": FamilyTrainer}
+    return trainers[model.learner.trained_by]

@@ -1,7 +1,7 @@
 """One run of `fit`: read, divide, build, train, measure."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,77 +11,61 @@ from torch import nn
 from ..adaptation.feed import Feed
 from ..adaptation.model import MetaModel
 from ..adaptation.predictor import Predictor
+from ..adaptation.running import Runner
 from ..bounds.evidence import Kind
 from ..independence.census import SeenData
 from ..networks.probing import dtype_of
-from ..networks.runtime import Stream, derive_seed, is_available, own_autograd, resolve_device
+from ..networks.runtime import Stream, derive_seed, fitting_device, own_autograd, torch_threads
 from ..tasks.format_survey import refine_format
 from ..tasks.packing import Packer
 from ..tasks.splitting import as_seed
 from ..tasks.store import row_format_of
 from ..tasks.targets import Target
 from ..tasks.task import as_sequence
-from ..training.distributed import Team
+from ..training.distributed import Processes
 from ..training.net import MetaNet
 from . import auto
-from .building import Built, build, users_module
+from .building import Blueprint, build, users_module
 from .fitted import Fitted
-from .phases import Phases
+from .phases import Trainer, trainer_of
 from .plan import Plan
 from .row_scheme import RowScheme
-from .running import Runner
 from .scheme import Scheme, Trained
-from .stages import deal_stages, train_stages
 from .training_set import Reading, TrainingSet
 
 
 def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
     """``X`` holds tasks; with ``y``, it holds the rows of one problem."""
+    device = fitting_device(plan.device)
+    processes = Processes.current() if plan.distributed else Processes()
+    seed = processes.gather(as_seed(plan.random_state))[0]
+    rng = np.random.default_rng(derive_seed(seed, Stream.SPLIT))
     with own_autograd():
-        run = _Run.start(plan)
-        if y is not None:
-            plan, X = _as_tasks(plan, X, y, run.rng)
-        reading = _read(plan, as_sequence(X), run.module)
-        data = plan.scheme.divide(reading, plan.prior_size, plan.label_space == "shared", run.rng)
-        data = deal_stages(data, plan.stages, run.rng)
-        target = _learn_target(plan, data)
-        built = build(plan, run.module, data, target, run.seed)
-        feed = Feed(data.store, built.model.to(run.device))
-        phases = Phases(plan, built.model, feed, data, run.seed, run.team)
-        nets, stage_weights = train_stages(phases)
-        trained = _finish(phases, "posterior" in nets, stage_weights)
-        measured = plan.scheme.measure(trained)
-        predictor = _on_cpu(trained.runner.predictor, nets)
-        choices = _choices(built, data, nets)
+        with torch_threads(is_small=plan.network.module is None):
+            module = users_module(plan, seed)
+            if y is not None:
+                plan, X = _as_tasks(plan, X, y, rng)
+            reading = _read(plan, as_sequence(X), module)
+            data = plan.scheme.divide(reading, plan.prior_size, plan.label_space == "shared", rng)
+            model, module, blueprint = build(plan, module, data, _learn_target(plan, data), seed)
+        rows_per_step = plan.training.batch_size * int(np.median(data.census.sizes))
+        with torch_threads(model.is_small_work(data.row_format.shape, rows_per_step)):
+            feed = Feed(data.store, model.to(device))
+            trainer = trainer_of(model)(plan, model, feed, data, seed, processes)
+            nets = trainer.train()
+            trained = _finish(trainer, "posterior" in nets)
+            measured = plan.scheme.measure(trained)
+            predictor = _on_cpu(trained.runner.predictor, nets)
+            choices = _choices(model, blueprint, data, nets)
     plan = replace(plan, scheme=Scheme())  # A scheme may hold rows, which a fitted model must not.
-    return Fitted(plan, built, predictor, measured, SeenData.of(data.census), nets, choices)
-
-
-@dataclass(frozen=True, eq=False)
-class _Run:
-    device: torch.device
-    team: Team
-    seed: int
-    rng: np.random.Generator  # Divides the data.
-    module: nn.Module | None  # Our copy of the user's.
-
-    @classmethod
-    def start(cls, plan: Plan) -> "_Run":
-        device = resolve_device(plan.device)
-        if not is_available(device):
-            raise ValueError(
-                f"device asks for a GPU, but there is no {device}. Use 'cpu' or 'auto'."
-            )
-        team = Team.current() if plan.distributed else Team()
-        seed = team.gather(as_seed(plan.random_state))[0]
-        rng = np.random.default_rng(derive_seed(seed, Stream.SPLIT))
-        return cls(device, team, seed, rng, users_module(plan, seed))
+    seen = SeenData.of(data.census)
+    return Fitted(plan, blueprint, module, predictor, measured, seen, nets, choices)
 
 
 def _as_tasks(plan: Plan, X: Any, y: np.ndarray, rng: np.random.Generator) -> tuple[Plan, Any]:
-    if plan.learner.bounds_weights or plan.posterior.predictor == "gibbs" or plan.stages > 1:
+    if plan.learner.bounds_weights or plan.posterior.predictor == "gibbs":
         raise ValueError(
-            "Stages, bound='stability', predictor='gibbs' and MR-MAML are about many tasks, but "
+            "bound='stability', predictor='gibbs' and MR-MAML are about many tasks, but "
             "fit(X, y) has one. Pass a list of tasks, or use other settings."
         )
     scheme = RowScheme.of(X, y, plan.prior_size, plan.support_size, rng)
@@ -114,23 +98,19 @@ def _learn_target(plan: Plan, data: TrainingSet) -> Target:
     return plan.target.learned_from(plan.scheme.known_targets(data))
 
 
-def _finish(phases: Phases, has_posterior: bool, stage_weights: torch.Tensor | None) -> Trained:
+def _finish(trainer: Trainer, has_posterior: bool) -> Trained:
     """Fix the weights that will predict."""
-    plan = phases.plan
-    data = phases.data
+    plan = trainer.plan
+    data = trainer.data
     census = data.census
     # Shapes tell a search's refit from its candidates. Contents would let the draw, which must be
     # independent of the tasks, depend on them.
     shapes = len(census.groups), census.n_support.sum(), census.n_query.sum()
-    seed = derive_seed(phases.seed, Stream.FINAL_DRAW, *shapes, *data.row_format.shape)
+    seed = derive_seed(trainer.seed, Stream.FINAL_DRAW, *shapes, *data.row_format.shape)
     choice = plan.posterior.predictor if has_posterior else "prior"
-    weights, kind, divergence = _final_weights(phases.model, choice, seed)
-    predictor = Predictor(phases.model, weights, seed)
-    if stage_weights is not None:
-        shares = tuple(data.groups_by_stage(plan.stages).tolist())
-        predictor = Predictor(phases.model, stage_weights, seed, shares)
-        kind = "stages"
-    runner = Runner(predictor, phases.feed, census.sizes, int(census.n_classes.max()), plan.n_jobs)
+    weights, kind, divergence = _final_weights(trainer.model, choice, seed)
+    predictor = Predictor(trainer.model, weights, seed)
+    runner = Runner(predictor, trainer.feed, census.sizes, int(census.n_classes.max()), plan.n_jobs)
     return Trained(runner, kind, divergence, data, plan.refusal)
 
 
@@ -156,13 +136,14 @@ def _on_cpu(predictor: Predictor, nets: dict[str, MetaNet]) -> Predictor:
     return replace(predictor, fixed=None if predictor.fixed is None else predictor.fixed.cpu())
 
 
-def _choices(built: Built, data: TrainingSet, nets: dict[str, MetaNet]) -> dict[str, Any]:
+def _choices(
+    model: MetaModel, blueprint: Blueprint, data: TrainingSet, nets: dict[str, MetaNet]
+) -> dict[str, Any]:
     """The value that each parameter with an "auto" ended up with."""
-    model = built.model
     widths = model.gaussian.prior_std
     return {
         "prior_size": data.prior_share(),
-        "head_init": built.blueprint.head_init,
+        "head_init": blueprint.head_init,
         "inner_lr": getattr(model.learner, "step_size", None),
         "max_epochs": {phase: len(net.history) for phase, net in nets.items()},
         "prior_std": float(widths.mean()) if len(widths) else 0.0,

@@ -56,7 +56,6 @@ class Plan:
     task_loss: TaskLoss = field(default_factory=TaskLoss)
     posterior: PosteriorPlan = field(default_factory=PosteriorPlan)
     scheme: Scheme = field(default_factory=Scheme)
-    stages: int = 1
     refusal: Refusal | None = None  # Why these settings have no certificate.
     device: Any
     n_jobs: int | None

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..adaptation.running import Runner
 from ..bounds.calibrated_evidence import CalibratedEvidence
 from ..bounds.evidence import Evidence, Kind, Refusal
 from ..data.rows import RowFormat
@@ -22,7 +23,6 @@ from ..tasks.predictions import NumberPredictions
 from ..tasks.splitting import reserve_groups
 from ..tasks.targets import Numbers
 from . import auto
-from .running import Runner
 from .training_set import Reading, TrainingSet
 
 _NAMING_GROUPS = 50
@@ -164,8 +164,7 @@ class Scheme:
     def kept(self, trained: Trained, yardstick: Yardstick) -> Kept | Refusal:
         if trained.kind == "gibbs" or self.purpose != "score":
             return NOTHING_KEPT
-        kept = trained.scored(yardstick)[1]
-        return kept if trained.kind == "stages" else trained.with_levels(kept)
+        return trained.with_levels(trained.scored(yardstick)[1])
 
     def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
         data = trained.data
@@ -178,7 +177,6 @@ class Scheme:
             data.bound,
             warnings=doubts_about_draws(trained),
             divergence=trained.divergence,
-            **_stage_details(trained),
             **yardstick.evidence_fields(np.stack(measured)),
         )
 
@@ -192,28 +190,7 @@ def _refusal(trained: Trained) -> Refusal | None:
             "A task's support picks its draw, so all tasks without one share a draw, which this "
             "bound does not cover. Fit with predictor='draw'."
         )
-    if trained.kind != "stages":
-        return None
-    if not data.census.n_support[data.bound].any():
-        return Refusal(
-            "A task's support picks its stage, so all tasks without one go to the same stage, "
-            "which no bound covers. Fit with stages=1, or pass held-out tasks to skmeta.certify."
-        )
-    if not data.groups_by_stage(len(trained.runner.predictor.shares)).all():
-        return Refusal("No task of this size scored one of the stages. Fit with stages=1.")
     return None
-
-
-def _stage_details(trained: Trained) -> dict[str, Any]:
-    """Of a table's groups, only some are scored at each support size, and not evenly by stage."""
-    if trained.kind != "stages":
-        return {}
-    shares = np.array(trained.runner.predictor.shares)
-    scored = trained.data.groups_by_stage(len(shares))
-    return {
-        "overweight": float(np.max(shares * scored.sum() / (scored * shares.sum()))),
-        "assumptions": ("Supports differ in their features, whose hash picks a task's stage.",),
-    }
 
 
 def yardstick_of(runner: Runner, known: np.ndarray) -> Yardstick:
@@ -229,13 +206,8 @@ def yardstick_of(runner: Runner, known: np.ndarray) -> Yardstick:
 
 
 def seeds_of_passes(trained: Trained) -> list[Any]:
-    """For each pass, the seed of each task's draw: a new one for every group, as in the bound.
-
-    With stages it is the stage that the task scores, as later ones have trained on it.
-    """
+    """For each pass, the seed of each task's draw: a new one for every group, as in the bound."""
     data = trained.data
-    if data.stage_of_task is not None:
-        return [data.stage_of_task[data.bound]]
     if trained.kind != "gibbs":
         return [None]
     groups = np.unique(data.census.groups[data.bound], return_inverse=True)[1]
@@ -249,13 +221,8 @@ def doubts_about_draws(trained: Trained) -> tuple[str, ...]:
     counts = np.unique(data.census.support_hashes[data.bound], return_counts=True)[1]
     # Tasks that share a draw move the error together. Allow that less spread than sampling has.
     are_distinct = (counts * (counts - 1)).sum() <= len(data.bound) / 4
-    if are_distinct or trained.kind not in ("gibbs", "stages"):
+    if are_distinct or trained.kind != "gibbs":
         return ()
-    if trained.kind == "stages":
-        return (
-            "Many supports have equal features. Those all go to one stage, while the certificate "
-            "is about a stage drawn anew for each task. Use stages=1.",
-        )
     return (
         "Many supports have equal features. With predictor='gibbs' those share one draw, while the "
         "certificate is about a new draw for each task. Use predictor='draw'.",

@@ -46,10 +46,6 @@ class TableScheme(Scheme):
         model = trained.runner.predictor.model
         packer = Packer(trained.data.row_format, None, "score", model.target, True)
         data = TrainingSet.as_marked(Reading.of(self.table.tasks(size, is_held), packer))
-        if trained.data.stage_of_task is not None:
-            stage_of_group = np.zeros(len(is_held), np.int64)  # Any stage may score one never seen.
-            stage_of_group[self.group_of_task] = trained.data.stage_of_task
-            data = replace(data, stage_of_task=stage_of_group[self.table.sizes > size])
         runner = replace(trained.runner, feed=Feed(data.store, model), sizes=data.census.sizes)
         measured = super().measure(replace(trained, runner=runner, data=data))
         # Ids come with any number of labelled rows, so a small support is no cause for a warning.

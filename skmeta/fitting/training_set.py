@@ -38,7 +38,6 @@ class TrainingSet(Reading):
     bound: np.ndarray
     known: np.ndarray  # May inform the model's design. The prior's, if it has any.
     n_samples: int  # The independent ones that the bound will have.
-    stage_of_task: np.ndarray | None = None  # That it scores; -1 for the prior's tasks.
 
     @classmethod
     def as_marked(cls, reading: Reading) -> "TrainingSet":
@@ -92,12 +91,6 @@ class TrainingSet(Reading):
     def has_same_classes(self) -> bool:
         """Whether future tasks are known to have the very classes of the prior's."""
         return self.census.novel(self.prior) <= {"rows", "episodes"}
-
-    def groups_by_stage(self, n_stages: int) -> np.ndarray:
-        """How many groups score each stage."""
-        assert self.stage_of_task is not None
-        first_tasks = np.unique(self.census.groups[self.bound], return_index=True)[1]
-        return np.bincount(self.stage_of_task[self.bound[first_tasks]], minlength=n_stages)
 
     def prior_share(self) -> float:
         return self.n_groups(self.prior) / len(self.census.certifiable)

@@ -37,6 +37,7 @@ class Context:
 class Learner(ABC):
     """Adapts all tasks of a batch at once. No task's result depends on another's."""
 
+    trained_by: ClassVar[str] = "descent"  # The name of its trainer, in `fitting.phases`.
     has_linear_head: ClassVar[bool] = True
     bounds_weights: ClassVar[bool] = False
     takes_empty_support: ClassVar[bool] = False

@@ -29,6 +29,7 @@ class BayesLearner(Learner):
     n_members: int = N_MEMBERS
     width: int = 0
     typical_support: float = 1.0
+    trained_by: ClassVar[str] = "ensemble"
     has_linear_head: ClassVar[bool] = False
     takes_empty_support: ClassVar[bool] = True
 
@@ -90,6 +91,16 @@ class BayesLearner(Learner):
             explained = (across @ state["explained"] * across).sum(3, keepdim=True)
             uncertainty = (prior.kernel.diagonal(described.views) - explained).clamp_min(0)
         return _likelihood(network).predictive(latents, uncertainty, prior.noise)
+
+    def scales(self, network: Network, weights: Weights) -> dict[str, np.ndarray]:
+        """By name, as geometric means over the members, for standardised rows and targets."""
+        prior = prior_of(network, weights, torch.float64)
+        unused = {"noise"} - set(prior.noise)
+        return {
+            name: scale.log().mean((0, 1, 2)).exp().numpy()
+            for name, scale in prior.scales.items()
+            if name not in unused
+        }
 
     def _observe(
         self, network: Network, prior: Prior, rows: Described, support: Support

@@ -89,14 +89,6 @@ class Body(nn.Module):
     def updates_norms(self) -> bool:
         return self._has_live_norms and self._training_seed is not None
 
-    def freeze_statistics(self) -> bool:
-        """Keep the layers that gather statistics out of training mode; say if there were any."""
-        had_some = self._has_live_norms
-        parts = zip(self._live, self._live_parts(), strict=True)
-        self._live = [name for name, part in parts if not _keeps_statistics(part)]
-        self._has_live_norms = False
-        return had_some
-
     def trainable(self) -> dict[str, Tensor]:
         """The module's own tensors, for which each call brings stand-ins."""
         own = dict(self.named_parameters(remove_duplicate=False))

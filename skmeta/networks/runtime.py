@@ -81,6 +81,13 @@ def resolve_device(device: Any) -> torch.device:
     return device
 
 
+def fitting_device(device: Any) -> torch.device:
+    device = resolve_device(device)
+    if not is_available(device):
+        raise ValueError(f"device asks for a GPU, but there is no {device}. Use 'cpu' or 'auto'.")
+    return device
+
+
 def own_gpu() -> int:
     """The GPU that the caller has chosen, or else under torchrun one for each process."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))

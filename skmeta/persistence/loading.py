@@ -11,7 +11,7 @@ from torch import nn
 
 from ..data.rows import MAX_ROW_SIZE
 from ..estimators.base import BaseMetaEstimator
-from ..estimators.params import check_params
+from ..estimators.params import check_params, current_params
 from ..estimators.record import FitRecord
 from ..estimators.release_1 import upgraded_file
 from ..estimators.wrappers import unwrap_fitted
@@ -123,7 +123,9 @@ def _estimator(kind: str, params: Document) -> BaseMetaEstimator:
     optimizers = {
         name: value for name, value in vars(torch.optim).items() if isinstance(value, type)
     }
-    estimator = ESTIMATORS[kind](**params | {"optimizer": optimizers[params["optimizer"]]})
+    estimator = ESTIMATORS[kind](
+        **current_params(params) | {"optimizer": optimizers[params["optimizer"]]}
+    )
     if isinstance(estimator.module, nn.Module):
         estimator.module_params = None
     return estimator

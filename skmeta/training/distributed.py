@@ -15,14 +15,14 @@ from ..networks.runtime import own_gpu
 
 
 @dataclass(frozen=True)
-class Team:
+class Processes:
     """The processes that train together. By default there is one, and nothing is sent."""
 
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def current(cls) -> "Team":
+    def current(cls) -> "Processes":
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(
                 "distributed=True needs a process group. Start the script with torchrun, and call "
@@ -44,7 +44,7 @@ class Team:
 
     @contextmanager
     def share(self, batch: Batch, sync_norms: bool) -> Iterator[tuple[Batch, float]]:
-        """This process's part of a batch, and the weight of that part in the team's sum."""
+        """This process's part of a batch, and the weight of that part in the processes' sum."""
         if self.size == 1 or len(batch.tasks) < self.size:
             yield batch, 1 / self.size
             return

@@ -69,7 +69,7 @@ class FoldedSchedule(Schedule):
             weights=np.ones(len(tasks)),
             seed=int(rng.integers(2**62)),
             progress=0.0,  # The running average of the weights stands in for a falling rate.
-            team=self.team,
+            processes=self.processes,
             max_queries=None,
         )
 

@@ -19,7 +19,7 @@ from ..networks.runtime import derive_seed
 from ..tasks.packing import PackedTasks
 from .callbacks import Progress, replay_history, stopped_early
 from .checkpoints import load_checkpoint, saving_whole
-from .distributed import Team
+from .distributed import Processes
 from .origin import Origin, digest
 
 _ABSURD_LOSS = 1e4
@@ -34,7 +34,7 @@ class Step:
     weights: np.ndarray
     seed: int
     progress: float  # Through the whole phase, from 0 to 1.
-    team: Team
+    processes: Processes
     max_queries: int | None
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class Schedule:
     batch_size: int
     max_queries: int | None
     seed: int
-    team: Team
+    processes: Processes
     validation: "Schedule | None" = None
 
     def __len__(self) -> int:
@@ -71,7 +71,7 @@ class Schedule:
                 self.weights[chosen],
                 seed,
                 progress,
-                self.team,
+                self.processes,
                 self.max_queries,
             )
 
@@ -124,7 +124,7 @@ class MetaNet(NeuralNet):
         with saving_whole(self):
             self.notify("on_train_begin", X=X, y=y)
             self._run_remaining_epochs(X)
-            X.team.gather(None)  # The first process may still be writing a checkpoint.
+            X.processes.gather(None)  # The first process may still be writing a checkpoint.
             self.notify("on_train_end", X=X, y=y)
         self._best_weights = {}
         self.optimizer_.zero_grad()
@@ -184,7 +184,7 @@ class MetaNet(NeuralNet):
         with model.network.body.in_training(batch.seed) if is_prior else nullcontext():
             totals = self._totals(leaf, batch, learn=True)
         slope = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-        totals, slope = batch.team.sum(torch.cat([totals, slope.flatten()])).split(
+        totals, slope = batch.processes.sum(torch.cat([totals, slope.flatten()])).split(
             [2, slope.numel()]
         )
         penalty = objective.penalty(model)
@@ -201,7 +201,7 @@ class MetaNet(NeuralNet):
     def validation_step(self, batch: Step, **_: Any) -> dict[str, Any]:
         with torch.no_grad():
             draws = self.criterion_.draws(self.module_, batch.seed)
-            totals = batch.team.sum(self._totals(draws, batch, learn=False))
+            totals = batch.processes.sum(self._totals(draws, batch, learn=False))
             return {"loss": totals[0] + self.criterion_.penalty(self.module_)}
 
     def _totals(self, draws: Tensor, step: Step, learn: bool) -> Tensor:
@@ -211,7 +211,7 @@ class MetaNet(NeuralNet):
         for whole in cut_batches(
             step.packed, step.stage, costs, per_task_labels, step.seed, step.max_queries
         ):
-            with step.team.share(whole, model.network.body.updates_norms) as (batch, share):
+            with step.processes.share(whole, model.network.body.updates_norms) as (batch, share):
                 results = torch.stack(self.criterion_(model, draws, batch))
             weights = torch.from_numpy(step.weights[batch.tasks] * share / len(step)).to(draws)
             means = results.to(draws) @ weights

@@ -10,9 +10,8 @@ from skmeta import bounds
 from skmeta.bounds.alarm import alarm_wealth, first_alarm
 from skmeta.bounds.betting import Betting
 from skmeta.bounds.calibrated import calibration_factor
-from skmeta.bounds.comparison import difference_bound
 from skmeta.bounds.dirichlet import Dirichlet
-from skmeta.bounds.shift import kl_shift_bound, likelihood_shift_bound
+from skmeta.bounds.shift import kl_shift_bound
 from skmeta.bounds.thresholds import (
     certified_level_count,
     confidence_levels,
@@ -28,13 +27,6 @@ GROUPS = np.repeat(np.arange(40), [len(task) for task in TASKS])
 
 def near(value):
     return pytest.approx(value, abs=1e-6)
-
-
-def test_a_known_gain_over_a_baseline():
-    baseline = np.tile([0.1, 0.2, 0.1, 0.3, 0.3], 20)
-    assert difference_bound(LOSSES, baseline, 0.05, Dirichlet()) == near(-0.075283)
-    assert difference_bound([0.1] * 61, [0.15] * 61, 0.05, Dirichlet()) > 0
-    assert difference_bound([0.1] * 62, [0.15] * 62, 0.05, Dirichlet()) < 0
 
 
 def test_known_thresholds():
@@ -103,7 +95,6 @@ def test_the_alarm_follows_its_recursion_can_be_resumed_and_stays_finite():
 
 
 def test_known_shifts():
-    assert likelihood_shift_bound(LOSSES, 2, 0.1, 0.05, Dirichlet()) == near(0.193793)
     assert kl_shift_bound(0.13, 0.1) == near(0.301244)
     assert [kl_shift_bound(0.13, kl) for kl in (0, 2.1, math.inf)] == [0.13, 1, 1]
 
@@ -144,8 +135,6 @@ def test_queries_in_quotas_need_their_own_limit():
         (lambda: marginal_threshold([0.1, math.nan], [0, 1], 0.1), "NaN"),
         (lambda: marginal_threshold([0.1, 0.2], [0, 2], 0.1), "numbered"),
         (lambda: marginal_threshold([0.1, 0.2], [0, 1], 90), "alpha"),
-        (lambda: difference_bound([0.1], [0.1, 0.2], 0.05, Betting()), "pairs"),
-        (lambda: likelihood_shift_bound([0.1], 0.5, 0.1, 0.05, Betting()), "factor"),
         (lambda: calibration_factor([3], [2], [1], 0.05), "errors"),
         (lambda: calibration_factor([1], [2], [0], 0.05), "difficulty"),
     ],

@@ -15,7 +15,7 @@ from toys import assert_same, blob_tasks, quick
 
 import skmeta
 from skmeta.networks.runtime import resolve_device
-from skmeta.training.distributed import Team
+from skmeta.training.distributed import Processes
 
 HERE = Path(__file__).parent
 
@@ -85,6 +85,6 @@ def test_under_nccl_values_on_the_cpu_travel_through_the_ranks_gpu(monkeypatch):
     monkeypatch.setattr(dist, "all_gather_object", lambda *_: places.append("gathered"))
     monkeypatch.setattr(torch.cuda, "device", lambda index: nullcontext(places.append(index)))
     with NoteMoves():
-        Team(2, 4).sum(torch.ones(2))
-    Team(2, 4).gather("seed")
+        Processes(2, 4).sum(torch.ones(2))
+    Processes(2, 4).gather("seed")
     assert places == ["cuda:2", "summed", "cpu", 2, "gathered"]

@@ -227,12 +227,3 @@ def test_a_shift_loosens_a_bound_by_its_kl(classifier, regressor):
         shifted.under_shift(kl=0.1)
     with pytest.raises(ValueError, match="is a ratio"):
         classifier.certificate_(loss="1-auc").under_shift(kl=0.1)
-
-
-def test_stages_cover_means_of_losses_and_nothing_else():
-    model = quick(stages=4, max_epochs=1).fit(line_pairs(36))
-    staged = model.certificate_(loss=Cost([[0, 2], [2, 0]]))
-    assert staged == pytest.approx(2 * model.certificate_()) and "stages" in staged.method
-    for ask in (lambda: model.certificate_(loss="1-recall"), lambda: model.predict_set(TASKS)):
-        with pytest.raises(ValueError, match="stages=1"):
-            ask()

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
 
-from ..adaptation.feed import Feed
-from ..adaptation.predictor import Predictor
 from ..networks.batch import Stage
 from ..tasks.packed import PackedTasks
 from ..tasks.predictions import Predictions
+from .feed import Feed
+from .predictor import Predictor
 
 # Takes a predictor, an encoded pack, its stage, and seeds for a draw per task or None.
 Job = Callable[[Predictor, PackedTasks, Stage, Any], Any]
