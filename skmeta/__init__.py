@@ -12,6 +12,7 @@ from .estimators.few_shot import FewShotClassifier, FewShotRegressor
 from .estimators.grouped import GroupedClassifier, GroupedRegressor
 from .estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from .estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
+from .export.writing import export_onnx
 from .persistence import load, save
 from .persistence.aliases import register_aliases as _register_aliases
 from .steps.pipeline import TaskTransformer, make_task_pipeline
@@ -43,6 +44,7 @@ __all__ = [
     "compare",
     "cross_val_estimate",
     "datasets",
+    "export_onnx",
     "get_certificate",
     "kl_inverse",
     "learners",

@@ -79,8 +79,8 @@ def study_family(estimator, shots, signal, axis, trials):
 def print_family(args):
     cells = {"ordinary": (1.2, 0), "shifted": (1.2, 1), "noise": (0.0, 0)}
     settings = {
-        "split": {},
-        "split, tuned KL weight": {"tune_kl_weight": True},
+        "split": {"task_bound": "split"},
+        "split, tuned KL weight": {"task_bound": "split", "tune_kl_weight": True},
         "calibrated": {"task_bound": "calibrated", "n_tasks": 80 if args.quick else 400},
     }
     print(

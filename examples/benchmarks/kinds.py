@@ -33,7 +33,5 @@ def run(seed, quick, params):
 
 if __name__ == "__main__":
     args = options(__doc__)
-    for params in ({"task_bound": "calibrated"}, {}, {"priors": "learned"})[
-        : 1 if args.quick else 3
-    ]:
+    for params in ({}, {"task_bound": "split"}, {"priors": "learned"})[: 1 if args.quick else 3]:
         report(args, f"Two kinds {params}", run, args.quick, params)

@@ -33,8 +33,9 @@ def methods(args, recipe):
     if predictor == "draw":
         ours = partial(MetaAdaptClassifier, task_bound="pac-bayes", **shared)
         standard = partial(VariationalClassifier, **shared)
-    else:  # A split predicts with the posterior's mean, and this one rounds down to no rows.
-        ours = partial(MetaAdaptClassifier, priors="learned", holdout_size=0.01, **shared)
+    else:  # A split predicts with the posterior's mean. This one rounds down to no rows.
+        whole = {"task_bound": "split", "holdout_size": 0.01}
+        ours = partial(MetaAdaptClassifier, priors="learned", **whole, **shared)
         standard = partial(ours, meta_steps=0)
     standard = partial(standard, inner_steps=5 * (rounds + 1))
     return {

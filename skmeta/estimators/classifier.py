@@ -10,9 +10,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..data.labels import check_scored_labels
 from ..losses import ErrorRate
+from ..one_task.sizes import size_mismatch
+from ..tasks.packed import PackedTasks
 from ..tasks.predictions import group_mean, over_classes
+from ..tasks.store import TaskStore
 from ..tasks.targets import Classes, Target
-from ..tasks.task import holds_tasks
+from ..tasks.task import as_sequence, holds_tasks
 from .base import BaseMetaEstimator, object_array
 from .few_shot import FewShotClassifier
 from .sets import SetsMixin
@@ -53,8 +56,31 @@ class TaskClassifier(SetsMixin, ClassifierMixin, BaseMetaEstimator):
         return 1 - group_mean(tasks.losses(ErrorRate()), tasks.groups, sample_weight)
 
     def adapt(self, X: Any, y: Any) -> FewShotClassifier:
-        """An ordinary classifier for one task, adapted to its labelled rows."""
+        """An ordinary classifier for one task, adapted to its labelled rows.
+
+        There may be any number of classes, with unequal rows. A 2-D ``y`` is multi-label.
+        """
         return FewShotClassifier(self)._adapt(X, y)
+
+    def _apply_rule(self, X: Any, rule_of: Any, n_candidates: int, elementary: bool) -> np.ndarray:
+        check_is_fitted(self)
+        if holds_tasks(X) and self._fitted.measured.row_weights is None:
+            self._check_sizes(X)
+        return super()._apply_rule(X, rule_of, n_candidates, elementary)
+
+    def _check_sizes(self, tasks: Any) -> None:
+        sizes = []
+
+        def note(_: Any, packed: PackedTasks) -> None:
+            sizes.append(np.stack([packed.n_support, packed.n_classes]))
+
+        TaskStore(as_sequence(tasks), self._fitted.packer("predict"), note)
+        n_support, n_classes = np.hstack(sizes)
+        if problem := size_mismatch(self._fitted, n_support, n_classes):
+            raise ValueError(
+                f"{problem} Fit on tasks of that size, or adapt to the task and call the result's "
+                "calibrate(X, y) with labelled rows that it was not adapted to."
+            )
 
     def _read_training_rows(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         X, y = super()._read_training_rows(X, y)

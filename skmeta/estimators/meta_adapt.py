@@ -35,7 +35,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
     eval_size: float = 0.8
     tune_kl_weight: bool = False
     meta_loss: str = "query"
-    task_bound: str = "split"
+    task_bound: str = "auto"
     holdout_size: float = 0.5
 
     _rules: ClassVar[dict[str, Rule]] = COMMON_RULES | {
@@ -53,7 +53,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
         "n_particles": integer(_PARTICLE_PRIORS, 2**16),
         "eval_size": number("a share in (0, 1]", lambda v: 0 < v <= 1),
         "meta_loss": one_of("query", "support"),
-        "task_bound": one_of("split", "calibrated", "pac-bayes"),
+        "task_bound": one_of("auto", "split", "calibrated", "pac-bayes"),
         "holdout_size": SHARE,
     }
 
@@ -68,6 +68,10 @@ class MetaAdaptSettings(BaseMetaEstimator):
                 )
             posterior = PosteriorPlan(kl_weight=math.inf)
             scheme = CalibratedScheme()
+        if self.task_bound == "auto":
+            scheme = CalibratedScheme(skips_split_tasks=True)
+            if self.prior_size != 0 and self.prior_std == "auto":  # Keep certified tasks held out.
+                posterior = PosteriorPlan(kl_weight=math.inf)
         plan = self._plan_with(
             learner=self._learner(),
             task_loss=MLAPLoss(self.kl_weight, on_queries=self.meta_loss == "query"),
@@ -80,7 +84,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
         return plan
 
     def _learner(self) -> Learner:
-        holdout = {"split": self.holdout_size, "calibrated": 0.0}.get(self.task_bound)
+        holdout = {"pac-bayes": None, "calibrated": 0.0}.get(self.task_bound, self.holdout_size)
         has_family = self._has_family()
         shared: dict[str, Any] = {
             "hyper_prior": self.hyper_prior,
@@ -88,6 +92,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
             "kl_weight": self.kl_weight,
             "hyper_kl_weight": self.hyper_kl_weight,
             "holdout": holdout,
+            "splits_only_large": self.task_bound == "auto",
         }
         variational = VariationalLearner(
             **shared,
@@ -139,7 +144,8 @@ class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
     meta-adaptation (Friedman and Meir 2023) moves that prior before a posterior is fitted, and
     weighs it against other priors, so that a task unlike the training tasks can leave it.
     ``adapt(X, y).certificate_()`` is about that task, and `certificate_` about a new one. The
-    latter trains a hyper-posterior from 1,000 samples on, or if ``prior_std`` is given.
+    latter trains a hyper-posterior if ``prior_std`` is given, and with "split" or "pac-bayes" also
+    from 1,000 samples on.
 
     Parameters
     ----------
@@ -173,12 +179,15 @@ class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
         For the Gibbs learner; shared evenly among 16 priors.
     meta_loss : {"query", "support"}, default="query"
         The rows that meta-training scores. "support" is plain MLAP.
-    task_bound : {"split", "calibrated", "pac-bayes"}, default="split"
+    task_bound : {"auto", "split", "calibrated", "pac-bayes"}, default="auto"
+        "auto" is "split" for a support of at least 100 rows and 50 for each class on average, and
+        "calibrated" for a smaller one. Any adapted classifier can also be certified by its
+        ``calibrate``.
         "split" keeps some support rows out of adaptation, always, and certifies the task on them.
         "calibrated" adapts to all rows, and holds for a random task like the certified ones.
         "pac-bayes" adapts to all rows, predicts with one draw, and pays its KL to the prior.
     holdout_size : float in (0, 1), default=0.5
-        With "split", the share of each class that is kept out, rounded down.
+        In a split, the share of each class that is kept out, rounded down.
 
     Notes
     -----

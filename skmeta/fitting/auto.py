@@ -26,6 +26,7 @@ from .training_set import TrainingSet
 # For each phase: the optimizer steps to aim for, and the most epochs.
 _BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
 _IMAGE_EPOCHS = 12
+_WORD_TASKS = 320
 _POSTERIOR_SAMPLES = 1000  # Below this, PAC-Bayes costs a trained prior more than it wins.
 
 
@@ -111,12 +112,16 @@ def max_epochs(given: int | str, phase: str, steps_per_epoch: int) -> int:
 def max_epochs_of_images(
     given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel
 ) -> int:
-    """A few passes teach the built-in CNN a fixed set of classes, and each pass is dear."""
-    is_quick = isinstance(model.network.body.module, CNN) and isinstance(
-        model.learner, FamilyLearner
-    )
-    if isinstance(given, str) and is_quick and "classes" not in data.census.novel(data.prior):
+    """Fewer, for the built-in networks on rows where each pass is dear and a few suffice."""
+    if not isinstance(given, str):
+        return n_epochs
+    module = model.network.body.module
+    has_new_classes = "classes" in data.census.novel(data.prior)
+    if isinstance(module, CNN) and isinstance(model.learner, FamilyLearner) and not has_new_classes:
         return min(n_epochs, _IMAGE_EPOCHS)
+    # What more passes learn is the words of the prior's classes, which new ones do not use.
+    if isinstance(module, MLP) and module.reads_words and has_new_classes:
+        return min(n_epochs, math.ceil(_WORD_TASKS / len(data.prior)))
     return n_epochs
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..likelihoods import Categorical, Outputs
 from ..networks.body import Weights
 from ..networks.depths import MOST_HIDDEN_VALUES, view_names, views_of
+from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
 from ..networks.support import Support
 from .base import Adapted, Context, Learner
@@ -29,6 +30,7 @@ KINDS = "family.kinds"  # Offsets from the shared head.
 
 _PENALTIES = {"narrowest": 30.0, "narrow": 3.0, "wide": 0.3, "widest": 0.03}
 _STAND_IN = 1  # The recipe has no leave-one-out error, and takes that of this closed form.
+_LEAD_OF_SEPARATING = 0.8  # A recipe that separates classes beats each closed form on its features.
 _N_KINDS = 4
 _LARGEST_KIND = 2**16
 _WIDEST = 2**14
@@ -191,6 +193,8 @@ class FamilyLearner(Learner):
             n_classes = support.targets.amax(1).sum(1, keepdim=True)
             caution = 1 + 2 / (1 + sizes - n_classes)
         stand_in = errors[0][:, _STAND_IN, None]
+        if network.by_cosine and separates_classes(network.body.module):
+            stand_in = _LEAD_OF_SEPARATING * errors[0].amin(1, keepdim=True)
         return Members(means, moves, torch.cat([stand_in, *errors], dim=1), sizes, caution)
 
     def log_hyper_prior(self, weights: Weights) -> Tensor:

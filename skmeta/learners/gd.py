@@ -45,7 +45,8 @@ class GradientLearner(Learner):
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         weights = self.project(weights)
-        weights = weights | {HEAD: starting_head(network, weights, support)}
+        may_separate = self.steps > 0 and self.step_size is None
+        weights = weights | {HEAD: starting_head(network, weights, support, may_separate)}
         if self.typical_support:
             # Against what the shared head knows, one row should count for less than many.
             trust = 2 * support.sizes / (support.sizes + self.typical_support)

@@ -4,12 +4,17 @@ import torch
 from torch import Tensor, nn
 
 from ..networks.body import Weights
+from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
 from ..networks.support import Support
 from .base import Adapted, Learner, mean_square_norm, new_settings, setting
 
 SHARPNESS = "learner.sharpness"
 _COSINE_SHARPNESS = 20
+# Of the descent that separates classes. A soft start leaves every row a say.
+_SOFT_SHARPNESS = 10
+_STEPS = 10
+_LONGEST_STEP = 20
 
 
 class PrototypeLearner(Learner):
@@ -25,14 +30,17 @@ class PrototypeLearner(Learner):
         return 2 * _sharpness(weights, head_inputs - support.mean(head_inputs), support)
 
 
-def starting_head(network: Network, weights: Weights, support: Support) -> Tensor:
+def starting_head(
+    network: Network, weights: Weights, support: Support, may_separate: bool = False
+) -> Tensor:
     """The shared head, plus the class means' head if the weights have a sharpness for one."""
     head = network.shared_head(weights, support)
     if SHARPNESS not in weights:
         return head
     features = network.features(weights, support.inputs)
     if network.by_cosine:
-        return head + _cosine_head(weights, features, support)
+        separates = may_separate and separates_classes(network.body.module)
+        return head + _cosine_head(weights, features, support, separates)
     centre = support.mean(features)
     centred = features - centre
     # A class that the support lacks sits at the centre, where it adds nothing to its logit.
@@ -41,12 +49,39 @@ def starting_head(network: Network, weights: Weights, support: Support) -> Tenso
     return head + _sharpness(weights, centred, support) * torch.cat([2 * means, bias], dim=2)
 
 
-def _cosine_head(weights: Weights, features: Tensor, support: Support) -> Tensor:
+def _cosine_head(weights: Weights, features: Tensor, support: Support, separates: bool) -> Tensor:
     """In many dimensions the mean of a few rows is long, and loses on distance for that alone."""
     directions = nn.functional.normalize(support.targets.mT @ features, dim=2)
     length = mean_square_norm(features, support).sqrt()
+    if separates:
+        directions = _separated(directions, features * (1 / length), support)
     slopes = _COSINE_SHARPNESS * setting(weights, SHARPNESS) * directions / length
     return nn.functional.pad(slopes, (0, 1))
+
+
+def _separated(directions: Tensor, features: Tensor, support: Support) -> Tensor:
+    """Logistic regression from the class means, in which every class weighs alike.
+
+    Among many classes, what tells a class from its neighbours matters more than its mean does.
+    """
+    targets = support.targets.mT  # (tasks, classes, rows)
+    row_weights = (targets / targets.sum(2, keepdim=True).clamp_min(1)).sum(1, keepdim=True)
+    head = _SOFT_SHARPNESS * directions
+    logits = support.masked(features @ head.mT).mT
+    for _ in range(_STEPS):
+        probabilities = logits.softmax(1)
+        slope = ((targets - probabilities) * row_weights) @ features
+        change = (features @ slope.mT).mT
+        # Newton's step along the slope, where that is shorter, since rows may lie close together.
+        spread = change - (probabilities * change).sum(1, keepdim=True)
+        curvature = (row_weights * probabilities * spread.square()).sum((1, 2), keepdim=True)
+        gain = slope.square().sum((1, 2), keepdim=True) + 1e-12
+        step = gain / torch.maximum(curvature, gain / _LONGEST_STEP)
+        head = head + step * slope
+        logits = logits + step * change
+    # With one row of each class, the means are all that is known.
+    share = 1 - row_weights.sum(2, keepdim=True) / support.sizes.view(-1, 1, 1)
+    return torch.lerp(directions, head / _SOFT_SHARPNESS, (2 * share).clamp(0, 1))
 
 
 def _sharpness(weights: Weights, centred: Tensor, support: Support) -> Tensor:

@@ -18,6 +18,8 @@ from .base import Context, Learner, new_settings
 from .prototype import SHARPNESS, starting_head
 
 _LOG_STD = "log_std."
+_ROWS_TO_SPLIT = 100
+_ROWS_OF_A_CLASS_TO_SPLIT = 50
 
 
 class TaskPrior:
@@ -44,7 +46,7 @@ class TaskPrior:
         self.origin = -self.mean / self.std  # Where all weights are zero.
         self.start = torch.zeros_like(self.mean)
         if SHARPNESS in weights:
-            head = starting_head(network, weights, support)
+            head = starting_head(network, weights, support, may_separate=True)
             self.start = (flat(self.weights | {HEAD: head}) - self.mean) / self.std
 
     def noise(self, seed: int, count: int) -> Tensor:
@@ -85,6 +87,7 @@ class StochasticLearner(Learner):
     kl_weight: float
     hyper_kl_weight: float
     holdout: float | None  # The share of each class kept out of adaptation, to certify it.
+    splits_only_large: bool = False
     seed: int = 0
     from_prototypes: bool = False
 
@@ -109,6 +112,10 @@ class StochasticLearner(Learner):
         if self.holdout is None:
             return support, support.labels != PADDING
         scored = pick_within_classes(support.labels, self.holdout, derive_seed(self.seed, 0))
+        if self.splits_only_large:
+            ordered = np.sort(support.labels, axis=1)
+            n_classes = (np.diff(ordered, axis=1, prepend=PADDING) != 0).sum(1)
+            scored &= is_worth_splitting((ordered != PADDING).sum(1), n_classes)[:, None]
         return support.only(~scored), scored
 
     def draw_seeds(self, support: Support) -> list[int]:
@@ -119,6 +126,11 @@ class StochasticLearner(Learner):
         """
         seeds = support.seeds if self.holdout is None else np.zeros_like(support.seeds)
         return [derive_seed(self.seed, 1, seed) for seed in seeds]
+
+
+def is_worth_splitting(n_rows: np.ndarray, n_classes: np.ndarray) -> np.ndarray:
+    """Whether half of a support adapts about as well as all of it, and half certifies well."""
+    return n_rows >= np.maximum(_ROWS_TO_SPLIT, _ROWS_OF_A_CLASS_TO_SPLIT * n_classes)
 
 
 def pick_within_classes(labels: np.ndarray, share: float, seed: int) -> np.ndarray:

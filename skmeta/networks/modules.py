@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .scaling import WIDE, Standardize
+
+_SEPARATES = "separates_classes"
 
 
 class MLP(nn.Module):
@@ -18,7 +21,9 @@ class MLP(nn.Module):
     While the prior trains, the perceptron's inputs get Gaussian noise of deviation ``jitter``.
     """
 
-    reads_embeddings = False  # Known once it is calibrated. Only training asks.
+    # Known once it is calibrated. Only training asks.
+    reads_embeddings = False
+    reads_words = False
 
     def __init__(
         self, n_inputs: int, hidden: Sequence[int] = (64, 64), jitter: float | None = None
@@ -35,7 +40,10 @@ class MLP(nn.Module):
 
     def calibrate(self, rows: Tensor, same_classes: bool) -> None:
         self.standardize.calibrate(rows.flatten(1))
+        if self.is_wide:
+            self.register_buffer(_SEPARATES, torch.ones(()))
         self.reads_embeddings = self.is_wide and _are_embeddings(rows.flatten(1))
+        self.reads_words = self.is_wide and bool(rows.count_nonzero() < rows.numel() / 20)
         if self.reads_embeddings:  # Their angles are their meaning.
             self.standardize.scale.fill_(self.standardize.scale.square().mean().sqrt())
         # A pool's rows come round again and again. With few columns, noise would blur the classes.
@@ -50,6 +58,20 @@ class MLP(nn.Module):
         if self.is_wide:
             columns = nn.functional.normalize(columns) * math.sqrt(len(self.log_gain))
         return torch.cat([columns, self.layers(rows)], dim=1) if len(self.layers) else columns
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **more: Any) -> None:
+        self._buffers.pop(_SEPARATES, None)
+        if prefix + _SEPARATES in state_dict:
+            self.register_buffer(_SEPARATES, self.log_gain.new_ones(()))
+        super()._load_from_state_dict(state_dict, prefix, *args, **more)
+
+
+def separates_classes(module: nn.Module) -> bool:
+    """Whether a head on its features is to push the class means apart.
+
+    A buffer says so, which models of the first two releases lack: they answer as they did.
+    """
+    return isinstance(module, MLP) and _SEPARATES in module._buffers
 
 
 class Columns(nn.Module):

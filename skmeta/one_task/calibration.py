@@ -1,6 +1,6 @@
 """Calibrating, on the bound's tasks, a certificate for one task that adapts to all its rows."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,20 @@ from ..bounds.calibrated_evidence import CalibratedEvidence
 from ..bounds.evidence import Evidence, Refusal
 from ..evidence.claims import proviso_of
 from ..fitting.scheme import Measured, Scheme, Trained
-from ..losses import AbsoluteError, ErrorRate
+from ..learners.stochastic import is_worth_splitting
 from ..networks.batch import Stage
 from ..networks.runtime import Stream, derive_seed, own_autograd
 from ..tasks.packed import PackedTasks
 
 _LEAST_DIFFICULTY = 0.05
+_MOST_TASKS = 2000  # More would cost a pass each, and hardly tighten the bound.
+_ALL_WERE_SPLIT = Refusal(
+    "This support is too small to split, and no certified task had one as small. Fit on tasks with "
+    "supports like this one, or use task_bound='split'."
+)
 _NOT_HELD_OUT = Refusal(
     "A calibrated bound needs tasks that no part of the model was trained on. Fit on tasks, with "
-    "the default prior_size, prior_std and stages."
+    "the default prior_size, prior_std and stages, or use task_bound='split'."
 )
 _STOPPED = Refusal(
     "A calibrated bound needs a number of tasks that was fixed in advance, but blocks of rows are "
@@ -36,13 +41,19 @@ _ROWS_ALIKE = (
 )
 
 
+@dataclass(frozen=True)
 class CalibratedScheme(Scheme):
+    skips_split_tasks: bool = False  # They have a certificate of their own.
+
     def measure(self, trained: Trained) -> Measured:
         measured = super().measure(trained)
-        return replace(measured, for_one_task=calibrate(trained, measured.evidence))
+        for_one_task = calibrate(trained, measured.evidence, self.skips_split_tasks)
+        return replace(measured, for_one_task=for_one_task)
 
 
-def calibrate(trained: Trained, evidence: Evidence | Refusal) -> CalibratedEvidence | Refusal:
+def calibrate(
+    trained: Trained, evidence: Evidence | Refusal, skips_split_tasks: bool
+) -> CalibratedEvidence | Refusal:
     """``evidence`` is for the average task, and brings its assumptions and doubts."""
     if isinstance(evidence, Refusal):
         return evidence
@@ -54,10 +65,16 @@ def calibrate(trained: Trained, evidence: Evidence | Refusal) -> CalibratedEvide
     rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, Stream.MONTE_CARLO))
     shuffled = rng.permutation(trained.data.bound)
     chosen = np.sort(shuffled[np.unique(census.groups[shuffled], return_index=True)[1]])
-    loss = ErrorRate() if evidence.cap is None else AbsoluteError(evidence.cap)
-    totals = trained.runner.losses([loss], chosen)[0] * census.n_query[chosen]
+    if skips_split_tasks:
+        chosen = chosen[~is_worth_splitting(census.n_support[chosen], census.n_classes[chosen])]
+        chosen = np.sort(rng.permutation(chosen)[:_MOST_TASKS])
+    if len(chosen) == 0:
+        return _ALL_WERE_SPLIT
+    losses = np.zeros(len(census.groups))
+    losses[trained.data.bound] = evidence.losses[0]
+    totals = losses[chosen] * census.n_query[chosen]
     return CalibratedEvidence(
-        totals.round() if evidence.cap is None else totals / evidence.cap,
+        totals.round() if evidence.cap is None else totals,
         census.n_query[chosen],
         census.n_support[chosen],
         np.concatenate(trained.runner.run(_difficulties, chosen)),

@@ -12,6 +12,7 @@ from ..independence.repeats import rows_are_distinctive
 from ..learners.base import Adapted
 from ..tasks.packed import PackedTasks
 from .calibration import for_task
+from .sizes import size_mismatch
 
 _NOTABLE_SHARE = 0.02
 _NOT_FOR_ONE_TASK = Refusal(
@@ -43,15 +44,20 @@ def one_task_evidence(
     if fitted.seen.saw_support(support):
         return _SEEN_IN_FIT
     is_distinctive = fitted.seen.distinctive and rows_are_distinctive(support)
-    if fitted.plan.settings.get("task_bound") == "calibrated":
-        doubts = repeated_rows(support.hashes, is_distinctive)
-        return for_task(fitted.measured.for_one_task, len(y), adapted.report, doubts)
     scored = np.flatnonzero(adapted.report["scored"][0].numpy())
+    task_bound = fitted.plan.settings.get("task_bound")
+    if task_bound == "calibrated" or (task_bound == "auto" and len(scored) == 0):
+        doubts = repeated_rows(support.hashes, is_distinctive)
+        evidence = for_task(fitted.measured.for_one_task, len(y), adapted.report, doubts)
+        problem = size_mismatch(fitted, support.n_support, support.n_classes, is_one_task=True)
+        if problem and not isinstance(evidence, Refusal):
+            return Refusal(f"{problem} Fit on tasks like this one, or use task_bound='split'.")
+        return evidence
     if len(scored) == 0:
         return _NO_SPARE_ROW
     predictions = predict_rows(predictor, adapted.weights, labels, support.rows[scored])
     about, assumptions = _wording(None if labels is None else y, scored)
-    evidence = row_evidence(
+    of_rows = row_evidence(
         "draw" if "divergence" in adapted.report else "held-out rows",
         with_truth(predictions, y[scored]),
         fitted.yardstick,
@@ -65,7 +71,7 @@ def one_task_evidence(
         divergence=float(adapted.report.get("divergence", 0.0)),
         n_classes=len(np.unique(y[scored])),
     )
-    return with_frozen_weights(evidence, predictor)
+    return with_frozen_weights(of_rows, predictor)
 
 
 def _doubts_of_classes(y: np.ndarray, scored: np.ndarray) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ def adapted_document(adapted: BaseFewShot) -> Document:
         "outputs": adapted._outputs,
         "evidence": evidence_document(adapted._evidence),
         "attributes": {n: getattr(adapted, n) for n in _ATTRIBUTES if hasattr(adapted, n)},
+        "deployment": adapted._deployment() if isinstance(adapted, FewShotClassifier) else {},
     }
 
 
@@ -31,5 +32,7 @@ def read_adapted(saved: Document, source: Any) -> BaseFewShot:
     adapted._weights = as_tensors(saved["weights"])
     adapted._outputs = saved["outputs"]
     adapted._evidence = read_evidence(saved["evidence"])
-    vars(adapted).update({n: v for n, v in saved["attributes"].items() if n in _ATTRIBUTES})
+    adapted.__dict__.update({n: v for n, v in saved["attributes"].items() if n in _ATTRIBUTES})
+    if isinstance(adapted, FewShotClassifier):
+        adapted._read_deployment(saved.get("deployment", {}))
     return adapted

@@ -30,18 +30,23 @@ class Deck:
     origin: PoolPart
     group: Hashable
     certifiable: bool
+    # If these are given, `n_ways` and `n_shots` are the most, and each episode draws its own.
+    least_ways: int | None = None
+    least_shots: int | None = None
 
     def deal(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The support and query rows of one episode, the same at every call."""
         rng = np.random.default_rng([self.seed, number])
-        hands = np.empty((self.n_ways, self.n_shots + self.n_queries), np.int64)
-        chosen = rng.choice(len(self.families), self.n_ways, replace=False)
+        n_ways = _between(self.least_ways, self.n_ways, rng)
+        n_shots = _between(self.least_shots, self.n_shots, rng)
+        hands = np.empty((n_ways, n_shots + self.n_queries), np.int64)
+        chosen = rng.choice(len(self.families), n_ways, replace=False)
         for hand, family in zip(hands, (self.families[i] for i in chosen), strict=True):
-            hand[:] = self._draw(family[rng.integers(len(family)) if family[1:] else 0], rng)
-        return hands[:, : self.n_shots].ravel(), hands[:, self.n_shots :].ravel()
+            rows = family[rng.integers(len(family)) if family[1:] else 0]
+            hand[:] = self._draw(rows, len(hand), rng)
+        return hands[:, :n_shots].ravel(), hands[:, n_shots:].ravel()
 
-    def _draw(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        size = self.n_shots + self.n_queries
+    def _draw(self, rows: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
         # A block of rows was drawn by weight already; weighing again would favour some as shots.
         if self.pool.weights is not None and self.group is None:
             weights = self.pool.weights[rows]
@@ -49,6 +54,10 @@ class Deck:
         if len(rows) <= 256:  # Three times as fast as `choice` at this size.
             return rng.permutation(rows)[:size]
         return rng.choice(rows, size, replace=False)
+
+
+def _between(least: int | None, most: int, rng: np.random.Generator) -> int:
+    return most if least in (None, most) else int(rng.integers(least, most + 1))
 
 
 class _Dealt:

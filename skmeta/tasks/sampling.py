@@ -28,8 +28,8 @@ def sample_tasks(
     y: Any,
     n_tasks: int,
     *,
-    n_ways: int = 5,
-    n_shots: int = 1,
+    n_ways: int | tuple[int, int] = 5,
+    n_shots: int | tuple[int, int] = 1,
     n_queries: int = 15,
     novel: str = "classes",
     holdout: float = 0.5,
@@ -48,9 +48,11 @@ def sample_tasks(
         The pool's rows and labels. Episodes keep these labels.
     n_tasks : int
         How many episodes to return; a share ``holdout`` of them comes from blocks.
-    n_ways, n_shots, n_queries : int
-        Classes per episode, and support and query rows per class. Blocks of rows take one query
-        per class, so that there are many of them.
+    n_ways, n_shots : int or (int, int)
+        Classes per episode, and support rows per class. With a pair, each episode draws its number
+        uniformly from that range, ends included; a block then has room for the largest.
+    n_queries : int
+        Query rows per class. Blocks of rows take one, so that there are many of them.
     novel : {"classes", "rows", "episodes"}
         What will be new in future tasks. With "episodes" nothing is, there are no blocks, and the
         certificate is about this pool alone.
@@ -67,7 +69,9 @@ def sample_tasks(
     list of Task
         In random order.
     """
-    _check_request(n_tasks, novel, holdout, n_ways=n_ways, n_shots=n_shots, n_queries=n_queries)
+    least_ways, n_ways = _read_range("n_ways", n_ways)
+    least_shots, n_shots = _read_range("n_shots", n_shots)
+    _check_request(n_tasks, novel, holdout, n_queries=n_queries)
     rng = np.random.default_rng(as_seed(random_state))
     X = indexable(X)
     y = read_labels(y, _count_some_rows(X))
@@ -79,11 +83,12 @@ def sample_tasks(
 
     def deck(families: Families, rows: np.ndarray, is_held: bool) -> Deck:
         queries = 1 if is_held and novel == "rows" else n_queries
-        sizes = len(blocks[:n_held]), n_ways * (n_shots + queries), n_queries - queries
+        sizes = len(blocks[:n_held]), least_ways * (least_shots + queries), n_queries - queries
         part = PoolPart(pool_id, novel, np.sort(rows).astype(np.int64), *sizes)
         group = part if is_held and novel != "episodes" else None
         seed = int(rng.integers(2**63))
-        return Deck(pool, families, n_ways, n_shots, queries, seed, part, group, is_held)
+        most = n_ways, n_shots, queries
+        return Deck(pool, families, *most, seed, part, group, is_held, least_ways, least_shots)
 
     if novel == "rows":
         free, blocks = _lay_out_rows(y, ties, n_ways, n_shots, n_queries, holdout, rng)
@@ -202,6 +207,17 @@ def _check_enough(found: int, n_ways: int, where: str) -> None:
             f"{where} {found} usable classes (those tied by `groups` count once), but "
             f"n_ways={n_ways} needs {n_ways}. Lower n_ways, change holdout, or add classes."
         )
+
+
+def _read_range(name: str, given: Any) -> tuple[int, int]:
+    ends = list(given) if isinstance(given, tuple | list) else [given, given]
+    are_counts = len(ends) == 2 and all(isinstance(end, Integral) for end in ends)
+    if not (are_counts and 1 <= ends[0] <= ends[1] <= MAX_TASKS):
+        raise ValueError(
+            f"{name} must be an integer from 1 to {MAX_TASKS:,}, or a pair (least, most) of them; "
+            f"got {given!r}."
+        )
+    return int(ends[0]), int(ends[1])
 
 
 def _check_request(n_tasks: int, novel: str, holdout: float, **sizes: int) -> None:

@@ -13,6 +13,7 @@ from ..learners.family import FamilyLearner, Members, apply_heads, mixture
 from ..likelihoods import Categorical
 from ..networks.batch import Batch, Stage, cut_batches
 from ..networks.body import Weights
+from ..networks.modules import separates_classes
 from ..networks.network import HEAD
 from ..networks.runtime import normal
 from ..networks.support import Support
@@ -85,7 +86,9 @@ def _trials(
     assert isinstance(model.learner, FamilyLearner)
     # No task is certified here, so none needs rows kept out.
     learner = replace(model.learner, recipe=replace(model.learner.recipe, holdout=0.0))
-    tasks = tasks.take(np.arange(min(len(tasks), _MOST_TRIALS)))
+    is_led_by_recipe = network.by_cosine and separates_classes(network.body.module)
+    n_trials = _MOST_TRIALS // 4 if is_led_by_recipe else _MOST_TRIALS
+    tasks = tasks.take(np.arange(min(len(tasks), n_trials)))
     for batch in _batches(model, tasks, stage, seed):
         support, queries = _both_parts(model, weights, batch)
         views = learner.look(network, weights, support.inputs)

@@ -201,6 +201,7 @@ def test_a_bound_on_one_draw_never_gets_a_mixture(params):
 
 def test_a_tuned_kl_weight_is_low_for_a_new_rule_and_high_for_noise():
     settings = {"priors": "learned", "tune_kl_weight": True, "kl_weight": 1.0, "inner_steps": 8}
+    settings["task_bound"] = "split"
     estimator = quick(MetaAdaptClassifier, module=nn.Identity(), eval_size=0.5, **settings)
     estimator.fit(one_column_tasks(6, 0, seed=0))
     rng = np.random.default_rng(0)

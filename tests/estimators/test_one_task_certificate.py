@@ -12,7 +12,8 @@ each_bound = pytest.mark.parametrize("task_bound", ["split", "pac-bayes"])
 
 
 def adapted(**params):
-    return quick(MetaAdaptClassifier, **params).fit(TASKS).adapt(TASK.X_support, TASK.y_support)
+    estimator = quick(MetaAdaptClassifier, **{"task_bound": "split"} | params).fit(TASKS)
+    return estimator.adapt(TASK.X_support, TASK.y_support)
 
 
 @each_learner
@@ -140,14 +141,14 @@ def test_rows_that_fit_saw_are_refused_in_any_order_or_part(task_bound):
 
 def test_rows_that_merely_repeat_in_a_discrete_table_are_not_refused():
     pairs = [(np.sign(X), y) for X, y in line_pairs(41)]
-    estimator = quick(MetaAdaptClassifier).fit(pairs[1:])
+    estimator = quick(MetaAdaptClassifier, task_bound="split").fit(pairs[1:])
     assert estimator.adapt(*pairs[0]).certificate_() < 1
     with pytest.raises(ValueError, match="saw these rows"):
         estimator.adapt(*pairs[1]).certificate_()
 
 
 def test_an_oversampled_support_is_flagged():
-    estimator = quick(MetaAdaptClassifier).fit(TASKS)
+    estimator = quick(MetaAdaptClassifier, task_bound="split").fit(TASKS)
     with pytest.warns(CertificateWarning, match="copies"):
         estimator.adapt(np.tile(TASK.X_support, (3, 1)), np.tile(TASK.y_support, 3)).certificate_()
 
@@ -155,7 +156,7 @@ def test_an_oversampled_support_is_flagged():
 def test_certificates_that_cannot_be_given_say_what_to_do():
     one_shot = blob_tasks(5, shots=1)
     classifier = (
-        quick(MetaAdaptClassifier)
+        quick(MetaAdaptClassifier, task_bound="split")
         .fit(one_shot[1:])
         .adapt(one_shot[0].X_support, one_shot[0].y_support)
     )

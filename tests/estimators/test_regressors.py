@@ -73,7 +73,7 @@ def test_it_and_its_adapted_regressor_come_back_from_a_file_or_a_pickle(fitted, 
         for twin in (skmeta.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
             assert_same(twin.predict(X), model.predict(X))
             if model is fitted or isinstance(fitted, MetaAdaptRegressor):
-                assert twin.certificate_().to_dict() == model.certificate_().to_dict()
+                assert twin.certificate_(0.1).to_dict() == model.certificate_(0.1).to_dict()
 
 
 def test_the_targets_unit_and_offset_change_nothing_else():

@@ -135,7 +135,9 @@ def test_a_mean_over_support_sizes_says_so_and_small_supports_are_warned_of(kind
 
 
 def test_classes_that_a_one_task_certificate_never_scores_are_named():
-    estimator = quick(MetaAdaptClassifier, max_epochs=0).fit(blob_tasks(6, ways=7))
+    estimator = quick(MetaAdaptClassifier, max_epochs=0, task_bound="split").fit(
+        blob_tasks(6, ways=7)
+    )
     X, y = pool(3, 5)
     assert estimator.adapt(X, y).certificate_().n == 18
     y[:4] = [10, 11, 12, 13]

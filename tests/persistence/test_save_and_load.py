@@ -34,7 +34,12 @@ SETTINGS = [
     },
     {"module": nn.Linear, "module_params": {"in_features": 3, "out_features": 2}},
     {"kind": MetaAdaptClassifier, "task_bound": "pac-bayes", "adapt_params": "all"},
-    {"kind": MetaAdaptClassifier, "base_learner": "gibbs", "random_state": None},
+    {
+        "kind": MetaAdaptClassifier,
+        "base_learner": "gibbs",
+        "task_bound": "split",
+        "random_state": None,
+    },
 ]
 
 

@@ -60,7 +60,8 @@ def search():
 
 @pytest.fixture(scope="module")
 def adapted():
-    return quick(MetaAdaptClassifier, max_epochs=1).fit(TASKS).adapt(NEW[0].X_query, NEW[0].y_query)
+    estimator = quick(MetaAdaptClassifier, max_epochs=1, task_bound="split").fit(TASKS)
+    return estimator.adapt(NEW[0].X_query, NEW[0].y_query)
 
 
 def widths(display):

@@ -81,7 +81,8 @@ def test_a_regressors_adaptation_is_what_predict_gives(width):
 
 def test_one_tasks_regressor_is_tested_on_rows():
     ((X, y),) = number_pairs(1, rows=60, seed=1)
-    adapted = quick(MetaAdaptRegressor, max_epochs=0).fit(number_pairs(6)).adapt(X[:40], y[:40])
+    estimator = quick(MetaAdaptRegressor, max_epochs=0, task_bound="split").fit(number_pairs(6))
+    adapted = estimator.adapt(X[:40], y[:40])
     expected = np.minimum(abs(adapted.predict(X[40:]) - y[40:]), adapted.certificate_().cap).mean()
     drawn = plot.plot_certificate(adapted, X[40:], y[40:])
     assert drawn.data_["test_error"] == pytest.approx(expected)

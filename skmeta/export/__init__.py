@@ -1,0 +1,1 @@
+"""Writing an adapted classifier as a graph that runs without torch or skmeta."""

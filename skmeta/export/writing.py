@@ -1,0 +1,110 @@
+"""`export_onnx`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.utils.validation import check_is_fitted
+
+from ..estimators.few_shot import FewShotClassifier
+from ..networks.runtime import own_autograd
+from ..persistence.schema import probe_rows
+from ..training.whole_files import write_whole
+from .one_row import OneRow
+
+_CHECKED_ROWS = 16
+_TOLERANCE = 1e-3
+
+
+def export_onnx(
+    classifier: FewShotClassifier,
+    path: str | os.PathLike[str],
+    *,
+    alpha: float = 0.1,
+    known_alpha: float = 0.05,
+    by_class: bool = False,
+) -> None:
+    """Write an adapted classifier as one ONNX file, which runs without torch or skmeta.
+
+    The input ``X`` holds any number of dense rows, laid out as those of ``fit`` were. The outputs
+    are ``label``, ``probabilities`` and ``score``, as from ``predict``, ``predict_proba`` and
+    ``score_samples``. A calibrated model also has ``set`` and ``is_known``. The file's metadata
+    holds the ``classes`` as JSON, any ``columns``, and a calibrated model's ``certificate``.
+
+    The graph is run on some rows before it is written, and is refused if its answers
+    differ. It needs the extra ``onnx``.
+
+    Parameters
+    ----------
+    classifier : FewShotClassifier
+        As ``adapt`` gives it. The steps of a pipeline cannot be exported.
+    path : str or path
+    alpha, by_class
+        As in ``predict_set``.
+    known_alpha : float in (0, 1)
+        The ``alpha`` of ``is_known``.
+    """
+    if not isinstance(classifier, FewShotClassifier):
+        raise TypeError(
+            "export_onnx takes a classifier for one task, as estimator.adapt(X, y) gives; got "
+            f"{type(classifier).__name__}."
+        )
+    check_is_fitted(classifier)
+    if classifier._steps:
+        raise ValueError(
+            "The steps of a pipeline cannot be exported. Transform the rows yourself, here and "
+            "when serving, and export pipeline[-1].adapt(transformed, y)."
+        )
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+
+        from .graph import onnx_model
+    except ImportError as error:
+        raise ImportError(
+            f'export_onnx needs {error.name}. In the skmeta folder, run: pip install ".[onnx]"'
+        ) from error
+    thresholds = None
+    metadata = {"classes": json.dumps(classifier.classes_.tolist())}
+    if columns := classifier._fitted.blueprint.row_format.columns:
+        metadata["columns"] = json.dumps(columns)
+    if classifier._held_out is not None:
+        calibration = classifier._calibration(n_candidates=1)
+        least_probabilities = np.exp(-calibration.surprise_limits(alpha, None, by_class))
+        thresholds = least_probabilities, calibration.least_familiarity(known_alpha, None)
+        metadata["certificate"] = str(classifier.certificate_())
+    rows = _rows_to_check(classifier)
+    with own_autograd():
+        one_row = OneRow(classifier)
+        X = _as_input(rows, one_row)
+        model = onnx_model(one_row, X[0], classifier.classes_, thresholds)
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
+    content = model.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    (found,) = session.run(["probabilities"], {"X": X})
+    if not (gap := np.abs(found - classifier.predict_proba(rows)).max()) <= _TOLERANCE:
+        raise ValueError(
+            f"The exported graph's probabilities differ from the model's by {gap:.2g}, so nothing "
+            "was written. The module may branch on its rows' values, which a graph cannot follow."
+        )
+    write_whole(Path(os.path.realpath(path)), content)
+
+
+def _rows_to_check(classifier: FewShotClassifier) -> Any:
+    """Some labelled ones; made-up ones for a model from a file, which holds none."""
+    if classifier._labelled is None:
+        blueprint = classifier._fitted.blueprint
+        return probe_rows(blueprint).numpy() + np.array(blueprint.row_format.offsets or 0)
+    rows = classifier._labelled.rows
+    return rows[:: 1 + (rows.shape[0] - 1) // _CHECKED_ROWS]
+
+
+def _as_input(rows: Any, one_row: OneRow) -> np.ndarray:
+    values = rows.toarray() if issparse(rows) else rows
+    if one_row.row_format.channels_last:
+        values = values.transpose(0, 2, 3, 1)
+    return np.ascontiguousarray(values, one_row.dtype)

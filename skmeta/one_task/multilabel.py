@@ -1,0 +1,100 @@
+"""Several labels to a row: ridge regression of each on the network's features.
+
+A softmax over the labels would make them compete. One logistic link, which all labels share, turns
+the scores into probabilities. It and the penalty are fitted to leave-one-out scores.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import expit
+from torch import Tensor
+
+from ..data.frames import column_names, in_column_order, is_table, spelled
+from ..data.rows import to_numpy
+
+_PENALTIES = (1.0, 3.0, 0.3, 10.0, 0.1)  # With no row to judge by, the first is taken.
+# Until rows say otherwise, a row gets its best label and any that is nearly as good.
+_USUAL_LINK = np.array([0.0, 30.0, 3.0])
+_PULL = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class LabelHeads:
+    slopes: np.ndarray  # (features, labels)
+    centre: np.ndarray
+    link: np.ndarray
+
+    @classmethod
+    def of(cls, features: np.ndarray, indicators: np.ndarray) -> "LabelHeads":
+        centre = features.mean(0)
+        unit = np.sqrt(np.square(features - centre).sum(1).mean()) + 1e-30
+        left, sizes, right = np.linalg.svd((features - centre) / unit, full_matrices=False)
+        targets = indicators - indicators.mean(0)
+        along = left.T @ targets
+        is_judged = indicators.sum(0) > 1  # A label's only row says nothing when it is left out.
+        candidates = []
+        for penalty in _PENALTIES:
+            kept = sizes**2 / (sizes**2 + penalty)
+            slopes = right.T @ (along * (sizes / (sizes**2 + penalty))[:, None])
+            # At one length, a label with few rows can win against those with many.
+            lengths = np.linalg.norm(slopes, axis=0) + 1e-12
+            misses = (targets - (left * kept) @ along) / (1 - left**2 @ kept)[:, None]
+            inputs = _link_inputs(torch.from_numpy((targets - misses) / lengths)).numpy()
+            loss, link = _fit_link(inputs[:, is_judged], indicators[:, is_judged])
+            candidates.append((loss, cls(slopes / lengths / unit, centre, link)))
+        return min(candidates, key=lambda candidate: candidate[0])[1]
+
+    def logits(self, features: Tensor) -> Tensor:
+        """(rows, labels), from (rows, features) in double precision."""
+        scores = (features - torch.from_numpy(self.centre)) @ torch.from_numpy(self.slopes)
+        return (_link_inputs(scores) * torch.from_numpy(self.link)).sum(2)
+
+
+def is_multilabel(y: Any) -> bool:
+    if hasattr(y, "shape"):
+        return len(y.shape) == 2 and y.shape[1] > 1
+    return isinstance(y, list | tuple) and len(y) > 0 and np.size(y[0]) > 1
+
+
+def label_names(y: Any) -> np.ndarray:
+    return np.array(column_names(y)) if is_table(y) else np.arange(np.shape(y)[1])
+
+
+def read_indicators(y: Any, n_rows: int, names: np.ndarray) -> np.ndarray:
+    """A mask of shape (rows, labels)."""
+    if is_table(y) and names.dtype.kind == "U":
+        y = in_column_order(y, spelled(names.tolist()))
+    values = y.toarray() if hasattr(y, "toarray") else to_numpy(y)
+    if values.shape != (n_rows, len(names)):
+        raise ValueError(
+            f"y has shape {values.shape}, but there are {n_rows} rows and {len(names)} labels. "
+            "Give a column of 0 and 1 for each label."
+        )
+    if not np.isin(values, (0, 1)).all():
+        raise ValueError(
+            "A 2-D y must hold only 0 and 1, with a column for each label. For lists of labels, "
+            "use scikit-learn's MultiLabelBinarizer."
+        )
+    return values.astype(bool)
+
+
+def _link_inputs(scores: Tensor) -> Tensor:
+    behind_best = scores - scores.amax(1, keepdim=True)
+    return torch.stack([scores, behind_best, torch.ones_like(scores)], dim=2)
+
+
+def _fit_link(inputs: np.ndarray, indicators: np.ndarray) -> tuple[float, np.ndarray]:
+    X, y = inputs.reshape(-1, len(_USUAL_LINK)), indicators.ravel()
+
+    def loss_and_slope(link: np.ndarray) -> tuple[float, np.ndarray]:
+        logits, moved = X @ link, link - _USUAL_LINK
+        loss = (np.logaddexp(0, logits) - y * logits).sum() + _PULL * moved @ moved / 2
+        return loss, X.T @ (expit(logits) - y) + _PULL * moved
+
+    bounds = [(0, None), (0, None), (None, None)]  # A higher score never makes a label less likely.
+    found = minimize(loss_and_slope, _USUAL_LINK, jac=True, bounds=bounds)
+    return float(found.fun), found.x
