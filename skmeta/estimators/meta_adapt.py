@@ -61,10 +61,10 @@ class MetaAdaptSettings(BaseMetaEstimator):
         posterior = PosteriorPlan(usual_kl_weight=1.0)
         scheme = Scheme()
         if self.task_bound == "calibrated":
-            if self.prior_size == 0 or self.prior_std not in ("auto", 0) or self.stages > 1:
+            if self.prior_size == 0 or self.prior_std not in ("auto", 0):
                 raise ValueError(
                     "task_bound='calibrated' trains nothing on the certified tasks, so it has no "
-                    "use for prior_std, stages or prior_size=0. Leave them at their defaults."
+                    "use for prior_std or prior_size=0. Leave them at their defaults."
                 )
             posterior = PosteriorPlan(kl_weight=math.inf)
             scheme = CalibratedScheme()
@@ -127,10 +127,11 @@ class MetaAdaptSettings(BaseMetaEstimator):
                 "tune_kl_weight needs base_learner='variational', a kl_weight above 0, and an "
                 "eval_size below 1, which leaves rows to judge by."
             )
+        # Only a model that an earlier release stored has several stages.
         needs_one_prior = is_gibbs or self.task_bound == "pac-bayes" or self.stages > 1
         if self.priors == "family" and needs_one_prior:
             raise ValueError(
-                "priors='family' predicts with a mixture, but base_learner='gibbs', stages and "
+                "priors='family' predicts with a mixture, but base_learner='gibbs' and "
                 "task_bound='pac-bayes' are about one draw. Leave priors at 'auto'."
             )
         return self.priors != "learned" and self.meta_steps > 0 and not needs_one_prior
@@ -153,7 +154,7 @@ class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
         "family" mixes the learned prior with priors on earlier layers, on the raw input and on
         kinds of task, by how well each fits the support. "learned" is the paper's recipe alone.
         "auto" is "family", except with ``base_learner="gibbs"``, ``task_bound="pac-bayes"``,
-        ``stages``, or over 16,384 features.
+        or over 16,384 features.
     hyper_prior : {"adaptive", "learned", "zero"}, default="adaptive"
         What holds the moving prior back: where it was a round ago, the learned prior, or a
         Gaussian of the same width around zero.

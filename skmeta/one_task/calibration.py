@@ -25,7 +25,7 @@ _ALL_WERE_SPLIT = Refusal(
 )
 _NOT_HELD_OUT = Refusal(
     "A calibrated bound needs tasks that no part of the model was trained on. Fit on tasks, with "
-    "the default prior_size, prior_std and stages, or use task_bound='split'."
+    "the default prior_size and prior_std, or use task_bound='split'."
 )
 _STOPPED = Refusal(
     "A calibrated bound needs a number of tasks that was fixed in advance, but blocks of rows are "
