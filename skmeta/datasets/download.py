@@ -1,5 +1,6 @@
 """Checked downloads into a cache."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,7 +30,8 @@ def fetch_files(
         if not download_if_missing:
             raise OSError(f"{folder / name} {state}, and download_if_missing is False. {remedy}")
         try:
-            pooch.retrieve(urls.pop(name), f"md5:{checksums[name]}", name, folder, progressbar=True)
+            checksum = f"md5:{checksums[name]}"
+            pooch.retrieve(urls.pop(name), checksum, name, folder, progressbar=sys.stderr.isatty())
         except (OSError, ValueError) as error:  # pooch reports a wrong checksum as a ValueError.
             raise OSError(
                 f"{folder / name} {state}, and could not be downloaded. {remedy} Or pass a mirror "

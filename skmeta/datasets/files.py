@@ -1,51 +1,102 @@
 """One view of the files in a folder or an archive. Nothing is ever unpacked to disk."""
 
+import gzip
+import io
 import os
-from collections.abc import Iterator
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
-
-from .archives import Member, UnreadableMember, open_archive
+from typing import IO, Any
 
 AnyPath = str | os.PathLike[str]
 
+_MAX_LINE = 2**22
 _MAX_FILE_BYTES = 2**27
+_MAX_ZIP_BYTES = 2**34
+_MAX_TAR_BYTES = 2**31  # A tar.gz cannot be read out of order, so it is expanded in memory.
+# Real images and text shrink far less than this. Small archives are harmless at any ratio.
+_MAX_EXPANSION = 100
+_HARMLESS_BYTES = 2**27
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 
 
 @dataclass(frozen=True)
 class File:
     name: PurePosixPath  # Within the folder or archive.
     root: Path
-    member: Member | None = None
+    size: int
+    open: Callable[[], Any]
 
     def __str__(self) -> str:
         return str(self.root / self.name)
 
     def read(self) -> bytes:
-        path = self.root / self.name
-        size = self.member.size if self.member else path.stat().st_size
-        if size > _MAX_FILE_BYTES:
+        if self.size > _MAX_FILE_BYTES:
             raise ValueError(
-                f"{self} has {size:,} bytes; the limit is {_MAX_FILE_BYTES:,}. Shrink or remove it."
+                f"{self} has {self.size:,} bytes; the limit is {_MAX_FILE_BYTES:,}. Shrink or "
+                "remove it."
             )
         try:
-            return self.member.read() if self.member else path.read_bytes()
-        except UnreadableMember as problem:
-            raise ValueError(f"{self} {problem}") from None
+            with self.open() as stream:
+                return stream.read(self.size + 1)
+        except (*_DAMAGE, RuntimeError) as error:
+            raise ValueError(
+                f"{self} cannot be unpacked ({error}). Get the archive again, or unpack it "
+                "yourself and pass the folder."
+            ) from None
 
 
 @contextmanager
 def open_files(path: AnyPath) -> Iterator[list[File]]:
     """The visible files at any depth, in the same order for an archive and its unpacked copy."""
     root = Path(path).expanduser()
-    if root.is_dir():
-        yield [File(name, root) for name in sorted(_walk(root, PurePosixPath(), set()))]
-        return
     if not root.exists():
         raise FileNotFoundError(f"{root} does not exist. Pass a folder, a zip or a tar.gz.")
-    with open_archive(root) as members:
-        yield _visible(members, root)
+    if root.is_dir():
+        names = sorted(_walk(root, PurePosixPath(), set()))
+        yield [File(n, root, _size(root / n), partial(open, root / n, "rb")) for n in names]
+        return
+    try:
+        archive = zipfile.ZipFile(root) if zipfile.is_zipfile(root) else _expanded_tar(root)
+        members = _members(archive, root)
+    except (*_DAMAGE, NotImplementedError, UnicodeDecodeError):
+        raise ValueError(
+            f"{root} is neither a folder nor a complete zip or tar.gz archive. Get it again, or "
+            "unpack it and pass the folder."
+        ) from None
+    with archive:
+        files = {}
+        for spelled, size, opener in members:
+            name = PurePosixPath(spelled.replace("\\", "/").lstrip("/"))  # As Windows may write it.
+            if not any(map(_is_clutter, name.parts)):
+                files[name] = File(name, root, size, opener)
+        yield [files[name] for name in sorted(files)]
+
+
+def read_lines(stream: IO[bytes], name: object) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, stripped, after its place in words for error messages."""
+    label = str(name)
+    with io.TextIOWrapper(stream, "utf-8-sig") as text:
+        try:
+            for number, line in enumerate(iter(partial(text.readline, _MAX_LINE + 1), ""), start=1):
+                if len(line) > _MAX_LINE or "\0" in line:
+                    raise UnicodeError
+                if line := line.strip(" \t\n"):  # Other Unicode spaces may be words.
+                    yield f"{label}, line {number}", line
+        except UnicodeError:
+            raise ValueError(
+                f"{name} is not UTF-8 text in lines of up to {_MAX_LINE:,} characters. Save it as "
+                "UTF-8; if it is an archive, unpack it."
+            ) from None
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0  # A broken link fails when it is read.
 
 
 def _is_clutter(name: str) -> bool:
@@ -61,15 +112,48 @@ def _walk(folder: Path, prefix: PurePosixPath, above: set[Path]) -> Iterator[Pur
             continue
         if entry.is_dir():
             yield from _walk(entry, prefix / entry.name, above | {real})
-        elif entry.is_file() or not entry.exists():  # A broken link should fail when it is read.
+        elif entry.is_file() or not entry.exists():
             yield prefix / entry.name
 
 
-def _visible(members: list[Member], root: Path) -> list[File]:
-    files = {}
-    for member in members:
-        spelled = member.name.replace("\\", "/")  # Some Windows programs write backslashes.
-        name = PurePosixPath(spelled.lstrip("/"))
-        if not any(map(_is_clutter, name.parts)):
-            files[name] = File(name, root, member)
-    return [files[name] for name in sorted(files)]
+def _expanded_tar(path: Path) -> tarfile.TarFile:
+    # Measuring first keeps memory flat for an archive that is refused, and checks its sum.
+    with gzip.open(path) as stream:
+        while stream.read(2**20):
+            _check_expansion(path, stream.tell(), _MAX_TAR_BYTES)
+    return tarfile.TarFile(fileobj=io.BytesIO(gzip.decompress(path.read_bytes())))
+
+
+def _members(archive: zipfile.ZipFile | tarfile.TarFile, path: Path) -> list[tuple[str, int, Any]]:
+    """Of each that is no folder: its name, its size, and a function that opens it."""
+    if isinstance(archive, tarfile.TarFile):
+        entries = [entry for entry in archive if not entry.isdir()]
+        return [
+            (entry.name, entry.size, partial(_open_in_tar, archive, entry)) for entry in entries
+        ]
+    infos = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
+    _check_expansion(path, sum(info.file_size for info in infos), _MAX_ZIP_BYTES)
+    return [(info.filename, info.file_size, partial(_open_in_zip, archive, info)) for info in infos]
+
+
+def _open_in_tar(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Any:
+    # Links and sparse files could make a small archive give any number of bytes.
+    if not entry.isfile() or entry.issparse():
+        raise tarfile.TarError(f"{entry.name} is a link or another special file")
+    return archive.extractfile(entry)
+
+
+def _open_in_zip(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
+    # With other methods, zipfile expands a chunk in full before it looks at the stated size.
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise zipfile.BadZipFile("it is not compressed by deflate")
+    return archive.open(info)
+
+
+def _check_expansion(path: Path, size: int, most: int) -> None:
+    limit = min(most, max(_HARMLESS_BYTES, _MAX_EXPANSION * path.stat().st_size))
+    if size > limit:
+        raise ValueError(
+            f"{path} expands to at least {size:,} bytes; the limit for an archive of its kind and "
+            f"size is {limit:,}. If you trust it, unpack it and pass the folder."
+        )

@@ -1,16 +1,14 @@
 """mini-ImageNet, in the layout of Ravi and Larochelle (2017)."""
 
 import csv
-import re
 from collections.abc import Iterator
 from io import BytesIO
 
 import numpy as np
 from sklearn.utils import Bunch
 
-from .files import AnyPath, File, open_files
+from .files import AnyPath, File, open_files, read_lines
 from .images import is_image, read_images
-from .text import read_lines
 
 
 def load_mini_imagenet(path: AnyPath, subset: str = "train", *, size: int | None = 84) -> Bunch:
@@ -68,23 +66,20 @@ def _listed_images(table: File, files: list[File]) -> tuple[list[File], list[str
 
 
 def _read_split(table: File) -> Iterator[tuple[str, str, str]]:
-    columns, delimiter = None, ""
+    columns, dialect = (0, 1), None
     for place, line in read_lines(BytesIO(table.read()), table):
-        if not line.strip(',;\t" ') or re.fullmatch("sep=.", line):  # Left by spreadsheets.
-            continue
-        delimiter = delimiter or max(",;\t", key=line.count)
         try:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            dialect = dialect or csv.Sniffer().sniff(line, ",;\t")
+            cells = [cell.strip() for cell in next(csv.reader([line], dialect))]
         except csv.Error as error:
             raise ValueError(f"{place} is not CSV ({error}). Expected filename,label.") from None
-        cells = [cell.strip() for cell in cells]
         names = [cell.lower() for cell in cells]
+        values = [cells[i] for i in columns if i < len(cells) and cells[i]]
         if "filename" in names and "label" in names:
             columns = names.index("filename"), names.index("label")
-            continue
-        values = [cells[i] for i in columns or (0, 1) if i < len(cells) and cells[i]]
-        if len(values) < 2:
+        elif len(values) == 2:
+            yield place, values[0], values[1]
+        elif any(cells) and names[0] != "sep=":  # Spreadsheets leave such lines.
             raise ValueError(
                 f"{place} is {line[:60]!r}; expected filename,label. Correct or remove the line."
             )
-        yield place, values[0], values[1]

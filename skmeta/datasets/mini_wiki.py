@@ -10,8 +10,7 @@ import numpy as np
 from sklearn.utils import Bunch, check_scalar
 
 from ..tasks.task import Task
-from .files import AnyPath, File, open_files
-from .text import read_lines
+from .files import AnyPath, File, open_files, read_lines
 from .word_vectors import mean_vectors, read_word_vectors
 
 # Editors turn tabs into spaces, and table tools write 1.0 or quote both fields. Quotes around the

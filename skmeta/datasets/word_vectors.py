@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .files import AnyPath
-from .text import read_lines
+from .files import AnyPath, read_lines
 
 _GAP = re.compile("[ \t]+")  # Unlike str.split, this keeps words that hold other Unicode spaces.
 _FORMAT = "Each line needs a word and then its numbers, with decimal points, separated by spaces."

@@ -53,12 +53,16 @@ def checksums(files):
     return {name: hashlib.md5(content).hexdigest() for name, content in files.items()}
 
 
-def test_files_are_downloaded_once_with_a_progress_bar(mirror, capsys):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_files_are_downloaded_once_with_a_bar_in_a_terminal(
+    mirror, is_terminal, capsys, monkeypatch
+):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     for _ in range(2):
         data = fetch_mnist("test", **mirror.options)
         assert data.images.tolist() == [[[50]], [[60]]] and data.target.tolist() == [7, 2]
     assert mirror.requests == [f"/{IMAGES}", f"/{LABELS}"]
-    assert "100%" in capsys.readouterr().err
+    assert ("100%" in capsys.readouterr().err) == is_terminal
 
 
 def test_a_damaged_file_in_the_cache_is_downloaded_again(mirror, tmp_path):

@@ -180,7 +180,7 @@ SPLIT = "filename,label\nb.jpg,n02\na.jpg,n01\n"
 SAVED_SPLITS = {
     "clean": SPLIT.encode(),
     "windows": ("\ufeff" + SPLIT + "\n").replace("\n", "\r\n").encode(),
-    "unicode text": SPLIT.replace(",", "\t").encode("utf-16"),
+    "tabs": SPLIT.replace(",", "\t").encode(),
     "spreadsheet": b'sep=;\n"Label";"Filename";\n"n02";"b.jpg";\n;;\nn01 ; a.jpg;',
     "no header": b"b.jpg,n02\ra.jpg,n01",
 }

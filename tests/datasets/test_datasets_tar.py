@@ -5,7 +5,6 @@ import tracemalloc
 
 import pytest
 
-from skmeta.datasets import archives as _archives
 from skmeta.datasets import files as _files
 from skmeta.datasets import load_mini_wiki
 
@@ -59,7 +58,7 @@ def test_a_link_is_neither_followed_nor_silently_dropped(tmp_path, kind):
 
 
 def test_an_archive_that_expands_too_far_is_refused_in_little_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(_archives, "_HARMLESS_BYTES", 2**24)
+    monkeypatch.setattr(_files, "_HARMLESS_BYTES", 2**24)
     path = as_tar(tmp_path, {"0.csv": bytes(2**25)})
     tracemalloc.start()
     try:

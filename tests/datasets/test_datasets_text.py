@@ -9,7 +9,6 @@ SAVERS = {
     "clean": str.encode,
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
-    "utf-16": lambda text: text.encode("utf-16"),
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\t\n")).encode(),
     "spaces": lambda text: text.replace("\t", "    ").rstrip("\n").encode(),
 }
@@ -76,7 +75,8 @@ def test_an_unclear_layout_is_explained(tmp_path, names, message):
         ({"task": "\nlabel\ttext\n" + TASK}, r"0\.TXT, line 2 is 'label.*integer label"),
         ({"task": TASK + "2\t\n"}, "line 4 is '2'; expected"),
         ({"task": "\n"}, r"0\.TXT is empty"),
-        ({"save": lambda text: text.encode("cp1252")}, r"0\.TXT, line 1 is not UTF-8"),
+        ({"save": lambda text: text.encode("cp1252")}, r"0\.TXT is not UTF-8"),
+        ({"save": lambda text: text.encode("utf-16")}, "Save it as UTF-8"),
         ({"vectors": "the 1 0\ncat 1\n"}, "line 2 has 1 numbers, but the first line has 2"),
         ({"vectors": "the 1 0\ncat 1 2 3\n"}, "line 2 has 3 numbers"),
         ({"vectors": VECTORS + "zebra 0."}, "line 7 has 1 numbers"),
