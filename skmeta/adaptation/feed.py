@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..networks.batch import Stage, rows_as_tensor
+from ..networks.runtime import full_precision
 from ..tasks.packed import PackedTasks
 from ..tasks.store import TaskStore
 from .model import MetaModel
@@ -25,7 +26,8 @@ class Feed:
             first = rows_as_tensor(self._packed.rows, np.zeros(1, int), model.network.like.device)
             n_rows = min(self._packed.rows.shape[0], len(self._packed.index))
             if n_rows * model.network.body.encode(first).numel() <= _KEPT_VALUES:
-                self._packed = model.advance(self._packed, Stage.RAW, None)
+                with full_precision(model.network.like.device):
+                    self._packed = model.advance(self._packed, Stage.RAW, None)
                 self.stage = Stage.ENCODED
 
     def take(self, positions: np.ndarray) -> PackedTasks:

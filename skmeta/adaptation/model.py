@@ -107,5 +107,5 @@ class MetaModel(nn.Module):
             index = np.arange(start, min(start + step, n_rows))
             values = rows_as_tensor(packed.rows, index, self.network.like.device)
             values = body.encode(values) if stage == Stage.RAW else values
-            results.append((values if weights is None else body.shared(weights, values)).cpu())
-        return replace(packed, rows=torch.cat(results).numpy())
+            results.append(values if weights is None else body.shared(weights, values))
+        return replace(packed, rows=torch.cat(results).cpu().numpy())

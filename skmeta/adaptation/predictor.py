@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,11 +18,14 @@ from ..networks.batch import PADDING, VALUES_PER_BATCH, Batch, Rows, Stage, cut_
 from ..networks.body import Weights
 from ..networks.runtime import (
     derive_seed,
+    full_precision,
     is_available,
     normal,
     own_autograd,
     pass_scale,
     resolve_device,
+    to_host,
+    torch_threads,
 )
 from ..networks.support import Support
 from ..tasks.packed import PackedTasks
@@ -58,8 +62,8 @@ class Predictor:
         return self.fixed if self.fixed is not None and self.fixed.ndim == 1 else None
 
     def on(self, device: Any) -> "Predictor":
-        if not is_available(device):
-            message = f"No GPU is available as {device}, so predictions run on the CPU."
+        if not is_available(device, self.model.learner.needs_float64):
+            message = f"No suitable GPU is available as {device}, so predictions run on the CPU."
             warnings.warn(message, stacklevel=2)
             return self
         device = resolve_device(device)
@@ -74,20 +78,20 @@ class Predictor:
 
     def predict(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> Predictions:
         """For the queries of an encoded pack. ``seeds`` fix each task's draw, or its stage."""
-        answers = _Answers(int(packed.n_query.sum()), int(packed.n_classes.max()))
         first_rows = np.cumsum(packed.n_query) - packed.n_query
-        with own_autograd(), torch.no_grad():
+        parts = []
+        with self._answering(packed.rows, len(packed.index)):
             for part in self.adapted_batches(packed, stage, seeds):
                 index = part.batch.query.index
                 places = first_rows[part.batch.tasks, None] + np.arange(index.shape[1])
                 places[index == PADDING] = PADDING
-                for columns, outputs in self.query_outputs(part):
-                    answers.fill(places[:, columns], *self._predictive(outputs))
-        return self.model.target.decode(packed, answers.values, answers.variance)
+                parts += [(places[:, at], outputs) for at, outputs in self.query_outputs(part)]
+            answers = self._answers(parts, int(packed.n_query.sum()), int(packed.n_classes.max()))
+        return self.model.target.decode(packed, *answers)
 
     def adapt_one(self, packed: PackedTasks) -> Adapted:
         """What one encoded task adds to the shared weights, on the CPU."""
-        with own_autograd(), torch.no_grad():
+        with self._answering(packed.rows, len(packed.index)):
             (part,) = self.adapted_batches(packed, Stage.RAW)
             shared = {} if self.common is None else part.weights
             own = {
@@ -107,16 +111,13 @@ class Predictor:
         queries = Rows(index, index)
         one = np.zeros(1, int)
         batch = Batch(rows, Stage.RAW, one, queries, queries, one, one)
-        answers = None
-        with own_autograd(), torch.no_grad():
+        with self._answering(rows, rows.shape[0]):
             weights = {} if self.common is None else self.model.gaussian.named(self.common)
             device = self.model.network.like.device
             weights |= {name: value.to(device) for name, value in own.items()}
-            for columns, outputs in self._outputs(batch, weights, weights):
-                answers = answers or _Answers(rows.shape[0], outputs.values.shape[2])
-                answers.fill(index[:, columns], *self._predictive(outputs))
-        assert answers is not None
-        return answers.values, answers.variance
+            outputs = self._outputs(batch, weights, weights)
+            parts = [(index[:, columns], part) for columns, part in outputs]
+            return self._answers(parts, rows.shape[0], parts[0][1].values.shape[2])
 
     def adapted_batches(
         self, packed: PackedTasks, stage: Stage, seeds: Any = None
@@ -151,7 +152,9 @@ class Predictor:
             yield columns, part.support.masked_outputs(outputs)
 
     def support_outputs(self, part: AdaptedBatch) -> Outputs:
-        outputs = self._checked_outputs(part.adapted.weights, part.support.inputs)
+        model = self.model
+        outputs = model.learner.predict(model.network, part.adapted.weights, part.support.inputs)
+        _check_finite(outputs.values)
         return part.support.masked_outputs(outputs)
 
     def _by_stage(
@@ -189,34 +192,32 @@ class Predictor:
             columns = slice(start, start + step)
             index = batch.query.index[:, columns]
             (inputs,) = network.inputs(weights, batch, index, as_rows=self.model.learner.reads_rows)
-            yield columns, self._checked_outputs(adapted, inputs)
+            yield columns, self.model.learner.predict(network, adapted, inputs)
 
-    def _checked_outputs(self, adapted: Weights, inputs: Tensor) -> Outputs:
-        outputs = self.model.learner.predict(self.model.network, adapted, inputs)
-        if not bool(outputs.values.isfinite().all()):
-            raise DivergenceError("Adapting to a task gave outputs that are not finite.")
-        return outputs
+    @contextmanager
+    def _answering(self, rows: Any, n_rows: int) -> Iterator[None]:
+        is_small = self.model.is_small_work(rows.shape[1:], min(n_rows, _ROWS_PER_PASS))
+        device = self.model.network.like.device
+        with own_autograd(), torch.no_grad(), torch_threads(is_small), full_precision(device):
+            yield
 
-    def _predictive(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray | None]:
-        means = self.model.network.likelihood.means(outputs.values.cpu().double(), dim=2)
-        variance = None if outputs.variance is None else outputs.variance.cpu().double().numpy()
-        return means.numpy(), variance
-
-
-class _Answers:
-    """Collects padded parts into flat arrays."""
-
-    def __init__(self, n_rows: int, n_outputs: int) -> None:
-        self.values = np.zeros((n_rows, n_outputs))
-        self.variance: np.ndarray | None = None
-
-    def fill(self, places: np.ndarray, values: np.ndarray, variance: np.ndarray | None) -> None:
-        is_real = places != PADDING
-        self.values[places[is_real], : values.shape[2]] = values[is_real]
-        if variance is not None:
-            if self.variance is None:
-                self.variance = np.zeros_like(self.values)
-            self.variance[places[is_real]] = variance[is_real]
+    def _answers(
+        self, parts: list[tuple[np.ndarray, Outputs]], n_rows: int, n_outputs: int
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Means and any variances, by row. Each part says which row its padded outputs are for."""
+        found = [t for _, part in parts for t in (part.values, part.variance) if t is not None]
+        on_host = iter(to_host(found))
+        means = np.zeros((n_rows, n_outputs))
+        variances = np.zeros_like(means) if len(found) > len(parts) else None
+        for places, _ in parts:
+            is_real = places != PADDING
+            values = next(on_host)
+            _check_finite(values)
+            own = self.model.network.likelihood.means(values.double(), dim=2).numpy()
+            means[places[is_real], : own.shape[2]] = own[is_real]
+            if variances is not None:
+                variances[places[is_real]] = next(on_host).numpy()[is_real]
+        return means, variances
 
 
 class DivergenceError(ValueError):
@@ -225,6 +226,11 @@ class DivergenceError(ValueError):
 
     def __str__(self) -> str:
         return " ".join(self.args)
+
+
+def _check_finite(outputs: Tensor) -> None:
+    if not outputs.isfinite().all():
+        raise DivergenceError("Adapting to a task gave outputs that are not finite.")
 
 
 def _apart_by_emptiness(batches: Iterator[Batch]) -> Iterator[tuple[Batch, bool]]:

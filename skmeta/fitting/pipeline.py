@@ -15,7 +15,14 @@ from ..adaptation.running import Runner
 from ..bounds.evidence import Kind
 from ..independence.census import SeenData
 from ..networks.probing import dtype_of
-from ..networks.runtime import Stream, derive_seed, fitting_device, own_autograd, torch_threads
+from ..networks.runtime import (
+    Stream,
+    derive_seed,
+    fitting_device,
+    full_precision,
+    own_autograd,
+    torch_threads,
+)
 from ..tasks.format_survey import refine_format
 from ..tasks.packing import Packer
 from ..tasks.splitting import as_seed
@@ -36,7 +43,7 @@ from .training_set import Reading, TrainingSet
 
 def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
     """``X`` holds tasks; with ``y``, it holds the rows of one problem."""
-    device = fitting_device(plan.device)
+    device = fitting_device(plan.device, plan.learner.needs_float64)
     processes = Processes.current() if plan.distributed else Processes()
     seed = processes.gather(as_seed(plan.random_state))[0]
     rng = np.random.default_rng(derive_seed(seed, Stream.SPLIT))
@@ -54,7 +61,8 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             trainer = trainer_of(model)(plan, model, feed, data, seed, processes)
             nets = trainer.train()
             trained = _finish(trainer, "posterior" in nets)
-            measured = plan.scheme.measure(trained)
+            with full_precision(device):
+                measured = plan.scheme.measure(trained)
             predictor = _on_cpu(trained.runner.predictor, nets)
             choices = _choices(model, blueprint, data, nets)
     plan = replace(plan, scheme=Scheme())  # A scheme may hold rows, which a fitted model must not.

@@ -62,7 +62,7 @@ def _scaled_losses(
     def total(logits: Tensor, labels: np.ndarray) -> np.ndarray:
         targets = torch.from_numpy(labels[..., None] == np.arange(logits.shape[2]))
         entropy = predictor.model.network.likelihood.losses(logits.cpu().double(), targets, dim=2)
-        losses = learner.scaled_loss(entropy).clamp(0, 1).numpy()
+        losses = learner.scaled_loss(entropy).nan_to_num(1).clamp(0, 1).numpy()
         return (np.where(labels == UNKNOWN, 1.0, losses) * (labels != PADDING)).sum(1)
 
     with own_autograd(), torch.no_grad():

@@ -27,8 +27,7 @@ def exact_mode(covariance: Tensor, seen: Observations, train: bool) -> Mode:
         found, fitted = _slopes(seen, covariance @ _correlated(seen, slopes))
         with torch.no_grad():
             system = _newton_system(covariance, fitted, seen)
-        residual = (found - slopes).flatten(2).unsqueeze(3)
-        return torch.linalg.solve_ex(system, residual).result.view(slopes.shape)
+        return _solve(system, found - slopes)
 
     slopes = covariance.new_zeros(*covariance.shape[:3], seen.targets.shape[3])
     with torch.no_grad():
@@ -43,12 +42,14 @@ def whitened_mode(features: Tensor, seen: Observations) -> Mode:
     """Of a regression on features, whose weights have a standard normal prior."""
     problem = _WhitenedProblem(features * (seen.weights > 0), seen)
     weights = features.new_zeros(*features.shape[:2], features.shape[3], seen.targets.shape[3])
+    # A device would wait for the host to look. That pays only if each step has a loop of its own.
+    may_stop = features.is_cpu or weights.shape[3] > 1
     with torch.no_grad():
         for _ in range(_MOST_STEPS):
             step = problem.newton_step(weights)
             move = problem.offsets(step)
             weights = weights + _shortened(step, move)
-            if move.abs().max() < 1e-2:  # The last step squares what is left.
+            if may_stop and move.abs().max() < 1e-2:  # The last step squares what is left.
                 break
     return Mode(problem.by_class(weights + problem.newton_step(weights)))
 
@@ -72,17 +73,27 @@ def _shortened(step: Tensor, move: Tensor) -> Tensor:
 
 
 def _newton_system(covariance: Tensor, fitted: Tensor, seen: Observations) -> Tensor:
-    """I + D (K ⊗ L Lᵀ), where D is the log-loss's Hessian."""
+    """I + D (K ⊗ L Lᵀ), where D is the log-loss's Hessian.
+
+    A row's slopes add up to 0, so the last class is left out, and solving takes half the time.
+    """
     weighted = fitted * seen.weights
     if fitted.shape[3] == 1:
         system = weighted * (1 - fitted) * covariance
     else:
         hessians = torch.diag_embed(weighted) - weighted.unsqueeze(4) * fitted.unsqueeze(3)
         hessians = _correlated(seen, hessians.flatten(2, 3)).view(hessians.shape)
+        hessians = hessians[..., :-1, :-1] - hessians[..., :-1, -1:]
         blocks = hessians.unsqueeze(4) * covariance[:, :, :, None, :, None]
         system = blocks.flatten(4).flatten(2, 3)
     system.diagonal(dim1=2, dim2=3).add_(1)
     return system
+
+
+def _solve(system: Tensor, residual: Tensor) -> Tensor:
+    free = residual[..., : max(1, residual.shape[3] - 1)]
+    step = torch.linalg.solve_ex(system, free.flatten(2).unsqueeze(3)).result.view(free.shape)
+    return step if residual.shape[3] == 1 else torch.cat([step, -step.sum(3, keepdim=True)], 3)
 
 
 @dataclass(frozen=True, eq=False)

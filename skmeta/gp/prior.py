@@ -78,12 +78,21 @@ class Described:
     for_summary: Tensor
     views: Views
 
+    def split(self, sizes: list[int]) -> list["Described"]:
+        """Along the rows."""
+        fields = (self.base, self.for_correction, self.for_summary, *self.views.values())
+        parts = zip(*(field.split(sizes, dim=2) for field in fields), strict=True)
+        return [
+            Described(p[0], p[1], p[2], dict(zip(self.views, p[3:], strict=True))) for p in parts
+        ]
+
 
 class Prior:
     def __init__(
         self, parameters: dict[str, Tensor], likelihood: Likelihood, dtype: torch.dtype
     ) -> None:
         self._parameters = parameters
+        self.dtype = dtype
         self.has_base = "correction.weight" in parameters
         # L, where the classes' functions have covariance L Lᵀ. None if they are independent.
         self.class_factor = None
@@ -97,14 +106,16 @@ class Prior:
         self.kernel = Constant(self.scales["intercept"]) + Linear("linear") + local
 
     def describe(self, rows: Tensor) -> Described:
+        """The perceptron runs in the precision of the rows, and the views have the prior's."""
         first = self._layer("first", rows)
         n_latents = first.shape[3] - HIDDEN
         line, first = first.split([n_latents, HIDDEN], dim=3)
         third = self._layer("third", silu(self._layer("second", silu(first))))
         widths = [n_latents, _MIXED * self.has_base, _SUMMARY * self.has_base, _RANK]
         curve, for_correction, for_summary, directions = third.split(widths, dim=3)
+        rows = rows.to(self.dtype)
         views = {
-            "linear": torch.cat([rows * self.scales["slopes"], directions], dim=3),
+            "linear": torch.cat([rows * self.scales["slopes"], directions.to(self.dtype)], dim=3),
             "stretched": rows * self.scales["stretches"],
         }
         return Described(line + curve, for_correction, for_summary, views)
@@ -119,7 +130,8 @@ class Prior:
         return self._layer("context", torch.cat([summary, fullness], dim=3))
 
     def mean(self, rows: Described, context: Tensor) -> Tensor:
-        return rows.base + self._layer("correction", silu(rows.for_correction + context))
+        mixed = silu(rows.for_correction + context.to(rows.base))
+        return (rows.base + self._layer("correction", mixed)).to(self.dtype)
 
     def _layer(self, name: str, values: Tensor) -> Tensor:
         matrix = self._parameters[f"{name}.weight"].to(values.dtype)

@@ -41,6 +41,7 @@ class Learner(ABC):
     has_linear_head: ClassVar[bool] = True
     bounds_weights: ClassVar[bool] = False
     takes_empty_support: ClassVar[bool] = False
+    needs_float64: ClassVar[bool] = True  # For a step of its own, which not every device has.
     reads_rows: ClassVar[bool] = False  # Outside training it gets rows, and runs the body itself.
 
     @property

@@ -21,6 +21,7 @@ from .base import Adapted, Context, Learner
 N_MEMBERS = 4
 LONGEST_TRAINED = 4  # In typical supports.
 PREFIX = "learner."
+_MANY_TASKS = 128
 _STATE = "state."
 
 
@@ -51,46 +52,33 @@ class BayesLearner(Learner):
         return {PREFIX + name: value for name, value in parameters.items()}
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
-        rows = support.inputs.to(_precision(network, train)).unsqueeze(0)
-        prior = prior_of(network, weights, rows.dtype)
-        described = prior.describe(rows)
-        seen, context = self._observe(network, prior, described, support)
-        n_latents = np.full(len(support.labels), seen.targets.shape[3])
-        if support.class_mask is not None:
-            n_latents = (support.class_mask == 0).sum((1, 2)).cpu().numpy()
-        is_real = support.labels != PADDING
-        anchors, mode = infer(prior.kernel, described.views, seen, is_real, n_latents, train)
-        state = anchors | vars(mode) | {"context": context}
-        if support.class_mask is not None:  # Padded classes must not sway the members' mixture.
-            state["class_mask"] = support.class_mask.unsqueeze(0)
-        own = {_STATE + k: value.transpose(0, 1) for k, value in state.items() if value is not None}
-        return Adapted(weights | own)
+        rows = _as_rows(network, support.inputs, train)
+        prior = prior_of(network, weights, _precision(network, rows))
+        state = self._posterior(network, prior, prior.describe(rows), support, train)
+        return Adapted(weights | {_STATE + k: value.transpose(0, 1) for k, value in state.items()})
 
     def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
         """The members' mixture."""
-        return network.likelihood.mixture(self.predict_by_member(network, weights, inputs))
-
-    def predict_by_member(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
-        """Outputs with a first axis of members."""
         state = {
             name.removeprefix(_STATE): value.transpose(0, 1)
             for name, value in weights.items()
             if name.startswith(_STATE)
         }
-        rows = inputs.to(state["coefficients"].dtype).unsqueeze(0)
-        prior = prior_of(network, weights, rows.dtype)
-        described = prior.describe(rows)
-        across = prior.kernel(described.views, state)
-        latents = across @ state["coefficients"]
-        if prior.has_base:
-            latents = latents + prior.mean(described, state["context"])
-        if "class_mask" in state:
-            latents = latents + state["class_mask"]
-        uncertainty = None
-        if "explained" in state:
-            explained = (across @ state["explained"] * across).sum(3, keepdim=True)
-            uncertainty = (prior.kernel.diagonal(described.views) - explained).clamp_min(0)
-        return _likelihood(network).predictive(latents, uncertainty, prior.noise)
+        dtype = state["coefficients"].dtype
+        rows = _as_rows(network, inputs, train=dtype != torch.float64)
+        prior = prior_of(network, weights, dtype)
+        members = _predictive(network, prior, prior.describe(rows), state)
+        return network.likelihood.mixture(members)
+
+    def train_members(
+        self, network: Network, weights: Weights, support: Support, queries: Tensor
+    ) -> Outputs:
+        """`adapt` and `predict` in one pass of the perceptron, with a first axis of members."""
+        rows = _as_rows(network, torch.cat([support.inputs, queries], dim=1), train=True)
+        prior = prior_of(network, weights, _precision(network, rows))
+        seen, asked = prior.describe(rows).split([support.inputs.shape[1], queries.shape[1]])
+        state = self._posterior(network, prior, seen, support, train=True)
+        return _predictive(network, prior, asked, state)
 
     def scales(self, network: Network, weights: Weights) -> dict[str, np.ndarray]:
         """By name, as geometric means over the members, for standardised rows and targets."""
@@ -102,13 +90,28 @@ class BayesLearner(Learner):
             if name not in unused
         }
 
+    def _posterior(
+        self, network: Network, prior: Prior, rows: Described, support: Support, train: bool
+    ) -> dict[str, Tensor]:
+        """All that predicting needs of a support. Adapted models store it under these names."""
+        seen, context = self._observe(network, prior, rows, support)
+        is_real = support.labels != PADDING
+        n_latents = np.full(len(is_real), seen.targets.shape[3])
+        if support.class_mask is not None:
+            n_latents = support.labels.max(1) + 1
+        anchors, mode = infer(prior.kernel, rows.views, seen, is_real, n_latents, train)
+        state = anchors | vars(mode) | {"context": context}
+        if support.class_mask is not None:  # Padded classes must not sway the members' mixture.
+            state["class_mask"] = support.class_mask.unsqueeze(0)
+        return {name: value for name, value in state.items() if value is not None}
+
     def _observe(
         self, network: Network, prior: Prior, rows: Described, support: Support
     ) -> tuple[Observations, Tensor | None]:
         """The support beside the prior's mean for it, and the context that this mean depends on."""
         likelihood = _likelihood(network)
-        targets = likelihood.latent_targets(support.targets.to(rows.base).unsqueeze(0))
-        weights = support.is_labelled.to(rows.base).unsqueeze(0)
+        targets = likelihood.latent_targets(support.targets.to(prior.dtype).unsqueeze(0))
+        weights = support.is_labelled.to(prior.dtype).unsqueeze(0)
         if support.sample_weights is not None:
             weights = weights * support.sample_weights.to(weights)
         if not prior.has_base:
@@ -116,7 +119,8 @@ class BayesLearner(Learner):
             return Observations(likelihood, targets, weights, mean, prior.noise), None
         count = weights.sum(2, keepdim=True).clamp_max(LONGEST_TRAINED * self.typical_support)
         fullness = count.log1p() / math.log1p(self.typical_support)
-        context = prior.context(rows, likelihood.shortfalls(rows.base, targets), weights, fullness)
+        summarised = likelihood.shortfalls(rows.base, targets), weights, fullness
+        context = prior.context(rows, *(part.to(rows.base) for part in summarised))
         mean = prior.mean(rows, context)
         seen = Observations(likelihood, targets, weights, mean, prior.noise, prior.class_factor)
         return seen, context
@@ -131,10 +135,28 @@ def _likelihood(network: Network) -> Likelihood:
     return network.likelihood.for_latents(network.n_outputs)
 
 
-def _precision(network: Network, train: bool) -> torch.dtype:
-    like = network.like
+def _predictive(
+    network: Network, prior: Prior, rows: Described, state: dict[str, Tensor]
+) -> Outputs:
+    across = prior.kernel(rows.views, state)
+    latents = across @ state["coefficients"]
+    if prior.has_base:
+        latents = latents + prior.mean(rows, state["context"])
+    if "class_mask" in state:
+        latents = latents + state["class_mask"]
+    uncertainty = None
+    if "explained" in state:
+        explained = (across @ state["explained"] * across).sum(3, keepdim=True)
+        uncertainty = (prior.kernel.diagonal(rows.views) - explained).clamp_min(0)
+    return _likelihood(network).predictive(latents, uncertainty, prior.noise)
+
+
+def _as_rows(network: Network, inputs: Tensor, train: bool) -> Tensor:
+    """Single precision is three times as fast, but lets a batch show in a task's sixth digit."""
+    is_cheap = not train and inputs.is_cpu and len(inputs) < _MANY_TASKS
+    return inputs.to(torch.float64 if is_cheap else network.like.dtype).unsqueeze(0)
+
+
+def _precision(network: Network, rows: Tensor) -> torch.dtype:
     # In single precision, rounding makes the covariance indefinite by more than a small noise.
-    has_noise = bool(network.likelihood.noise_scales) and like.device.type != "mps"
-    # It also lets the rest of a batch show in a task's sixth digit.
-    is_answering = not train and like.device.type == "cpu"
-    return torch.float64 if has_noise or is_answering else like.dtype
+    return torch.float64 if network.likelihood.noise_scales else rows.dtype

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _MOST_NOISE_FROM_HOST = 2**16
+_PRECISION_LOCK = threading.RLock()  # The setting is global to the process.
 
 
 class Stream(IntEnum):
@@ -72,6 +74,34 @@ def torch_threads(is_small: bool = True) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Without TF32, which keeps three digits: certified losses must hold on any device."""
+    if device.type == "cpu":
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    backends: list[Any] = [cudnn.conv, torch.backends.cuda.matmul]
+    with _PRECISION_LOCK:
+        before = [backend.fp32_precision for backend in backends]
+        try:
+            for backend in backends:
+                backend.fp32_precision = "ieee"
+            yield
+        finally:
+            for backend, precision in zip(backends, before, strict=True):
+                backend.fp32_precision = precision
+
+
+def to_host(tensors: list[Tensor]) -> list[Tensor]:
+    """In one transfer, since each makes the host wait for the device."""
+    if not tensors or tensors[0].is_cpu:
+        return tensors
+    flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
 def resolve_device(device: Any) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -81,10 +111,14 @@ def resolve_device(device: Any) -> torch.device:
     return device
 
 
-def fitting_device(device: Any) -> torch.device:
+def fitting_device(device: Any, needs_float64: bool) -> torch.device:
     device = resolve_device(device)
     if not is_available(device):
         raise ValueError(f"device asks for a GPU, but there is no {device}. Use 'cpu' or 'auto'.")
+    if not is_available(device, needs_float64):
+        raise ValueError(
+            f"This learner computes in float64, which {device} lacks. Use device='cpu'."
+        )
     return device
 
 
@@ -94,10 +128,11 @@ def own_gpu() -> int:
     return torch.cuda.current_device() or local_rank % torch.cuda.device_count()
 
 
-def is_available(device: Any) -> bool:
+def is_available(device: Any, needs_float64: bool = False) -> bool:
+    dtype = torch.float64 if needs_float64 else torch.float32
     try:
-        torch.empty(0, device=resolve_device(device))
-    except (RuntimeError, AssertionError, ImportError):  # Each backend fails in its own way.
+        torch.empty(0, dtype=dtype, device=resolve_device(device))
+    except (RuntimeError, AssertionError, ImportError, TypeError):  # Each fails in its own way.
         return False
     return True
 

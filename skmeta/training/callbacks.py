@@ -18,6 +18,10 @@ from skorch.callbacks import (
 )
 from tqdm.auto import tqdm
 
+from ..bounds import pac_bayes_budget
+from ..bounds.kl import bisect_kl_inverse
+from .losses import NOMINAL_DELTA
+
 _LONG_FIT = 5  # Seconds.
 _COLUMNS = (
     "train_loss",
@@ -55,12 +59,15 @@ class Progress(Callback):
     def on_batch_end(self, net: Any, training: bool = False, **step: Any) -> None:
         if not training or self.bar_.disable:
             return
-        latest = [float(step["loss"]), float(step["measured"])]
+        if self.is_shy:  # It must not make a device wait.
+            self.bar_.update()
+            return
+        latest = net.history[-1, "batches", -1, ("train_loss", "train_error")]
         self.smooth_ = [
             0.95 * a + 0.05 * b for a, b in zip(self.smooth_ or latest, latest, strict=True)
         ]
         if self.bar_.n % 20 == 0 or self.bar_.n + 1 == self.bar_.total:
-            _, bound = net.criterion_.running_bound(net.module_, self.smooth_[1])
+            bound = running_bound(net, net.module_.gaussian.exact_kl(), self.smooth_[1])
             self.bar_.set_postfix_str(f"loss={self.smooth_[0]:.3f}, bound~{bound:.3f}", False)
         self.bar_.update()
 
@@ -74,6 +81,22 @@ class Progress(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
+
+
+def running_bound(net: Any, kl: float, error: float) -> float:
+    """Roughly the certificate if training stopped now. For display only."""
+    budget = pac_bayes_budget(max(0.0, kl), max(1, net.criterion_.n_groups), NOMINAL_DELTA)
+    return bisect_kl_inverse(min(1.0, max(0.0, error)), budget)
+
+
+def watches_batches(callbacks: Any) -> bool:
+    """Whether one of them may look at a batch's results before the epoch ends."""
+    return any(
+        type(callback).on_batch_end is not Callback.on_batch_end
+        and getattr(callback, "step_every", None) != "epoch"
+        and not getattr(callback, "is_shy", False)
+        for callback in unnamed(callbacks)
+    )
 
 
 def unnamed(callbacks: Any) -> list[Any]:

@@ -76,9 +76,6 @@ class EnsembleObjective(PriorObjective):
         self.best_losses = torch.where(is_better, losses, self.best_losses)
         self.misses = torch.where(is_better, 0, self.misses + 1)
 
-    def is_finished(self) -> bool:
-        return bool((self.misses >= _PATIENCE).all())
-
 
 def member_losses(model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """The loss and the error, each of shape (members, tasks)."""
@@ -88,13 +85,14 @@ def member_losses(model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor
     weights = model.gaussian.named(draws)
     inputs, queries = network.inputs(weights, batch, batch.support.index, batch.query.index)
     support = Support.of(batch, inputs, network.like)
-    adapted = learner.adapt(network, weights, support, train=True)
-    outputs = support.masked_outputs(learner.predict_by_member(network, adapted.weights, queries))
+    outputs = learner.train_members(network, weights, support, queries)
     return loss_and_error(network.likelihood, outputs, batch.query)
 
 
 class EnsembleNet(MetaNet):
     """Ends with each member's running average of weights, as it was at its best epoch."""
+
+    _member_losses: tuple[Tensor, ...] = ()  # In this epoch's validation steps.
 
     def get_default_callbacks(self) -> list[tuple[str, Any]]:
         callbacks = super().get_default_callbacks()
@@ -102,7 +100,7 @@ class EnsembleNet(MetaNet):
 
     def fit_loop(self, X: Any, y: None = None, epochs: int = 0, **fit_params: Any) -> NeuralNet:
         for _ in range(epochs):
-            if not self.criterion_.is_finished():
+            if not (self.history and self.history[-1].get("is_finished")):
                 super().fit_loop(X, y, epochs=1, **fit_params)
         return self
 
@@ -145,7 +143,7 @@ class EnsembleNet(MetaNet):
     @torch.no_grad()
     def validation_step(self, batch: Step, **_: Any) -> dict[str, Any]:
         losses = self._held_out_losses(self.criterion_.average.unsqueeze(0), batch)
-        self.history.record_batch("member_losses", losses.tolist())
+        self._member_losses += (losses,)
         return {"loss": losses.mean()}
 
     def _held_out_losses(self, weights: Tensor, step: Step) -> Tensor:
@@ -159,8 +157,8 @@ class EnsembleNet(MetaNet):
             totals = totals + (losses * objective.is_held_out(batch, losses)).sum(1)
         return totals * objective.n_folds / len(step)
 
-    def on_epoch_end(self, net: NeuralNet, **kwargs: Any) -> None:
-        super().on_epoch_end(net, **kwargs)
-        batches = self.history[-1]["batches"]
-        losses = np.mean([b["member_losses"] for b in batches if "member_losses" in b], axis=0)
-        self.criterion_.keep_improved(torch.from_numpy(losses).to(self.criterion_.best_losses))
+    def _summary(self) -> dict[str, Tensor]:
+        objective = self.criterion_
+        objective.keep_improved(torch.stack(self._member_losses).mean(0))
+        self._member_losses = ()
+        return super()._summary() | {"is_finished": (objective.misses >= _PATIENCE).all()}

@@ -17,7 +17,7 @@ from ..adaptation.predictor import DivergenceError
 from ..networks.batch import Stage, cut_batches
 from ..networks.runtime import derive_seed
 from ..tasks.packing import PackedTasks
-from .callbacks import Progress, replay_history, stopped_early
+from .callbacks import Progress, replay_history, running_bound, stopped_early, watches_batches
 from .checkpoints import load_checkpoint, saving_whole
 from .distributed import Processes
 from .origin import Origin, digest
@@ -96,6 +96,7 @@ class MetaNet(NeuralNet):
     # The defaults are never changed in place. They also serve nets that older versions pickled.
     origin: Origin = {}  # noqa: RUF012
     _best_weights: dict[int, Any] = {}  # noqa: RUF012
+    _unread: tuple[tuple[dict[str, Any], str, Tensor], ...] = ()  # Where each goes, and its name.
 
     @property
     def base_lr(self) -> float:
@@ -160,20 +161,55 @@ class MetaNet(NeuralNet):
         else:
             self._best_weights = load_checkpoint(checkpoint, self)
 
+    def run_single_epoch(
+        self, iterator: Any, training: bool, prefix: str, step_fn: Any, **fit_params: Any
+    ) -> None:
+        """As skorch's, except that a device's results are read only when somebody looks."""
+        if iterator is None:
+            return
+        is_watched = self.module_.network.like.is_cpu or watches_batches(self.callbacks_)
+        count = 0
+        for count, batch in enumerate(iterator, start=1):  # noqa: B007
+            self.notify("on_batch_begin", batch=batch, training=training)
+            step = step_fn(batch, **fit_params)
+            record = self.history[-1]["batches"][-1]
+            record[f"{prefix}_batch_size"] = len(batch)
+            self._unread += tuple((record, f"{prefix}_{name}", v) for name, v in step.items())
+            if is_watched:
+                self._read_results()
+            self.notify("on_batch_end", batch=batch, training=training, **step)
+        self.history.record(f"{prefix}_batch_count", count)
+
     def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
-        batches = [batch for batch in self.history[-1]["batches"] if "train_error" in batch]
-        error = float(np.mean([batch["train_error"] for batch in batches]))
-        kl, bound = self.criterion_.running_bound(self.module_, error)
-        for name, value in {"train_error": error, "kl": kl, "running_bound": bound}.items():
-            self.history.record(name, value)
+        epoch = self.history[-1]
+        self._unread += tuple((epoch, name, value) for name, value in self._summary().items())
+        self._read_results()
+        error = float(np.mean([b["train_error"] for b in epoch["batches"] if "train_error" in b]))
+        self.history.record("train_error", error)
+        self.history.record("running_bound", running_bound(self, epoch["kl"], error))
+
+    def _summary(self) -> dict[str, Tensor]:
+        """What the history says of the epoch that has just run."""
+        return {"kl": self.module_.gaussian.kl().detach()}
+
+    def _read_results(self) -> None:
+        """Into the history, in one transfer."""
+        unread, self._unread = self._unread, ()
+        values = torch.stack([value.to(self.module_.network.like) for *_, value in unread]).tolist()
+        for (record, name, _), value in zip(unread, values, strict=True):
+            record[name] = value
+        for record, name, _ in unread:
+            if name == "train_health" and not record.pop(name) < _ABSURD_LOSS:
+                raise DivergenceError(
+                    f"Training diverged in epoch {len(self.history)} "
+                    f"(loss {record['train_loss']:.3g})."
+                )
 
     def train_step(self, batch: Step, **fit_params: Any) -> dict[str, Any]:
         if not any(isinstance(callback, LRScheduler) for _, callback in self.callbacks_):
             for group in self.optimizer_.param_groups:
                 group["lr"] = self.base_lr * (1 + math.cos(math.pi * batch.progress)) / 2
-        step = super().train_step(batch, **fit_params)
-        self.history.record_batch("train_error", step["measured"])
-        return step
+        return super().train_step(batch, **fit_params)
 
     def train_step_single(self, batch: Step, **_: Any) -> dict[str, Any]:
         model, objective = self.module_, self.criterion_
@@ -189,14 +225,8 @@ class MetaNet(NeuralNet):
         )
         penalty = objective.penalty(model)
         (penalty + (draws.flatten() * slope).sum()).backward()
-        total = totals[0] + penalty.detach()
-        on_host = torch.stack([total, *totals, slope.abs().sum()]).cpu()  # The step's one read.
-        loss, measured, steepness = on_host[1:].tolist()
-        if not (loss < _ABSURD_LOSS and math.isfinite(steepness)):
-            raise DivergenceError(
-                f"Training diverged in epoch {len(self.history)} (loss {loss:.3g})."
-            )
-        return {"loss": on_host[0], "measured": measured}
+        health = totals[0] + 0 * slope.abs().sum()  # NaN if the slope is not finite.
+        return {"loss": totals[0] + penalty.detach(), "error": totals[1], "health": health}
 
     def validation_step(self, batch: Step, **_: Any) -> dict[str, Any]:
         with torch.no_grad():

@@ -194,8 +194,6 @@ def test_large_training_noise_is_standard_normal_and_follows_its_seed():
 
 
 def test_a_recurrent_layer_runs_after_the_caller_has_set_a_precision():
-    if not hasattr(torch.backends.cudnn, "conv"):
-        pytest.skip("this torch has no fp32_precision")
     convolutions = torch.backends.cudnn.conv
     usual = convolutions.fp32_precision
     convolutions.fp32_precision = "ieee"
@@ -239,6 +237,73 @@ def test_a_step_makes_few_transfers(params, to_device, simulation):
 
     quick(device=DEVICE, callbacks=[CountTransfers()], **params).fit(PAIRS)
     assert steps[-1] == (to_device, 1)
+
+
+LEARNERS = {
+    "gd": {},
+    "posterior": {"prior_std": 0.01},
+    "bayes": {"base_learner": "bayes", "label_space": "shared"},
+    "bayes, per task": {"base_learner": "bayes", "label_space": "per_task"},
+    "bayes, numbers": {"kind": PACBUSMetaRegressor, "base_learner": "bayes"},
+}
+
+
+@needs_simulation
+@pytest.mark.parametrize("name", LEARNERS)
+def test_the_host_reads_once_an_epoch_and_once_a_chunk(name, simulation):
+    reads = []
+
+    class CountReads(Callback):
+        def on_epoch_begin(self, net, **_):
+            reads.append(simulation["to host"])
+
+    estimator = quick(device=DEVICE, batch_size=2, callbacks=[CountReads()], **LEARNERS[name])
+    estimator.fit(PAIRS)
+    assert reads[1] - reads[0] == reads[-1] - reads[-2] == 1
+    large = [] if name == "bayes, per task" else line_pairs(1, rows=400)
+    tasks = [*line_pairs(3, rows=6), *large, *line_pairs(2, rows=60)]
+    estimator.predict(tasks)  # This copies the model to the device.
+    simulation.clear()
+    estimator.predict(tasks)
+    assert simulation["to host"] == 1
+
+
+def test_a_diverged_fit_is_noticed_though_its_steps_are_not_read():
+    with pytest.raises(ValueError, match="diverged in epoch 1"):
+        quick(device=DEVICE, inner_lr=1e12, adapt_params="all").fit(PAIRS)
+
+
+def test_answers_and_certified_losses_never_use_tf32():
+    precisions = []
+
+    class Noting(nn.Linear):
+        def forward(self, x):
+            precisions.append(torch.backends.cudnn.conv.fp32_precision)
+            return super().forward(x)
+
+    usual = torch.backends.cudnn.conv.fp32_precision
+    estimator = quick(module=Noting(3, 2), device=DEVICE).fit(PAIRS)
+    assert usual in precisions and precisions[-1] == "ieee" != usual
+    precisions.clear()
+    estimator.predict(PAIRS)
+    assert set(precisions) == {"ieee"} and torch.backends.cudnn.conv.fp32_precision == usual
+
+
+@needs_simulation
+def test_a_device_without_float64_is_refused_for_a_learner_that_needs_it(monkeypatch):
+    estimator = quick(base_learner="ridge", device=DEVICE).fit(PAIRS)
+    empty = torch.empty
+
+    def as_on_mps(*shape, dtype=None, device="cpu"):
+        if dtype == torch.float64 and torch.device(device).type == DEVICE:
+            raise TypeError("The MPS framework doesn't support float64.")
+        return empty(*shape, dtype=dtype, device=device)
+
+    monkeypatch.setattr(torch, "empty", as_on_mps)
+    with pytest.warns(UserWarning, match="run on the CPU"):
+        estimator.predict(PAIRS)
+    with pytest.raises(ValueError, match="float64, which sim lacks"):
+        estimator.fit(PAIRS)
 
 
 class ForgetsTheDevice(nn.Linear):
