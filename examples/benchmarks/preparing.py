@@ -62,7 +62,7 @@ def pipelines(args):
         ("ColumnTransformer, frames cut by hand", columns, mixed, True),
         ("TfidfVectorizer", TfidfVectorizer(), texts, False),
         ("StandardScaler", StandardScaler(), numbers, False),
-        ("PCA, which goes task by task", PCA(3), numbers, False),
+        ("PCA", PCA(3), numbers, False),
     ]:
         tasks = tasks_from_groups(X, y, ids, support_size=10, random_state=0)
         if is_cut_by_hand:

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn import decomposition, feature_selection, impute, preprocessing
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_extraction import DictVectorizer, text
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.utils import check_array
 
 from ..data.frames import column_names, is_table, time_columns
 
@@ -67,6 +69,34 @@ def is_same_in_bulk(fitted: Any) -> bool:
     if kind in parts:
         return all(is_same_in_bulk(part[1]) for part in getattr(fitted, parts[kind]))
     return kind in _SAME_IN_BULK
+
+
+def is_projection(fitted: Any) -> bool:
+    return type(fitted) is decomposition.PCA
+
+
+def project_parts(pca: Any, X: Any, sizes: np.ndarray) -> np.ndarray:
+    """``pca.transform`` of each run of rows, with the matrix product that it would get alone.
+
+    Raises TypeError for sparse rows, and for a PCA that answers with a table.
+    """
+    if issparse(X) or type(pca.transform(X[:1])) is not np.ndarray:
+        raise TypeError("These rows are transformed task by task.")
+    values = check_array(X, dtype=[np.float64, np.float32])
+    directions = pca.components_.T
+    result = np.empty((len(values), directions.shape[1]), np.result_type(values, directions))
+    starts = np.cumsum(sizes) - sizes
+    for size in np.unique(sizes[sizes > 0]):
+        rows = starts[sizes == size, None] + np.arange(size)
+        parts = np.ascontiguousarray(values[rows])
+        if is_table(X):  # Alone, a table's part would lie column by column.
+            parts = np.ascontiguousarray(parts.mT).mT
+        result[rows] = parts @ directions
+    result -= pca.mean_[None] @ directions
+    if pca.whiten:
+        scale = np.sqrt(pca.explained_variance_)
+        result /= np.maximum(scale, np.finfo(scale.dtype).eps)
+    return result
 
 
 def pin_selectors(transformer: Any, X: Any) -> None:

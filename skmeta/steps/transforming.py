@@ -18,7 +18,7 @@ from ..tasks.pools import Deck, Episode, Pool, deck_of
 from ..tasks.table_tasks import TableTask, gather_rows, other_fields, table_of
 from ..tasks.task import Task, TracedTask, as_task
 from .layout import TableLayout
-from .stock import is_same_in_bulk
+from .stock import is_projection, is_same_in_bulk, project_parts
 
 _VALUES_IN_BULK = 2**23
 
@@ -39,6 +39,12 @@ class RowStep:
 
     def transform(self, X: Any) -> Any:
         return self.transformer.transform(self.layout.arrange(X))
+
+    def transform_parts(self, X: Any, sizes: np.ndarray) -> Any:
+        """For runs of rows of these sizes, of which none may sway another's result."""
+        if is_projection(self.transformer):
+            return project_parts(self.transformer, self.layout.arrange(X), sizes)
+        return self.transform(X)
 
 
 def transform_rows(steps: Sequence[Any], X: Any) -> Any:
@@ -77,7 +83,7 @@ class TransformedTasks(Sequence[Task]):
             return self
         tasks = [as_task(task, position) for position, task in enumerate(self.tasks)]
         done: dict[int, Task] = {}
-        if is_same_in_bulk(self.step.transformer):
+        if is_same_in_bulk(self.step.transformer) or is_projection(self.step.transformer):
             for positions in _alike(tasks):
                 with suppress(ValueError, TypeError):  # Met again alone, where the task is named.
                     done |= self._in_bulk({position: tasks[position] for position in positions})
@@ -86,7 +92,7 @@ class TransformedTasks(Sequence[Task]):
 
     def _in_bulk(self, tasks: dict[int, Task]) -> dict[int, Task]:
         rows, sizes = stack_tasks(list(tasks.values()))
-        table = self.step.transform(rows)
+        table = self.step.transform_parts(rows, sizes.ravel())
         table = table.tocsr() if issparse(table) else table
         ends = np.cumsum(sizes.ravel())
         if hasattr(table, "iloc"):  # Each part is numbered from 0, as it would be alone.
@@ -184,7 +190,7 @@ def _kind_of_rows(X: Any) -> Any:
     if type(X) is np.ndarray or issparse(X):
         return type(X), "U" if X.dtype.kind == "U" else X.dtype, shape[1:]
     if hasattr(X, "iloc"):
-        return column_names(X), tuple(X.dtypes.tolist()) if is_table(X) else X.dtype
+        return (*X.columns.tolist(), *X.dtypes.values) if is_table(X) else (type(X), X.dtype)
     if is_table(X):
         return type(X), tuple(nw.from_native(X, eager_only=True).schema.items())
     return None

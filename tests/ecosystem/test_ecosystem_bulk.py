@@ -83,11 +83,26 @@ class Tweaked(StandardScaler):
 
 @pytest.mark.parametrize(
     "transformer",
-    [PCA(2), FunctionTransformer(np.tanh), Tweaked(), make_pipeline(StandardScaler(), PCA(2))],
+    [FunctionTransformer(np.tanh), Tweaked(), make_pipeline(StandardScaler(), PCA(2))],
 )
 def test_what_is_not_provably_the_same_is_transformed_alone(transformer):
     tasks = tasks_from_groups(X, Y, np.arange(120) % 4, support_size=5)
     assert count_calls(TaskTransformer(transformer).fit(tasks), tasks)[1] == 8
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("form", [np.float32, np.float64, pd.DataFrame])
+def test_pca_in_bulk_gives_each_part_the_very_bits_that_it_gets_alone(form, whiten):
+    rows = form(RNG.normal(size=(120, 40)))
+    ids = RNG.integers(9, size=120)
+    tasks = tasks_from_groups(rows, Y, ids, support_size=1, random_state=0)
+    step = TaskTransformer(PCA(7, whiten=whiten)).fit(tasks)
+    found, n_calls = count_calls(step, tasks)
+    assert n_calls == 1
+    for task, result in zip(tasks, found, strict=True):
+        for part in ("X_support", "X_query"):
+            alone = step.transformer_.transform(getattr(task, part))
+            np.testing.assert_array_equal(getattr(result, part), alone, strict=True)
 
 
 def test_tasks_of_different_types_are_not_stacked():
