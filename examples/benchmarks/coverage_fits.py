@@ -139,6 +139,10 @@ STUDIES = {
     "held-out prior, ragged": (partial(enumerable, kl_weight=np.inf), (10, 50, 1000)),
     "one draw, ragged": (partial(enumerable, kl_weight=0.2, prior_std=0.3), (10, 50, 1000)),
     "one draw, one epoch": (partial(enumerable, kl_weight=0.2, max_epochs=1), (5000,)),
+    "Gaussian head": (
+        partial(enumerable, base_learner="bayes", batch_size=4, max_epochs=1, lr=0.03),
+        (10, 50),
+    ),
     "grouped": (partial(enumerable, per_group=4), (10, 50)),
     "stability, no queries": (partial(enumerable, bound="stability"), (10, 50)),
     "MetaAdapt": (

@@ -25,9 +25,10 @@ from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from ..training.callbacks import check_callbacks
 from ..training.net import MetaNet
-from .params import COMMON_RULES, Rule, check_params, current_params
+from .params import COMMON_RULES, Rule, check_params
 from .record import FitRecord
 from .release_1 import record_of_pickle
+from .release_2 import without_stages
 
 
 @dataclass(eq=False, repr=False)
@@ -161,7 +162,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         return super().__getstate__() | {"module": packed(self.module, self.module)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = current_params(state)
+        state = without_stages(state)
         state["module"] = unpacked(state["module"])
         if "_fitted" in state:
             old = (state.pop(name) for name in ("_fitted", "prior_net_", "net_"))

@@ -92,14 +92,6 @@ COMMON_RULES = {
 }
 
 
-def current_params(stored: dict[str, Any]) -> dict[str, Any]:
-    """Without those that an earlier release had. What they trained still predicts as it did."""
-    params = dict(stored)
-    if params.pop("stages", 1) > 1 and params.get("priors") == "auto":
-        params["priors"] = "learned"
-    return params
-
-
 def check_params(estimator: Any) -> None:
     for name, value in estimator.get_params(deep=False).items():
         rule = estimator._rules.get(name)

@@ -4,7 +4,7 @@ A pickle holds a versioned document, not our objects, so those are free to chang
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from ..fitting.building import built_in_module
 from ..fitting.document import (
@@ -20,6 +20,7 @@ from ..networks.body import Body
 from ..networks.pickling import packed, unpacked
 from ..networks.probing import dtype_of
 from ..networks.runtime import own_autograd
+from .release_2 import from_format_2
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,10 @@ class FitRecord:
         }
         return restore, (FORMAT, self.recipe, document_of(fitted) | extras, packed(module, module))
 
+    def __getstate__(self) -> NoReturn:
+        """Pickles never get here. skops does, and would walk through the whole network."""
+        raise TypeError("skops cannot write a fitted model. Use skmeta.save, which is as safe.")
+
 
 def restore(version: int, recipe: Any, document: Document, module: Any) -> FitRecord:
     """Pickles name this function, so it stays here, with these arguments."""
@@ -44,6 +49,8 @@ def restore(version: int, recipe: Any, document: Document, module: Any) -> FitRe
             f"This pickle has format {version}, from a newer skmeta; this version reads up to "
             f"format {FORMAT}. Upgrade skmeta."
         )
+    if version == 2:
+        document = from_format_2(document)
     module = unpacked(module)
     plan = recipe._plan()
     blueprint = read_blueprint(document)

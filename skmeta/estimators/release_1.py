@@ -1,4 +1,4 @@
-"""All that it takes to open what the first release stored: files of format 1, and pickles.
+"""From what the first release stored, files of format 1 and pickles, to format 2.
 
 Its pickles name its internal classes. They unpickle into bare attributes, whether a class is
 still there or stands in for one that is gone, and only those attributes are read.
@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..fitting.document import FORMAT, Document, as_arrays
+from ..fitting.document import Document, as_arrays
 from .record import FitRecord, body_facts, net_state, restore
 
 # For each estimator, parameters that it did not have, and the values that act as it did.
@@ -21,12 +21,12 @@ _EVIDENCE = (
 _SEEN = "fingerprints group_names row_hashes row_hash_limit pool_rows distinctive"
 
 
-def upgraded_file(old: Document) -> Document:
+def from_format_1(old: Document) -> Document:
     prior, last = (old["histories"].get(name, []) for name in ("prior_net_", "net_"))
     histories = {"prior": prior} | ({} if last == prior else {"posterior": last})
     adapted = old["adapted"]
     return _upgraded_fit(old, old["fit_params"], histories) | {
-        "format": FORMAT,
+        "format": 2,
         "estimator": old["estimator"],
         "fit_params": _LATER_PARAMETERS.get(old["estimator"], {}) | old["fit_params"],
         "params": old["params"],
@@ -78,7 +78,7 @@ def _record_of_pickle(old: Any, nets: dict[str, Any]) -> FitRecord:
         "nets": {phase: net_state(net) for phase, net in nets.items()},
     }
     module = None if recipe.module is None else _whole_module(network.body)
-    return restore(FORMAT, recipe, document, module)
+    return restore(2, recipe, document, module)
 
 
 def _whole_module(body: Any) -> nn.Module:

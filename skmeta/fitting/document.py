@@ -1,6 +1,6 @@
 """A `Fitted` as plain data, which files and pickles both hold, and the way back."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..data.rows import RowFormat
 from ..evidence.kept import kept_document, read_kept
 from ..independence.census import SeenData
 from ..networks.body import PREFIX, Body, InputForm
-from ..tasks.targets import TARGETS, Target
+from ..tasks.targets import TARGETS, Amounts, Classes, Numbers
 from ..training.net import MetaNet
 from .building import Blueprint, assemble
 from .fitted import Fitted
@@ -26,6 +26,21 @@ from .scheme import Measured
 
 Document = dict[str, Any]
 FORMAT = 3
+# The names under which fields are stored. A new one needs a default that reads older models as
+# they were; any other change needs a new format, and a migration like `estimators/release_2.py`.
+SCHEMAS: dict[type, str] = {
+    Blueprint: "row_format input_form target seed head_init smallest_task typical_support layers",
+    RowFormat: "shape columns channels_last dtype other_names times offsets split_by_group derived "
+    "zoned",
+    InputForm: "integers layout",
+    Classes: "labels weights",
+    Numbers: "centre scale floor",
+    Amounts: "centre scale floor event_size",
+    SeenData: "fingerprints group_names row_hashes row_hash_limit pool_rows distinctive "
+    "class_names class_means",
+    Measured: "evidence error_cap least_support most_classes row_weights by_support "
+    "typical_support for_one_task kept",
+}
 
 
 class WrongModelError(ValueError):
@@ -34,16 +49,15 @@ class WrongModelError(ValueError):
 
 def document_of(fitted: Fitted) -> Document:
     predictor = fitted.predictor
-    blueprint = fitted.blueprint
     return {
-        "blueprint": asdict(blueprint) | {"target": _target_document(blueprint.target)},
+        "blueprint": _blueprint_document(fitted.blueprint),
         "trainable": predictor.model.network.body.names,
         "state": as_arrays(predictor.model.state_dict()),
         "drawn_weights": None if predictor.fixed is None else predictor.fixed.numpy(),
         "draw_seed": predictor.seed,
         "stage_shares": list(predictor.shares),
         "measured": _measured_document(fitted.measured),
-        "seen": asdict(fitted.seen),
+        "seen": _stored(fitted.seen),
         "choices": fitted.choices,
         "histories": {phase: net.history.to_list() for phase, net in fitted.nets.items()},
     }
@@ -79,7 +93,7 @@ def read_fitted(
         ) from None
     drawn = document["drawn_weights"]
     weights = None if drawn is None else torch.tensor(drawn)
-    shares = tuple(document.get("stage_shares", ()))
+    shares = tuple(document["stage_shares"])
     if weights is not None and weights.shape[:-1] != ((len(shares),) if shares else ()):
         raise ValueError("the stages do not match their weights")
     return Fitted(
@@ -117,20 +131,27 @@ def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
     return {name: torch.tensor(array) for name, array in arrays.items()}
 
 
-def _target_document(target: Target) -> Document:
-    kind = next(name for name, known in TARGETS.items() if type(target) is known)
-    return {"kind": kind, **asdict(target)}
+def _stored(part: Any) -> Document:
+    names = [field.name for field in fields(part)]
+    if unlisted := set(names) - set(SCHEMAS[type(part)].split()):
+        raise TypeError(f"{type(part).__name__} has {sorted(unlisted)}. List them in SCHEMAS.")
+    return {name: getattr(part, name) for name in names}
+
+
+def _blueprint_document(blueprint: Blueprint) -> Document:
+    kind = next(name for name, known in TARGETS.items() if type(blueprint.target) is known)
+    return _stored(blueprint) | {
+        "row_format": _stored(blueprint.row_format),
+        "input_form": _stored(blueprint.input_form),
+        "target": {"kind": kind} | _stored(blueprint.target),
+    }
 
 
 def _measured_document(measured: Measured) -> Document:
-    return {
+    return _stored(measured) | {
         "evidence": evidence_document(measured.evidence),
         "kept": kept_document(measured.kept),
         "for_one_task": measured.for_one_task and evidence_document(measured.for_one_task),
-        "error_cap": measured.error_cap,
-        "least_support": measured.least_support,
-        "typical_support": measured.typical_support,
-        "most_classes": measured.most_classes,
         "row_weights": measured.row_weights and as_arrays(measured.row_weights),
         "by_support": [[size, _measured_document(m)] for size, m in measured.by_support.items()],
     }
@@ -139,8 +160,8 @@ def _measured_document(measured: Measured) -> Document:
 def _read_measured(stored: Document) -> Measured:
     parts: Document = {
         "evidence": read_evidence(stored["evidence"]),
-        "for_one_task": stored.get("for_one_task") and read_evidence(stored["for_one_task"]),
-        "kept": read_kept(stored.get("kept")),
+        "for_one_task": stored["for_one_task"] and read_evidence(stored["for_one_task"]),
+        "kept": read_kept(stored["kept"]),
         "row_weights": stored["row_weights"] and as_tensors(stored["row_weights"]),
         "by_support": {size: _read_measured(part) for size, part in stored["by_support"]},
     }

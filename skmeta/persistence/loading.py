@@ -11,9 +11,10 @@ from torch import nn
 
 from ..data.rows import MAX_ROW_SIZE
 from ..estimators.base import BaseMetaEstimator
-from ..estimators.params import check_params, current_params
+from ..estimators.params import check_params
 from ..estimators.record import FitRecord
-from ..estimators.release_1 import upgraded_file
+from ..estimators.release_1 import from_format_1
+from ..estimators.release_2 import from_format_2
 from ..estimators.wrappers import unwrap_fitted
 from ..fitting.building import Blueprint, built_in_module, try_out, users_module
 from ..fitting.document import (
@@ -33,6 +34,7 @@ from . import container, modules
 from .adapted import read_adapted
 from .grouped import read_grouped
 from .monitor import read_monitor
+from .requests import with_requests
 from .schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs, is_same, probe_rows
 from .wrappers import read_wrapper
 
@@ -65,7 +67,9 @@ def load(
     document = container.read(path, max_bytes)
     try:
         if "format" not in document:
-            document = upgraded_file(document)
+            document = from_format_1(document)
+        if document["format"] == 2:
+            document = from_format_2(document)
         with own_autograd():
             rebuild = _rebuild_wrapper if "wrapper" in document else _rebuild
             estimator = rebuild(document, module, base_learner, trusted)
@@ -100,7 +104,8 @@ def _rebuild_wrapper(
             code = {
                 name: final[name] for name in ("module", "base_learner") if name in part["code"]
             }
-            estimators.append(_estimator(part["estimator"], code | part["params"]))
+            unfitted = _estimator(part["estimator"], code | part["params"])
+            estimators.append(with_requests(unfitted, part["requests"]))
     wrapper = read_wrapper(document["wrapper"], estimators, trusted)
     unwrap_fitted(wrapper, "load")
     return wrapper
@@ -116,16 +121,15 @@ def _rebuild(document: Document, module: Any, base_learner: Any, trusted: Collec
     record = FitRecord(recipe, _rebuild_fit(document, recipe._plan(), blueprint))
     estimator = _estimator(document["estimator"], code | document["params"])
     estimator._adopt(record, _attributes(document))
-    return read_grouped(document["table"], estimator) if "table" in document else estimator
+    model = read_grouped(document["table"], estimator) if "table" in document else estimator
+    return with_requests(model, document["requests"])
 
 
 def _estimator(kind: str, params: Document) -> BaseMetaEstimator:
     optimizers = {
         name: value for name, value in vars(torch.optim).items() if isinstance(value, type)
     }
-    estimator = ESTIMATORS[kind](
-        **current_params(params) | {"optimizer": optimizers[params["optimizer"]]}
-    )
+    estimator = ESTIMATORS[kind](**params | {"optimizer": optimizers[params["optimizer"]]})
     if isinstance(estimator.module, nn.Module):
         estimator.module_params = None
     return estimator

@@ -23,6 +23,7 @@ from . import container, modules
 from .adapted import adapted_document
 from .grouped import table_document
 from .monitor import monitor_document
+from .requests import requests_document
 from .schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs
 from .wrappers import write_wrapper
 
@@ -52,7 +53,8 @@ def _any_document(model: Any) -> Document:
 def estimator_document(estimator: Any) -> Document:
     if isinstance(estimator, BaseGrouped):
         check_is_fitted(estimator)
-        return estimator_document(estimator.estimator_) | {"table": table_document(estimator)}
+        own = {"table": table_document(estimator), "requests": requests_document(estimator)}
+        return estimator_document(estimator.estimator_) | own
     if not _is_ours(estimator):
         raise TypeError(
             "save takes one of skmeta's estimators or baselines, a pipeline or search that ends in "
@@ -88,7 +90,12 @@ def _part_document(estimator: Any) -> Document:
         return estimator_document(estimator)
     own_code = ["module"] * (estimator.module is not None)
     own_code += ["base_learner"] * isinstance(getattr(estimator, "base_learner", None), HeadLearner)
-    return {"estimator": type(estimator).__name__, "params": _params(estimator), "code": own_code}
+    return {
+        "estimator": type(estimator).__name__,
+        "params": _params(estimator),
+        "code": own_code,
+        "requests": requests_document(estimator),
+    }
 
 
 def _is_ours(estimator: Any) -> bool:
@@ -130,6 +137,7 @@ def _document(record: FitRecord, estimator: BaseMetaEstimator) -> Document:
             "learner": _learner_document(record),
             "check": check_features(fitted.predictor.model, fitted.blueprint),
             "attributes": _attributes(estimator),
+            "requests": requests_document(estimator),
             "histories": {phase: _epochs(past) for phase, past in document["histories"].items()},
             "adapted": None,
         }

@@ -26,6 +26,7 @@ from .. import losses, metrics
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.grouped import GroupedClassifier, GroupedRegressor
 from ..estimators.grouped_base import BaseGrouped
+from ..fitting.document import WrongModelError
 from ..steps.layout import TableLayout
 from ..steps.pipeline import TaskTransformer
 from ..tasks.splitting import TaskKFold
@@ -112,7 +113,14 @@ def read_wrapper(stored: np.ndarray, estimators: list[Any], trusted: Collection[
             f"The pipeline or search uses {unknown}, and load runs no code that a file names. If "
             f"you trust these, allow their import with trusted={unknown}."
         )
-    return _rebuilt(skops.io.loads(content, trusted=needed), swap)
+    try:
+        loaded = skops.io.loads(content, trusted=needed)
+    except (AttributeError, ImportError) as error:
+        raise WrongModelError(
+            f"The file is intact, but its steps hold something that is gone ({error}). "
+            f"This is scikit-learn {sklearn.__version__}; load it with the version that saved it."
+        ) from error
+    return _rebuilt(loaded, swap)
 
 
 def _as_plain(value: Any, walk: Callable[[Any], Any]) -> Any:

@@ -28,19 +28,20 @@ def test_each_misuse_of_the_tighter_bounds_is_caught_and_no_proper_use(script):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "n", "trials"),
     [
-        "one draw, ragged",
-        "grouped",
-        "stability, no queries",
-        "one draw, memorising",
-        "pool, new rows",
-        "broken: KL dropped",
-        "broken: episodes as tasks",
+        ("held-out prior, ragged", 20, 150),
+        ("one draw, ragged", 20, 60),
+        ("grouped", 20, 60),
+        ("stability, no queries", 20, 30),
+        ("one draw, memorising", 50, 30),
+        ("pool, new rows", 50, 30),
+        ("broken: KL dropped", 50, 12),
+        ("broken: episodes as tasks", 50, 12),
     ],
 )
-def test_only_the_broken_fits_are_caught(script, name):
-    assert script("coverage_fits").study(name, 50, 12)["caught"] == name.startswith("broken")
+def test_only_the_broken_fits_are_caught(script, name, n, trials):
+    assert script("coverage_fits").study(name, n, trials)["caught"] == name.startswith("broken")
 
 
 @pytest.mark.parametrize("task_bound", ["split", "pac-bayes"])

@@ -50,7 +50,8 @@ def test_a_share_of_bad_tasks_says_on_how_many_rows_they_were_measured():
     for n_queries in (1, 5):
         sizes = {"n_ways": 2, "n_queries": n_queries, "random_state": 0}
         estimator.fit(sample_tasks(X, y, 60, novel="rows", **sizes))
-        assert estimator.certificate_() <= 1
+        certificate = estimator.certificate_()
+        assert certificate.empirical < certificate < 1 and certificate.n >= 5
         if n_queries == 1:
             assert "over 2 query rows" in str(estimator.certificate_(error_above=0.1))
     with pytest.warns(CertificateWarning, match="one query of each class"):
