@@ -49,6 +49,23 @@ NEED_NONE = (
     "scale",
     "speed",
 )
+# A figure that even a quick run must get right, and its range. Guessing falls outside it.
+FIGURES = {
+    "budget": (r"10000 tasks.*: error ([\d.]+)", 0.05, 0.4),
+    "cifar": (r"CIFAR-FS \d+-shot: accuracy ([\d.]+)", 0.28, 1),
+    "circles": (r"Circles (?:gibbs|no-queries): error ([\d.]+)", 0.05, 0.35),
+    "clinc_words": (r"; 5-shot, ours ([\d.]+)", 0.5, 1),
+    "coverage_few_groups": (r"broken: Student.*\| ([\d.]+)% !", 30, 100),
+    "coverage_fits": (r"broken: episodes as tasks.*: ([\d.]+)%", 100, 100),
+    "coverage_formulas": (r"broken: best of 200, unpaid \| ([\d.]+)%", 30, 100),
+    "coverage_one_task": (r"\| calibrated \| ([\d.]+)%", 0, 25),
+    "digits": (r"Digits: accuracy ([\d.]+)", 0.8, 1),
+    "kinds": (r"oracle ([\d.]+)", 0.65, 1),
+    "omniglot": (r"5-way 1-shot: accuracy ([\d.]+)", 0.45, 1),
+    "omniglot_fixed": (r"prototypes: .*5-shot ([\d.]+)", 0.2, 1),
+    "paper_circles": (r"Circles PAC-BUS.*: error ([\d.]+)", 0.05, 0.4),
+    "sets_on_tables": (r"Coverage with .*: ([\d.]+)", 0.8, 1),
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -101,4 +118,11 @@ def test_a_benchmark_runs_in_quick_mode(name, request, monkeypatch, capsys):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(sys, "argv", [name, "--quick"])
     runpy.run_path(str(BENCHMARKS / f"{name}.py"), run_name="__main__")
-    assert re.search(r"\d", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(r"\d", printed) and not re.search(r"\bnan\b", printed)
+    for share in re.findall(r"\b(?:accuracy|error certificate) (-?[\d.]+)", printed):
+        assert 0 < float(share) <= 1
+    if name in FIGURES:
+        pattern, least, most = FIGURES[name]
+        figures = [float(figure) for figure in re.findall(pattern, printed)]
+        assert figures and least <= min(figures) <= max(figures) <= most, figures
