@@ -3,6 +3,7 @@
 from . import baselines, bounds, datasets, learners, losses, metrics, plot
 from ._version import __version__
 from .bounds import Certificate, CertificateWarning, kl_inverse
+from .certification.checked import can_answer, predict_interval, predict_set
 from .certification.comparison import compare
 from .certification.estimate import cross_val_estimate
 from .certification.held_out import certify
@@ -40,6 +41,7 @@ __all__ = [
     "__version__",
     "baselines",
     "bounds",
+    "can_answer",
     "certify",
     "compare",
     "cross_val_estimate",
@@ -53,6 +55,8 @@ __all__ = [
     "make_task_pipeline",
     "metrics",
     "plot",
+    "predict_interval",
+    "predict_set",
     "sample_tasks",
     "save",
     "tasks_from_groups",

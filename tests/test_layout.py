@@ -15,9 +15,11 @@ WITHOUT_SKORCH = [*WITHOUT_TORCH, "likelihoods", "networks", "gp", "learners", "
 LAYERS = [
     *WITHOUT_SKORCH,
     "training",
+    "forecasting",
     "evidence",
     "fitting",
     "one_task",
+    "grouped",
     "estimators",
     "certification",
 ]

@@ -70,9 +70,11 @@ class CalibratedEvidence:
             loss=loss,
             method="calibrated on held-out tasks",
             divergence=0.0,
-            kl_bound=unit * share,
+            kl_bound=unit,
             error_bound=None if self.cap else share,
             cap=self.cap,
+            limits=(0.0, unit),
+            form="number" if self.cap else "rate",
             assumptions=tuple(self.assumptions),
             warnings=notes,
             remarks=(

@@ -1,15 +1,11 @@
 """The object that users get: a number that knows what it bounds."""
 
-import math
 from dataclasses import dataclass, fields
-from decimal import ROUND_CEILING, Decimal, localcontext
 from html import escape
-from typing import Any, Literal
+from typing import Any
 
 from .shift import kl_shift_bound
-
-# How a bound reads. A "complement" is one minus a score, and a "gap" is to a baseline.
-Form = Literal["rate", "number", "complement", "rate gap", "number gap"]
+from .wording import Form, sentence
 
 
 class CertificateWarning(UserWarning):
@@ -38,7 +34,8 @@ class Certificate(float):
     divergence : float
         Nats paid for moving from the prior; 0 for held-out samples.
     kl_bound : float
-        What the plain kl-inverse gives, for comparison only.
+        What the plain kl-inverse, solved with CVXPY, gives. It is for comparison only, and is the
+        top of the loss's range where that inequality does not apply.
     error_bound : float or None
         The bound on the error rate that follows; None for a share of bad tasks, and for a
         regressor.
@@ -117,31 +114,8 @@ class Certificate(float):
         }
         return Certificate(value, **vars(self) | changes)
 
-    def _claim(self) -> str:
-        if self.form == "complement":
-            return f"{self.subject} is at least {1 - _round_up(self, 3):.1%}"
-        if self.form in ("rate", "number"):
-            return f"{self.subject} is at most {as_text(self)}"
-        size = rounded_up(self, self.form).removeprefix("-").replace("%", " points")
-        subject = self.subject.removesuffix(",")
-        if self < 0:
-            return f"the model beats the baseline by at least {size} in {subject}"
-        return f"the model trails the baseline by at most {size}, if at all, in {subject}"
-
-    def _sentence(self) -> str:
-        with localcontext(prec=400):  # Enough that no delta is rounded to certainty.
-            confidence = format((100 - 100 * Decimal(repr(self.delta))).normalize(), "f")
-        text = f"With probability {confidence}%, {self._claim()}."
-        if self.capped_share is not None:
-            text += f" The cap cut {self.capped_share:.1%} of the measured errors."
-        if self.loss == SCALED_LOSS and self.error_bound is not None:
-            text += f" So the expected error is at most {as_percentage(self.error_bound)}."
-        if self.n_candidates > 1:
-            text += f" This allows for a choice among {self.n_candidates} candidates."
-        return " ".join([text, *self.remarks])
-
     def __str__(self) -> str:
-        return "\n".join([self._sentence(), *(f"Warning: {text}" for text in self.warnings)])
+        return "\n".join([sentence(self), *(f"Warning: {text}" for text in self.warnings)])
 
     def __repr__(self) -> str:
         return f"Certificate({float(self)!r}, delta={self.delta}, n={self.n}, loss={self.loss!r})"
@@ -157,37 +131,4 @@ class Certificate(float):
             for name, value in self.to_dict().items()
             if name not in ("value", "subject")
         )
-        return f"<table><caption>{escape(self._sentence())}</caption>{rows}</table>"
-
-
-SCALED_LOSS = "scaled cross-entropy"
-
-
-def _round_up(value: float, digits: int) -> float:
-    return math.ceil(Decimal(repr(float(value))) * 10**digits) / 10**digits
-
-
-def as_text(certificate: Certificate) -> str:
-    """The bound, rounded up."""
-    if certificate.loss == SCALED_LOSS:
-        return f"{_round_up(certificate, 4):.4f}"
-    return rounded_up(certificate, certificate.form)
-
-
-def is_rate(form: Form) -> bool:
-    return not form.startswith("number")
-
-
-def rounded_up(value: float, form: Form) -> str:
-    if is_rate(form):
-        return as_percentage(value)
-    with localcontext(prec=3, rounding=ROUND_CEILING):
-        return f"{float(+Decimal(repr(float(value)))):g}"
-
-
-def as_measured(value: float, form: Form) -> str:
-    return f"{value:.1%}" if is_rate(form) else f"{float(f'{value:.3g}'):g}"
-
-
-def as_percentage(value: float) -> str:
-    return f"{_round_up(value, 3):.1%}"
+        return f"<table><caption>{escape(sentence(self))}</caption>{rows}</table>"

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from .betting import even_betting
-from .certificate import SCALED_LOSS, Certificate, CertificateWarning, Form
+from .certificate import Certificate, CertificateWarning
 from .checks import check_count, check_delta
 from .choice import choose_inequality
 from .dirichlet import MOST_SAMPLES
@@ -17,6 +17,7 @@ from .inequality import Inequality
 from .kl import kl_inverse
 from .pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget
 from .stability import cross_entropy_range, error_from_scaled_loss
+from .wording import SCALED_LOSS, Form
 
 # "held-out" samples are i.i.d. "held-out rows" fill a quota for each class. With "stages", each
 # sample was scored by a model trained on earlier ones.
@@ -66,6 +67,8 @@ class Evidence:
     limits: tuple[float, float] | None = None
     form: Form | None = None
     phrase: str = ""  # Is followed by "on" and `about`.
+    # Of other ways to use the model. The largest bound holds for all, as it does for the worst.
+    other_uses: tuple["Evidence", ...] = ()
 
     def certificate(
         self,
@@ -77,6 +80,20 @@ class Evidence:
     ) -> Certificate:
         check_delta(delta)
         check_count(1, n_candidates=n_candidates)
+        words: dict[str, Any] = {
+            "about": self.about,
+            "remarks": self.remarks,
+            "assumptions": self.assumptions,
+        }
+        uses = [self, *(replace(use, warnings=self.warnings, **words) for use in self.other_uses)]
+        found = [use._certificate(delta, n_candidates, error_above, elementary) for use in uses]
+        for text in self.warnings + (() if error_above is None else self.level_warnings):
+            warnings.warn(text, CertificateWarning, stacklevel=3)
+        return max(found)
+
+    def _certificate(
+        self, delta: float, n_candidates: int, error_above: float | None, elementary: bool
+    ) -> Certificate:
         asked = self if error_above is None else self._share_above(error_above)
         sizes = np.bincount(self.groups)
         is_row_error = self.per_row and self.loss == "error"
@@ -86,8 +103,6 @@ class Evidence:
         stability = float(self.stability)  # A float32 would round the sum, perhaps down.
         value = min(1.0, bound + stability)
 
-        for text in asked.warnings:
-            warnings.warn(text, CertificateWarning, stacklevel=3)
         notes = asked.warnings + asked._if_no_better(value)
         if delta > 0.5:
             notes += ("delta is the chance of failure. For 95% confidence, pass delta=0.05.",)

@@ -21,7 +21,12 @@ _TIE = 1e-12  # A sum of shares that equals alpha may round above it.
 
 
 def marginal_threshold(
-    scores: ArrayLike, groups: ArrayLike, alpha: float, *, weights: ArrayLike | None = None
+    scores: ArrayLike,
+    groups: ArrayLike,
+    alpha: float,
+    *,
+    weights: ArrayLike | None = None,
+    totals: np.ndarray | None = None,
 ) -> float:
     """The least score ``t`` with ``(1 + sum_i m_i(t)) / (n + 1) <= alpha``.
 
@@ -29,11 +34,15 @@ def marginal_threshold(
     missed with probability at most ``alpha``, on average over calibrations: all ``n + 1``
     exchangeable groups together would choose no higher a threshold, and it misses that share of
     them. The groups must be held out from the model, and their number not set by a stopping rule.
+
+    With ``totals`` in (0, 1], each group counts that much. The same argument, for the losses
+    ``total (m - alpha)``, which are at most ``1 - alpha``, gives ``E total m <= alpha E total``.
     """
     _check_rate(alpha=alpha)
 
     def suffices(missed: np.ndarray) -> bool:
-        return (1 + missed.sum()) / (len(missed) + 1) <= alpha + _TIE
+        sizes = np.ones(len(missed)) if totals is None else totals
+        return (1 + sizes @ missed) / (sizes.sum() + 1) <= alpha + _TIE
 
     return _least_score(scores, groups, weights, suffices)
 
@@ -47,6 +56,7 @@ def pac_threshold(
     *,
     weights: ArrayLike | None = None,
     bad_share: float | None = None,
+    totals: np.ndarray | None = None,
 ) -> float:
     """The least score ``t`` at which ``inequality`` bounds the mean of ``m(t)`` by ``alpha``.
 
@@ -57,8 +67,9 @@ def pac_threshold(
     _check_rate(alpha=alpha)
     check_delta(delta)
     if bad_share is None:
+        sizes = 1.0 if totals is None else totals
         return _least_score(
-            scores, groups, weights, lambda missed: inequality.proves(missed, alpha, delta)
+            scores, groups, weights, lambda m: inequality.proves(sizes * m, alpha, delta, totals)
         )
     _check_rate(bad_share=bad_share)
     return _least_score(

@@ -50,7 +50,7 @@ def compare(
     check_count(1, n_candidates=n_candidates)
     check_support_size(support_size)
     for either in (model, baseline):
-        support_size = support_size or getattr(unwrap(either).estimator, "support_size", None)
+        support_size = support_size or _own_support_size(either)
     tasks = as_sequence(tasks)
     tasks = with_pairs_split(tasks, stand_ins(tasks, support_size)[1])
     first = trial_of(model, tasks, loss, n_jobs=n_jobs)
@@ -60,6 +60,8 @@ def compare(
             f"The model predicts {first.target} and the baseline {second.target}. Compare two "
             "classifiers, or two regressors."
         )
+    if second.target == "classes":
+        second.check_labels(second.labels())
     chosen, positions = choose_loss([first, second], loss, pos_label)
     if isinstance(chosen, OneMinusPrecision):
         raise ValueError(
@@ -68,6 +70,11 @@ def compare(
         )
     own, other = (trial.evidence(chosen, positions) for trial in (first, second))
     return _difference(own, other).certificate(delta, n_candidates, elementary=elementary)
+
+
+def _own_support_size(model: Any) -> Any:
+    found = unwrap(model)
+    return None if found.grouped else getattr(found.estimator, "support_size", None)
 
 
 def _difference(own: Evidence, other: Evidence) -> Evidence:
@@ -81,6 +88,9 @@ def _difference(own: Evidence, other: Evidence) -> Evidence:
         about = about.removesuffix(",") + proviso_of(other)
     own_remarks = [_about("model", text) for text in own.remarks]
     other_remarks = [_about("baseline", text) for text in other.remarks]
+    if other.loss == "error" and 1 - other.losses.mean() < 0.25 * (1 - other.chance):
+        doubt = "The baseline is far worse than guessing. Check that its labels mean what y's do."
+        other = replace(other, warnings=(*other.warnings, doubt))
     return replace(
         own,
         losses=(totals + own.losses - other.losses) / 2,

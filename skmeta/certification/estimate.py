@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 
-from ..bounds.certificate import rounded_up
 from ..bounds.checks import check_count, check_delta
 from ..bounds.evidence import Evidence
+from ..bounds.wording import sentence
 from ..data.rows import indexable, take_rows
 from ..estimators.grouped_base import BaseGrouped
 from ..estimators.wrappers import unwrap
 from ..tables.columns import RawTable
-from ..tables.layout import TableLayout
+from ..tables.ids import read_ids
+from ..tables.labelled import read_targets
+from ..tables.schema import find_id_columns
 from ..tasks.splitting import as_seed, number_tasks
 from ..tasks.task import as_sequence, holds_tasks
 from .held_out import trial_of
@@ -92,10 +94,7 @@ def cross_val_estimate(
         chosen = chosen or choose_loss([trial], loss, pos_label)[0]
         parts.append(trial.evidence(chosen, trial.positions))
     limit = _joined(parts).certificate(delta)
-    text = (
-        f"By {cv}-fold cross-validation, {limit.subject} is probably at most "
-        f"{rounded_up(limit, limit.form)}. This is approximate, and not a certificate."
-    )
+    text = sentence(limit, estimated_by=f"{cv}-fold cross-validation")
     return Estimate(limit.loss, limit.empirical, float(limit), limit.delta, limit.n, text)
 
 
@@ -111,12 +110,14 @@ def _task_folds(
 def _table_folds(
     estimator: BaseGrouped, X: Any, y: Any, cv: int, rng: np.random.Generator
 ) -> Iterator[tuple[Any, Any]]:
-    table = RawTable.of(X)
-    labelled = estimator._labelled(table, TableLayout.of(table, estimator.group, None), y)
-    ids = labelled.ids
+    raw = RawTable.of(X)
+    is_given, targets = read_targets(X, y, len(raw), is_classifier(estimator))
+    positions = np.flatnonzero(is_given)
+    id_columns = {name: raw.columns[name] for name in find_id_columns(raw, estimator.group)}
+    ids = read_ids(id_columns).take(positions)
     for is_held in _held_masks(ids.of_row, np.ones(len(ids.keys), bool), cv, rng):
         train, held = (
-            (take_rows(indexable(X), labelled.positions[mask]), labelled.y[mask])
+            (take_rows(indexable(X), positions[mask]), targets[mask])
             for mask in (~is_held, is_held)
         )
         model = clone(estimator).fit(*train)

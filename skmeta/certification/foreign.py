@@ -18,6 +18,7 @@ from ..evidence.claims import task_evidence, with_proviso
 from ..evidence.kept import Mapper
 from ..fitting.training_set import Reading
 from ..losses.names import kind_of
+from ..tasks.outcomes import Outcomes
 from ..tasks.packing import naming_task
 from ..tasks.targets import Classes, Numbers
 from ..tasks.task import as_task
@@ -64,6 +65,12 @@ class ForeignTrial(Trial):
         if not hasattr(self.model, "classes_") or _is_refitted(self.model):
             return super().labels()
         return np.asarray(self.model.classes_).tolist()
+
+    def _check_answers(self, outcomes: Outcomes) -> None:
+        if outcomes.labels is None or _is_refitted(self.model):
+            return
+        answered = [outcomes.labels[place] for place in np.unique(outcomes.answers)]
+        self.check_labels(self.labels() if hasattr(self.model, "classes_") else answered)
 
     def mapper(self, positions: np.ndarray, needs_probabilities: bool = False) -> Mapper:
         question = self.target

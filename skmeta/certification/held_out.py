@@ -7,10 +7,12 @@ from ..bounds import Certificate
 from ..bounds.checks import check_count, check_delta
 from ..bounds.evidence import Evidence
 from ..estimators.few_shot import BaseFewShot
+from ..estimators.wrappers import unwrap, unwrap_fitted
 from ..tasks.splitting import check_support_size
 from ..tasks.task import as_sequence
 from .foreign import ForeignTrial, target_of
 from .own import OwnTrial, is_own
+from .tables import TableTrial
 from .trial import Trial, choose_loss
 
 
@@ -81,8 +83,11 @@ def trial_of(
     check_support_size(support_size)
     if isinstance(model, BaseFewShot):
         model = model.estimator
-    if is_own(model):
-        trial: Trial = OwnTrial.of(model, tasks, support_size, n_jobs, takes_known_groups)
+    if unwrap(model).grouped is not None:
+        found = unwrap_fitted(model, "certify")
+        trial: Trial = TableTrial.of_tasks(found, tasks, support_size, takes_known_groups)
+    elif is_own(model):
+        trial = OwnTrial.of(model, tasks, support_size, n_jobs, takes_known_groups)
     else:
         target = target_of(model, tasks, loss, target)
         trial = ForeignTrial.of(model, tasks, support_size, n_jobs, target, takes_known_groups)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..bounds.evidence import Evidence
 from ..estimators.base import BaseMetaEstimator
+from ..estimators.grouped_base import BaseGrouped
 from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
 from ..evidence.claims import task_evidence, with_frozen_weights
 from ..evidence.kept import Mapper
@@ -23,7 +24,7 @@ def is_own(model: Any) -> bool:
     last = unwrap(model).estimator
     if is_search(last):  # Unfitted, or not refitted.
         return is_own(last.estimator)
-    return isinstance(last, BaseMetaEstimator)
+    return isinstance(last, BaseMetaEstimator | BaseGrouped)
 
 
 @dataclass(frozen=True, eq=False)

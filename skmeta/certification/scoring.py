@@ -7,7 +7,7 @@ import numpy as np
 
 from ..adaptation.one_task import with_truth
 from ..estimators.few_shot import BaseFewShot
-from ..estimators.wrappers import unwrap_fitted
+from ..estimators.wrappers import unwrap, unwrap_fitted
 from ..losses import Loss
 from ..losses.names import resolve_loss
 from ..tasks.predictions import Predictions, group_mean
@@ -35,7 +35,7 @@ def task_predictions(
     model: Any, tasks: Any, needs_probabilities: bool
 ) -> tuple[list[Predictions], np.ndarray]:
     """And each task's group."""
-    if is_own(model):
+    if is_own(model) and unwrap(model).grouped is None:
         found = unwrap_fitted(model, "task_scorer")
         read = found.estimator._read(found.transform(tasks), "score")
         return read.predictions(), read.groups

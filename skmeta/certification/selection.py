@@ -49,6 +49,8 @@ def get_certificate(
     fitted: Any,
     delta: float = 0.05,
     *,
+    about: str = "new_id",
+    horizon: int = 1,
     loss: Any = None,
     pos_label: Any = None,
     support_size: int | None = None,
@@ -65,12 +67,22 @@ def get_certificate(
     Parameters
     ----------
     fitted : skmeta estimator, Pipeline, or one of scikit-learn's searches, nested in any way
-    delta, loss, pos_label, support_size, error_above, elementary
-        As in ``certificate_``. Only the models of flat tables take ``support_size``.
+    delta, about, horizon, loss, pos_label, support_size, error_above, elementary
+        As in ``certificate_``. Only grouped models take the first two after ``delta``, and
+        ``support_size``.
     n_candidates : int
         How many such fitted objects you chose among, on top of any search inside.
     """
     check_count(1, n_candidates=n_candidates)
+    if about != "new_id" or horizon != 1:
+        found, n_searched = checked_parts(fitted, "get_certificate")
+        if found.grouped is None:
+            raise ValueError("Only a grouped model with an order has a certificate for a period.")
+        options = {"support_size": support_size, "pos_label": pos_label, "error_above": error_above}
+        n_candidates *= n_searched
+        return found.grouped.certificate_(
+            delta, about=about, horizon=horizon, loss=loss, n_candidates=n_candidates, **options
+        )
     evidence, n_searched = selected_evidence(fitted, loss, pos_label, error_above, support_size)
     n_candidates *= n_searched
     certificate = evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
@@ -89,15 +101,16 @@ def selected_evidence(
 ) -> tuple[Evidence, int]:
     """The fitted evidence, and how many candidates of a search it must pay for."""
     found = unwrap_fitted(model, "get_certificate")
-    fitted = found.estimator._fitted
-    if support_size is not None and found.grouped is None:
+    if found.grouped is not None:
+        evidence = found.grouped._evidence(support_size, loss, pos_label, error_above)
+    elif support_size is None:
+        fitted = found.estimator._fitted
+        evidence = fitted.measured.evidence_of(fitted.shared_labels, loss, pos_label, error_above)
+    else:
         raise ValueError(
             "Only GroupedClassifier and GroupedRegressor have a certificate for each support_size. "
             "Pass held-out tasks of that size to skmeta.certify."
         )
-    measured = fitted.measured if found.grouped is None else found.grouped._measured(support_size)
-    labels = fitted.shared_labels if found.grouped is None else found.grouped._labels_for(loss)
-    evidence = measured.evidence_of(labels, loss, pos_label, error_above)
     if isinstance(evidence, Refusal):
         raise ValueError(evidence.reason)
     _check_steps(found)
@@ -106,6 +119,13 @@ def selected_evidence(
             evidence, warnings=tuple(w for w in evidence.warnings if w != EARLIER_STEPS)
         )
     return with_frozen_steps(evidence, found.steps), _count_candidates(found)
+
+
+def checked_parts(model: Any, caller: str) -> tuple[Unwrapped, int]:
+    """And the candidates to pay for. Refuses a step that learned from the certified data."""
+    found = unwrap_fitted(model, caller)
+    _check_steps(found)
+    return found, _count_candidates(found)
 
 
 def _count_candidates(found: Unwrapped) -> int:

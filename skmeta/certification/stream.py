@@ -47,13 +47,12 @@ class Stream:
                     "queries that are new."
                 )
 
-    def followed_by(self, new: Evidence, census: Census, seen: SeenData | None) -> "Stream":
+    def followed_by(self, new: Evidence, census: Census, has_fitted_groups: bool) -> "Stream":
         counts = np.append(self.counts, np.bincount(new.groups))
         names = self.group_names
         if names is not None:
             recurs = np.isin(census.group_names, names).any()
-            is_known = seen is not None and seen.seen_ids(census.group_ids)
-            names = None if recurs or is_known else np.append(names, census.group_names)
+            names = None if recurs or has_fitted_groups else np.append(names, census.group_names)
         return Stream(
             _worded(_joined(self.evidence, new), counts, are_new=names is not None),
             counts,

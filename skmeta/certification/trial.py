@@ -14,7 +14,7 @@ from ..fitting import auto
 from ..fitting.training_set import Reading
 from ..losses import Loss
 from ..losses.names import needs_cap, resolve_loss
-from ..tasks.outcomes import join_outcomes, outcomes_of
+from ..tasks.outcomes import Outcomes, join_outcomes, outcomes_of
 from ..tasks.packed import PackedTasks
 from ..tasks.targets import Numbers
 
@@ -39,6 +39,23 @@ class Trial(ABC):
         return np.flatnonzero(self.is_certifiable)
 
     def labels(self) -> list[Any]:
+        """Those that the model can answer with, as far as that is known."""
+        return self.task_labels()
+
+    def check_labels(self, answerable: list[Any]) -> None:
+        """Refuse a model whose classes are named otherwise, as by a LabelEncoder."""
+        own, true = set(answerable), set(self.task_labels())
+        if own - true and true - own:
+            raise ValueError(
+                f"The model answers with the labels {sorted(own, key=str)[:10]}, but the tasks "
+                f"have {sorted(true, key=str)[:10]}, so it would count as wrong where it is "
+                "right. Give both the same labels."
+            )
+
+    def _check_answers(self, outcomes: Outcomes) -> None:  # noqa: B027
+        """For a model whose labels show only in its answers."""
+
+    def task_labels(self) -> list[Any]:
         packs = self.packs(np.arange(len(self.is_certifiable)))
         names = (name for packed in packs for own in packed.labels for name in own.tolist())
         return list(dict.fromkeys(names))
@@ -63,6 +80,7 @@ class Trial(ABC):
             census.n_labels[positions],
             seed=0,  # The sample serves only remarks; the losses are of all rows.
         )
+        self._check_answers(kept.outcomes)
         low, high = loss.limits
         stated = self._stated(positions, (losses[None] - low) / (high - low))
         return about_loss(stated, loss, losses, totals, kept)

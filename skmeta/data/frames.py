@@ -6,11 +6,13 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 
 from .times import holds_times
 
 
 def is_table(X: Any) -> bool:
+    """Also true of a lazy one."""
     return hasattr(type(X), "columns")
 
 
@@ -54,9 +56,60 @@ def _are_positions(names: tuple[str, ...]) -> bool:
     return names == spelled(range(len(names)))
 
 
+def as_pandas(column: nw.Series) -> pd.Series:
+    """With its type, zone and nulls."""
+    native = column.to_native()
+    if column.implementation.is_pyarrow():
+        return native.to_pandas()
+    if not column.implementation.is_polars():
+        is_arrow = isinstance(native.dtype, pd.ArrowDtype)
+        return native.array.__arrow_array__().to_pandas() if is_arrow else native
+    # polars converts to pandas only through pyarrow, which a user need not have.
+    dtype = column.dtype
+    if isinstance(dtype, nw.Enum):
+        return pd.Series(pd.Categorical(column.to_list(), dtype.categories, ordered=True))
+    if dtype == nw.Categorical:
+        return pd.Series(column.to_list(), dtype="category")
+    series = pd.Series(column.to_list() if dtype.is_nested() else column.to_numpy())
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone:
+        return series.dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
+    return series
+
+
+def column_values(column: nw.Series) -> np.ndarray:
+    """An array of the column's own type. Dates with a zone come in UTC, periods as their start."""
+    if column.dtype == nw.Categorical:  # pyarrow's own array turns a null into another level.
+        return np.asarray(as_pandas(column))
+    if isinstance(getattr(column.to_native(), "dtype", None), pd.PeriodDtype):
+        return column.to_native().dt.start_time.to_numpy()
+    return column.to_numpy()
+
+
 def columns_of(X: Any) -> list[np.ndarray]:
-    """Each column as an array of its own type. Dates with a zone come in UTC."""
-    return [column.to_numpy() for column in nw.from_native(X, eager_only=True).iter_columns()]
+    return [column_values(column) for column in nw.from_native(X, eager_only=True).iter_columns()]
+
+
+def check_same_rows(X: Any, **beside: Any) -> None:
+    """Refuse a pandas column that has the index labels of ``X`` in another order."""
+    for name, values in beside.items():
+        if not all(isinstance(part, pd.DataFrame | pd.Series) for part in (X, values)):
+            continue
+        first, second = X.index, values.index
+        if len(first) != len(second) or first.equals(second):
+            continue
+        if first.isin(second).all() and second.isin(first).all():
+            raise ValueError(
+                f"{name} has the index labels of X in another order, so it is unclear which value "
+                f"belongs to which row. Pass {name}.loc[X.index] to match them by index, or "
+                f"{name}.to_numpy() to match them by position."
+            )
+
+
+def zoned_columns(X: Any) -> tuple[int, ...]:
+    """The positions of the dates whose zone is not UTC, and whose clock is thus not their time."""
+    dtypes = nw.from_native(X, eager_only=True).schema.dtypes()
+    zones = [getattr(dtype, "time_zone", None) for dtype in dtypes]
+    return tuple(place for place, zone in enumerate(zones) if zone not in (None, "UTC"))
 
 
 def time_columns(X: Any) -> tuple[int, ...]:
@@ -67,5 +120,6 @@ def time_columns(X: Any) -> tuple[int, ...]:
     return tuple(
         place
         for place, dtype in enumerate(table.schema.dtypes())
-        if dtype.is_temporal() or (dtype == nw.Object and holds_times(table[:, place].to_numpy()))
+        if dtype.is_temporal()
+        or (dtype in (nw.Object, nw.Unknown) and holds_times(column_values(table[:, place])))
     )

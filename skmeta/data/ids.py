@@ -1,4 +1,4 @@
-"""One key for all the ways in which a group's id may be written."""
+"""Keys for ids: an exact one, and one for all the ways in which an id may be written."""
 
 import re
 import unicodedata
@@ -10,6 +10,7 @@ from typing import Any
 from uuid import UUID
 
 import numpy as np
+import pandas as pd
 
 from .hashing import hash_name
 
@@ -44,6 +45,29 @@ def canonical_id(name: Any) -> Hashable:
     if isinstance(name, float | np.floating | Decimal):
         return str(int(name)) if float(name).is_integer() else str(name).lower()
     return name
+
+
+def exact_id(name: Any) -> Hashable:
+    """The same key for ids that differ only in outer spaces, in type (7, 7.0, "7") or in unit."""
+    if isinstance(name, tuple):
+        keys = tuple(map(exact_id, name))
+        return keys[0] if len(keys) == 1 else keys
+    if isinstance(name, bytes):
+        name = name.decode(errors="backslashreplace")
+    if not isinstance(name, str | pd.Period):
+        return canonical_id(name)
+    text = unicodedata.normalize("NFC", str(name)).strip("\u200b\ufeff").strip()
+    if _ISO_DATE.match(text):
+        return _text_key(text)
+    number = _WHOLE_NUMBER.fullmatch(text)
+    return number[1] if number else text
+
+
+def ambiguous_ids(first: Any, second: Any) -> ValueError:
+    return ValueError(
+        f"The ids {first!r} and {second!r} differ only in letter case, spaces or leading zeros. If "
+        "they are one id, spell it one way. If they are two, pass exact_ids=True."
+    )
 
 
 def id_fingerprint(name: Any) -> int:

@@ -7,9 +7,18 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from .frames import column_names, columns_of, in_column_order, is_table, spelled, time_columns
+from .frames import (
+    column_names,
+    columns_of,
+    in_column_order,
+    is_table,
+    spelled,
+    time_columns,
+    zoned_columns,
+)
 from .times import as_seconds, holds_times
 
 MAX_ROW_SIZE = 2**26
@@ -36,8 +45,15 @@ def check_holds_rows(X: Any) -> None:
         )
     if is_groupby(X):
         raise ValueError("X is a groupby. Pass the table and its ids to skmeta.tasks_from_groups.")
-    if is_table(X) and not hasattr(type(X), "iloc") and not hasattr(type(X), "__len__"):
-        raise ValueError(f"X is a lazy table ({type(X).__name__}). Load it, as with X.collect().")
+    is_pandas = isinstance(X, pd.DataFrame)  # Small ones come by the thousand.
+    if (
+        is_table(X)
+        and not is_pandas
+        and isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame)
+    ):
+        raise ValueError(
+            f"X is a lazy table ({type(X).__name__}). Load it, with X.collect() or X.compute()."
+        )
 
 
 def is_groupby(X: Any) -> bool:
@@ -74,8 +90,6 @@ def stack_rows(parts: Sequence[Any]) -> Any:
     if any(sparse.issparse(part) for part in parts):
         return sparse.vstack([sparse.csr_matrix(part) for part in parts], format="csr")
     if hasattr(first, "iloc"):
-        import pandas as pd
-
         return pd.concat(parts, ignore_index=True)
     if is_table(first):
         return nw.concat([nw.from_native(part, eager_only=True) for part in parts]).to_native()
@@ -102,12 +116,16 @@ def to_numpy(values: Any) -> np.ndarray:
         return (values.float() if "bfloat" in str(values.dtype) else values).numpy()
     if isinstance(values, list | tuple) and len(values) > 0 and _needs_converting(values[0]):
         return np.array([to_numpy(value) for value in values])
+    if nw.dependencies.is_pyarrow_table(values):
+        columns = columns_of(values)
+        are_numbers = all(column.dtype.kind in "biuf" for column in columns)
+        return np.column_stack([c if are_numbers else c.astype(object) for c in columns])
+    if type(values).__module__ == "pyarrow.lib":  # An array, whose nulls numpy may not see.
+        return np.asarray(values.to_pandas())
     try:
         return np.asarray(values)
     except ValueError:
         raise ValueError("The rows differ in length. Pad them to one shape.") from None
-    except np.exceptions.DTypePromotionError:  # pyarrow, with dates beside numbers.
-        return np.column_stack([column.astype(object) for column in columns_of(values)])
 
 
 def _needs_converting(row: Any) -> bool:
@@ -139,6 +157,7 @@ class RowFormat:
     offsets: tuple[float, ...] | None = None  # Taken off each column before it is rounded.
     split_by_group: bool = False  # A pair's group joins its features in deciding its split.
     derived: tuple[int, ...] = ()  # Columns made from others, which tell no more rows apart.
+    zoned: tuple[int, ...] | None = None  # Those of `times` with a zone. None checks nothing.
 
     @classmethod
     def of(cls, X: Any, dtype: str = "float32") -> "RowFormat":
@@ -151,9 +170,11 @@ class RowFormat:
         if channels_last:
             shape = (shape[2], shape[0], shape[1])
         names = column_names(X)
+        zoned = zoned_columns(X) if times else None
         if all(isinstance(name, str) for name in names):
-            return cls(shape, spelled(names) or None, channels_last, dtype, times=times)
-        return cls(shape, None, channels_last, dtype, spelled(names), times)
+            columns = spelled(names) or None
+            return cls(shape, columns, channels_last, dtype, times=times, zoned=zoned)
+        return cls(shape, None, channels_last, dtype, spelled(names), times, zoned=zoned)
 
     def numbers(self, X: Any) -> Any:
         """An array or CSR matrix of this shape and order of columns, in full precision."""
@@ -176,14 +197,15 @@ class RowFormat:
         return rows
 
     def _check_times(self, X: Any) -> None:
-        if self.times is None or (found := time_columns(X)) == self.times:
-            return
         names = column_names(X)
-        changed = [names[i] for i in sorted({*found} ^ {*self.times}) if i < len(names)]
-        raise ValueError(
-            f"Columns {changed} hold dates or durations in some tasks, and not in others. Give "
-            "each column one type."
-        )
+        if self.times is not None and (found := time_columns(X)) != self.times:
+            changed = [names[i] for i in sorted({*found} ^ {*self.times}) if i < len(names)]
+            raise ValueError(
+                f"Columns {changed} hold dates or durations in some tasks, and not in others. Give "
+                "each column one type."
+            )
+        if self.zoned is not None:
+            check_zones(X, self.zoned)
 
     def _rearranged(self, rows: Any) -> Any:
         shape = rows.shape[1:]
@@ -201,6 +223,16 @@ class RowFormat:
             "For a single row, pass X[None]." if len(shape) < len(self.shape) else "Resize them."
         )
         raise ValueError(f"Rows have shape {shape}, but {self.shape} is expected. {remedy}")
+
+
+def check_zones(X: Any, zoned: tuple[int, ...]) -> None:
+    """Refuse times that have lost their zone since `fit`."""
+    dtypes = nw.from_native(X, eager_only=True).schema.dtypes()
+    if lost := [i for i in zoned if i < len(dtypes) and not getattr(dtypes[i], "time_zone", None)]:
+        raise ValueError(
+            f"Column {column_names(X)[lost[0]]!r} had a time zone in fit, and now has none. Say "
+            "which its clock shows, with .dt.tz_localize(...)."
+        )
 
 
 def first_non_finite_row(rows: Any) -> int | None:
@@ -282,4 +314,4 @@ def _objects_as_numbers(rows: np.ndarray, names: tuple[Any, ...]) -> np.ndarray:
 
 
 def _as_number(value: Any) -> Any:
-    return np.nan if type(value).__name__ == "NAType" else value
+    return np.nan if value is pd.NA else value

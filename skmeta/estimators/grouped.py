@@ -3,52 +3,57 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from ..data.labels import check_scored_labels
-from ..tables.columns import RawTable
-from ..tables.layout import Ids
-from ..tasks.predictions import over_classes, task_weights
-from ..tasks.targets import Classes, Numbers, Target
+from ..tasks.targets import Amounts
 from .grouped_base import BaseGrouped
 from .pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
 from .params import Rule, of_type, one_of
 from .sets import IntervalsMixin, SetsMixin
 
 
-class GroupedClassifier(SetsMixin, ClassifierMixin, BaseGrouped):
-    """Classify the rows of a flat table with an id column, and certify the error on a new id.
+class GroupedClassifier(ClassifierMixin, BaseGrouped, SetsMixin):
+    """Classify the rows of a flat table with an id column, and say how wrong that can be.
 
-    A row's prediction uses the labelled rows of its id, from `fit` or `update`. An id with none
-    starts from what the others have in common. The model keeps those rows, encoded, and so do its
-    files; `forget` drops them.
+    A row's prediction uses the labelled rows of its id, from `fit` or `update`: with an order,
+    only those before its time. An id with none gets what the others have in common. The model
+    keeps those rows, encoded, and so do its files; `forget` drops them.
 
     Parameters
     ----------
     group : column name or position, or a list of them
-        The id: the customer, patient or site that a row belongs to. Ids that differ only in letter
-        case, spaces or type are one id.
+        The id: the customer, patient or site that a row belongs to.
     estimator : skmeta task classifier, optional
-        What learns from the encoded ids. The default is ``PACBUSMetaClassifier(base_learner=
-        "bayes", kl_weight=np.inf, max_queries=16)``. Its ``prior_size`` is the share of ids that
-        train; the others certify.
-    order : column name or position, optional
-        A column of time, which is also a feature. In training and in certificates, an id's
-        labelled rows are then its earliest. Without it they are a random choice of its rows.
+        Changes the settings that it names, such as ``prior_size`` (the share of ids that train the
+        model for new ids; the others certify it) or ``device``. Without an order, ids adapt by
+        ``base_learner="bayes"``. With one, a forecaster is used unless this names a learner.
+    order : column name or position, "auto" or None, default="auto"
+        The column of time, which is also a feature. "auto" takes the one column of dates that
+        varies within ids, if there is one. None says that the rows have no order.
+    horizon : int, default=1
+        How many periods ahead the fitted ids are to be predicted, with sets or intervals.
+    period : str, number or "auto", default="auto"
+        A unit such as "day", "week" or "month", or for an order of numbers a length. "auto" takes
+        the shortest in which a usual id has a row.
     support_size : int or "auto", default="auto"
-        The labelled rows of a new id that training aims at, and that `certificate_` speaks of by
-        default. "auto" takes half of a typical id's rows, and at most 10.
+        The labelled rows of a new id that `certificate_` speaks of by default. "auto" takes half
+        of a typical id's rows, and at most 10.
     class_weight : dict or "balanced", optional
         Multiplies each class's probability, so that `predict` minimises the weighted error.
+    exact_ids : bool, default=False
+        Ids that differ only in letter case, inner spaces or leading zeros are an error, unless
+        this says that they are different ids.
     random_state : int, RandomState or Generator, optional
         If given, it replaces the estimator's.
 
     Attributes
     ----------
-    estimator_
-        The fitted task estimator, which takes encoded rows.
-    support_size_ : int
+    schema_ : dict
+        The kind of each column. Every later table is read against it.
+    order_, period_, support_size_
+        What each came to.
     support_sizes_ : list of int
         The numbers of labelled rows that have a certificate.
     classes_, n_features_in_, feature_names_in_
@@ -66,7 +71,6 @@ class GroupedClassifier(SetsMixin, ClassifierMixin, BaseGrouped):
     """
 
     _default_estimator: ClassVar[type] = PACBUSMetaClassifier
-    _target: ClassVar[Target] = Classes()
     _rules: ClassVar[dict[str, Rule]] = BaseGrouped._rules | {
         "class_weight": of_type("a dict", dict) | one_of("balanced", None)
     }
@@ -76,22 +80,28 @@ class GroupedClassifier(SetsMixin, ClassifierMixin, BaseGrouped):
         group: Any,
         estimator: Any = None,
         *,
-        order: Any = None,
+        order: Any = "auto",
+        horizon: int = 1,
+        period: str | float = "auto",
         support_size: int | str = "auto",
         class_weight: Any = None,
+        exact_ids: bool = False,
         random_state: Any = None,
     ) -> None:
         self.group = group
         self.estimator = estimator
         self.order = order
+        self.horizon = horizon
+        self.period = period
         self.support_size = support_size
         self.class_weight = class_weight
+        self.exact_ids = exact_ids
         self.random_state = random_state
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of shape (rows, classes), in the order of ``X`` and of ``classes_``."""
         table = self._read(X)
-        return self._probabilities(table, self._state.layout.ids(table))
+        return self._model.answer(table)[0].values
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
@@ -100,62 +110,95 @@ class GroupedClassifier(SetsMixin, ClassifierMixin, BaseGrouped):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy on the rows that have a label, with each id counting once."""
-        labelled, answers = self._scored(X, y)
-        weights = task_weights(labelled.ids.of_row, labelled.take(sample_weight))
-        return float(np.average(answers == labelled.y, weights=weights))
-
-    def _probabilities(self, table: RawTable, ids: Ids) -> np.ndarray:
-        probabilities = self._predict(table, ids, "probabilities")
-        return over_classes(probabilities, self.estimator_.classes_, self.classes_)
-
-    def _answers(self, table: RawTable, ids: Ids, y: np.ndarray) -> np.ndarray:
-        check_scored_labels(y, self.classes_)
-        return self.classes_[self._probabilities(table, ids).argmax(1)]
+        codes, probabilities, weights = self._scored(X, y, sample_weight)
+        return float(np.average(probabilities.argmax(1) == codes, weights=weights))
 
 
-class GroupedRegressor(IntervalsMixin, RegressorMixin, BaseGrouped):
+class GroupedRegressor(RegressorMixin, BaseGrouped, IntervalsMixin):
     """`GroupedClassifier` for a numeric target.
 
-    The certificate bounds the absolute error, in the target's units. Each row's error is capped
-    at a size that is chosen on the ids that train, and that the certificate states.
+    Predictions are means, and are never negative if no target was. The certificate for a new id
+    bounds the absolute error, in the target's units. Each row's error is capped at a size that is
+    chosen on the ids that train, and that the certificate states.
 
     Parameters
     ----------
-    group, order, support_size, random_state
+    group, order, horizon, period, support_size, exact_ids, random_state
         As for the classifier.
     estimator : skmeta task regressor, optional
-        The default is ``PACBUSMetaRegressor(base_learner="bayes", kl_weight=np.inf,
-        max_queries=16)``.
+        As for the classifier.
+    target : {"auto", "number", "count", "amount"}, default="auto"
+        Counts and amounts get a log link: effects multiply, and the spread follows the level.
+        "auto" takes it if no target is negative, their standard deviation is at least 0.45 of
+        their mean, and they have a long tail above.
+
+    Attributes
+    ----------
+    target_ : "number" or "amount"
+        What ``target`` came to for the fitted ids. Counts are modelled as amounts.
     """
 
     _default_estimator: ClassVar[type] = PACBUSMetaRegressor
-    _target: ClassVar[Target] = Numbers()
+    _rules: ClassVar[dict[str, Rule]] = BaseGrouped._rules | {
+        "target": one_of("auto", "number", "count", "amount")
+    }
 
     def __init__(
         self,
         group: Any,
         estimator: Any = None,
         *,
-        order: Any = None,
+        order: Any = "auto",
+        horizon: int = 1,
+        period: str | float = "auto",
+        target: str = "auto",
         support_size: int | str = "auto",
+        exact_ids: bool = False,
         random_state: Any = None,
     ) -> None:
         self.group = group
         self.estimator = estimator
         self.order = order
+        self.horizon = horizon
+        self.period = period
+        self.target = target
         self.support_size = support_size
+        self.exact_ids = exact_ids
         self.random_state = random_state
 
+    @property
+    def target_(self) -> str:
+        return "amount" if isinstance(self._model.known.answerer.target, Amounts) else "number"
+
     def predict(self, X: Any) -> np.ndarray:
-        """The number predicted for each row, in the order of ``X``."""
+        """The mean predicted for each row, in the order of ``X``."""
         table = self._read(X)
-        return self._predict(table, self._state.layout.ids(table), "answers")
+        return self._model.answer(table)[0].values[:, 0]
+
+    def predict_quantiles(self, X: Any, levels: ArrayLike, *, n_candidates: int = 1) -> np.ndarray:
+        """An array of shape (rows, levels), calibrated as the intervals are.
+
+        From 0.5 up, at most a share ``1 - level`` of the targets lie above the quantile; below 0.5,
+        at most a share ``level`` lie below it. For the fitted ids with an order, that holds in the
+        long run.
+        """
+        wanted = np.atleast_1d(np.asarray(levels, np.float64))
+        if wanted.ndim != 1 or wanted.size == 0 or not np.all((wanted > 0) & (wanted < 1)):
+            raise ValueError(f"levels must lie strictly between 0 and 1; got {levels!r}.")
+        rising, places = np.unique(wanted, return_inverse=True)
+        found = self._apply_rule(X, lambda c: c.quantile_rule(rising), n_candidates, False)
+        # Where two cross, each moves outward, which keeps its promise.
+        middle = rising.searchsorted(0.5)
+        found[:, middle:] = np.maximum.accumulate(found, axis=1)[:, middle:]
+        found[:, :middle] = np.minimum.accumulate(found[:, ::-1], axis=1)[:, ::-1][:, :middle]
+        return found[:, places]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² on the rows that have a target, with each id counting once."""
-        labelled, answers = self._scored(X, y)
-        weights = task_weights(labelled.ids.of_row, labelled.take(sample_weight))
-        return float(r2_score(labelled.y, answers, sample_weight=weights))
+        truth, means, weights = self._scored(X, y, sample_weight)
+        return float(r2_score(truth, means[:, 0], sample_weight=weights))
 
-    def _answers(self, table: RawTable, ids: Ids, y: np.ndarray) -> np.ndarray:
-        return self._predict(table, ids, "answers")
+    def _apply_rule(self, *arguments: Any, **options: Any) -> np.ndarray:
+        found = super()._apply_rule(*arguments, **options)
+        floor = self._model.known.answerer.target.floor  # type: ignore[union-attr]
+        return found if floor is None or found.dtype == bool else np.maximum(found, floor)

@@ -1,51 +1,70 @@
 """What the estimators of a flat table with an id column share."""
 
-from abc import ABC, abstractmethod
+import warnings
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from ..bounds import Certificate
+from ..bounds import Certificate, CertificateWarning
+from ..bounds.evidence import Evidence, Refusal
 from ..data.frames import is_table
-from ..fitting.id_bounds import id_bounds, support_misfits
-from ..fitting.scheme import Measured
-from ..fitting.table_state import TableState
-from ..fitting.tables import LabelledTable, fit_table
+from ..data.rows import take_rows
+from ..evidence.record import Record
+from ..grouped.answering import Adapting
+from ..grouped.cutting import raw_tasks
+from ..grouped.document import model_document, model_of_format_2, read_model
+from ..grouped.fit import fit_table
+from ..grouped.model import TableModel
+from ..grouped.report import id_report
+from ..grouped.training import TablePlan
 from ..losses import Cost
+from ..steps.enclosing import learning_step_before
 from ..tables.columns import RawTable
-from ..tables.id_memory import IdMemory
-from ..tables.layout import Ids, TableLayout, read_labelled
-from ..tasks.predictions import TaskPredictions, over_classes
-from ..tasks.splitting import as_seed
-from ..tasks.targets import Target
+from ..tables.ids import listed_ids
+from ..tables.labelled import LabelledTable, class_codes, classes_of
+from ..tables.periods import UNITS
+from ..tables.schema import Schema, Table
+from ..tables.words import Words
+from ..tasks.predictions import task_weights
 from ..tasks.task import Task
 from .base import BaseMetaEstimator, fitted_attributes
-from .params import AUTO, Rule, check_params, integer
+from .grouped_settings import MOST_FORECAST_CLASSES, table_recipe
+from .params import AUTO, FLAG, POSITIVE, Rule, check_params, integer, one_of
 from .record import FitRecord
 
-_DEFAULTS: dict[str, Any] = {"base_learner": "bayes", "kl_weight": np.inf, "max_queries": 16}
+MAX_CLASSES = 200
+_SUPPORT_SIZE = integer(0, 10_000)
 
 
-class BaseGrouped(BaseEstimator, ABC):
+class BaseGrouped(BaseEstimator):
     group: Any
     estimator: Any
     order: Any
     support_size: int | str
     random_state: Any
-    estimator_: BaseMetaEstimator
-    support_size_: int
+    # The values serve stored models that lack these parameters.
+    horizon: int = 1
+    period: Any = "auto"
+    exact_ids: bool = False
+    target: str = "auto"
     classes_: np.ndarray
-    _state: TableState
+    _model: TableModel
     _default_estimator: ClassVar[type]
-    _target: ClassVar[Target]
-    _rules: ClassVar[dict[str, Rule]] = {"support_size": integer(0, 10_000) | AUTO}
+    _rules: ClassVar[dict[str, Rule]] = {
+        "support_size": _SUPPORT_SIZE | AUTO,
+        "horizon": integer(1, 366),
+        "period": one_of("auto", *UNITS) | POSITIVE,
+        "exact_ids": FLAG,
+    }
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Meta-train on some ids, certify on the others, and keep every id's labelled rows.
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn from all ids, certify a model for new ones, and keep every id's labelled rows.
 
         Parameters
         ----------
@@ -54,117 +73,174 @@ class BaseGrouped(BaseEstimator, ABC):
             text, dates and gaps.
         y : array-like
             One target for each row. Rows whose target is a gap are left out.
+        sample_weight : array-like, optional
+            How much each row counts, in training and in the certificates.
         """
         check_params(self)
-        recipe = self._recipe()
-        table = RawTable.of(X)
-        layout = TableLayout.of(table, self.group, self.order)
-        labelled = self._labelled(table, layout, y)
-        class_weight = getattr(self, "class_weight", None)
-        result = fit_table(recipe._plan(), labelled, layout, self.support_size, class_weight)
-        classes = np.unique(labelled.y) if is_classifier(self) else None
-        state = TableState(layout, result.encoder, IdMemory(), recipe.random_state)
-        state.remember(labelled, result.rows, classes)
-        estimator = recipe._unfitted_copy()._adopt(FitRecord(recipe, result.fitted))
-        return self._adopt(estimator, state, result.support_size, classes)
+        raw = RawTable.of(X)
+        schema = Schema.of(raw, self.group, self.order)
+        labelled = LabelledTable.read(schema, raw, X, y, sample_weight, is_classifier(self))
+        _check_some(labelled)
+        classes = None
+        if is_classifier(self):
+            classes = _checked_classes(labelled.y)
+            labelled = replace(labelled, y=class_codes(labelled.y, classes).astype(np.float64))
+        self._check_amounts(labelled)
+        model = fit_table(self._plan(schema, classes), labelled)
+        model.learning_step = learning_step_before(self)
+        return self._adopt(model)
 
-    def update(self, X: Any, y: Any) -> Self:
-        """Add labelled rows, for old or new ids. Nothing is retrained, and certificates stay.
+    def update(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add labelled rows, for old or new ids. Nothing is retrained.
 
-        Rows are added, never replaced: pass each one once. On an error, nothing is added.
+        With an order, a row that is sent again, with the same id, time and features, replaces the
+        earlier one, and the rows of periods after those of `fit` extend the `backtest`. Without an
+        order, rows are only added. On an error nothing changes. Several threads may call it.
         """
-        table = self._read(X)
-        labelled = self._labelled(table, self._state.layout, y, may_be_empty=True)
+        labelled = self._labelled(X, y, sample_weight, takes_new_classes=False, may_be_empty=True)
+        self._check_amounts(labelled)
         if len(labelled.y):
-            rows = self._state.encoder.encode(labelled.table)
-            self._state.remember(labelled, rows, getattr(self, "classes_", None))
+            self._model.update(labelled)
         return self
 
     def forget(self, ids: Any) -> Self:
-        """Drop the labelled rows of these ids, which are then predicted like new ones.
+        """Drop these ids' names, rows and targets. They are then predicted like new ids.
 
         ``ids`` is one id or a list of them; an id of several columns is a tuple. Unknown ones are
-        ignored. What `fit` learned from their rows stays in the weights, and the targets of
-        certified rows stay, without their ids, behind the certificates.
+        ignored. The weights that an id helped to train stay, and so do the sizes of its errors,
+        without its name, behind the certificates.
         """
         check_is_fitted(self)
-        self._state.memory.forget(self._state.layout.keys_of(ids))
+        self._model.forget(listed_ids(ids, self._model.schema.id_columns))
         return self
-
-    def report(self, X: Any, y: Any, *, delta: float = 0.05) -> Any:
-        """How the predictions do for each id, on rows whose targets the model has not been given.
-
-        Returns a table like ``X``, or for an array a dict of arrays, with the worst id first. Its
-        columns are the id's, ``"labelled_rows"``, ``"scored_rows"``, ``"loss"`` (the error
-        rate, or the mean absolute error) and ``"bound"``.
-
-        The bound is on the id's expected loss on more rows like its scored ones; for numbers, each
-        error is capped as in `certificate_`. It is calibrated across the ids in ``X``: on average
-        it fails for at most a share ``delta`` of them, which is no promise for one id that you
-        pick, such as the worst. It assumes that scored rows are independent, given their id, and
-        is NaN with fewer than ``2 / delta`` ids.
-        """
-        ids, losses = self._row_losses(X, y)
-        scored = np.bincount(ids.of_row)
-        means = np.bincount(ids.of_row, losses) / scored
-        order = np.argsort(-means, kind="stable")
-        id_columns = self._state.layout.id_columns
-        names = [ids.names[i] if len(id_columns) > 1 else (ids.names[i],) for i in order]
-        columns: dict[str, Any] = dict(
-            zip(id_columns, map(list, zip(*names, strict=True)), strict=True)
-        )
-        labelled = np.array([self._state.memory.count(key) for key in ids.keys])
-        columns["labelled_rows"] = labelled[order]
-        columns["scored_rows"] = scored[order]
-        columns["loss"] = means[order]
-        columns["bound"] = self._bounds(ids, losses, labelled, delta)[order]
-        if not is_table(X):
-            return {name: np.asarray(values) for name, values in columns.items()}
-        return nw.from_dict(columns, backend=nw.get_native_namespace(X)).to_native()
-
-    def make_tasks(self, X: Any, y: Any, *, support_size: int | None = None) -> list[Task]:
-        """Cut a table into tasks as `fit` does, for `certify`, `compare`, `Monitor` and the plots.
-
-        Each id with more than ``support_size`` labelled rows gives one task, which holds its raw
-        rows. The default size is ``support_size_``.
-        """
-        table = self._read(X)
-        size = self.support_size_ if support_size is None else support_size
-        if not integer(0, 10_000).accepts(size):
-            raise ValueError(f"support_size must be a number of rows, from 0; got {size!r}.")
-        labelled = self._labelled(table, self._state.layout, y)
-        return self._state.cut_tasks(X, labelled, size)
 
     def certificate_(
         self,
         delta: float = 0.05,
         *,
+        about: str = "new_id",
         support_size: int | None = None,
+        horizon: int = 1,
         loss: Any = None,
         pos_label: Any = None,
         n_candidates: int = 1,
         error_above: float | None = None,
         elementary: bool = False,
     ) -> Certificate:
-        """Bound the expected error on a new id, from the ids that `fit` set aside.
+        """Bound the expected error on a new id, or the mean error in the next period.
 
         Parameters
         ----------
-        delta, loss, pos_label, n_candidates, error_above, elementary
-            As for `PACBUSMetaClassifier`.
+        about : {"new_id", "next_period"}
+            "new_id" rests on the ids that `fit` set aside. "next_period" rests on the `backtest`,
+            needs ``1 / delta - 1`` periods of it, and takes only ``horizon``, ``n_candidates`` and
+            ``loss="squared_error"``.
         support_size : int, optional
             The new id's labelled rows: one of ``support_sizes_``. The default is
-            ``support_size_``. The claim is about ids that come to have more rows than that, and
-            each size's claim holds at its own ``delta``.
+            ``support_size_``. With an order, it stands for every count up to the next size.
+        horizon : int
+            How many periods after the latest label the period lies.
+        delta, loss, pos_label, n_candidates, error_above, elementary
+            As for `PACBUSMetaClassifier`.
         """
-        measured = self._measured(support_size)
-        evidence = measured.evidence_of(self._labels_for(loss), loss, pos_label, error_above)
+        if about == "next_period":
+            if not (support_size is pos_label is error_above is None):
+                raise ValueError("support_size, pos_label and error_above are for about='new_id'.")
+            self._check_no_leak()
+            return self._record_of_periods().certificate(delta, horizon, loss, n_candidates)
+        if about != "new_id" or horizon != 1:
+            raise ValueError(
+                f"about must be 'new_id', or 'next_period' with a horizon; got {about!r}."
+            )
+        evidence = self._evidence(support_size, loss, pos_label, error_above)
         return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
+    def backtest(self, alpha: float = 0.1, *, loss: str | None = None) -> pd.DataFrame:
+        """The record of predictions that were made before their targets were known.
+
+        `fit` starts it on its latest periods, with a model that trained on the earlier ones, and
+        `update` extends it. There is a line for each ``period`` and ``horizon``, with the count of
+        ``rows``, the model's ``loss``, the ``naive_loss`` of a moving mean, and the share of the
+        fitted ids' rows that the intervals or sets at ``alpha`` had ``covered``. The loss is the
+        error rate or the mean absolute error, or with ``loss="squared_error"`` that.
+        """
+        record = self._record_of_periods()
+        if step := self._model.learning_step:
+            message = (
+                f"The step {step} learned from these periods too, which may flatter the model."
+            )
+            warnings.warn(message, CertificateWarning, stacklevel=2)
+        return record.table(alpha, loss)
+
+    def explain(self, X: Any) -> Any:
+        """Split each prediction into what any new id would get, and what its history adds.
+
+        Returns a table like ``X``, with the columns ``"common"``, ``"own"`` and
+        ``"labelled_rows"``. The first two add up to the predicted number or, for a classifier, to
+        the probability of the ``"class"``: the second of two, or else the most probable.
+        """
+        table = self._read(X)
+        answers, counts = self._model.answer(table)
+        outputs = answers.values.argmax(1)
+        if answers.values.shape[1] == 2:
+            outputs[:] = 1
+        whole, common = (
+            part.values[np.arange(len(table)), outputs]
+            for part in (answers, self._model.answer_as_new(table))
+        )
+        columns = {"class": self.classes_[outputs]} if is_classifier(self) else {}
+        columns |= {"common": common, "own": whole - common, "labelled_rows": counts}
+        return _beside(X, slice(None), [], columns)
+
+    def report(self, X: Any, y: Any, *, delta: float = 0.05) -> Any:
+        """How the predictions do for each id, on rows that the model did not train on.
+
+        Returns a table like ``X``, or for an array a dict of arrays, with the worst id first. Its
+        columns are the id's, ``"labelled_rows"``, ``"scored_rows"``, ``"loss"`` (the error
+        rate, or the mean absolute error) and ``"bound"``.
+
+        The bound is on the id's expected loss on more rows like its scored ones; for numbers, each
+        error counts up to the column ``"cap"``. It is calibrated across the ids in ``X``: on
+        average it fails for at most a share ``delta`` of them, which is no promise for one id that
+        you pick, such as the worst. It assumes that scored rows are independent, given their id,
+        and is NaN with fewer than ``2 / delta`` ids.
+        """
+        labelled = self._labelled(X, y)
+        columns = id_report(self._model, labelled, delta)
+        order = np.argsort(-columns["loss"], kind="stable")
+        rows = labelled.positions[labelled.table.ids.first_rows()][order]
+        schema = self._model.schema
+        names = list(self._model.raw(X).columns)
+        places = [names.index(name) for name in schema.id_columns]
+        return _beside(X, rows, places, {name: values[order] for name, values in columns.items()})
+
+    def make_tasks(self, X: Any, y: Any, *, support_size: int | None = None) -> list[Task]:
+        """Cut a table into tasks, for `certify`, `compare`, `Monitor` and the plots.
+
+        Each id with more than ``support_size`` labelled rows gives one task, which holds its raw
+        rows. The default size is ``support_size_``. With an order, the support is the earliest
+        rows, and takes in all rows of its last time.
+        """
+        labelled = self._labelled(X, y, takes_new_classes=False)
+        size = self.support_size_ if support_size is None else support_size
+        if not _SUPPORT_SIZE.accepts(size):
+            raise ValueError(f"support_size must be a number of rows, from 0; got {size!r}.")
+        return raw_tasks(X, labelled, size, self._model.new.history, self._model.classes)
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters; those of the default task estimator as ``estimator__name``."""
+        is_nested = any(name.startswith("estimator__") for name in params)
+        if is_nested and params.get("estimator", self.estimator) is None:
+            params = params | {"estimator": self._default_estimator()}
+        return super().set_params(**params)
+
     @property
-    def support_sizes_(self) -> list[int]:
-        """The numbers of labelled rows that have a certificate."""
-        return sorted(self.estimator_._fitted.measured.by_support)
+    def estimator_(self) -> BaseMetaEstimator:
+        """The fitted task estimator that answers new ids. It takes encoded rows."""
+        answerer = self._model.new.answerer
+        if not isinstance(answerer, Adapting):
+            raise AttributeError("With an order, the forecaster answers, and no task estimator.")
+        return answerer.estimator
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -173,141 +249,181 @@ class BaseGrouped(BaseEstimator, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        if "_state" in state:
-            state["_state"] = self._state.to_document()
+        if "_model" in state:
+            state["_model"] = model_document(self._model, lambda estimator: estimator)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_state" in state:
-            state["_state"] = TableState.from_document(state["_state"])
+        model = None
+        if "_model" in state:
+            model = read_model(state.pop("_model"), lambda estimator: estimator)
+        elif "_state" in state:
+            old = state.pop("_state"), state.pop("estimator_")
+            model = model_of_format_2(*old, state.get("classes_"), state["support_size_"])
         super().__setstate__(state)
+        if model is not None:
+            self._adopt(model)
 
-    def _recipe(self) -> BaseMetaEstimator:
-        estimator = (
-            self._default_estimator(**_DEFAULTS) if self.estimator is None else self.estimator
-        )
-        is_ours = isinstance(estimator, BaseMetaEstimator)
-        if not is_ours or is_classifier(estimator) != is_classifier(self):
+    def _plan(self, schema: Schema, classes: np.ndarray | None) -> TablePlan:
+        if schema.order is None and (self.horizon != 1 or self.period != "auto"):
             raise ValueError(
-                f"estimator must be a task estimator like {self._default_estimator.__name__}, or "
-                f"None; got {estimator!r}."
+                "horizon and period need an order, and X has no column of dates that varies within "
+                "an id. Name the column of time with order=."
             )
-        recipe = estimator._checked_recipe()
-        seed = recipe.random_state if self.random_state is None else self.random_state
-        recipe.random_state = as_seed(seed)
-        return recipe
+        are_few = classes is None or len(classes) <= MOST_FORECAST_CLASSES
+        may_forecast = schema.order is not None and are_few
+        recipe, forecasts = table_recipe(self, self._default_estimator, may_forecast)
+        return TablePlan(
+            schema=schema,
+            classes=classes,
+            class_weight=getattr(self, "class_weight", None),
+            target=self.target,
+            support_size=self.support_size,
+            horizon=int(self.horizon),
+            period=self.period,
+            exact_ids=bool(self.exact_ids),
+            seed=recipe.random_state,
+            tasks=recipe._plan(),
+            forecasts=forecasts,
+            adopt=lambda fitted: recipe._unfitted_copy()._adopt(FitRecord(recipe, fitted)),
+        )
 
-    def _adopt(
-        self, estimator: BaseMetaEstimator, state: TableState, support_size: int, classes: Any
-    ) -> Self:
+    def _adopt(self, model: TableModel) -> Self:
         for name in fitted_attributes(self):
             delattr(self, name)
-        self.estimator_ = estimator
-        self._state = state
-        self.support_size_ = support_size
-        self.n_features_in_ = len(state.layout.columns)
-        if state.layout.has_names:
-            self.feature_names_in_ = np.array(state.layout.columns, dtype=object)
-        if classes is not None:
-            self.classes_ = classes
+        self._model = model
+        schema = model.schema
+        texts = {part.column for part in model.known.encoder.parts if isinstance(part, Words)}
+        kinds = {
+            field.name: "free text" if field.name in texts else str(field)
+            for field in schema.fields
+        }
+        self.schema_ = {name: kinds.get(name, "id") for name in schema.columns}
+        self.order_ = schema.order_column
+        self.period_ = model.record and model.record.calendar.period
+        self.support_size_ = model.ladder.main_size
+        self.support_sizes_ = model.ladder.sizes
+        self.n_features_in_ = len(schema.columns)
+        if schema.has_names:
+            self.feature_names_in_ = np.array(schema.columns, dtype=object)
+        if model.classes is not None:
+            self.classes_ = model.classes
         return self
 
-    def _measured(self, support_size: int | None) -> Measured:
+    def _read(self, X: Any) -> Table:
         check_is_fitted(self)
-        size = self.support_size_ if support_size is None else support_size
-        if size not in self.support_sizes_:
-            raise ValueError(
-                f"support_size must be one of {self.support_sizes_}, which were fixed at fit; got "
-                f"{size!r}. For another, fit with it, or pass make_tasks(X, y, support_size=...) "
-                "of new ids to skmeta.certify."
-            )
-        return self.estimator_._fitted.measured.by_support[size]
-
-    def _labels_for(self, loss: Any) -> np.ndarray | None:
-        """Those that the model can answer with, which a loss that names classes must cover."""
-        labels = self.estimator_._fitted.shared_labels
-        is_partial = labels is not None and len(labels) < len(self.classes_)
-        if is_partial and (loss == "1-auc" or isinstance(loss, Cost)):
-            raise ValueError(
-                "Some classes occur only among the certified ids, so the model has no probability "
-                "for them, and this loss no bound. Merge rare classes, and fit again."
-            )
-        return labels
-
-    def _read(self, X: Any) -> RawTable:
-        check_is_fitted(self)
-        return self._state.layout.read(X, type(self).__name__)
+        return self._model.read(X, type(self).__name__)
 
     def _labelled(
-        self, table: RawTable, layout: TableLayout, y: Any, may_be_empty: bool = False
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        takes_new_classes: bool = True,
+        may_be_empty: bool = False,
     ) -> LabelledTable:
-        rows, targets = read_labelled(y, len(table), self._target)
-        if len(rows) == 0 and not may_be_empty:
-            raise ValueError("Every target in y is missing. Give some rows one.")
-        return LabelledTable.of(table, layout, rows, targets)
-
-    def _predict(self, table: RawTable, ids: Ids, attribute: str) -> np.ndarray:
-        """That attribute of the rows' `Predictions`, in the table's order."""
-        return self._predict_attributes(table, ids, [attribute])[attribute]
-
-    def _predict_attributes(self, table: RawTable, ids: Ids, names: list[str]) -> dict[str, Any]:
-        """Those that the learner does not give are left out."""
-        estimator = self.estimator_
-        rows = self._state.encoder.encode(table)
-        classes = getattr(self, "classes_", None)
-        packed, order = self._state.memory.pack(ids.keys, ids.of_row, rows, classes)
-        chunks = estimator._fitted.predict_packed(packed, estimator.device, estimator.n_jobs)
-        places = np.argsort(order)
-        return {
-            name: np.concatenate([getattr(chunk, name) for chunk in chunks])[places]
-            for name in names
-            if getattr(chunks[0], name, None) is not None
-        }
-
-    def _apply_rule(self, X: Any, rule_of: Any, n_candidates: int, elementary: bool) -> np.ndarray:
-        """Each row gets the rule of the largest certified support size that its id has reached."""
-        table = self._read(X)
-        ids = self._state.layout.ids(table)
-        measured = self.estimator_._fitted.measured
-        counts = np.array([self._state.memory.count(key) for key in ids.keys])
-        rungs = measured.rungs(counts)[ids.of_row]
-        values = self._predict_attributes(table, ids, ["answers", "probabilities", "deviations"])
-        if is_classifier(self):
-            outputs = self.estimator_.classes_
-            values["probabilities"] = over_classes(values["probabilities"], outputs, self.classes_)
-        parts = []
-        for size in np.unique(rungs):
-            rule = rule_of(measured.by_support[size].calibration(n_candidates, elementary))
-            own = {name: column[rungs == size] for name, column in values.items()}
-            parts.append(rule(TaskPredictions(truth=None, **own)))
-        return np.concatenate(parts)[np.argsort(np.argsort(rungs, kind="stable"))]
-
-    def _as_predicted(self, X: Any, y: Any) -> list[Task]:
-        labelled = self._labelled(self._read(X), self._state.layout, y)
-        return self._state.tasks_as_predicted(labelled, getattr(self, "classes_", None))
-
-    @abstractmethod
-    def _answers(self, table: RawTable, ids: Ids, y: np.ndarray) -> np.ndarray:
-        """Those that ``y`` is about to be compared with."""
-
-    def _scored(self, X: Any, y: Any) -> tuple[LabelledTable, np.ndarray]:
-        """The rows that have a target, and the answers for them."""
-        labelled = self._labelled(self._read(X), self._state.layout, y)
-        return labelled, self._answers(labelled.table, labelled.ids, labelled.y)
-
-    def _bounds(
-        self, ids: Ids, losses: np.ndarray, labelled: np.ndarray, delta: float
-    ) -> np.ndarray:
-        estimator = self.estimator_
-        fitted = estimator._fitted
-        classes = getattr(self, "classes_", None)
-        misfits = support_misfits(
-            fitted, self._state.memory, ids.keys, classes, estimator.device, estimator.n_jobs
+        check_is_fitted(self)
+        labelled = self._model.read_labelled(
+            X, y, sample_weight, type(self).__name__, takes_new_classes
         )
-        return id_bounds(fitted, ids.of_row, losses, misfits, labelled, delta)
+        if not may_be_empty:
+            _check_some(labelled)
+        return labelled
 
-    def _row_losses(self, X: Any, y: Any) -> tuple[Ids, np.ndarray]:
-        labelled, answers = self._scored(X, y)
-        if is_classifier(self):
-            return labelled.ids, answers != labelled.y
-        return labelled.ids, np.abs(answers - labelled.y)
+    def _scored(self, X: Any, y: Any, sample_weight: Any) -> tuple[np.ndarray, ...]:
+        """The targets, their predicted values, and weights under which each id counts once."""
+        labelled = self._labelled(X, y, sample_weight)
+        values = self._model.answer(labelled.table)[0].values
+        return labelled.y, values, task_weights(labelled.table.ids.of_row, labelled.weights)
+
+    def _check_amounts(self, labelled: LabelledTable) -> None:
+        target = self.target
+        if target in ("count", "amount") and (labelled.y < 0).any():
+            raise ValueError(
+                f"target={target!r} is never negative, but y holds {labelled.y.min():g}. Correct "
+                "it, or use target='number'."
+            )
+
+    def _record_of_periods(self) -> Record:
+        check_is_fitted(self)
+        if self._model.record is None:
+            raise ValueError(
+                "This model keeps no record of periods. Fit it with order= naming a column of time."
+            )
+        return self._model.record
+
+    def _check_no_leak(self) -> None:
+        check_is_fitted(self)
+        if step := self._model.learning_step:
+            raise ValueError(
+                f"The step {step} learned from the certified data, which voids every guarantee. "
+                "Leave it out, as this model scales and encodes for itself; or fit it on other "
+                "rows and wrap it in sklearn.frozen.FrozenEstimator."
+            )
+
+    def _evidence(
+        self, support_size: int | None, loss: Any, pos_label: Any, error_above: float | None
+    ) -> Evidence | Refusal:
+        self._check_no_leak()
+        model = self._model
+        labels = getattr(model.new.answerer.target, "labels", None)
+        lacks_classes = (
+            model.has_one_answerer and labels is not None and len(labels) < len(self.classes_)
+        )
+        if lacks_classes and (loss == "1-auc" or isinstance(loss, Cost)):
+            return Refusal("This stored model lacks some classes. For this loss, fit it again.")
+        return model.ladder.at(support_size).evidence_of(
+            model.classes, loss, pos_label, error_above
+        )
+
+    def _apply_rule(
+        self,
+        X: Any,
+        rule_of: Any,
+        n_candidates: int,
+        elementary: bool,
+        needs_all_labels: bool = False,
+    ) -> np.ndarray:
+        table = self._read(X)
+        self._check_no_leak()
+        positions, parts = [], []
+        for rows, calibration, answers in self._model.calibrated(
+            table, n_candidates, elementary, needs_all_labels
+        ):
+            positions.append(rows)
+            parts.append(rule_of(calibration)(answers.for_rules(self._model.classes)))
+        return np.concatenate(parts)[np.argsort(np.concatenate(positions))]
+
+    def _apply_answer_rule(
+        self, X: Any, rule_of: Any, n_candidates: int, elementary: bool
+    ) -> np.ndarray:
+        return self._apply_rule(X, rule_of, n_candidates, elementary, needs_all_labels=True)
+
+
+def _check_some(labelled: LabelledTable) -> None:
+    if len(labelled.y) == 0:
+        raise ValueError("Every target in y is missing, or has no weight. Give some rows one.")
+
+
+def _checked_classes(y: np.ndarray) -> np.ndarray:
+    classes = classes_of(y)
+    if len(classes) > MAX_CLASSES:
+        raise ValueError(
+            f"y has {len(classes):,} classes; the limit is {MAX_CLASSES}. For numbers use "
+            "GroupedRegressor; if each id has classes of its own, use PACBUSMetaClassifier."
+        )
+    return classes
+
+
+def _beside(X: Any, rows: np.ndarray | slice, places: list[int], columns: dict[str, Any]) -> Any:
+    """A table like ``X``, with some of its rows and columns as they are, and then ``columns``."""
+    if not is_table(X):
+        return {str(j): np.asarray(X, object)[rows, j] for j in places} | columns
+    if isinstance(X, pd.DataFrame):
+        own = X.iloc[rows, places]
+        return (own.reset_index(drop=True) if places else own).assign(**columns)
+    added = nw.from_dict(columns, backend=nw.get_native_namespace(X))
+    if not places:
+        return added.to_native()
+    own = nw.from_native(take_rows(X, rows), eager_only=True)[:, places]
+    return own.with_columns(*added.iter_columns()).to_native()

@@ -7,6 +7,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from ..tasks.task import holds_tasks
 from .base import BaseMetaEstimator
 from .grouped_base import BaseGrouped
 
@@ -16,17 +17,18 @@ class Unwrapped:
     steps: list[Any]  # The transformers in front, in order.
     searches: list[Any]
     estimator: Any
-    grouped: BaseGrouped | None = None  # The table's model, whose task estimator that is.
+
+    @property
+    def grouped(self) -> BaseGrouped | None:
+        return self.estimator if isinstance(self.estimator, BaseGrouped) else None
 
     def transform(self, X: Any) -> Any:
-        """Tasks as the estimator takes them."""
-        if self.grouped is not None and self.steps:
+        """Tasks or rows as the estimator takes them."""
+        if self.grouped is not None and self.steps and holds_tasks(X):
             raise ValueError(
                 "Tasks cannot pass through the steps in front of a grouped model. Pass that model "
                 "alone, with pipeline[-1].make_tasks(pipeline[:-1].transform(X), y)."
             )
-        if self.grouped is not None:
-            return self.grouped._state.encode_tasks(X)
         for step in self.steps:
             X = step.transform(X)
         return X
@@ -44,8 +46,6 @@ def unwrap(model: Any) -> Unwrapped:
         elif hasattr(model, "best_estimator_"):
             searches.append(model)
             model = model.best_estimator_
-        elif isinstance(model, BaseGrouped) and hasattr(model, "estimator_"):
-            return Unwrapped(steps, searches, model.estimator_, model)
         else:
             return Unwrapped(steps, searches, model)
 

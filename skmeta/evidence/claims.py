@@ -27,7 +27,7 @@ _SAMPLING = {
     "rows": "Within each class, the pool's rows and future ones are independent and alike.",
     "episodes": "Future episodes are cut from this same pool; nothing is said of other rows.",
 }
-_NO_LEAK = "Nothing that made the features or the starting network learned from these samples."
+NO_LEAK = "Nothing that made the features or the starting network learned from these samples."
 
 
 def task_evidence(
@@ -72,7 +72,7 @@ def task_evidence(
         assumptions=(
             _SAMPLING.get(novelty or "", sampling),
             "A future task's support is sized and chosen as theirs were.",
-            _NO_LEAK,
+            NO_LEAK,
             *assumptions,
         ),
         warnings=(*doubts, *reused_classes, *warnings),
@@ -135,7 +135,7 @@ def row_evidence(
     return Evidence(
         kind,
         groups=np.arange(len(predictions.sizes)),
-        assumptions=(*assumptions, _NO_LEAK),
+        assumptions=(*assumptions, NO_LEAK),
         per_row=True,
         **guessing | yardstick.evidence_fields(measured[None]) | details,
     )

@@ -1,7 +1,7 @@
 """What is kept of the certified tasks' predictions, for other losses, sets and abstention."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,9 @@ class Kept:
     groups: np.ndarray  # Of each kept task: 0, 1, ...
     is_whole: bool  # No row was left out.
     levels: np.ndarray | None = None  # Of confidence, for abstention; fixed without these tasks.
+    # Of each task, if rows and not groups are to count alike: its rows over the most it can have.
+    fullness: np.ndarray | None = None
+    is_erased: np.ndarray | None = None  # Of each task: its targets are gone, and its errors stay.
     thresholds: dict[Any, float] = field(default_factory=dict, init=False)  # Found so far.
 
     @property
@@ -46,6 +49,24 @@ class Kept:
     def group_means(self, values: np.ndarray) -> np.ndarray:
         """From one value for each row to one for each group."""
         return np.bincount(self.row_groups, self.row_shares * values)
+
+    def erased(self, tasks: np.ndarray) -> "Kept":
+        """Without the targets of the tasks in this mask.
+
+        To drop those tasks would void every bound, as they may have been picked for their errors.
+        """
+        rows = self.outcomes
+        changes: dict[str, Any] = {"truth": 0, "answers": rows.answers - rows.truth}
+        if rows.labels is not None:
+            changes["answers"] = rows.answers != rows.truth
+        if rows.second is not None:
+            changes |= {"second": 0, "is_second": False}
+        is_gone = tasks[rows.task_of_row]
+        columns = {
+            name: np.where(is_gone, new, getattr(rows, name)) for name, new in changes.items()
+        }
+        is_erased = tasks if self.is_erased is None else tasks | self.is_erased
+        return replace(self, outcomes=replace(rows, **columns), is_erased=is_erased)
 
 
 def score_and_keep(
@@ -115,6 +136,8 @@ def kept_document(kept: Kept | Refusal) -> dict[str, Any]:
         "groups": kept.groups,
         "is_whole": kept.is_whole,
         "levels": kept.levels,
+        "fullness": kept.fullness,
+        "is_erased": kept.is_erased,
     }
 
 
@@ -124,7 +147,7 @@ def read_kept(stored: dict[str, Any] | None) -> Kept | Refusal:
     if "refusal" in stored:
         return Refusal(stored["refusal"])
     outcomes = Outcomes(**stored["outcomes"])
-    kept = Kept(outcomes, stored["groups"], stored["is_whole"], stored["levels"])
+    kept = replace(Kept(**stored), outcomes=outcomes)
     sizes = outcomes.sizes
     has_rows = sizes.min() > 0 and sizes.sum() == len(outcomes.truth)
     if not (has_rows and 0 <= kept.groups.max() < len(kept.groups) == len(sizes)):

@@ -39,27 +39,35 @@ def fitted_evidence(
         return evidence
     if isinstance(kept, Refusal):
         return kept
-    losses = chosen(kept.outcomes)
+    losses, totals = chosen(kept.outcomes), chosen._totals(kept.outcomes)
     if refusal := _refusal(evidence, kept, chosen, error_above):
         return refusal
     about_kept = replace(evidence, groups=kept.groups)
-    return about_loss(about_kept, chosen, losses, chosen._totals(kept.outcomes), kept)
+    if kept.is_erased is not None and chosen._needs_classes:
+        losses = np.where(kept.is_erased, chosen.limits[1], losses)
+        totals = np.where(kept.is_erased, 1.0, totals)
+        remark = "Forgotten ids count as the worst case, as their classes are no longer known."
+        about_kept = replace(about_kept, remarks=(*about_kept.remarks, remark))
+    return about_loss(about_kept, chosen, losses, totals, kept)
 
 
 def about_loss(
     evidence: Evidence, loss: Loss, losses: np.ndarray, totals: np.ndarray, kept: Kept
 ) -> Evidence:
     """``losses`` and ``totals`` are of each of the evidence's tasks, in the loss's own units."""
+    is_pooled = kept.fullness is not None and loss._pools_rows
+    fullness: Any = kept.fullness if is_pooled else 1.0
     if isinstance(loss, ErrorRate):
-        return with_commonest_answer(replace(evidence, losses=losses[None]), kept)
+        changed = replace(evidence, losses=fullness * losses[None], totals=kept.fullness)
+        return with_best_constant(changed, kept)
     low, high = loss.limits
-    remark = loss._remark
+    remark = "" if is_pooled and loss.is_ratio else loss._remark
     if loss.is_ratio and not totals.any():
         remark = "It is undefined on every one of these tasks, so nothing is known of it."
     return replace(
         evidence,
-        losses=np.clip((losses[None] - low) / (high - low), 0, 1),
-        totals=totals if loss.is_ratio else None,
+        losses=fullness * np.clip((losses[None] - low) / (high - low), 0, 1),
+        totals=fullness * totals if loss.is_ratio or is_pooled else None,
         loss=loss.name,
         limits=loss.limits,
         form=loss.form,
@@ -71,16 +79,21 @@ def about_loss(
     )
 
 
-def with_commonest_answer(evidence: Stated, kept: Kept | Refusal) -> Stated:
-    """With unbalanced classes, that is harder to beat than guessing at random."""
-    if isinstance(kept, Refusal) or not isinstance(evidence, Evidence) or evidence.cap:
+def with_best_constant(evidence: Stated, kept: Kept | Refusal) -> Stated:
+    """The commonest class or the median may be harder to beat than chance or the mean."""
+    if isinstance(kept, Refusal) or not isinstance(evidence, Evidence):
         return evidence
-    guess = _guess(ErrorRate(), kept)
+    guess = _guess(AbsoluteError(evidence.cap) if evidence.cap else ErrorRate(), kept)
     return replace(evidence, **guess) if guess["chance"] < evidence.chance - 1e-9 else evidence
 
 
 def _guess(loss: Loss, kept: Kept) -> dict[str, Any]:
-    guess = loss._guess(kept.outcomes, kept.row_shares / (kept.groups.max() + 1))
+    shares = kept.row_shares
+    if kept.fullness is not None and loss._pools_rows:
+        shares = shares * kept.fullness[kept.outcomes.task_of_row]
+    if kept.is_erased is not None:
+        shares = shares * ~kept.is_erased[kept.outcomes.task_of_row]
+    guess = loss._guess(kept.outcomes, shares / shares.sum()) if shares.any() else None
     if guess is None:
         return {"chance": np.inf, "guess": ""}
     low, high = loss.limits
@@ -104,7 +117,7 @@ def _refusal(
         )
     if evidence.kind == "stages" and loss.is_ratio:
         return Refusal(
-            f"The loss {loss.name!r} is a ratio, and stages cover only means. Fit with stages=1, "
+            f"The loss {loss.name!r} is a ratio, and stages cover only means. Fit it again, "
             "or pass held-out tasks to skmeta.certify."
         )
     if error_above is not None and not kept.is_whole:

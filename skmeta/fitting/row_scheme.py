@@ -10,7 +10,7 @@ from ..data.hashing import hash_rows
 from ..data.rows import take_rows
 from ..evidence.claims import EARLIER_STEPS, repeated_rows, row_evidence, with_frozen_weights
 from ..evidence.kept import keep_rows
-from ..evidence.other_losses import with_commonest_answer
+from ..evidence.other_losses import with_best_constant
 from ..tasks.pools import Episode, Pool
 from ..tasks.splitting import support_count
 from ..tasks.targets import Classes
@@ -131,5 +131,5 @@ class RowScheme(Scheme):
             divergence=trained.divergence,
             n_classes=len(np.unique(y)),
         )
-        evidence = with_frozen_weights(with_commonest_answer(evidence, kept), predictor)
+        evidence = with_frozen_weights(with_best_constant(evidence, kept), predictor)
         return Measured(evidence, yardstick.cap, row_weights=weights, kept=kept)

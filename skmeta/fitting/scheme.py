@@ -14,7 +14,7 @@ from ..data.rows import RowFormat
 from ..evidence.claims import task_evidence, with_frozen_weights
 from ..evidence.kept import NOTHING_KEPT, Kept, score_and_keep
 from ..evidence.measuring import Yardstick
-from ..evidence.other_losses import fitted_evidence, with_commonest_answer
+from ..evidence.other_losses import fitted_evidence, with_best_constant
 from ..evidence.sets import Calibration, abstention_levels
 from ..networks.body import Weights
 from ..networks.runtime import Stream, derive_seed
@@ -151,7 +151,7 @@ class Scheme:
         if refusal := trained.refusal or _refusal(trained):
             return Measured(refusal, yardstick.cap)
         kept = self.kept(trained, yardstick)
-        evidence = with_commonest_answer(self.evidence(trained, yardstick), kept)
+        evidence = with_best_constant(self.evidence(trained, yardstick), kept)
         return Measured(
             with_frozen_weights(evidence, trained.runner.predictor),
             yardstick.cap,

@@ -283,6 +283,11 @@ class SeenData:
     class_means: np.ndarray | None = None
 
     @classmethod
+    def nothing(cls) -> "SeenData":
+        none = np.zeros(0, np.uint64)
+        return cls(np.zeros((0, 2), np.uint64), none, none, 0, {}, False)
+
+    @classmethod
     def of(cls, census: Census) -> "SeenData":
         hashes = np.unique(census.sketch.hashes if census.distinctive else np.empty(0, np.uint64))
         return cls(
@@ -304,7 +309,7 @@ class SeenData:
         if any(np.isin(rows, self.pool_rows.get(pool, [])).any() for pool, rows in blocks.items()):
             return "their blocks overlap rows or classes of the same pool that were seen in fit"
         matches = np.isin(new.fingerprints[:, 1], self.fingerprints[:, 1])
-        if matches.any() and (matches.all() or not self._may_match_by_chance(new)):
+        if matches.any() and not self._may_match_by_chance(new, matches.all()):
             return f"task {int(matches.argmax())} was seen in fit"
         return None
 
@@ -313,10 +318,13 @@ class SeenData:
         seen = set(self.group_names.tolist())
         return [name for name in ids if not seen.isdisjoint(possible_fingerprints(name))]
 
-    def _may_match_by_chance(self, new: Census) -> bool:
+    def _may_match_by_chance(self, new: Census, all_match: bool) -> bool:
         if self.distinctive and not new.novelties.any():
             return False
-        return chance_of_matches(self.fingerprints[:, 1], new.fingerprints[:, 1]) > 1e-3
+        seen, own = self.fingerprints[:, 1], new.fingerprints[:, 1]
+        if len(own) >= _FEWEST_TASKS and np.array_equal(np.sort(seen), np.sort(own)):
+            return False
+        return chance_of_matches(seen, own) > (0.02 if all_match else 1e-3)
 
     def saw_support(self, packed: PackedTasks) -> bool:
         """Whether one task's labelled rows were seen, beyond what chance explains."""

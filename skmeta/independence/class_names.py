@@ -99,7 +99,7 @@ class ClassNames:
         labels = [name for name, _ in shared]
         own_means = _means({key: self._sums[key] for key in shared if key in self._sums}, labels)
         are_numbers = all(str(label_key(name)).isdigit() for name in labels)
-        is_borne_out = not are_numbers or _may_be_alike(own_means, other_means)
+        is_borne_out = not are_numbers or _are_alike(own_means, other_means)
         return Reuse(list(dict.fromkeys(labels)), bool(labels) and is_borne_out)
 
 
@@ -125,13 +125,18 @@ def _means(sums: dict[tuple[Any, str], np.ndarray], labels: Iterable[Any]) -> np
     return (found[:, :-1] / found[:, -1:]).astype(np.float32)
 
 
-def _may_be_alike(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether classes that share a row differ from the rest alike, or are too few to tell."""
+def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether classes that share a row differ from the rest alike.
+
+    If they are too few to tell, the sentence states the doubt, and nothing is warned of.
+    """
     has_both = ~np.isnan(first + second).any(1)
     if has_both.sum() < 2:
-        return True
+        return False
     first, second = (means[has_both].astype(np.float64) for means in (first, second))
     varies = (np.ptp(first, axis=0) > 0) & (np.ptp(second, axis=0) > 0)
     first, second = ((m - m.mean(0))[:, varies] / m.std(0)[varies] for m in (first, second))
     freedom = (len(first) - 1) * varies.sum()
-    return freedom < 16 or (first * second).mean() * np.sqrt(freedom) > 3
+    if freedom < 4:
+        return False
+    return bool((first * second).mean() > min(0.9, 3 / np.sqrt(freedom)))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import issparse
-from scipy.stats import binom
+from scipy.stats import betabinom
 
 from ..data.hashing import mix
 from ..tasks.packed import PackedTasks
@@ -100,8 +100,10 @@ def _distinct_pairs(hashes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray,
 def chance_of_matches(seen: np.ndarray, new: np.ndarray) -> float:
     """How likely this many new fingerprints are among the seen, given how often those repeat."""
     counts = np.unique(seen, return_counts=True)[1]
-    rate = (counts[counts > 1].sum() + 0.25) / (len(seen) + 1)
-    return float(binom.sf(np.isin(new, seen).sum() - 1, len(new), rate))
+    n_repeated = counts[counts > 1].sum()
+    # That rate is itself uncertain, and repeats come in pairs, so each is half an observation.
+    shape = n_repeated / 2 + 0.125, (len(seen) - n_repeated) / 2 + 0.375
+    return float(betabinom.sf(np.isin(new, seen).sum() - 1, len(new), *shape))
 
 
 class RepeatsWithin(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..bounds.certificate import Form
+from ..bounds.wording import Form
 from ..tasks.outcomes import Outcomes
 
 
@@ -25,6 +25,8 @@ class Loss(ABC):
     target: ClassVar[str | None] = None  # "classes" or "numbers", if it suits only one.
     is_ratio: ClassVar[bool] = False
     is_mean_of_rows: ClassVar[bool] = True  # Or a ratio of two; so it suits rows without tasks.
+    _needs_classes: ClassVar[bool] = False  # To know whether a row was wrong is not enough.
+    _pools_rows: ClassVar[bool] = True  # It has a meaning over the rows of all tasks together.
 
     @property
     @abstractmethod

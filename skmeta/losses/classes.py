@@ -29,7 +29,12 @@ class BalancedError(Loss):
     name = "balanced error"
     target = "classes"
     is_mean_of_rows = False
-    _remark = "Within a task, each class among its queries counts once."
+    _needs_classes = True
+    _pools_rows = False
+    _remark = (
+        "Within a task, each class among its queries counts once, so a class that few tasks have "
+        "counts little."
+    )
 
     def __call__(self, predictions: Any) -> np.ndarray:
         rows = outcomes_of(predictions)
@@ -38,8 +43,15 @@ class BalancedError(Loss):
         return np.minimum(missed / rows.strata_of_tasks, 1.0)
 
     def _guess(self, outcomes: Outcomes, shares: np.ndarray) -> Guess:
+        """A constant answer is right on one class of each task that has it."""
+        assert outcomes.labels is not None
+        of_task = np.bincount(outcomes.task_of_row, shares) / outcomes.strata_of_tasks
+        first_rows = np.unique(outcomes.strata, return_index=True)[1]
+        right = np.bincount(outcomes.truth[first_rows], of_task[outcomes.task_of_row[first_rows]])
+        constant = Guess(f"always answering {outcomes.labels[right.argmax()]!r}", 1 - right.max())
         n_classes = np.maximum(2, outcomes.strata_of_tasks)[outcomes.task_of_row]
-        return Guess("guessing at random", 1 - float(shares @ (1 / n_classes)))
+        at_random = Guess("guessing at random", 1 - float(shares @ (1 / n_classes)))
+        return constant if constant.loss < at_random.loss - 1e-9 else at_random
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ class OneMinusRecall(Loss):
     target = "classes"
     form = "complement"
     is_ratio = True
+    _needs_classes = True
+    _pools_rows = False
     _remark = "Each task whose queries have this class counts once, however many of them do."
 
     @property
@@ -93,6 +107,7 @@ class OneMinusPrecision(Loss):
     target = "classes"
     form = "complement"
     is_ratio = True
+    _needs_classes = True
     _remark = "The rows of a task together count once, however many they are."
 
     @property
@@ -120,6 +135,8 @@ class OneMinusAUC(Loss):
     form = "complement"
     is_ratio = True
     is_mean_of_rows = False
+    _needs_classes = True
+    _pools_rows = False
     _subject = "the expected AUC"
     _remark = (
         "Rows are ranked within a task. Each task whose queries have both classes counts once."
@@ -176,6 +193,7 @@ class Cost(Loss):
     name = "cost"
     target = "classes"
     form = "number"
+    _needs_classes = True
     _subject = "the expected cost of a row"
 
     def __post_init__(self) -> None:

@@ -21,8 +21,13 @@ class _OfErrors(Loss):
         return self._of_sizes(np.abs(predictions.answers - predictions.truth))
 
     def _guess(self, outcomes: Outcomes, shares: np.ndarray) -> Guess:
-        errors = np.abs(outcomes.truth - shares @ outcomes.truth)
-        return Guess("always answering the mean", shares @ self._of_sizes(errors))
+        truth = outcomes.truth
+        median = np.quantile(truth, 0.5, weights=shares, method="inverted_cdf")
+        guesses = [
+            Guess(f"always answering the {name}", shares @ self._of_sizes(np.abs(truth - value)))
+            for name, value in {"mean": shares @ truth, "median": median}.items()
+        ]
+        return min(guesses, key=lambda guess: guess.loss)
 
 
 @dataclass(frozen=True)

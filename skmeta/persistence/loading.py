@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from ..networks.probing import cast_floats, make_body
 from ..networks.runtime import PrivateRandomness, own_autograd
 from . import container, modules
 from .adapted import read_adapted
-from .grouped import read_grouped
+from .grouped import read_grouped, read_grouped_of_format_2
 from .monitor import read_monitor
 from .requests import with_requests
 from .schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs, is_same, probe_rows
@@ -93,25 +94,23 @@ def _rebuild_wrapper(
     fitted = {
         number: _rebuild(part, module, base_learner, trusted)
         for number, part in enumerate(parts)
-        if "state" in part
+        if "code" not in part
     }
-    final = vars(unwrap_fitted(fitted[max(fitted)], "load").estimator)
-    estimators = []
-    for number, part in enumerate(parts):
-        if number in fitted:
-            estimators.append(fitted[number])
-        else:
-            code = {
-                name: final[name] for name in ("module", "base_learner") if name in part["code"]
-            }
-            unfitted = _estimator(part["estimator"], code | part["params"])
-            estimators.append(with_requests(unfitted, part["requests"]))
+    final = unwrap_fitted(fitted[max(fitted)], "load").estimator
+    final = getattr(final, "estimator_", final)
+    estimators = [
+        fitted[i] if i in fitted else _unfitted(part, final) for i, part in enumerate(parts)
+    ]
     wrapper = read_wrapper(document["wrapper"], estimators, trusted)
     unwrap_fitted(wrapper, "load")
     return wrapper
 
 
 def _rebuild(document: Document, module: Any, base_learner: Any, trusted: Collection[str]) -> Any:
+    if "grouped" in document:
+        rebuild = partial(_rebuild, module=module, base_learner=base_learner, trusted=trusted)
+        grouped = read_grouped(document["grouped"], rebuild, _unfitted)
+        return with_requests(grouped, document["requests"])
     blueprint = read_blueprint(document)
     code = _resolve_learner(document["learner"], base_learner, trusted)
     code["module"] = _resolve_module(document, blueprint, module, trusted)
@@ -119,10 +118,19 @@ def _rebuild(document: Document, module: Any, base_learner: Any, trusted: Collec
     recipe = _estimator(document["estimator"], code | fit_params)._unfitted_copy()
     check_params(recipe)
     record = FitRecord(recipe, _rebuild_fit(document, recipe._plan(), blueprint))
-    estimator = _estimator(document["estimator"], code | document["params"])
+    estimator: Any = _estimator(document["estimator"], code | document["params"])
     estimator._adopt(record, _attributes(document))
-    model = read_grouped(document["table"], estimator) if "table" in document else estimator
-    return with_requests(model, document["requests"])
+    if "table" in document:
+        estimator = read_grouped_of_format_2(document["table"], estimator)
+    return with_requests(estimator, document["requests"])
+
+
+def _unfitted(part: Document, fitted: Any) -> BaseMetaEstimator:
+    """With the module and the learner of its fitted twin, if those are the user's own."""
+    code = {
+        name: getattr(fitted, name) for name in ("module", "base_learner") if name in part["code"]
+    }
+    return with_requests(_estimator(part["estimator"], code | part["params"]), part["requests"])
 
 
 def _estimator(kind: str, params: Document) -> BaseMetaEstimator:

@@ -21,7 +21,7 @@ from ..learners.head import HeadLearner
 from ..networks.runtime import own_autograd
 from . import container, modules
 from .adapted import adapted_document
-from .grouped import table_document
+from .grouped import grouped_document
 from .monitor import monitor_document
 from .requests import requests_document
 from .schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs
@@ -53,8 +53,9 @@ def _any_document(model: Any) -> Document:
 def estimator_document(estimator: Any) -> Document:
     if isinstance(estimator, BaseGrouped):
         check_is_fitted(estimator)
-        own = {"table": table_document(estimator), "requests": requests_document(estimator)}
-        return estimator_document(estimator.estimator_) | own
+        grouped = grouped_document(estimator, _part_document)
+        requests = requests_document(estimator)
+        return {"format": FORMAT, "grouped": grouped, "requests": requests, "adapted": None}
     if not _is_ours(estimator):
         raise TypeError(
             "save takes one of skmeta's estimators or baselines, a pipeline or search that ends in "
@@ -70,7 +71,7 @@ def _wrapper_document(wrapper: Any) -> Document:
     content, estimators = write_wrapper(wrapper)
     parts = [_part_document(estimator) for estimator in estimators]
     # A search pays for its distinct candidates, so none may come back as the twin of another.
-    unfitted = [(e, part) for e, part in zip(estimators, parts, strict=True) if "state" not in part]
+    unfitted = [(e, part) for e, part in zip(estimators, parts, strict=True) if "code" in part]
     if len(unfitted) > 1 and _become_alike(unfitted):
         raise TypeError(
             "The search's candidates differ in a module, a learner or a callback, which cannot be "

@@ -71,7 +71,7 @@ def write_wrapper(wrapper: Any) -> tuple[np.ndarray, list[Any]]:
     estimators: list[Any] = []
 
     def swap(value: Any, walk: Callable[[Any], Any]) -> Any:
-        is_table_model = isinstance(value, BaseGrouped) and hasattr(value, "estimator_")
+        is_table_model = isinstance(value, BaseGrouped) and hasattr(value, "schema_")
         if is_table_model or isinstance(value, BaseMetaEstimator):
             estimators.append(value)
             return {_TAG: "estimator", "number": len(estimators) - 1}

@@ -9,6 +9,7 @@ from .display import Display
 from .ids import plot_error_vs_support, plot_worst_ids
 from .kl_traces import plot_kl_traces
 from .monitor import plot_monitor
+from .periods import plot_backtest, plot_id
 from .projection import plot_certificate_vs_tasks
 from .search import plot_search
 from .task_errors import plot_task_errors
@@ -18,12 +19,14 @@ from .trust import plot_trust
 __all__ = [
     "Display",
     "plot_adaptation",
+    "plot_backtest",
     "plot_calibration",
     "plot_certificate",
     "plot_certificate_vs_delta",
     "plot_certificate_vs_tasks",
     "plot_coverage",
     "plot_error_vs_support",
+    "plot_id",
     "plot_kl_traces",
     "plot_monitor",
     "plot_search",

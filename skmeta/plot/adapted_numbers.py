@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds.certificate import as_measured
+from ..bounds.wording import as_measured
 from .canvas import BLUE, GREY, ORANGE, literal, require
 from .display import Display
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds.certificate import (
+from ..bounds import Certificate
+from ..bounds.wording import (
     SCALED_LOSS,
-    Certificate,
     as_measured,
     as_percentage,
     is_rate,

@@ -4,9 +4,9 @@ from typing import Any
 
 from ..bounds import Certificate
 from ..bounds.calibrated_evidence import CalibratedEvidence
-from ..bounds.certificate import is_rate
 from ..bounds.checks import check_count
 from ..bounds.evidence import Evidence, Refusal
+from ..bounds.wording import is_rate
 from ..certification.held_out import held_out_evidence
 from ..certification.own import is_own
 from ..certification.selection import selected_evidence

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.base import is_classifier
 
+from ..certification.scoring import task_predictions
 from ..estimators.wrappers import unwrap_fitted
 from ..tasks.predictions import TaskPredictions, group_mean
 from ..tasks.task import holds_tasks
@@ -46,19 +48,20 @@ def plot_coverage(
     levels = np.unique(np.asarray(alphas, float))
     if len(levels) == 0:
         raise ValueError("alphas is empty. Pass at least one value between 0 and 1.")
-    measured = found.estimator._fitted.measured
-    tasks = found.transform(tasks)
-    if found.grouped is not None:
+    if found.grouped is None:
+        measured = found.estimator._fitted.measured
+        calibration: Any = measured.calibration(1, False)
+    else:
+        ladder = found.grouped._model.ladder
         least = min(len(task.y_support) for task in tasks)
-        measured = measured.by_support[int(measured.rungs(np.array(least)))]
-    calibration = measured.calibration(1, False)
-    has_sets = measured.error_cap is None
+        calibration = ladder.at(int(ladder.reached(np.array(least)))).calibration(1, False)
+    has_sets = is_classifier(found.estimator)
     rule_at = calibration.set_rule if has_sets else calibration.interval_rule
     rules = [rule_at(alpha, delta) for alpha in levels.tolist()]
-    read = found.estimator._read(tasks, "score")
-    by_task = [task for chunk in read.predictions() for task in chunk.by_task()]
+    chunks, groups = task_predictions(fitted, tasks, has_sets)
+    by_task = [task for chunk in chunks for task in chunk.by_task()]
     results = np.array([[_judged(task, rule(task)) for task in by_task] for rule in rules])
-    coverage, size = np.apply_along_axis(group_mean, 1, results, read.groups).T
+    coverage, size = np.apply_along_axis(group_mean, 1, results, groups).T
 
     axes = left, right = panels(ax, 2, (8.4, 3.4))
     promised = 1 - levels

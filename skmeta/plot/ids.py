@@ -7,10 +7,11 @@ from sklearn.base import is_classifier
 
 from ..bounds.checks import check_count
 from ..bounds.evidence import Evidence
-from ..certification.held_out import certify
 from ..certification.selection import get_certificate
 from ..estimators.grouped_base import BaseGrouped
 from ..estimators.wrappers import unwrap_fitted
+from ..grouped.certifying import rows_of_rung
+from ..tasks.predictions import group_mean
 from .canvas import BLUE, GREY, ORANGE, as_percent, from_zero, literal, panel
 from .display import Display
 
@@ -39,11 +40,11 @@ def plot_error_vs_support(
         ``data_`` has the arrays ``"support_size"``, ``"certificate"`` and ``"empirical"``, and with
         ``X``, ``"test_error"``. A size that no id has room for has NaN.
     """
-    model, X = _grouped(fitted, X, "plot_error_vs_support")
+    model, X = grouped_inside(fitted, X, "plot_error_vs_support")
     main = get_certificate(fitted, delta)
     certified = {}
     for size in model.support_sizes_:
-        if isinstance(model._measured(size).evidence, Evidence):
+        if isinstance(model._model.ladder.at(size).uses[0].evidence, Evidence):
             options: dict[str, Any] = {"support_size": size, "n_candidates": main.n_candidates}
             certified[size] = model.certificate_(delta, **options)
     data = {
@@ -89,18 +90,21 @@ def plot_worst_ids(fitted: Any, X: Any, y: Any, *, n_ids: int = 15, ax: Any = No
         ``data_`` has ``"ids"`` and their ``"loss"``, worst first, and the ``"mean"`` of all.
     """
     check_count(1, n_ids=n_ids)
-    model, X = _grouped(fitted, X, "plot_worst_ids")
-    ids, row_losses = model._row_losses(X, y)
+    model, X = grouped_inside(fitted, X, "plot_worst_ids")
+    labelled = model._labelled(X, y)
+    ids = labelled.table.ids
+    row_losses = model._model.answer(labelled.table)[0].errors(labelled.y, is_classifier(model))
     scored = np.bincount(ids.of_row)
     losses = np.bincount(ids.of_row, row_losses) / scored
     worst = np.argsort(-losses, kind="stable")[:n_ids]
-    names = [ids.names[place] for place in worst]
+    raw = model._model.raw(X)
+    rows = labelled.positions[ids.first_rows()[worst]]
+    parts = [raw.columns[name].iloc[rows].tolist() for name in model._model.schema.id_columns]
+    names = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
 
     ax = panel(ax, (6.4, 1.2 + 0.25 * len(worst)))
     bars = ax.barh(np.arange(len(worst)), losses[worst], color=BLUE)
-    notes = [
-        f"{scored[i]} scored, {model._state.memory.count(ids.keys[i])} labelled" for i in worst
-    ]
+    notes = [f"{scored[i]} scored, {model._model.count(ids.keys[i])} labelled" for i in worst]
     ax.bar_label(bars, notes, padding=3, fontsize="small", color=GREY)
     ax.axvline(losses.mean(), color=ORANGE, label=f"Mean of {len(losses):,} ids")
     ax.set_yticks(np.arange(len(worst)), [literal(_shortened(name)) for name in names])
@@ -113,7 +117,7 @@ def plot_worst_ids(fitted: Any, X: Any, y: Any, *, n_ids: int = 15, ax: Any = No
     return Display(ax, {"ids": names, "loss": losses[worst], "mean": float(losses.mean())})
 
 
-def _grouped(fitted: Any, X: Any, caller: str) -> tuple[BaseGrouped, Any]:
+def grouped_inside(fitted: Any, X: Any, caller: str) -> tuple[BaseGrouped, Any]:
     """The grouped model inside, and the table as it reaches that."""
     found = unwrap_fitted(fitted, caller)
     if found.grouped is None:
@@ -124,10 +128,19 @@ def _grouped(fitted: Any, X: Any, caller: str) -> tuple[BaseGrouped, Any]:
 
 
 def _test_error(model: BaseGrouped, X: Any, y: Any, size: int) -> float:
-    labelled = model._labelled(model._read(X), model._state.layout, y)
-    if np.bincount(labelled.ids.of_row).max() <= size:
+    """Of the rows that the size's certificate speaks of, with its cap."""
+    rung = model._model.ladder.at(size)
+    labelled = model._labelled(X, y)
+    if model._model.is_known(labelled.table.ids).any():
+        raise ValueError("X is not held out: fit saw some of its ids. Pass a table of new ids.")
+    branch = model._model.new
+    panel = labelled.panel(branch.encoder, False, branch.history.seed)
+    places, question = rows_of_rung(panel, size, rung.end, branch.history.is_in_time)
+    if len(places) == 0:
         return np.nan
-    return certify(model, model.make_tasks(X, y, support_size=size)).empirical
+    errors = branch.answerer.answer(question).errors(panel.rows.y[places], rung.cap is None)
+    owners = np.unique(panel.owners[places], return_inverse=True)[1]
+    return group_mean(np.minimum(errors, rung.cap or 1), owners)
 
 
 def _shortened(name: Any) -> str:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..bounds.betting import Betting
-from ..bounds.certificate import is_rate
+from ..bounds.wording import is_rate
 from ..certification.monitor import Monitor
-from .canvas import BLUE, GREY, ORANGE, RED, as_percent, literal, panel, whole_ticks
+from .canvas import BLUE, GREY, ORANGE, RED, as_percent, from_zero, literal, panel, whole_ticks
 from .display import Display
 
 _RATIO_POINTS = 40  # Each takes a search of its own.
@@ -28,12 +28,15 @@ def plot_monitor(monitor: Monitor, *, window: int = 25, ax: Any = None) -> Displ
     Returns
     -------
     Display
-        ``data_`` has the arrays ``"n_tasks"``, ``"recent"`` and ``"certificate"``.
+        ``data_`` has the arrays ``"n_tasks"``, ``"recent"`` and ``"certificate"``. A monitor of
+        periods has each period's loss as ``"recent"``, and no running certificate.
     """
     if not isinstance(monitor, Monitor):
         raise TypeError(f"plot_monitor needs a skmeta.Monitor; got {type(monitor).__name__}.")
     if not (isinstance(window, int) and window > 0):
         raise ValueError(f"window must be a count of tasks, at least 1; got {window!r}.")
+    if monitor._periods is not None:
+        return _plot_periods(monitor, monitor._periods.losses, ax)
     last = monitor.certificate_()
     evidence = monitor._stream.evidence
     assert evidence is not None
@@ -61,6 +64,20 @@ def plot_monitor(monitor: Monitor, *, window: int = 25, ax: Any = None) -> Displ
         as_percent(ax.yaxis)
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     return Display(ax, {"n_tasks": counts, "recent": recent, "certificate": bounds})
+
+
+def _plot_periods(monitor: Monitor, losses: np.ndarray, ax: Any) -> Display:
+    counts = np.arange(1, len(losses) + 1)
+    ax = panel(ax)
+    ax.plot(counts, losses, ".-", color=BLUE, label="Mean loss of the period")
+    ax.axhline(monitor.level_, color=GREY, linestyle="--", label="Level watched")
+    if monitor.alarm_ is not None:
+        ax.axvline(monitor.alarm_, color=RED, label=f"Alarm at period {monitor.alarm_:,}")
+    ax.set(xlabel="Periods", ylabel="Loss")
+    from_zero(ax)
+    whole_ticks(ax.xaxis)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+    return Display(ax, {"n_tasks": counts, "recent": losses})
 
 
 def _moving_sum(values: np.ndarray, window: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import is_regressor
 from sklearn.utils.validation import check_is_fitted
 
-from ..bounds.certificate import is_rate
+from ..bounds.wording import is_rate
 from ..estimators.wrappers import is_search, unwrap
 from ..losses.names import kind_of
 from ..metrics import _CertificateScorer

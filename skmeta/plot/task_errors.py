@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds.certificate import as_measured, is_rate
+from ..bounds.wording import as_measured, is_rate
 from ..certification.scoring import task_scores
 from ..tasks.predictions import task_weights
 from ..tasks.task import holds_tasks

@@ -7,7 +7,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from ..data.frames import column_names, in_column_order, is_table, spelled
+from ..data.frames import column_names, column_values, in_column_order, is_table, spelled
 from ..data.times import as_seconds, holds_times
 
 
@@ -80,6 +80,11 @@ def _in_unit(column: Any, unit: Any, zone: str | None) -> Any:
     if column.dtype != nw.Datetime:
         raise _no_times(column)
     if column.dtype.time_zone != zone:
+        if column.dtype.time_zone is None and zone != "UTC":
+            raise ValueError(
+                f"Column {column.name!r} had the zone {zone} in fit, and now has none. Say which "
+                "its clock shows, with .dt.tz_localize(...)."
+            )
         if column.dtype.time_zone is None:
             column = column.dt.replace_time_zone("UTC")
         column = column.dt.convert_time_zone(zone or "UTC")
@@ -89,7 +94,7 @@ def _in_unit(column: Any, unit: Any, zone: str | None) -> Any:
 
 
 def _in_seconds(column: Any) -> Any:
-    values = column.to_numpy()
+    values = column_values(column)
     if not holds_times(values) and not column.is_null().all():
         raise _no_times(column)
     seconds = as_seconds(values).astype(np.float64)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn.utils.validation import validate_data
 
-from ..data.frames import column_names, is_table, time_columns
+from ..data.frames import check_same_rows, column_names, is_table, time_columns
 from ..data.rows import check_holds_rows, indexable, to_numpy
 from .layout import TableLayout
 
@@ -13,6 +14,9 @@ from .layout import TableLayout
 def validate_rows(estimator: Any, X: Any, y: Any, **checks: Any) -> Any:
     """As ``validate_data``, but a table stays one if an array would lose its dates or its names."""
     check_holds_rows(X)
+    check_same_rows(X, y=y)
+    if nw.dependencies.is_pyarrow_chunked_array(y):
+        y = to_numpy(y)
     if np.ma.is_masked(X) or np.ma.is_masked(y):
         raise ValueError(
             "X or y has masked cells, which are gaps. Drop those rows, or impute them."

@@ -1,19 +1,28 @@
-"""From a raw table's columns to numbers. All that this knows, it learns from the prior's rows."""
+"""From a table's columns to numbers, as learned from the ids that train.
+
+It keeps no value that only one id has. Such a value teaches nothing about other ids, and it would
+outlive `forget`.
+"""
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from .columns import Column, RawTable
-from .level_means import LevelTargets
+from .fields import GAP, Values, level_key
+from .level_means import ALL_FOLDS, LevelTargets, folds_of
+from .parsing import GAPS, TRUTHS
+from .schema import Schema, Table
+from .words import Words, is_free_text
 
 MAX_WIDTH = 5000
 MAX_VALUES = 2**30
 _MOST_ONE_HOT_LEVELS = 30
 _N_BINS = 8
 _DAY = 86_400.0
+_SPELLINGS_OF = {v: [f"{v:g}", *(t for t in TRUTHS if TRUTHS[t] == v)] for v in (0.0, 1.0)}
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 
 
@@ -31,8 +40,7 @@ class Number:
     def width(self) -> int:
         return 1 + self.has_gaps + 2 * len(self.periods)
 
-    def encode(self, column: Column) -> np.ndarray:
-        values = column.numbers()
+    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
         parts = [np.clip((values - self.centre) / self.scale, -1e9, 1e9)]
         if self.has_gaps:
             parts.append(np.isnan(values))
@@ -48,22 +56,27 @@ class Levels:
 
     column: str
     levels: list[str]
-    vectors: np.ndarray
+    vectors: np.ndarray  # (folds + 1, levels + 1, width), or only one for all folds.
 
     @property
     def width(self) -> int:
-        return self.vectors.shape[1]
+        return self.vectors.shape[2]
 
-    def encode(self, column: Column) -> np.ndarray:
-        return self.vectors[self.codes(column)]
+    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
+        return self.vectors[folds % len(self.vectors), self.codes(values)]
 
-    def codes(self, column: Column) -> np.ndarray:
-        levels, codes = column.levels()
-        return np.array([self._places.get(level, len(self.levels)) for level in levels])[codes]
+    def codes(self, values: Values) -> np.ndarray:
+        places = [self._places.get(level_key(v), len(self.levels)) for v in values.categories]
+        return np.array(places)[values.codes]
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {level: place for place, level in enumerate(self.levels)}
+        """A CSV file turns "NA" into a gap, and "true" into a boolean."""
+        places = {level: place for place, level in enumerate(self.levels)}
+        for alike in ([GAP, *sorted(GAPS)], _SPELLINGS_OF[0.0], _SPELLINGS_OF[1.0]):
+            if found := [places[level] for level in alike if level in places]:
+                places = dict.fromkeys(alike, found[0]) | places
+        return places
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,19 +89,19 @@ class ExactValues:
 
     @property
     def width(self) -> int:
-        return self.vectors.shape[1]
+        return self.vectors.shape[2]
 
-    def encode(self, column: Column) -> np.ndarray:
-        return self.vectors[self.codes(column)]
+    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
+        return self.vectors[folds % len(self.vectors), self.codes(values)]
 
-    def codes(self, column: Column) -> np.ndarray:
-        numbers = _rounded(column.numbers())
+    def codes(self, values: Values) -> np.ndarray:
+        numbers = _rounded(values)
         places = self.values.searchsorted(numbers)
         is_known = self.values.take(places, mode="clip") == numbers
         return np.where(is_known, places, len(self.values))
 
 
-Part = Number | Levels | ExactValues
+Part = Number | Levels | ExactValues | Words
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,20 +109,21 @@ class TableEncoder:
     parts: list[Part]
 
     @classmethod
-    def learn(
-        cls, columns: list[Column], targets: np.ndarray, groups: np.ndarray
-    ) -> "TableEncoder":
+    def learn(cls, table: Table, schema: Schema, targets: np.ndarray) -> "TableEncoder":
         """``targets`` is (rows, outputs). Columns that never vary are left out."""
         parts: list[Part | None] = []
-        level_targets = LevelTargets.of(targets, groups)
-        for column in sorted(columns, key=lambda column: column.name):
-            kind = column.kind()
-            if kind == "level":
-                parts.append(_learn_levels(column, level_targets))
+        dates = schema.names_of("time")
+        level_targets = LevelTargets.of(targets, table.ids)
+        for name, values in sorted(table.values.items()):
+            if not isinstance(values, pd.Categorical):
+                parts.append(_learn_number(name, values, is_date=name in dates))
+                # The exact times of the rows to come have not been seen.
+                if name not in (*dates, schema.order_column):
+                    parts.append(_learn_exact_values(name, values, level_targets))
+            elif is_free_text(values):
+                parts.append(Words.learn(name, values, level_targets))
             else:
-                parts.append(_learn_number(column, is_date=kind == "date"))
-            if kind == "number":
-                parts.append(_learn_exact_values(column, level_targets))
+                parts.append(_learn_levels(name, values, level_targets))
         encoder = cls([part for part in parts if part is not None])
         if encoder.width > MAX_WIDTH:
             raise ValueError(
@@ -122,29 +136,23 @@ class TableEncoder:
     def width(self) -> int:
         return max(1, sum(part.width for part in self.parts))
 
-    def encode(self, table: RawTable) -> np.ndarray:
+    def encode(self, table: Table, has_trained: bool) -> np.ndarray:
+        """``has_trained``: these ids are among those that this learned from."""
         if len(table) * self.width > MAX_VALUES:
             raise ValueError(
                 f"{len(table):,} rows of {self.width:,} encoded numbers exceed the limit of "
                 f"{MAX_VALUES:,} values. Pass fewer rows at a time, or fewer columns."
             )
         rows = np.zeros((len(table), self.width), np.float32)
+        folds = folds_of(table.ids) if has_trained else np.full(len(table), ALL_FOLDS)
         for part, places in self._places():
-            rows[:, places] = part.encode(table.columns[part.column])
+            rows[:, places] = part.encode(table.values[part.column], folds)
         return rows
 
-    def cross_fitted(
-        self, rows: np.ndarray, table: RawTable, targets: np.ndarray, groups: np.ndarray
-    ) -> np.ndarray:
-        """The encoded rows that this learned from, with no group's own targets in its features."""
-        rows = rows.copy()
-        level_targets = LevelTargets.of(targets, groups)
-        for part, places in self._places():
-            has_means = isinstance(part, Levels) and len(part.levels) > _MOST_ONE_HOT_LEVELS
-            if not isinstance(part, Number) and (has_means or isinstance(part, ExactValues)):
-                codes = part.codes(table.columns[part.column])
-                rows[:, places] = level_targets.cross_fitted(codes, len(part.vectors) - 1)
-        return rows
+    def columns_of(self, name: str | None) -> list[int]:
+        """The encoded columns that were made of this one."""
+        spans = [places for part, places in self._places() if part.column == name]
+        return [column for span in spans for column in range(span.start, span.stop)]
 
     def derived_columns(self) -> tuple[int, ...]:
         """All of the encoded columns but the first for each of the table's own."""
@@ -156,7 +164,7 @@ class TableEncoder:
 
     @classmethod
     def from_document(cls, parts: list[dict[str, Any]]) -> "TableEncoder":
-        kinds = {"centre": Number, "levels": Levels, "values": ExactValues}
+        kinds = {"centre": Number, "levels": Levels, "values": ExactValues, "slopes": Words}
         return cls([kinds[key](**part) for part in parts for key in kinds if key in part])
 
     def _places(self) -> list[tuple[Part, slice]]:
@@ -164,45 +172,51 @@ class TableEncoder:
         return [(p, slice(end - p.width, end)) for p, end in zip(self.parts, ends, strict=True)]
 
 
-def _learn_number(column: Column, is_date: bool) -> Number | None:
-    values = column.numbers()
+def _learn_number(name: str, values: np.ndarray, is_date: bool) -> Number | None:
     present = values[~np.isnan(values)]
     has_gaps = len(present) < len(values)
     if len(present) == 0 or (np.ptp(present) == 0 and not has_gaps):
         return None
-    centre = float(np.median(present))
-    deviations = np.abs(present - centre)
+    median = float(np.median(present))
+    deviations = np.abs(present - median)
     scale = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0
+    scale = float(f"{scale:.2g}")
+    centre = round(median / scale, 1) * scale  # The median itself may be one id's value.
     periods = tuple(
         period
         for period in _PERIODS
         if is_date and np.ptp(present) > 2 * period and len(np.unique(present % period)) > 2
     )
-    return Number(column.name, centre, scale, has_gaps, periods)
+    return Number(name, centre, scale, has_gaps, periods)
 
 
-def _learn_levels(column: Column, targets: LevelTargets) -> Levels | None:
-    levels = sorted(set(column.levels()[0]))
-    if len(levels) < 2:
+def _learn_levels(name: str, values: pd.Categorical, targets: LevelTargets) -> Levels | None:
+    keys = np.array([level_key(level) for level in values.categories], object)
+    distinct, places = np.unique(keys, return_inverse=True)
+    codes = places[values.codes]
+    levels = distinct[targets.shared_codes(codes)].tolist()
+    if not levels or np.ptp(codes) == 0:
         return None
     if len(levels) <= _MOST_ONE_HOT_LEVELS:
-        return Levels(column.name, levels, np.eye(len(levels) + 1, len(levels), dtype=np.float32))
-    part = Levels(column.name, levels, np.empty((0, 0)))
-    return replace(part, vectors=targets.means(part.codes(column), len(levels)))
+        return Levels(name, levels, np.eye(len(levels) + 1, len(levels), dtype=np.float32)[None])
+    part = Levels(name, levels, np.empty((0, 0)))
+    return replace(part, vectors=targets.means(part.codes(values), len(levels)))
 
 
-def _learn_exact_values(column: Column, targets: LevelTargets) -> ExactValues | None:
+def _learn_exact_values(name: str, values: np.ndarray, targets: LevelTargets) -> ExactValues | None:
     """Only if they predict other groups' targets clearly better than the number's size does."""
-    numbers = _rounded(column.numbers())
-    values = np.unique(numbers[~np.isnan(numbers)])
-    if not _N_BINS < len(values) <= len(numbers) / 4:
+    distinct, codes = np.unique(_rounded(values), return_inverse=True)
+    if not _N_BINS < len(distinct) <= len(values) / 4:
         return None
-    part = ExactValues(column.name, values, np.empty((0, 0)))
-    codes = part.codes(column)
+    shared = distinct[targets.shared_codes(codes)]
+    part = ExactValues(name, shared[~np.isnan(shared)], np.empty((0, 0)))
+    if len(part.values) <= _N_BINS:
+        return None
     bins = np.quantile(codes, np.linspace(0, 1, _N_BINS + 1)[1:-1]).searchsorted(codes)
-    if not targets.adds_to_bins(codes, len(values), bins):
+    codes = part.codes(values)
+    if not targets.adds_to_bins(codes, len(part.values), bins):
         return None
-    return replace(part, vectors=targets.means(codes, len(values)))
+    return replace(part, vectors=targets.means(codes, len(part.values)))
 
 
 def _rounded(numbers: np.ndarray) -> np.ndarray:

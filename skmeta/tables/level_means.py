@@ -1,45 +1,78 @@
-"""The mean target of each level of a column, as a feature that does not leak."""
+"""The mean target of each level of a column, as a feature that does not leak.
 
+Ids are dealt into folds by a hash. An id that trains is always encoded with what the other folds
+taught, in `fit` and ever after, so its features never hold its own targets.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-_N_FOLDS = 5
+from ..data.hashing import hash_name
+from .ids import Ids
+
+N_FOLDS = 8
+ALL_FOLDS = -1  # The place of what all ids taught, for ids that did not train.
+
+
+def folds_of(ids: Ids) -> np.ndarray:
+    """Of each row."""
+    return np.array([hash_name(key) % N_FOLDS for key in ids.keys])[ids.of_row]
 
 
 @dataclass(frozen=True, eq=False)
 class LevelTargets:
-    targets: np.ndarray  # (rows, outputs)
+    within: np.ndarray  # (rows, outputs): without the id's own level, which adapting finds.
+    between: np.ndarray  # (rows, outputs): that level.
     groups: np.ndarray  # Numbered from 0.
+    folds: np.ndarray
 
     @classmethod
-    def of(cls, targets: np.ndarray, groups: np.ndarray) -> "LevelTargets":
-        """Without each group's own level, which adapting finds. Small groups keep more of it."""
-        groups = np.unique(groups, return_inverse=True)[1]
+    def of(cls, targets: np.ndarray, ids: Ids) -> "LevelTargets":
+        """The level of a small id is shrunk, so its rows keep more of it."""
+        groups = ids.of_row
         centred = targets - targets.mean(0)
         centred /= centred.std() or 1
-        means = _sums(groups, groups.max() + 1, centred) / (np.bincount(groups)[:, None] + 1)
-        return cls(centred - means[groups], groups)
+        means = _sums(groups, len(ids.keys), centred) / (np.bincount(groups)[:, None] + 1)
+        return cls(centred - means[groups], means[groups], groups, folds_of(ids))
+
+    def teachers(self) -> Iterator[np.ndarray]:
+        """For each fold a mask of the other folds' rows, and then one of all rows."""
+        return (self.folds != fold for fold in range(N_FOLDS + 1))
+
+    def shared_codes(self, codes: np.ndarray) -> np.ndarray:
+        """The codes that several ids have, or all if there is only one id."""
+        holders = np.bincount(codes[self._first_rows(codes)])
+        return np.flatnonzero(holders >= min(2, self.groups.max() + 1))
 
     def means(self, codes: np.ndarray, n_levels: int) -> np.ndarray:
-        """(levels + 1, outputs). The last row, for levels never seen, is 0."""
-        return _shrunk_means(codes, n_levels, self.targets)
-
-    def cross_fitted(self, codes: np.ndarray, n_levels: int) -> np.ndarray:
-        """(rows, outputs): each row's level's mean, among other groups than its own."""
-        result = np.zeros_like(self.targets)
-        for fold in range(_N_FOLDS):
-            own = self.groups % _N_FOLDS == fold
-            result[own] = _shrunk_means(codes[~own], n_levels, self.targets[~own])[codes[own]]
-        return result
+        """(folds + 1, levels + 1, outputs). The last level, for those never seen, is 0."""
+        is_first = np.zeros(len(codes), bool)
+        is_first[self._first_rows(codes)] = True
+        # A column that describes the id, such as its region, tells how ids differ.
+        describes_id = is_first.sum() < 2 * (self.groups.max() + 1)
+        targets, counted = (self.between, is_first) if describes_id else (self.within, True)
+        masks = (mask & counted for mask in self.teachers())
+        return np.stack([_shrunk_means(codes[mask], n_levels, targets[mask]) for mask in masks])
 
     def adds_to_bins(self, codes: np.ndarray, n_levels: int, bins: np.ndarray) -> bool:
-        """Whether levels explain, in other groups, much of what their bins leave unexplained."""
-        left = self.targets - self.cross_fitted(bins, bins.max() + 1)
-        still_left = left - replace(self, targets=left).cross_fitted(codes, n_levels)
+        """Whether levels explain, in other ids, much of what their bins leave unexplained."""
+        left = self.within - self._cross_fitted(bins, bins.max() + 1)
+        still_left = left - replace(self, within=left)._cross_fitted(codes, n_levels)
         gains = (np.square(left) - np.square(still_left)).sum(1)
         noise = np.sqrt(np.square(np.bincount(self.groups, gains - gains.mean())).sum())
-        return bool(gains.sum() > max(2 * noise, 0.005 * np.square(self.targets).sum()))
+        return bool(gains.sum() > max(2 * noise, 0.005 * np.square(self.within).sum()))
+
+    def _cross_fitted(self, codes: np.ndarray, n_levels: int) -> np.ndarray:
+        means = [
+            _shrunk_means(codes[mask], n_levels, self.within[mask]) for mask in self.teachers()
+        ]
+        return np.stack(means)[self.folds, codes]
+
+    def _first_rows(self, codes: np.ndarray) -> np.ndarray:
+        """One for each code of each id."""
+        return np.unique(codes.astype(np.int64) * len(codes) + self.groups, return_index=True)[1]
 
 
 def _sums(codes: np.ndarray, n_codes: int, values: np.ndarray) -> np.ndarray:

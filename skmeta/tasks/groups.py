@@ -1,20 +1,22 @@
 """Reading a column of group ids, or several."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from ..data.frames import columns_of, is_table
-from ..data.ids import canonical_id
+from ..data.ids import ambiguous_ids, canonical_id, exact_id
 from ..data.rows import check_holds_rows, to_numpy
 from .splitting import is_nan, untensored
 
 
-def number_groups(groups: Any, n_rows: int) -> tuple[list[Any], np.ndarray]:
+def number_groups(
+    groups: Any, n_rows: int, exact_ids: bool | None = None
+) -> tuple[list[Any], np.ndarray]:
     """Group ids in order of first appearance, and each row's place among them.
 
-    The spellings of one id are one group, under the first of them.
+    Ids that differ only in outer spaces or type are one group, under the first of them. Those that
+    merely look alike are refused, kept apart with ``exact_ids``, or with None joined.
     """
     ids = _read_ids(groups, n_rows)
     if len(ids) != n_rows:
@@ -30,7 +32,7 @@ def number_groups(groups: Any, n_rows: int) -> tuple[list[Any], np.ndarray]:
             raise ValueError(f"Row {row} has no group id ({name!r}). Drop it, or give it one.")
     if all(type(name) is int for name in places):
         return list(places), codes
-    names, merged = _merge_spellings(list(places))
+    names, merged = _merge_spellings(list(places), exact_ids)
     return names, merged[codes]
 
 
@@ -65,16 +67,13 @@ def _is_missing(name: Any) -> bool:
     return name is None or is_nan(name)
 
 
-def _merge_spellings(names: list[Any]) -> tuple[list[Any], np.ndarray]:
+def _merge_spellings(names: list[Any], exact_ids: bool | None) -> tuple[list[Any], np.ndarray]:
+    keys = [canonical_id(name) if exact_ids is None else exact_id(name) for name in names]
+    if exact_ids is False:
+        met: dict[Any, Any] = {}
+        for key in keys:
+            if (other := met.setdefault(canonical_id(key), key)) != key:
+                raise ambiguous_ids(other, key)
     numbers: dict[Any, int] = {}
-    merged = np.array([numbers.setdefault(canonical_id(name), len(numbers)) for name in names])
-    if len(numbers) == len(names):
-        return names, merged
-    repeated = np.flatnonzero(np.bincount(merged) > 1)
-    example = [names[i] for i in np.flatnonzero(merged == repeated[0])]
-    warnings.warn(
-        f"{len(repeated)} ids are written in several ways, such as {example[:4]}. Each is taken "
-        "as one group. If they are different groups, pass numbers for ids.",
-        stacklevel=4,
-    )
+    merged = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
     return [names[i] for i in np.unique(merged, return_index=True)[1]], merged

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.sparse import coo_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
+from ..data.frames import check_same_rows
 from ..data.hashing import hash_rows
 from ..data.labels import read_labels, read_targets, warn_of_spellings
 from ..data.rows import count_rows, indexable, take_rows, to_numpy
@@ -74,6 +75,7 @@ def sample_tasks(
     _check_request(n_tasks, novel, holdout, n_queries=n_queries)
     rng = np.random.default_rng(as_seed(random_state))
     X = indexable(X)
+    check_same_rows(X, y=y, groups=groups)
     y = read_labels(y, _count_some_rows(X))
     warn_of_spellings(np.unique(y))
     ties = np.arange(len(y)) if groups is None else number_groups(groups, len(y))[1]
@@ -261,6 +263,7 @@ def tasks_from_groups(
     *,
     support_size: int | float | None = None,
     shuffle: bool = True,
+    exact_ids: bool = False,
     random_state: Any = None,
 ) -> list[Task]:
     """Make one task of each group in a flat table, in order of first appearance.
@@ -269,22 +272,25 @@ def tasks_from_groups(
     ----------
     X, y, groups
         The rows, their labels or numeric targets, and whose they are. The id becomes the task's
-        ``group``; several columns of ids give a tuple. Ids that differ only in letter case, spaces,
-        type or unit of time are one id, with a warning.
+        ``group``; several columns of ids give a tuple.
     support_size : int, float or None
         Rows, or a share of rows, in each support; the others are queries. Groups that have no row
         to spare are skipped with a warning. None leaves the split to the estimator.
     shuffle : bool
         False takes each group's first rows as its support, as for data in time order.
+    exact_ids : bool
+        Ids that differ only in letter case, inner spaces or leading zeros are an error, unless
+        this says that they are different ids. A certificate still counts them as one sample.
     random_state : int, RandomState, Generator or None
     """
     check_support_size(support_size)
     if support_size is None and not shuffle:
         raise ValueError("shuffle=False takes the first rows as support, so give support_size.")
     rng = np.random.default_rng(as_seed(random_state))
+    check_same_rows(X, y=y, groups=groups)
     X = indexable(X)
     y = read_targets(y, _count_some_rows(X))
-    names, codes = number_groups(groups, len(y))
+    names, codes = number_groups(groups, len(y), bool(exact_ids))
     sizes = np.bincount(codes)
     counts = np.array([support_count(size, support_size) for size in sizes.tolist()])
     _warn_of_small("groups", names, sizes, counts + 1, " rows")

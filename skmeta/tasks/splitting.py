@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.model_selection import BaseCrossValidator
 
 from ..data.hashing import mix
@@ -29,10 +30,7 @@ def as_seed(random_state: Any) -> int:
 def is_nan(value: Any) -> bool:
     if isinstance(value, Real | np.datetime64 | np.timedelta64):
         return bool(value != value)
-    return type(value).__name__ in _PANDAS_MISSING
-
-
-_PANDAS_MISSING = ("NAType", "NaTType")
+    return value is pd.NA or value is pd.NaT
 
 
 def check_support_size(size: Any) -> None:

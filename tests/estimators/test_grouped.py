@@ -27,9 +27,9 @@ from skmeta import (
     PACBUSMetaRegressor,
 )
 from skmeta.datasets import make_orders
-from skmeta.fitting.tables import _hold_groups
+from skmeta.grouped.fit import certified_ids
 from skmeta.tables import encoding as table_encoding
-from skmeta.tables import id_memory
+from skmeta.tables import history
 from skmeta.training import episodes
 
 ORDERS, RETURNED = make_orders(40, random_state=0)
@@ -70,18 +70,21 @@ def model(original):
     [
         GroupedClassifier(0, brief(lr=0.1, max_epochs=2), random_state=0),
         GroupedRegressor(0, brief(PACBUSMetaRegressor, lr=0.1, max_epochs=2), random_state=0),
-    ]
+    ],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "Repeated rows are sampled otherwise."
+    },
 )
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
 
 def test_a_row_depends_on_its_ids_labelled_rows_and_on_nothing_else_in_the_call(model):
-    rows = pd.concat([ORDERS[:5], NEW[:5]]).sample(frac=1, random_state=0)
+    rows = pd.concat([ORDERS[-5:], NEW[-5:]]).sample(frac=1, random_state=0)
     together = model.predict_proba(rows)
     assert_same([model.predict_proba(rows[i : i + 1])[0] for i in range(10)], together, 1e-9)
     assert list(model.predict(rows)) == list(model.classes_[together.argmax(1)])
-    target = NEW["customer"][0]
+    target = NEW["customer"].iloc[-1]
     model.update(NEW[NEW["customer"] == target], NEW_RETURNED[NEW["customer"] == target])
     has_moved = np.abs(model.predict_proba(rows) - together).max(1) > 1e-9
     assert list(has_moved) == list(rows["customer"] == target)
@@ -94,37 +97,36 @@ def test_updates_in_any_order_give_the_same_model_and_forget_undoes_them(model, 
     assert_same(twin.predict_proba(NEW), model.predict_proba(NEW))
     assert model.certificate_() == original.certificate_()
     assert model.score(NEW, NEW_RETURNED) > original.score(NEW, NEW_RETURNED)
-    model.forget(NEW["customer"].str.upper()).forget("nobody")
-    assert model._state.memory.by_key.keys() == original._state.memory.by_key.keys()
+    model.forget(" " + NEW["customer"]).forget("nobody")
     assert_same(model.predict_proba(NEW), original.predict_proba(NEW))
 
 
 @pytest.mark.parametrize(
     "estimator",
-    [brief(), brief(kl_weight=1.0), quick(), quick(MetaAdaptClassifier)],
-    ids=["bayes", "posterior", "gd", "meta-adapt"],
+    [None, brief(), brief(kl_weight=1.0), quick(base_learner="gd"), quick(MetaAdaptClassifier)],
+    ids=["forecaster", "bayes", "posterior", "gd", "meta-adapt"],
 )
 def test_each_certificate_measures_what_update_and_predict_do(estimator):
     orders = ORDERS.assign(date=np.arange(len(ORDERS)))
-    model = classifier(estimator=estimator, order="date").fit(orders, RETURNED)
+    model = GroupedClassifier("customer", estimator, order="date", random_state=0)
+    model.fit(orders, RETURNED)
     assert model.support_sizes_[:4] == [0, 1, 3, 10] and model.support_size_ == 10
     place = orders.groupby("customer").cumcount()
-    held = held_ids(0)
-    for size in (0, 3):
-        model.forget(orders["customer"]).update(orders, np.where(place < size, RETURNED, None))
-        scored = orders["customer"].isin(held) & (place >= size)
-        certificate = model.certificate_(support_size=size)
-        error = 1 - model.score(orders[scored], RETURNED[scored])
-        assert certificate.n == 20 and certificate.empirical == pytest.approx(error)
-    assert "new customer with 3 labelled rows (its earliest, out of more than 3)" in str(
-        certificate
-    )
+    scored = orders["customer"].isin(held_ids(0)) & place.between(3, 9)
+    certificate = model.certificate_(support_size=3)
+    # Forgotten, the certified ids are new ones again.
+    model.forget(orders["customer"]).update(orders, np.where(place < 3, RETURNED, None))
+    without_more_labels = 1 - model.score(orders[scored], RETURNED[scored])
+    row_by_row = 1 - model.update(orders, RETURNED).score(orders[scored], RETURNED[scored])
+    assert certificate.n == 20
+    assert certificate.empirical == pytest.approx(max(without_more_labels, row_by_row))
+    assert "rows of a new customer that have 3 to 9 labelled rows before them" in str(certificate)
     with pytest.raises(ValueError, match=r"one of \[0, 1, 3, 10"):
         model.certificate_(support_size=4)
 
 
 def held_ids(seed):
-    return np.unique(ORDERS["customer"])[_hold_groups(brief(random_state=seed)._plan(), 40)]
+    return np.unique(ORDERS["customer"])[certified_ids("auto", 40, seed)]
 
 
 def test_nothing_is_learned_from_the_certified_ids(original):
@@ -148,7 +150,7 @@ def test_certify_takes_its_tasks_and_refuses_ids_of_the_fit(model):
     errors = [1 - model.score(task.X_query, task.y_query) for task in tasks]
     assert certificate.empirical == pytest.approx(np.mean(errors))
     assert skmeta.certify(model, tasks) == certificate
-    respelled = ORDERS.assign(customer=" " + ORDERS["customer"].str.upper())
+    respelled = ORDERS.assign(customer=" " + ORDERS["customer"])
     with pytest.raises(ValueError, match="not held out"):
         skmeta.certify(model, model.make_tasks(respelled, RETURNED))
 
@@ -194,10 +196,10 @@ def test_a_column_of_many_levels_is_learned_and_one_of_unique_codes_does_no_harm
     table = pd.DataFrame({"id": np.arange(3000) % 100, "shop": [f"s{i}" for i in shop]})
     table["receipt"] = [f"r{i}" for i in range(3000)]
     y = rng.normal(size=80)[shop] + 0.1 * rng.normal(size=3000)
-    estimator = brief(PACBUSMetaRegressor, max_epochs=8, lr=0.05)
+    estimator = brief(PACBUSMetaRegressor, max_epochs=20, lr=0.05)
     is_new = table["id"] >= 80
     model = GroupedRegressor("id", estimator, random_state=0).fit(table[~is_new], y[~is_new])
-    assert model.score(table[is_new], y[is_new]) > 0.8
+    assert model.score(table[is_new], y[is_new]) > 0.9
 
 
 def test_class_weights_tilt_the_probabilities_and_the_certificate_follows(original):
@@ -251,15 +253,11 @@ def test_it_works_in_stock_pipelines_searches_and_cross_validation():
         skmeta.certify(leaky, leaky[-1].make_tasks(NEW, NEW_RETURNED))
 
 
-@pytest.mark.filterwarnings("ignore:The classes")
 def test_claims_that_would_be_about_another_predictor_are_refused():
     y = RETURNED.astype(int)
-    y[(ORDERS["customer"] == held_ids(0)[0]).to_numpy().argmax()] = 2
-    model = classifier(estimator=quick(predictor="gibbs", max_epochs=1)).fit(ORDERS, y)
+    model = classifier(estimator=brief(predictor="gibbs")).fit(ORDERS, y)
     with pytest.raises(ValueError, match="share a draw"):
         model.certificate_(support_size=0)
-    with pytest.raises(ValueError, match="only among the certified ids"):
-        model.certificate_(loss="1-auc")
 
 
 def test_real_tables_whose_rows_repeat_by_nature_raise_no_doubt(data_folder):
@@ -278,9 +276,9 @@ BAD_FITS = {
     "add it to X as a column": ({"group": ORDERS["customer"]}, ORDERS, RETURNED),
     "Row 3 has no": ({}, ORDERS.assign(customer=ORDERS["customer"].drop(3)), RETURNED),
     "'price' holds infinity in row 0": ({}, ORDERS.assign(price=np.inf), RETURNED),
-    "'price' holds numbers or dates, but also": (
+    "'price' holds numbers, but also": (
         {},
-        ORDERS.assign(price=ORDERS["price"].map("{:.2f}".format).str.replace(".", ",")),
+        ORDERS.assign(price=ORDERS["price"].map("{:.2f} €".format)),
         RETURNED,
     ),
     "gap in 'delivery_days'": ({"order": "delivery_days"}, ORDERS, RETURNED),
@@ -328,10 +326,11 @@ def test_one_id_gets_answers_but_no_certificate_and_a_constant_target_is_predict
 
 
 def test_limits(model, monkeypatch):
-    monkeypatch.setattr(id_memory, "MAX_ROWS_PER_ID", 20)
+    monkeypatch.setattr(history, "MAX_ROWS_PER_ID", 20)
     one = NEW.assign(customer="busy", date=NEW["date"][0] + pd.to_timedelta(NEW.index, "D"))
-    whole = model.update(one, NEW_RETURNED).predict_proba(one[:3])
-    latest = model.forget("busy").update(one[-20:], NEW_RETURNED[-20:]).predict_proba(one[:3])
+    with pytest.warns(UserWarning, match="more than 20 labelled rows. Each keeps its latest"):
+        whole = model.update(one, NEW_RETURNED).predict_proba(one[-3:])
+    latest = model.forget("busy").update(one[-20:], NEW_RETURNED[-20:]).predict_proba(one[-3:])
     assert_same(whole, latest)
     monkeypatch.setattr(table_encoding, "MAX_VALUES", 100)
     with pytest.raises(ValueError, match="limit of 100 values"):

@@ -9,13 +9,13 @@ from sklearn.compose import make_column_transformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from toys import quick
 
 from skmeta import (
     CertificateWarning,
     GroupedClassifier,
     GroupedRegressor,
     Monitor,
+    PACBUSMetaClassifier,
     PACBUSMetaRegressor,
     certify,
     compare,
@@ -37,10 +37,10 @@ def table(ids, n_rows, seed):
 @pytest.fixture(scope="module")
 def models():
     X, y = table(np.arange(300), 12, 1)
-    settings = {"base_learner": "bayes", "kl_weight": np.inf, "max_epochs": 4}
+    settings = {"base_learner": "bayes", "kl_weight": np.inf, "max_epochs": 4, "random_state": 0}
     return (
-        GroupedClassifier("id", quick(**settings), support_size=3).fit(X, y > 0),
-        GroupedRegressor("id", quick(PACBUSMetaRegressor, **settings), support_size=3).fit(X, y),
+        GroupedClassifier("id", PACBUSMetaClassifier(**settings), support_size=3).fit(X, y > 0),
+        GroupedRegressor("id", PACBUSMetaRegressor(**settings), support_size=3).fit(X, y),
     )
 
 
@@ -82,11 +82,15 @@ def test_each_id_gets_the_threshold_of_its_own_support_size(models):
 
 
 def test_only_ids_with_labelled_rows_can_be_answered(models):
-    X, y = table(np.arange(280, 320), 5, 2)
+    known, known_y = table(np.arange(300, 360), 3, 1)
+    model = copy_of(models[0]).update(known, known_y > 0)
+    X, y = table(np.arange(300, 380), 5, 2)
     with pytest.warns(CertificateWarning, match="no row is answered"):
-        is_answered = models[0].can_answer(X, 0.15)
-    assert not is_answered[100:].any() and is_answered[:100].mean() > 0.5
-    assert np.mean((models[0].predict(X) != (y > 0))[is_answered]) < 0.15
+        is_answered = model.can_answer(X, 0.15)
+    assert not is_answered[300:].any() and is_answered[:300].mean() > 0.5
+    assert np.mean((model.predict(X) != (y > 0))[is_answered]) < 0.15
+    with pytest.warns(CertificateWarning, match="certified for new ids only"):
+        assert not model.can_answer(table(np.arange(20), 2, 3)[0], 0.15).any()
 
 
 def test_a_model_in_production_is_compared_on_raw_rows(models):

@@ -1,0 +1,107 @@
+"""Guarantees for a series of periods, in which a shock may hit all rows at once.
+
+The tracker is adaptive conformal inference (Gibbs and Candès 2021), applied to a threshold as in
+quantile tracking (Angelopoulos, Candès and Tibshirani 2023).
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+
+import numpy as np
+
+WINDOW = 24  # The settled periods whose scores give a threshold.
+_LOSS_RATE = 0.25
+_SIGNED_RATE = 0.25
+_LEAST_THRESHOLD = 1e-9
+_LARGEST_LOG = 50.0
+
+
+@dataclass(eq=False)
+class Tracker:
+    """A threshold that a share ``alpha`` of the scores exceed, in the long run, whatever they are.
+
+    It is a recent quantile times ``exp(theta)``. Each settled period adds ``w (missed - alpha) /
+    horizon`` to ``theta``, which stays at least 0; ``w`` is its size over the usual one, at most 1.
+    Summing the steps, the weighted share missed is at most ``alpha + theta horizon / sum(w)``.
+
+    For scores with a sign, ``theta`` is added to the quantile and is free to fall below 0.
+    """
+
+    alpha: float
+    horizon: int
+    usual_size: float
+    is_signed: bool = False
+    # For each settled period:
+    periods: list[int] = field(default_factory=list)
+    missed: list[float] = field(default_factory=list)  # NaN if no threshold was issued for it.
+    thetas: list[float] = field(default_factory=list)
+    quantiles: list[float] = field(default_factory=list)
+
+    def threshold(self, period: int) -> float:
+        """As it was issued: from the periods at least ``horizon`` before. Infinite with too few."""
+        last = bisect_right(self.periods, period - self.horizon) - 1
+        if last < 0:
+            return math.inf
+        if self.is_signed:
+            return self.quantiles[last] + self.thetas[last]
+        stretch = math.exp(min(self.thetas[last], _LARGEST_LOG))
+        return max(self.quantiles[last], _LEAST_THRESHOLD) * stretch
+
+    def settle(self, period: int, scores: list[np.ndarray], weights: list[np.ndarray]) -> None:
+        """The lists are of the latest `WINDOW` periods, of which this one is the last."""
+        threshold = self.threshold(period)
+        theta = self.thetas[-1] if self.thetas else 0.0
+        missed = math.nan
+        if threshold < math.inf and len(scores[-1]):
+            missed = float(np.average(scores[-1] > threshold, weights=weights[-1]))
+            step = (
+                min(1.0, len(scores[-1]) / self.usual_size) * (missed - self.alpha) / self.horizon
+            )
+            theta = theta + _SIGNED_RATE * step if self.is_signed else max(0.0, theta + step)
+        self.periods.append(period)
+        self.missed.append(missed)
+        self.thetas.append(theta)
+        self.quantiles.append(
+            _quantile(np.concatenate(scores), np.concatenate(weights), self.alpha)
+        )
+
+    def rewind(self, period: int) -> None:
+        """Forget this period and all later ones."""
+        kept = bisect_left(self.periods, period)
+        for column in (self.periods, self.missed, self.thetas, self.quantiles):
+            del column[kept:]
+
+
+def fewest_samples(alpha: float) -> int:
+    """For a next one to exceed the largest with probability at most ``alpha``."""
+    return math.ceil(1 / alpha - 1 - 1e-9)
+
+
+def next_loss_bound(losses: np.ndarray, delta: float) -> float:
+    """A bound on the next of these non-negative losses; infinite if they are too few.
+
+    If it and the latest ones are exchangeable, its rank among them is uniform, so it exceeds their
+    ``ceil((n + 1) (1 - delta))``-th smallest with probability at most ``delta``. Real losses drift,
+    so that is stretched by a factor of at least 1, tracked on how often the bound was broken.
+    """
+    window = loss_window(delta)
+    theta = 0.0
+    for end in range(len(losses) + 1):
+        latest = np.sort(losses[max(0, end - window) : end])
+        rank = math.ceil((len(latest) + 1) * (1 - delta) - 1e-9)
+        bound = latest[rank - 1] * math.exp(theta) if 0 < rank <= len(latest) else math.inf
+        if end < len(losses) and bound < math.inf:
+            theta = max(0.0, theta + _LOSS_RATE * ((losses[end] > bound) - delta))
+    return float(bound)
+
+
+def loss_window(delta: float) -> int:
+    return max(39, int(2 / delta))
+
+
+def _quantile(scores: np.ndarray, weights: np.ndarray, alpha: float) -> float:
+    if len(scores) < max(1, fewest_samples(alpha)):
+        return math.inf
+    level = min(1.0, (1 - alpha) * (len(scores) + 1) / len(scores))
+    return float(np.quantile(scores, level, weights=weights, method="inverted_cdf"))

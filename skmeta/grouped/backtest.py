@@ -1,0 +1,112 @@
+"""Starting the record: the latest periods, as a model fitted before them would have predicted."""
+
+import numpy as np
+
+from ..data.hashing import hash_name, mix
+from ..evidence.record import Entries, Record
+from ..forecasting.naive import MovingMean
+from ..tables.history import Question
+from ..tables.labelled import LabelledTable
+from ..tables.periods import Calendar
+from .answering import Answerer, Answers
+from .training import TablePlan, Trained, train_for_known_ids
+
+_USUAL_PERIODS = 24
+_FEWEST_FOR_BOUND = 9  # At delta = 0.1.
+
+
+def backtest(
+    plan: TablePlan, labelled: LabelledTable, support_size: int
+) -> tuple[Record, MovingMean, Trained | None]:
+    """With the naive forecast, and the model that made the record if there were periods enough."""
+    assert plan.schema.order is not None
+    calendar = Calendar.of(plan.schema.order, labelled.table, plan.period)
+    periods = calendar.period_of(labelled.table.times)
+    distinct, sizes = np.unique(periods, return_counts=True)
+    record = Record(
+        calendar,
+        plan.horizon,
+        plan.classes is not None,
+        usual_size=float(np.median(sizes[-_USUAL_PERIODS:])),
+        last_fitted=int(distinct[-1]),
+        entries=[{} for _ in range(plan.horizon)],
+    )
+    n_early = len(distinct) - _n_recorded(sizes, plan.horizon)
+    is_early = periods <= distinct[n_early - 1]
+    early = labelled.take(np.flatnonzero(is_early))
+    n_classes = None if plan.classes is None else len(plan.classes)
+    naive = MovingMean.fit(early.panel(None, True, plan.seed), calendar, n_classes)
+    if is_early.all() or np.bincount(early.table.ids.of_row).max() <= plan.least_support:
+        return record, naive, None
+    trained = train_for_known_ids(plan, early, support_size)
+    panel = labelled.panel(trained.encoder, True, plan.seed)
+    periods = calendar.period_of(panel.rows.times)
+    for horizon in range(1, plan.horizon + 1):
+        # Further ahead, the first few would be predicted by a model that saw their recent past.
+        places = np.flatnonzero(periods >= distinct[n_early - 1] + horizon)
+        if len(places):
+            question = panel.ask(places, calendar.start_of(periods[places] - horizon + 1))
+            owners = _hashes(panel.keys)[panel.owners[places]]
+            rows = panel.rows.take(places)
+            entries = _entries(
+                trained.answerer, naive, record, question, owners, rows.marks, rows.y, rows.weights
+            )
+            record.add(horizon, periods[places], entries)
+    return record, naive, trained
+
+
+def _n_recorded(sizes: np.ndarray, horizon: int) -> int:
+    """A third of the periods, or up to half if that allows a bound, and at most half the rows."""
+    wanted = max(len(sizes) // 3, min(_FEWEST_FOR_BOUND * horizon + horizon - 1, len(sizes) // 2))
+    wanted = min(wanted, max(_USUAL_PERIODS, _FEWEST_FOR_BOUND * horizon) + horizon - 1)
+    affordable = int(np.sum(np.cumsum(sizes[::-1]) <= 0.5 * sizes.sum()))
+    return min(wanted, max(1, affordable)) if len(sizes) > 2 else 0
+
+
+def entries_of(
+    answerer: Answerer,
+    naive: MovingMean,
+    record: Record,
+    question: Question,
+    labelled: LabelledTable,
+) -> Entries:
+    table = labelled.table
+    owners = _hashes(table.ids.keys)[table.ids.of_row]
+    return _entries(
+        answerer, naive, record, question, owners, table.marks, labelled.y, labelled.weights
+    )
+
+
+def _entries(
+    answerer: Answerer,
+    naive: MovingMean,
+    record: Record,
+    question: Question,
+    owners: np.ndarray,
+    marks: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+) -> Entries:
+    answers = answerer.answer(question)
+    if record.are_classes:
+        classes = y.astype(np.int16)
+        scores = 1 - answers.values[np.arange(len(y)), classes]
+    else:
+        classes = np.full(len(y), -1, np.int16)
+        scales = 1 if answers.deviations is None else np.maximum(answers.deviations, 1e-300)
+        scores = (y - answers.values[:, 0]) / scales
+    guesses = Answers(naive.predict(question, record.calendar), None)
+    return Entries(
+        marks=mix(marks + owners),
+        owners=owners,
+        classes=classes,
+        is_known=question.counts > 0,
+        weights=weights,
+        errors=answers.errors(y, record.are_classes),
+        naive_errors=guesses.errors(y, record.are_classes),
+        scores=scores,
+    )
+
+
+def _hashes(keys: list) -> np.ndarray:
+    return np.array([hash_name(key) for key in keys], np.uint64)

@@ -1,0 +1,131 @@
+"""Reading a table's targets and weights, which come beside it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils import column_or_1d
+
+from ..data.frames import check_same_rows
+from ..data.labels import label_key, read_labels
+from ..data.rows import to_numpy
+from .columns import RawTable
+from .encoding import TableEncoder
+from .fields import Field
+from .history import Panel, Rows, history_order
+from .parsing import TRUTHS
+from .schema import Schema, Table
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledTable:
+    """The rows of a table that have a target, and a weight above zero."""
+
+    positions: np.ndarray  # In the user's table.
+    table: Table
+    y: np.ndarray  # Labels as they were read; later numbers, or places among the classes.
+    weights: np.ndarray
+
+    @classmethod
+    def read(
+        cls, schema: Schema, raw: RawTable, X: Any, y: Any, sample_weight: Any, are_classes: bool
+    ) -> "LabelledTable":
+        """``raw`` is ``X`` under the schema's names."""
+        is_given, targets = read_targets(X, y, len(raw), are_classes)
+        weights = read_weights(X, sample_weight, len(raw))
+        is_used = is_given & (weights > 0)
+        rows = np.flatnonzero(is_used)
+        table = schema.read(raw, needs_time=is_used).take(rows)
+        return cls(rows, table, targets[is_used[is_given]], weights[rows])
+
+    def with_times(self, times: np.ndarray) -> "LabelledTable":
+        return replace(self, table=replace(self.table, times=times))
+
+    def order(self, seed: int) -> np.ndarray:
+        """Positions in which the rows make a panel."""
+        return history_order(
+            self.table.ids.keys, self.table.ids.of_row, self.rows(None, False), seed
+        )
+
+    def panel(self, encoder: TableEncoder | None, has_trained: bool, seed: int) -> Panel:
+        """Without an encoder, it has no features."""
+        ids = self.table.ids
+        return Panel.of(ids.keys, ids.of_row, self.rows(encoder, has_trained), seed)
+
+    def rows(self, encoder: TableEncoder | None, has_trained: bool) -> Rows:
+        table = self.table
+        features = (
+            np.zeros((len(table), 0)) if encoder is None else encoder.encode(table, has_trained)
+        )
+        return Rows(features, self.y, table.times, self.weights, table.marks)
+
+    def take(self, rows: np.ndarray) -> "LabelledTable":
+        return LabelledTable(
+            self.positions[rows], self.table.take(rows), self.y[rows], self.weights[rows]
+        )
+
+
+def read_targets(X: Any, y: Any, n_rows: int, are_classes: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A mask of the rows that have a target, and those targets."""
+    if y is None:
+        raise ValueError("This requires y to be passed, but the target y is None.")
+    check_same_rows(X, y=y)
+    values = np.array(y, object) if isinstance(y, list | tuple) else to_numpy(y)
+    values = column_or_1d(values, warn=True)
+    if len(values) != n_rows:
+        raise ValueError(f"y has {len(values)} entries for {n_rows} rows. Give one for each row.")
+    if not are_classes:
+        column = pd.Series(values)
+        if column.dtype.kind in "mM":
+            raise ValueError("y holds dates or durations; expected numbers. Convert it.")
+        numbers = Field("y", "number").read(column)
+        return ~np.isnan(numbers), numbers[~np.isnan(numbers)]
+    is_given = ~pd.isna(values)
+    if values.dtype.kind in "OUT":
+        is_given &= np.array([str(value).strip() not in ("", "?") for value in values.tolist()])
+    labels = values[is_given]
+    if np.ma.isMA(y):  # Its gaps have turned whole numbers into floats.
+        labels = labels.astype(y.dtype)
+    return is_given, read_labels(labels, len(labels))
+
+
+def read_weights(X: Any, sample_weight: Any, n_rows: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    check_same_rows(X, sample_weight=sample_weight)
+    weights = np.asarray(to_numpy(sample_weight), np.float64)
+    weights = np.full(n_rows, weights) if weights.ndim == 0 else weights
+    if weights.shape != (n_rows,) or not (np.all(weights >= 0) and 0 < weights.sum() < np.inf):
+        raise ValueError(
+            f"sample_weight must hold {n_rows} finite, non-negative numbers, one for each row, and "
+            "not all weights may be zero."
+        )
+    return weights
+
+
+def classes_of(y: np.ndarray) -> np.ndarray:
+    """Refuses labels that look like one class, typed in several ways."""
+    classes = np.unique(y)
+    met: dict[Any, Any] = {}
+    for label in classes.tolist():
+        if (other := met.setdefault(label_key(label), label)) != label:
+            raise ValueError(
+                f"The labels {other!r} and {label!r} in y differ only in letter case, spaces or "
+                "zeros. Spell each class one way; if they are two classes, rename one."
+            )
+    return classes
+
+
+def class_codes(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Each label's place among the classes, however it is spelled; -1 if it has none."""
+    places = {_class_key(name): place for place, name in enumerate(classes.tolist())}
+    exact = {name: place for place, name in enumerate(classes.tolist())}
+    distinct, codes = np.unique(y, return_inverse=True)
+    found = [exact.get(name, places.get(_class_key(name), -1)) for name in distinct.tolist()]
+    return np.array(found, np.int64)[codes]
+
+
+def _class_key(label: Any) -> Any:
+    key = label_key(label)
+    return str(int(TRUTHS[key])) if key in TRUTHS else key

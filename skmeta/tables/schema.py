@@ -1,0 +1,139 @@
+"""The columns that `fit` got, with their kinds. Every later table is read against them."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..data.hashing import hash_name, mix
+from .columns import RawTable
+from .fields import Field, Values, level_key
+from .ids import Ids, read_ids
+
+_ORDERED_KINDS = ("number", "duration", "time", "rank")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A table that has been read."""
+
+    ids: Ids
+    values: dict[str, Values]  # Of every column but the id's.
+    times: np.ndarray  # Zeros if there is no order.
+    has_order: bool
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def take(self, rows: np.ndarray) -> "Table":
+        if len(rows) == len(self) and np.array_equal(rows, np.arange(len(rows))):
+            return self
+        values = {name: column[rows] for name, column in self.values.items()}
+        return Table(self.ids.take(rows), values, self.times[rows], self.has_order)
+
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """A fingerprint of each row's features and time, which survives a trip through a file."""
+        marks = np.zeros(len(self), np.uint64)
+        for name in sorted(self.values):
+            marks = mix(marks + _fingerprints(self.values[name]))
+        return mix(marks + self.times.view(np.uint64)) if self.has_order else marks
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: list[str]
+    has_names: bool
+    id_columns: list[str]
+    order_column: str | None
+    fields: list[Field]  # Of every column but the id's.
+
+    @classmethod
+    def of(cls, table: RawTable, group: Any, order: Any) -> "Schema":
+        id_columns = find_id_columns(table, group)
+        is_auto = isinstance(order, str) and order == "auto" and order not in table.columns
+        order_column = None if order is None or is_auto else table.find(order, "order")
+        if order_column in id_columns:
+            raise ValueError(f"order={order!r} is part of the id. Pass a column of time.")
+        fields = [
+            Field.of(name, column, name == order_column)
+            for name, column in table.columns.items()
+            if name not in id_columns
+        ]
+        schema = cls(list(table.columns), table.has_names, id_columns, order_column, fields)
+        if is_auto:
+            return replace(schema, order_column=schema._only_column_of_time(table))
+        if schema.order is not None and schema.order.kind not in _ORDERED_KINDS:
+            raise ValueError(
+                f"order={order!r} holds {table.columns[schema.order.name].iloc[0]!r}, which has no "
+                "order. Use dates, periods, numbers or an ordered categorical."
+            )
+        return schema
+
+    @property
+    def order(self) -> Field | None:
+        return next((field for field in self.fields if field.name == self.order_column), None)
+
+    def names_of(self, kind: str) -> list[str]:
+        return [field.name for field in self.fields if field.kind == kind]
+
+    def read(self, table: RawTable, needs_time: np.ndarray | bool = True) -> Table:
+        """``table`` has the schema's names. ``needs_time`` marks the rows that will be used."""
+        values = {field.name: field.read(table.columns[field.name]) for field in self.fields}
+        ids = read_ids({name: table.columns[name] for name in self.id_columns})
+        if self.order is None:
+            return Table(ids, values, np.zeros(len(table)), False)
+        times = values[self.order.name] + 0.0
+        if (is_lost := np.isnan(times) & needs_time).any():
+            raise ValueError(
+                f"Row {is_lost.argmax()} has a gap in {self.order_column!r}, so it has no place in "
+                "the order. Fill it in, drop the row, or fit with order=None."
+            )
+        # A file may round a time, and a row's own label must not then seem earlier than the row.
+        return Table(ids, values, times.round(9) if self.order.kind == "number" else times, True)
+
+    def to_document(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> "Schema":
+        parts: dict[str, Any] = {"fields": [Field(**field) for field in document["fields"]]}
+        return cls(**document | parts)
+
+    def _only_column_of_time(self, table: RawTable) -> str | None:
+        if not self.names_of("time"):
+            return None
+        read = self.read(table)
+        varying = [
+            name
+            for name in self.names_of("time")
+            if pd.Series(read.values[name]).groupby(read.ids.of_row).nunique().max() > 1
+        ]
+        if len(varying) > 1:
+            raise ValueError(
+                f"The columns {varying} all hold times that vary within an id. Pass the one that "
+                "says when a row happened as order=, or order=None if the rows have no order."
+            )
+        return varying[0] if varying else None
+
+
+def find_id_columns(table: RawTable, group: Any) -> list[str]:
+    wanted = group if isinstance(group, list) else [group]
+    if not wanted or (np.size(wanted[0]) > 1 and not isinstance(wanted[0], tuple)):
+        raise ValueError(
+            "group must name the id's column of X, give its position, or list several. To use "
+            "an array of ids, add it to X as a column."
+        )
+    return [table.find(name, "group") for name in wanted]
+
+
+def _fingerprints(values: Values) -> np.ndarray:
+    if isinstance(values, pd.Categorical):
+        levels = [hash_name(level_key(level)) for level in values.categories]
+        return np.array(levels, np.uint64)[values.codes]
+    # Files round fractions, while large whole numbers are codes in which every digit counts.
+    rounded = np.clip(values, -(2.0**24), 2.0**24).astype(np.float32)
+    kept = np.where(np.abs(values) < 2.0**24, rounded, values)
+    return np.where(np.isnan(values), np.inf, kept + 0.0).view(np.uint64)
