@@ -24,6 +24,7 @@ NEED_DATA = (
     "grouped_tables",
     "mnist",
     "omniglot",
+    "panels",
     "omniglot_fixed",
     "omniglot_full",
     "paper_adaptation",

@@ -14,6 +14,11 @@ def quick(kind=PACBUSMetaClassifier, **params):
     return kind(**small | params)
 
 
+def by_descent(kind=PACBUSMetaClassifier, **params):
+    """For a grouped estimator, which would otherwise choose the learner."""
+    return quick(kind, **{"base_learner": "gd"} | params)
+
+
 def blob_tasks(n_tasks, ways=3, shots=4, queries=4, width=4, noise=0.3, seed=0):
     """Each task has classes of its own: Gaussian blobs around random centres."""
     rng = np.random.default_rng(seed)

@@ -37,23 +37,35 @@ def for_known_ids(
     # Within a period, labels may come row by row.
     is_prompt = (lags == 0) & (rng.random(len(lags)) < 0.5)
     cutoffs = np.where(is_prompt, panel.rows.times[places], calendar.start_of(periods - lags))
-    recency = np.exp2((periods - periods.max()) / max(1, np.ptp(periods) / 2))
     folds = rng.integers(N_FOLDS, size=len(panel))[places]
     is_held = periods >= np.quantile(periods, 0.8)
     if is_held.mean() > 0.6:  # Too few periods to spare one.
         is_held = folds >= N_FOLDS - 2
-    return _read(panel, reader, places, panel.ask(places, cutoffs), recency, folds, is_held)
+    return _read(
+        panel, reader, places, panel.ask(places, cutoffs), _recency(periods), folds, is_held
+    )
 
 
 def for_new_ids(panel: Panel, reader: HistoryReader, rng: np.random.Generator) -> Examples:
     """Each row with all earlier labels, and again with only an id's first few, or none."""
-    places = _sample(panel, rng)
-    short = rng.integers(1, _SHORT_HISTORY, len(places)) * (rng.random(len(places)) < 0.65)
-    counts = np.append(np.full(len(places), len(panel)), short)
-    places = np.tile(places, 2)
+    places = _sample(panel, rng)[:: 1 + 2 * len(panel) // _MOST_ROWS]
+    periods = reader.calendar.period_of(panel.rows.times)
+    first_periods = periods[panel.ranks == 0]
+    # If ids start at any time, a row without labels is a first row, and those may be special.
+    are_staggered = np.mean(first_periods > first_periods.min()) > 0.5
+    has_labels = rng.random(len(places)) < (0.98 if are_staggered else 0.6)
+    short = rng.integers(1, _SHORT_HISTORY, len(places)) * has_labels
+    is_cut = short < panel.ranks[places]
+    counts = np.append(np.full(len(places), len(panel)), short[is_cut])
+    places = np.append(places, places[is_cut])
     folds = rng.permutation(len(panel.keys))[panel.owners[places]] % N_FOLDS
     question = panel.ask(places).with_first(counts)
-    return _read(panel, reader, places, question, 1.0, folds, folds >= N_FOLDS - 2)
+    emphasis = _recency(periods[places]) if are_staggered else 1.0
+    return _read(panel, reader, places, question, emphasis, folds, folds >= N_FOLDS - 2)
+
+
+def _recency(periods: np.ndarray) -> np.ndarray:
+    return np.exp2((periods - periods.max()) / max(1, np.ptp(periods) / 2))
 
 
 def _sample(panel: Panel, rng: np.random.Generator) -> np.ndarray:

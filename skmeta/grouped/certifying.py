@@ -23,7 +23,7 @@ from .cutting import reading_of, training_tasks
 from .training import TablePlan, Trained
 
 _USUAL_SIZES = (0, 1, 3, 10, 30, 100)
-_ROWS_FOR_CAP = 4000
+_ROWS_FOR_CAP = 1000
 _MOST_SUPPORTS = 2**13  # In one rung, where a task estimator adapts anew for each row.
 _NO_IDS = Refusal(
     "No id was left to certify with this many labelled rows: they are one group, all train, or are "

@@ -46,7 +46,7 @@ def test_a_copy_keeps_the_value_and_every_detail(twin):
 )
 def test_the_sentence_rounds_up(value, shown):
     expected = f"With probability 95%, the expected error on a new task is at most {shown}."
-    assert str(with_value(value)) == expected
+    assert str(with_value(value)) == f"{expected} (The plain kl-inverse gives 17.6%.)"
 
 
 @pytest.mark.parametrize(

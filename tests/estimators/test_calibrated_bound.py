@@ -130,7 +130,12 @@ def test_a_report_bounds_all_but_a_share_of_its_ids(is_numeric):
         y = x + noise[ids] * rng.normal(size=len(ids))
         return np.c_[ids, x], y if is_numeric else y > 0
 
-    inner = quick(PACBUSMetaRegressor if is_numeric else PACBUSMetaClassifier, max_epochs=4, lr=0.1)
+    inner = quick(
+        PACBUSMetaRegressor if is_numeric else PACBUSMetaClassifier,
+        max_epochs=4,
+        lr=0.1,
+        base_learner="gd",
+    )
     model = (GroupedRegressor if is_numeric else GroupedClassifier)(0, inner).fit(*rows(14))
     later = rows(30)
     report = model.report(*later, delta=0.2)

@@ -21,7 +21,9 @@ def test_the_estimate_is_the_bound_on_losses_of_models_that_did_not_see_them():
 
 def test_the_estimate_takes_a_table_and_another_loss():
     orders, returned = skmeta.datasets.make_orders(24, random_state=0)
-    model = skmeta.GroupedClassifier("customer", quick(prior_size=1), support_size=1)
+    model = skmeta.GroupedClassifier(
+        "customer", quick(base_learner="gd", prior_size=1), support_size=1
+    )
     estimate = skmeta.cross_val_estimate(model, orders, returned, cv=2, loss="brier")
     assert 0 < estimate.mean < estimate.upper < 1 and estimate.n > 20
 

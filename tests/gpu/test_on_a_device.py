@@ -151,7 +151,7 @@ def test_a_flat_table_gives_the_result_of_the_cpu(grouped, kind, pairs):
     known_and_new = np.vstack([table[:9], table[:2] + np.array([99, 0, 0, 0])])
 
     def fit(device):
-        estimator = quick(kind, base_learner="bayes", kl_weight=np.inf, max_epochs=1, device=device)
+        estimator = kind(max_epochs=1, device=device)
         return grouped(0, estimator, random_state=0).fit(table, y)
 
     cpu, other = fit("cpu"), fit(DEVICE)

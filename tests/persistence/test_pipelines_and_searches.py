@@ -164,7 +164,7 @@ def test_a_grouped_model_is_saved_alone_and_inside_a_search(tmp_path):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"shop": np.arange(240) % 12, "town": rng.choice(["a", "b"], 240)})
     table["price"], y = rng.normal(size=240), rng.integers(2, size=240)
-    grouped = GroupedClassifier("shop", small(), random_state=0)
+    grouped = GroupedClassifier("shop", small(base_learner="gd"), random_state=0)
     search = GridSearchCV(make_pipeline(grouped), {"groupedclassifier__support_size": [2, 4]}, cv=2)
     for model in (search.fit(table, y), search.best_estimator_[-1]):
         loaded = reopened(model, tmp_path)

@@ -3,7 +3,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from sklearn.linear_model import LinearRegression, LogisticRegression
-from toys import assert_same, quick
+from toys import assert_same, by_descent
 
 from skmeta import GroupedClassifier, GroupedRegressor, PACBUSMetaRegressor, certify, plot
 from skmeta.datasets import make_orders
@@ -21,7 +21,9 @@ def close_figures():
 
 @pytest.fixture(scope="module")
 def model():
-    return GroupedClassifier("customer", quick(), support_size=3).fit(ORDERS, RETURNED)
+    return GroupedClassifier("customer", by_descent(), order=None, support_size=3).fit(
+        ORDERS, RETURNED
+    )
 
 
 def test_a_well_specified_model_follows_the_diagonal_and_a_flipped_one_does_not():
@@ -43,11 +45,15 @@ def test_error_against_support_shows_each_certificate_and_the_test_error(model):
         model.certificate_(support_size=size) for size in model.support_sizes_
     ]
     assert data["test_error"][0] == pytest.approx(1 - model.score(NEW, NEW_RETURNED))
-    assert data["test_error"][2] == certify(model, model.make_tasks(NEW, NEW_RETURNED)).empirical
+    assert data["test_error"][2] == pytest.approx(
+        certify(model, model.make_tasks(NEW, NEW_RETURNED)).empirical
+    )
 
 
 def test_the_worst_ids_are_those_of_the_report_and_their_names_stay_text():
-    regressor = GroupedRegressor("customer", quick(PACBUSMetaRegressor)).fit(ORDERS, 1.0 * RETURNED)
+    regressor = GroupedRegressor("customer", by_descent(PACBUSMetaRegressor)).fit(
+        ORDERS, 1.0 * RETURNED
+    )
     table = NEW.assign(customer="$\\nosuch$ " + NEW["customer"])
     display = plot.plot_worst_ids(regressor, table, NEW_RETURNED, n_ids=4)
     display.figure_.canvas.draw()

@@ -12,7 +12,13 @@ from torch import nn
 sys.path.append(str(Path(__file__).parents[1]))
 from toys import blob_tasks, line_pairs, number_pairs, quick, ragged_tasks
 
-from skmeta import GroupedClassifier, GroupedRegressor, MetaAdaptClassifier, PACBUSMetaRegressor
+from skmeta import (
+    GroupedClassifier,
+    GroupedRegressor,
+    MetaAdaptClassifier,
+    PACBUSMetaClassifier,
+    PACBUSMetaRegressor,
+)
 from skmeta.datasets import make_orders
 
 
@@ -47,12 +53,12 @@ def results(name, **params):
 
 def table_results(is_numeric, **params):
     orders, returned = make_orders(16, random_state=0)
-    params |= {"base_learner": "bayes", "max_epochs": 1, "batch_size": 8}
+    params |= {"base_learner": "bayes", "max_epochs": 1, "batch_size": 8, "random_state": 0}
     if is_numeric:
-        model = GroupedRegressor("customer", quick(PACBUSMetaRegressor, **params))
+        model = GroupedRegressor("customer", PACBUSMetaRegressor(**params))
         answers = model.fit(orders, 1.0 * returned).predict(orders[:20])
     else:
-        model = GroupedClassifier("customer", quick(**params))
+        model = GroupedClassifier("customer", PACBUSMetaClassifier(**params))
         answers = model.fit(orders, returned).predict_proba(orders[:20])
     return np.append(answers, model.certificate_())
 

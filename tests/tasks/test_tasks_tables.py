@@ -347,10 +347,12 @@ def test_two_id_columns_make_one_id(ids):
     assert_same([task.X_query for task in tasks], [task.X_query for task in cut(X)])
 
 
-def test_the_spellings_of_an_id_make_one_task_and_are_named():
-    ids = [("cust{}", " Cust{}", "CUST {}")[row // 24 % 3].format(i) for row, i in enumerate(IDS)]
-    with pytest.warns(UserWarning, match=r"24 ids .* \['cust0', ' Cust0', 'CUST 0'\]"):
-        tasks = cut(X, Y, ids)
+def test_ids_that_look_alike_are_refused_or_kept_apart_and_outer_spaces_do_not_count():
+    ids = [("cust{}", " cust{}", "CUST {}")[row // 24 % 3].format(i) for row, i in enumerate(IDS)]
+    with pytest.raises(ValueError, match="'cust0' and 'CUST 0' differ only"):
+        cut(X, Y, ids)
+    assert len(tasks_from_groups(X, Y, ids, exact_ids=True)) == 48
+    tasks = cut(X, Y, [name.replace("CUST ", "cust") for name in ids])
     assert [task.group for task in tasks] == [f"cust{i}" for i in range(24)]
     assert_same([task.X_query for task in tasks], [task.X_query for task in cut(X)])
 
