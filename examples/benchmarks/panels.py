@@ -102,11 +102,10 @@ def run_part(args, part, names, recorded):
             seconds = rivals.get("LightGBM", {}).get("seconds", np.nan)
             ratio = own["loss"] / min(losses.values())
             lines.append({"panel": name, "seed": seed, "ratio": ratio} | losses | own)
-            lines[-1]["LightGBM seconds"] = seconds
+            lines[-1]["LightGBM s"] = seconds
     table = pd.DataFrame(lines)
-    print(
-        f"\n{part}\n{table.drop(columns='seed').groupby('panel', sort=False).mean().round(3).to_string()}"
-    )
+    means = table.drop(columns="seed").groupby("panel", sort=False).mean()
+    print(f"\n{part}\n{means.round(3).to_string()}")
     ratios = np.exp(np.log(table["ratio"]).groupby(table["seed"]).mean())
     print(f"Geometric mean of the ratio to the best peer: {interval(ratios)}")
     if table["bounds"].any():
@@ -114,9 +113,7 @@ def run_part(args, part, names, recorded):
             f"Periods that broke their bound: {table['broken'].sum() / table['bounds'].sum():.3f}"
         )
     if part != "timeless":
-        print(
-            f"CPU time over LightGBM's: {table['seconds'].sum() / table['LightGBM seconds'].sum():.1f}"
-        )
+        print(f"CPU time over LightGBM's: {means['seconds'].sum() / means['LightGBM s'].sum():.1f}")
 
 
 if __name__ == "__main__":

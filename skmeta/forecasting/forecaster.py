@@ -26,7 +26,6 @@ _SPREAD = {
     "min_data_in_leaf": 100,
     "learning_rate": 0.2,
     "feature_fraction": 1.0,
-    "extra_trees": False,
 }
 
 
@@ -46,9 +45,13 @@ class Forecaster:
         training: Training,
         seed: int,
         horizon: int | None,
+        time_column: int | None,
         n_trees: int = 0,
     ) -> "Forecaster":
-        """A ``horizon`` aims it at the later rows of these ids, and None at other ids."""
+        """A ``horizon`` aims it at the later rows of these ids, and None at other ids.
+
+        ``time_column`` is the place of the time itself among the encoded features.
+        """
         rng = np.random.default_rng(seed)
         reader = HistoryReader.fit(panel, link, calendar, rng)
         if horizon is None:
@@ -57,13 +60,18 @@ class Forecaster:
             examples = for_known_ids(panel, reader, horizon, rng)
         settings = {"seed": int(rng.integers(2**31))}
         trees = Trees.fit(examples, link.objective | settings, n_trees)
-        forecaster = cls(reader, Perceptron.fit(examples, link, training, rng), trees, None)
+        # Past the last period trees stay level, while a perceptron would run on with any trend.
+        is_ignored = np.zeros(examples.features.shape[1], bool)
+        if horizon is not None and time_column is not None:
+            is_ignored[time_column - panel.rows.features.shape[1]] = True
+        perceptron = Perceptron.fit(examples, is_ignored, link, training, rng)
+        forecaster = cls(reader, perceptron, trees, None)
         if isinstance(link, Logit):
             return forecaster
         sample = rng.permutation(len(examples.labels))[:_ROWS_FOR_SPREAD]
         errors = forecaster._errors(Examples(*(column[sample] for column in examples)))
         spread = Trees.fit(errors, _SPREAD | settings, _SPREAD_TREES)
-        return cls(reader, forecaster.perceptron, trees, spread)
+        return cls(reader, perceptron, trees, spread)
 
     def predict(self, question: Question) -> tuple[np.ndarray, np.ndarray | None]:
         """Means or probabilities of shape (rows, outputs) and, for numbers, a scale for errors."""

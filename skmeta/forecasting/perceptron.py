@@ -20,6 +20,8 @@ _HIDDEN = 48
 _STEPS_PER_EPOCH = 25
 _PATIENCE = 4
 _AVERAGING = 0.05
+_DECAY = 0.1
+_ENOUGH = 0.999
 _MOST_HELD_ROWS = 2048
 _MOST_EPOCHS = 32
 
@@ -38,27 +40,41 @@ class Training:
 
 
 class Members(nn.Module):
-    """Each has a learned gain for every input, two hidden layers, and a linear path."""
+    """Each has a learned gain for every input, two hidden layers, and a linear path.
+
+    A member's weights are one row of one tensor, which an optimizer steps several times as fast.
+    """
 
     def __init__(self, n_inputs: int, n_outputs: int, rng: np.random.Generator) -> None:
         super().__init__()
+        # The rows, columns and starting size of each part.
+        parts = [
+            (n_inputs, 1, 0.0),
+            (n_inputs, _HIDDEN, 0.6),
+            (1, _HIDDEN, 0.3),
+            (_HIDDEN, _HIDDEN, 1.0),
+            (1, _HIDDEN, 0.1),
+            (_HIDDEN, n_outputs, 0.0),
+            (1, n_outputs, 0.0),
+            (n_inputs, n_outputs, 0.0),
+        ]
+        self._shapes = [(n_rows, n_columns) for n_rows, n_columns, _ in parts]
+        sizes = np.concatenate([np.full(m * n, size / math.sqrt(m)) for m, n, size in parts])
+        drawn = sizes * rng.normal(size=(_N_MEMBERS, len(sizes)))
+        self.weights = nn.Parameter(torch.tensor(drawn, dtype=torch.float32))
 
-        def drawn(n_rows: int, n_columns: int, size: float) -> nn.Parameter:
-            values = size * rng.normal(size=(_N_MEMBERS, n_rows, n_columns)) / math.sqrt(n_rows)
-            return nn.Parameter(torch.tensor(values, dtype=torch.float32))
-
-        self.log_gains = drawn(1, n_inputs, 0)
-        self.first, self.first_bias = drawn(n_inputs, _HIDDEN, 0.6), drawn(1, _HIDDEN, 0.3)
-        self.second, self.second_bias = drawn(_HIDDEN, _HIDDEN, 1), drawn(1, _HIDDEN, 0.1)
-        self.last, self.last_bias = drawn(_HIDDEN, n_outputs, 0), drawn(1, n_outputs, 0)
-        self.line = drawn(n_inputs, n_outputs, 0)
-
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
         """From (members, rows, inputs) to (members, rows, outputs)."""
-        gains = (3 * self.log_gains).exp().mT
-        hidden = silu(torch.baddbmm(self.first_bias, rows, gains * self.first))
-        hidden = silu(torch.baddbmm(self.second_bias, hidden, self.second))
-        return torch.baddbmm(self.last_bias, hidden, self.last) + rows @ (0.3 * gains * self.line)
+        flat = (self.weights if weights is None else weights).split(
+            [m * n for m, n in self._shapes], 1
+        )
+        log_gains, first, first_bias, second, second_bias, last, last_bias, line = (
+            part.unflatten(1, shape) for part, shape in zip(flat, self._shapes, strict=True)
+        )
+        gains = (3 * log_gains).exp()
+        hidden = silu(torch.baddbmm(first_bias, rows, gains * first))
+        hidden = silu(torch.baddbmm(second_bias, hidden, second))
+        return torch.baddbmm(last_bias, hidden, last) + rows @ (0.3 * gains * line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +88,12 @@ class Perceptron:
 
     @classmethod
     def fit(
-        cls, examples: Examples, link: Link, training: Training, rng: np.random.Generator
+        cls,
+        examples: Examples,
+        is_ignored: np.ndarray,
+        link: Link,
+        training: Training,
+        rng: np.random.Generator,
     ) -> "Perceptron":
         sample = examples.features[:: 1 + len(examples.labels) // 20_000]
         is_gap = np.isnan(sample)
@@ -84,7 +105,7 @@ class Perceptron:
         perceptron = cls(
             Members(sample.shape[1] + len(has_gaps), link.n_outputs, rng),
             present.mean(0).filled(0),
-            np.where(deviations > 1e-5, deviations, np.inf),
+            np.where((deviations > 1e-5) & ~is_ignored, deviations, np.inf),
             has_gaps,
             link.step_size(examples.labels, examples.starts),
             [],
@@ -94,7 +115,7 @@ class Perceptron:
             perceptron.members,
             _StepLoss(link, perceptron.step_size),
             optimizer=training.optimizer,
-            lr=0.4 * training.lr,
+            lr=0.6 * training.lr,
             max_epochs=_MOST_EPOCHS if training.max_epochs == "auto" else training.max_epochs,
             callbacks=training.callbacks,
             device=resolve_device(training.device),
@@ -136,9 +157,9 @@ class _Batches:
         self._size = int(np.clip(len(weights) // 60, 64, 256))
 
     def training(self) -> Iterator[list[Tensor]]:
-        for _ in range(_STEPS_PER_EPOCH):
-            rows = [own[self._rng.integers(len(own), size=self._size)] for own in self._own]
-            yield self._take(np.stack(rows))
+        shape = (_STEPS_PER_EPOCH, self._size)
+        rows = [own[self._rng.integers(len(own), size=shape)] for own in self._own]
+        yield from map(list, zip(*self._take(np.stack(rows, axis=1)), strict=True))
 
     def validation(self) -> Iterator[list[Tensor]]:
         yield self._take(self._held)
@@ -170,20 +191,19 @@ class _MembersNet(NeuralNet):
 
     def partial_fit(self, X: _Batches, y: None = None, classes: None = None, **_: Any) -> Any:
         """Unlike skorch's, it lets Ctrl-C through."""
-        weights = dict(self.module_.named_parameters())
-        self._average = {name: value.detach().clone() for name, value in weights.items()}
-        best = {name: value.clone() for name, value in self._average.items()}
+        self._average = self.module_.weights.detach().clone()
+        best = self._average.clone()
         least = self._held_losses(next(X.validation()))
         misses = torch.zeros_like(least)
         self.notify("on_train_begin", X=X, y=y)
         while len(self.history) < self.max_epochs and misses.min() < _PATIENCE:
             self.fit_loop(X, epochs=1)
             is_better = (self._latest < least) & (misses < _PATIENCE)
-            for name, value in best.items():
-                value.copy_(torch.where(is_better[:, None, None], self._average[name], value))
+            best = torch.where(is_better[:, None], self._average, best)
+            # A gain that is next to nothing does not buy more epochs.
+            misses = torch.where(is_better & (self._latest < _ENOUGH * least), 0, misses + 1)
             least = torch.where(is_better, self._latest, least)
-            misses = torch.where(is_better, 0, misses + 1)
-        self.module_.load_state_dict(best)
+        self.module_.weights.data.copy_(best)
         self.module_.zero_grad()
         self.notify("on_train_end", X=X, y=y)
         return self
@@ -196,10 +216,9 @@ class _MembersNet(NeuralNet):
 
     def train_step(self, batch: list[Tensor], **fit_params: Any) -> dict[str, Any]:
         step = super().train_step(batch, **fit_params)
-        with torch.no_grad():
-            weights = list(self.module_.parameters())
-            torch._foreach_mul_(weights, 1 - 0.1 * self.lr)
-            torch._foreach_lerp_(list(self._average.values()), weights, _AVERAGING)
+        weights = self.module_.weights.data
+        weights.mul_(1 - _DECAY * self.lr)
+        self._average.lerp_(weights, _AVERAGING)
         return step
 
     def validation_step(self, batch: list[Tensor], **_: Any) -> dict[str, Any]:
@@ -209,9 +228,7 @@ class _MembersNet(NeuralNet):
     @torch.no_grad()
     def _held_losses(self, batch: list[Tensor]) -> Tensor:
         rows, *targets = (part.to(self.device) for part in batch)
-        losses = self.criterion_(
-            torch.func.functional_call(self.module_, self._average, rows), *targets
-        )
+        losses = self.criterion_(self.module_(rows, self._average), *targets)
         return torch.lerp(losses, losses.mean(), 0.5)  # One fold's loss is noisy.
 
 

@@ -15,8 +15,8 @@ from .windows import Series, Windows
 
 WINDOW = 26
 _HIDDEN = 24
-_STEPS = 120
-_WINDOWS_PER_STEP = 48
+_STEPS = 80
+_WINDOWS_PER_STEP = 32
 _VARIANCES = {
     "level": 0.3,
     "short": 0.1,

@@ -13,8 +13,7 @@ _PATIENCE = 20
 # One thread gives the same trees on every machine, and does not stall beside a busy core.
 _SETTINGS = {
     "num_leaves": 15,
-    "learning_rate": 0.1,
-    "extra_trees": True,
+    "learning_rate": 0.07,
     "feature_fraction": 0.5,
     "max_bin": 63,
     "lambda_l2": 5.0,

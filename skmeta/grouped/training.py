@@ -68,7 +68,7 @@ def train_for_new_ids(
     """Only a posterior, which pays for it, may learn from the ``certified`` ids."""
     encoder, target, panel = _prepare(plan, training)
     if plan.forecasts:
-        return Trained(encoder, _forecasting(plan, training, panel, target, None))
+        return Trained(encoder, _forecasting(plan, training, encoder, panel, target, None))
     is_held = np.zeros(len(panel.keys), bool)
     if certified is not None and plan.tasks.posterior.kl_weight != np.inf:
         others = certified.panel(encoder, has_trained=False, seed=plan.seed)
@@ -91,7 +91,9 @@ def train_for_known_ids(
         n_trees = 0
         if earlier is not None and isinstance(earlier.answerer, Forecasting):
             n_trees = max(15, round(1.25 * earlier.answerer.forecaster.trees.count))
-        return Trained(encoder, _forecasting(plan, labelled, panel, target, plan.horizon, n_trees))
+        return Trained(
+            encoder, _forecasting(plan, labelled, encoder, panel, target, plan.horizon, n_trees)
+        )
     # Checkpoints belong to the fit for new ids, which would refuse those of another.
     callbacks = [c for c in plan.tasks.training.callbacks if not writes_files(c)]
     training = replace(plan.tasks.training, callbacks=callbacks)
@@ -153,6 +155,7 @@ def _class_target(plan: TablePlan, codes: np.ndarray) -> Classes:
 def _forecasting(
     plan: TablePlan,
     labelled: LabelledTable,
+    encoder: TableEncoder,
     panel: Panel,
     target: Target,
     horizon: int | None,
@@ -172,8 +175,11 @@ def _forecasting(
     calendar = Calendar.of(plan.schema.order, labelled.table, plan.period)
     settings = {name: getattr(plan.tasks.training, name, None) for name in Training.__annotations__}
     training = Training(**settings | {"device": plan.tasks.device})  # type: ignore[arg-type]
+    time_column = next(iter(encoder.columns_of(plan.schema.order_column)), None)
     with own_autograd(), torch_threads():
-        forecaster = Forecaster.fit(panel, link, calendar, training, plan.seed, horizon, n_trees)
+        forecaster = Forecaster.fit(
+            panel, link, calendar, training, plan.seed, horizon, time_column, n_trees
+        )
     return Forecasting(forecaster, target, plan.classes)
 
 

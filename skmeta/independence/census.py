@@ -309,7 +309,7 @@ class SeenData:
         if any(np.isin(rows, self.pool_rows.get(pool, [])).any() for pool, rows in blocks.items()):
             return "their blocks overlap rows or classes of the same pool that were seen in fit"
         matches = np.isin(new.fingerprints[:, 1], self.fingerprints[:, 1])
-        if matches.any() and not self._may_match_by_chance(new, matches.all()):
+        if matches.any() and not self._may_match_by_chance(new, bool(matches.all())):
             return f"task {int(matches.argmax())} was seen in fit"
         return None
 
