@@ -1,5 +1,6 @@
 """Who learns from which tasks in the Gaussian head, and what its scales say."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from toys import assert_same, line_pairs, quick
 
 from skmeta import PACBUSMetaRegressor, Task
+from skmeta.likelihoods import Gaussian, Outputs, QuasiPoisson
+from skmeta.training.episodes import deal_folds
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 
@@ -62,3 +65,29 @@ def test_many_tasks_at_once_are_answered_as_a_few_are():
     tasks = tasks_with_random_slopes(150, noise=0.1)
     model = head(PACBUSMetaRegressor).fit(tasks[:8])
     assert_same(model.predict(tasks)[:5], model.predict(tasks[:5]), atol=1e-4)
+
+
+def test_a_group_lies_in_one_fold():
+    groups = np.random.default_rng(0).integers(9, size=60)
+    folds = deal_folds(groups, 4, np.random.default_rng(0))
+    assert sorted(np.concatenate(folds)) == list(range(60))
+    assert sum(len(set(groups[fold])) for fold in folds) == 9
+
+
+def test_members_that_disagree_widen_the_mixture():
+    means, variances = torch.tensor([[1.0], [5.0]]), torch.tensor([[0.5], [1.5]])
+    numbers = Gaussian().mixture(Outputs(means, variances))
+    amounts = QuasiPoisson(1.0).mixture(Outputs(means.log(), variances))
+    assert_same([numbers.values, amounts.values.exp()], [[3.0], [3.0]], atol=1e-6)
+    assert_same([numbers.variance, amounts.variance], [[5.0], [5.0]], atol=1e-6)
+
+
+@pytest.mark.parametrize("base_learner", ["gd", "bayes"])
+def test_a_group_with_many_tasks_trains_as_one(base_learner):
+    X = np.zeros((8, 1))
+    loud = [Task(X[:2], [0, 1], X, [1] * 8, group="loud") for _ in range(60)]
+    others = [Task(X[:2], [0, 1], X, [0] * 8, group=number) for number in range(19)]
+    model = head(base_learner=base_learner, label_space="shared", prior_size=1, lr=0.1)
+    with warnings.catch_warnings(action="ignore"):
+        model.set_params(max_epochs=3, batch_size=16).fit(loud + others)
+    assert model.predict_proba(others[:1])[0][0, 1] < 0.2  # By tasks it would be 0.76.
