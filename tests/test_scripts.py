@@ -41,6 +41,7 @@ NEED_NONE = (
     "coverage_formulas",
     "coverage_one_task",
     "digits",
+    "gaussian_head",
     "gpu",
     "grouped_simulation",
     "inference",

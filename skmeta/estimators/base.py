@@ -17,7 +17,7 @@ from ..fitting import pipeline
 from ..fitting.fitted import Fitted, NewTasks
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
 from ..learners.bayes import BayesLearner
-from ..networks.pickling import packed, unpacked
+from ..networks.pickling import picklable, unwrapped
 from ..steps.plain_rows import validate_rows
 from ..tasks.packing import Purpose
 from ..tasks.predictions import TaskPredictions
@@ -155,15 +155,15 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         original = self._unfitted_copy()
         original.module = None  # scikit-learn would leave it to `deepcopy`.
         twin = BaseEstimator.__sklearn_clone__(original)
-        twin.module = unpacked(deepcopy(packed(self.module, self.module)))
+        twin.module = unwrapped(deepcopy(picklable(self.module, self.module)))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"module": packed(self.module, self.module)}
+        return super().__getstate__() | {"module": picklable(self.module, self.module)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = without_stages(state)
-        state["module"] = unpacked(state["module"])
+        state["module"] = unwrapped(state["module"])
         if "_fitted" in state:
             old = (state.pop(name) for name in ("_fitted", "prior_net_", "net_"))
             state["_record"] = record_of_pickle(*old)

@@ -17,7 +17,7 @@ from ..fitting.document import (
 )
 from ..fitting.fitted import Fitted
 from ..networks.body import Body
-from ..networks.pickling import packed, unpacked
+from ..networks.pickling import picklable, unwrapped
 from ..networks.probing import dtype_of
 from ..networks.runtime import own_autograd
 from .release_2 import from_format_2
@@ -35,7 +35,12 @@ class FitRecord:
             "body": body_facts(fitted.predictor.model.network),
             "nets": {phase: net_state(net) for phase, net in fitted.nets.items()},
         }
-        return restore, (FORMAT, self.recipe, document_of(fitted) | extras, packed(module, module))
+        return restore, (
+            FORMAT,
+            self.recipe,
+            document_of(fitted) | extras,
+            picklable(module, module),
+        )
 
     def __getstate__(self) -> NoReturn:
         """Pickles never get here. skops does, and would walk through the whole network."""
@@ -51,7 +56,7 @@ def restore(version: int, recipe: Any, document: Document, module: Any) -> FitRe
         )
     if version == 2:
         document = from_format_2(document)
-    module = unpacked(module)
+    module = unwrapped(module)
     plan = recipe._plan()
     blueprint = read_blueprint(document)
     facts = document["body"]

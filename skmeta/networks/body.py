@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.overrides import BaseTorchFunctionMode
 
-from .pickling import packed, unpacked
+from .pickling import picklable, unwrapped
 from .runtime import PrivateRandomness
 from .stacks import Stack, is_customized
 from .swapping import WeightSlots
@@ -67,10 +67,10 @@ class Body(nn.Module):
     def __getstate__(self) -> Any:
         with self._lock:
             state = {k: value for k, value in vars(self).items() if k not in ("_lock", "_slots")}
-            return packed(state, self.encoder, self.module)
+            return picklable(state, self.encoder, self.module)
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__({**unpacked(state), "_lock": threading.RLock(), "_slots": None})
+        super().__setstate__({**unwrapped(state), "_lock": threading.RLock(), "_slots": None})
 
     def train(self, mode: bool = True) -> "Body":
         """Stay in evaluation mode, where rows do not mix. Only `in_training` leaves it."""

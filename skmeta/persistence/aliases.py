@@ -47,6 +47,8 @@ RENAMED: dict[str, str | None] = {
     "baselines._mr_maml._LinearKL": None,
     "estimators.fitted.Blueprint": None,
     "estimators.fitted.Fitted": None,
+    "nn.parcels._load_parcel": "networks.pickling._load_wrapped",
+    "nn.parcels.unpacked": "networks.pickling.unwrapped",
 }
 
 

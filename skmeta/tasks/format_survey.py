@@ -1,4 +1,4 @@
-"""What a glance at a few tasks says about how all should be read. It never sees a label."""
+"""What a sample of the tasks says about how all should be read. It never sees a label."""
 
 import warnings
 from collections import Counter
