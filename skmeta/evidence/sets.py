@@ -107,7 +107,7 @@ class Calibration:
         )
         if level == math.inf:
             _warn(
-                f"On {self.evidence.about} no row is answered: {self._n_groups} groups cannot "
+                f"On {self.evidence.about}, no row is answered: {self._n_groups} groups cannot "
                 f"certify an error of {max_error:g} even for the surer half. Raise max_error, or "
                 "fit on more groups."
             )

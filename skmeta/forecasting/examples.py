@@ -46,13 +46,13 @@ def for_known_ids(
     )
 
 
-def for_new_ids(panel: Panel, reader: HistoryReader, rng: np.random.Generator) -> Examples:
+def for_new_ids(
+    panel: Panel, reader: HistoryReader, are_staggered: bool, rng: np.random.Generator
+) -> Examples:
     """Each row with all earlier labels, and again with only an id's first few, or none."""
     places = _sample(panel, rng)[:: 1 + 2 * len(panel) // _MOST_ROWS]
     periods = reader.calendar.period_of(panel.rows.times)
-    first_periods = periods[panel.ranks == 0]
     # If ids start at any time, a row without labels is a first row, and those may be special.
-    are_staggered = np.mean(first_periods > first_periods.min()) > 0.5
     has_labels = rng.random(len(places)) < (0.98 if are_staggered else 0.6)
     short = rng.integers(1, _SHORT_HISTORY, len(places)) * has_labels
     is_cut = short < panel.ranks[places]

@@ -53,17 +53,23 @@ class Forecaster:
         ``time_column`` is the place of the time itself among the encoded features.
         """
         rng = np.random.default_rng(seed)
-        reader = HistoryReader.fit(panel, link, calendar, rng)
+        are_staggered = _are_staggered(panel, calendar)
+        # An order that starts anew for each id, such as its age, recurs. A date does not.
+        if horizon is None and not (calendar.is_dated or are_staggered):
+            time_column = None
+        reader = HistoryReader.fit(panel, link, calendar, time_column, rng)
         if horizon is None:
-            examples = for_new_ids(panel, reader, rng)
+            examples = for_new_ids(panel, reader, are_staggered, rng)
         else:
             examples = for_known_ids(panel, reader, horizon, rng)
-        settings = {"seed": int(rng.integers(2**31))}
-        trees = Trees.fit(examples, link.objective | settings, n_trees)
         # Past the last period trees stay level, while a perceptron would run on with any trend.
         is_ignored = np.zeros(examples.features.shape[1], bool)
-        if horizon is not None and time_column is not None:
+        if time_column is not None:
             is_ignored[time_column - panel.rows.features.shape[1]] = True
+        if horizon is None:  # Each date's shock, learned by heart, would flatter the certificate.
+            examples.features[:, is_ignored] = 0
+        settings = {"seed": int(rng.integers(2**31))}
+        trees = Trees.fit(examples, link.objective | settings, n_trees)
         perceptron = Perceptron.fit(examples, is_ignored, link, training, rng)
         forecaster = cls(reader, perceptron, trees, None)
         if isinstance(link, Logit):
@@ -144,6 +150,12 @@ class Forecaster:
             Trees(document["trees"]),
             document["spread"] and Trees(document["spread"]),
         )
+
+
+def _are_staggered(panel: Panel, calendar: Calendar) -> bool:
+    """Whether most ids start after the table does."""
+    periods = calendar.period_of(panel.rows.times[panel.ranks == 0])
+    return bool(np.mean(periods > periods.min()) > 0.5)
 
 
 def _weights(module: nn.Module) -> dict[str, np.ndarray]:

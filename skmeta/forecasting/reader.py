@@ -35,8 +35,14 @@ class HistoryReader:
 
     @classmethod
     def fit(
-        cls, panel: Panel, link: Link, calendar: Calendar, rng: np.random.Generator
+        cls,
+        panel: Panel,
+        link: Link,
+        calendar: Calendar,
+        time_column: int | None,
+        rng: np.random.Generator,
     ) -> "HistoryReader":
+        """The mean of all ids follows ``time_column`` only along a line."""
         rows = panel.rows
         values = link.series(rows.y)
         season = find_season(panel, values, calendar)
@@ -48,6 +54,7 @@ class HistoryReader:
         columns = _telling_columns(rows.features[::step], values[::step])
         chosen = rows.features[::step, columns].astype(np.float64)
         varies = np.array([np.diff(rows.features[:, j])[is_same_id].any() for j in columns], bool)
+        varies &= columns != time_column
         reader = cls(
             link,
             calendar,

@@ -24,7 +24,7 @@ from .training import TablePlan, Trained
 
 _USUAL_SIZES = (0, 1, 3, 10, 30, 100)
 _ROWS_FOR_CAP = 1000
-_MOST_SUPPORTS = 2**13  # In one rung, where a task estimator adapts anew for each row.
+_MOST_SUPPORT_ROWS = 2**15  # In one rung, where a task estimator adapts anew for each row.
 _NO_IDS = Refusal(
     "No id was left to certify with this many labelled rows: they are one group, all train, or are "
     "too small. Pass more ids, lower prior_size or support_size, or pass new ids to "
@@ -137,7 +137,10 @@ class _Scorer:
 
     def rung(self, size: int, end: int) -> Rung:
         answerer = self.trained.at_prior or self.trained.answerer
-        own = self._scorings(self.training, size, end, _ROWS_FOR_CAP)
+        budget = MOST_ROWS
+        if self.is_in_time and isinstance(answerer, Adapting):
+            budget = _MOST_SUPPORT_ROWS // min(answerer.window, size + 4)
+        own = self._scorings(self.training, size, end, min(budget // 4, _ROWS_FOR_CAP))
         own = own or self._scorings(self.training, 0, end, _ROWS_FOR_CAP)
         tried = [self._predictions(answerer, self.training, scoring) for scoring in own]
         cap = None
@@ -147,8 +150,6 @@ class _Scorer:
         design = self.trained.design
         if isinstance(design, Evidence) and design.kind == "gibbs":
             design = _ONE_SET_OF_WEIGHTS
-        is_slow = self.is_in_time and isinstance(answerer, Adapting)
-        budget = _MOST_SUPPORTS if is_slow else MOST_ROWS
         scorings = (
             [] if self.certified is None else self._scorings(self.certified, size, end, budget)
         )

@@ -25,7 +25,7 @@ from ..tasks.targets import Amounts, Classes, Numbers, Target
 from .answering import Adapting, Answerer, Forecasting, own_codes
 from .cutting import training_tasks
 
-_WINDOW_IN_TIME = 128  # Each row has a support of its own, so their cost must be bounded.
+_WINDOW_IN_TIME = 48  # Each row has a support of its own, so their cost must be bounded.
 ASK_THE_TABLES_MODEL = Refusal(
     "This estimator is part of a grouped model, which holds the certificates. Ask that."
 )
