@@ -11,7 +11,7 @@ from joblib import Parallel, delayed, effective_n_jobs
 from ..networks.batch import Stage
 from ..tasks.packed import PackedTasks
 from ..tasks.predictions import Predictions
-from .feed import Feed
+from .encoded_tasks import EncodedTasks
 from .predictor import Predictor
 
 # Takes a predictor, an encoded pack, its stage, and seeds for a draw per task or None.
@@ -21,8 +21,8 @@ Job = Callable[[Predictor, PackedTasks, Stage, Any], Any]
 @dataclass(frozen=True, eq=False)
 class Runner:
     predictor: Predictor
-    feed: Feed
-    sizes: np.ndarray  # The rows of each of the feed's tasks.
+    encoded: EncodedTasks
+    sizes: np.ndarray  # The rows of each of those tasks.
     n_classes: int  # The most that one has.
     n_jobs: int | None
 
@@ -50,15 +50,15 @@ class Runner:
         """The job's result for each chunk of these tasks. If any chunk fails, so does the call."""
         n_workers = effective_n_jobs(self.n_jobs)
         n_outputs = self.predictor.model.network.n_outputs or self.n_classes
-        chunks = self.feed.chunks(self.sizes[positions], n_outputs, n_workers)
+        chunks = self.encoded.chunks(self.sizes[positions], n_outputs, n_workers)
 
         def arguments(chunk: np.ndarray) -> tuple[Any, ...]:
-            packed = self.feed.take(positions[chunk])
+            packed = self.encoded.take(positions[chunk])
             if n_workers > 1:
                 packed = packed.compact()
             own_seeds = None if seeds is None else seeds[chunk]
             own_notes = (note[chunk] for note in notes)
-            return self.predictor, packed, self.feed.stage, own_seeds, *own_notes
+            return self.predictor, packed, self.encoded.stage, own_seeds, *own_notes
 
         if n_workers == 1:
             return [job(*arguments(chunk)) for chunk in chunks]

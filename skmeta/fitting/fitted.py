@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..adaptation.feed import Feed
+from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.predictor import Predictor
 from ..adaptation.running import Runner
 from ..bounds import CertificateWarning
@@ -97,8 +97,8 @@ class Fitted:
         self.check_labels(store.labels)
         predictor = self.predictor.on(device)
         with own_autograd():
-            feed = Feed(store, predictor.model)
-        return Runner(predictor, feed, sizes, int(n_classes.max()), n_jobs)
+            encoded = EncodedTasks(store, predictor.model)
+        return Runner(predictor, encoded, sizes, int(n_classes.max()), n_jobs)
 
     def predict_packed(self, packed: PackedTasks, device: Any, n_jobs: Any) -> list[Predictions]:
         """For tasks that this package has packed, and so need no checks."""

@@ -12,7 +12,7 @@ from skorch.callbacks import EarlyStopping, LRScheduler
 from torch import Tensor
 from torch.optim.lr_scheduler import ConstantLR
 
-from ..adaptation.feed import Feed
+from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.model import MetaModel
 from ..adaptation.predictor import DivergenceError
 from ..data.digests import stable_digest
@@ -46,7 +46,7 @@ class Trainer:
 
     plan: Plan
     model: MetaModel
-    feed: Feed
+    encoded: EncodedTasks
     data: TrainingSet
     seed: int
     processes: Processes
@@ -158,8 +158,8 @@ class Trainer:
         origin["tasks"] = digest(self.data.census.fingerprints)
         # An edited `forward` shows in no setting and no weight.
         weights = self.model.gaussian.named(self.model.gaussian.prior_mean)
-        first_task = self.feed.take(np.zeros(1, int))
-        features = self.model.advance(first_task, self.feed.stage, weights).rows
+        first_task = self.encoded.take(np.zeros(1, int))
+        features = self.model.advance(first_task, self.encoded.stage, weights).rows
         column_weights = np.linspace(1, 2, features.shape[1])
         origin["the module's features"] = float(np.mean(np.abs(features) * column_weights))
         return origin
@@ -255,7 +255,7 @@ class Trainer:
         weights *= len(weights) / (weights.sum() or 1)
         training = self.plan.training
         sizes = training.batch_size, training.max_queries
-        return Schedule(self.feed, positions, weights, *sizes, seed, self.processes, validation)
+        return Schedule(self.encoded, positions, weights, *sizes, seed, self.processes, validation)
 
 
 class EnsembleTrainer(Trainer):
@@ -296,9 +296,9 @@ class FamilyTrainer(Trainer):
     def _train_prior(self, origin: Origin) -> MetaNet:
         net = super()._train_prior(origin)
         if len(self.data.prior):
-            tasks = self.feed.take_to_train(self.data.sample_positions())
+            tasks = self.encoded.take_to_train(self.data.sample_positions())
             seed = derive_seed(self.seed, Stream.LEARNER, 1)
-            learn_hyper_prior(self.model, tasks, self.feed.stage, seed)
+            learn_hyper_prior(self.model, tasks, self.encoded.stage, seed)
         return net
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..adaptation.feed import Feed
+from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.model import MetaModel
 from ..adaptation.predictor import Predictor
 from ..adaptation.running import Runner
@@ -57,8 +57,8 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             model, module, blueprint = build(plan, module, data, _learn_target(plan, data), seed)
         rows_per_step = plan.training.batch_size * int(np.median(data.census.sizes))
         with torch_threads(model.is_small_work(data.row_format.shape, rows_per_step)):
-            feed = Feed(data.store, model.to(device))
-            trainer = trainer_of(model)(plan, model, feed, data, seed, processes)
+            encoded = EncodedTasks(data.store, model.to(device))
+            trainer = trainer_of(model)(plan, model, encoded, data, seed, processes)
             nets = trainer.train()
             trained = _finish(trainer, "posterior" in nets)
             with full_precision(device):
@@ -118,7 +118,9 @@ def _finish(trainer: Trainer, has_posterior: bool) -> Trained:
     choice = plan.posterior.predictor if has_posterior else "prior"
     weights, kind, divergence = _final_weights(trainer.model, choice, seed)
     predictor = Predictor(trainer.model, weights, seed)
-    runner = Runner(predictor, trainer.feed, census.sizes, int(census.n_classes.max()), plan.n_jobs)
+    runner = Runner(
+        predictor, trainer.encoded, census.sizes, int(census.n_classes.max()), plan.n_jobs
+    )
     return Trained(runner, kind, divergence, data, plan.refusal)
 
 

@@ -54,7 +54,7 @@ class FoldedSchedule(Schedule):
         return np.stack(dealt, axis=1).reshape(len(self), -1)
 
     def _step(self, tasks: np.ndarray, is_long: bool, rng: np.random.Generator) -> Step:
-        packed = self.feed.take_to_train(self.positions[tasks])
+        packed = self.encoded.take_to_train(self.positions[tasks])
         sizes = packed.n_support
         if self.varies_support and is_long:
             stretched = (sizes * LONGEST_TRAINED ** rng.random(len(sizes))).astype(int)
@@ -65,7 +65,7 @@ class FoldedSchedule(Schedule):
             sizes = np.where(rng.random(len(sizes)) < self.empty_share, 0, sizes)
         return Step(
             recut(packed, sizes, self.max_queries, rng),
-            self.feed.stage,
+            self.encoded.stage,
             weights=np.ones(len(tasks)),
             seed=int(rng.integers(2**62)),
             progress=0.0,  # The running average of the weights stands in for a falling rate.

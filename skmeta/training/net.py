@@ -12,7 +12,7 @@ from skorch import NeuralNet
 from skorch.callbacks import EpochTimer, GradientNormClipping, LRScheduler, PassthroughScoring
 from torch import Tensor, nn
 
-from ..adaptation.feed import Feed
+from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.predictor import DivergenceError
 from ..networks.batch import Stage, cut_batches
 from ..networks.runtime import derive_seed
@@ -45,7 +45,7 @@ class Step:
 class Schedule:
     """The tasks of each step of a phase. An epoch depends only on its number, so it resumes."""
 
-    feed: Feed
+    encoded: EncodedTasks
     positions: np.ndarray
     weights: np.ndarray  # Of each of those tasks, so that groups count alike.
     batch_size: int
@@ -62,12 +62,12 @@ class Schedule:
         for number, chosen in enumerate(
             np.array_split(rng.permutation(len(self.positions)), len(self))
         ):
-            packed = self.feed.take_to_train(self.positions[chosen])
+            packed = self.encoded.take_to_train(self.positions[chosen])
             seed = int(rng.integers(2**62))
             progress = (epoch + number / len(self)) / n_epochs
             yield Step(
                 packed,
-                self.feed.stage,
+                self.encoded.stage,
                 self.weights[chosen],
                 seed,
                 progress,

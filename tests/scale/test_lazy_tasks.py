@@ -5,7 +5,7 @@ import pytest
 from toys import ESTIMATORS, assert_same, blob_tasks, quick
 
 from skmeta import Task, certify, sample_tasks
-from skmeta.adaptation import feed, predictor
+from skmeta.adaptation import encoded_tasks, predictor
 from skmeta.datasets import make_circle_tasks
 from skmeta.tasks import store
 
@@ -36,7 +36,7 @@ class Lazy:
 def little_memory(monkeypatch):
     monkeypatch.setattr(store, "_KEPT_BYTES_IF_LAZY", 0)
     monkeypatch.setattr(store, "_CHUNK_TASKS", 16)
-    monkeypatch.setattr(feed, "_CHUNK_VALUES", 2**10)
+    monkeypatch.setattr(encoded_tasks, "_CHUNK_VALUES", 2**10)
 
 
 @pytest.mark.parametrize("kind", ESTIMATORS)

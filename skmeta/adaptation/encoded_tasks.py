@@ -16,7 +16,7 @@ _CHUNK_VALUES = 2**22
 _CHUNK_OUTPUTS = 2**23
 
 
-class Feed:
+class EncodedTasks:
     def __init__(self, store: TaskStore, model: MetaModel) -> None:
         self._store = store
         self._model = model
