@@ -35,6 +35,6 @@ test-oldest:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.datasets .venv/.test .venv/.lint .venv/.docs: .venv/.%: .venv/.package
+.venv/.datasets .venv/.examples .venv/.test .venv/.lint .venv/.docs: .venv/.%: .venv/.package
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

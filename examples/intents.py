@@ -1,31 +1,56 @@
-"""Recognise five new intents from one sentence each, with a sentence encoder from Hugging Face.
+"""From raw sentences to a calibrated intent classifier with "none of these", as an ONNX file.
 
-Usage: python examples/intents.py FILE.csv, with columns "text" and "intent" (as for CLINC150).
+Usage: python examples/intents.py FILE.csv OUT.onnx [PICTURE.png]
+
+The file has the columns "text" and "intent", as CLINC150 has, with at least 30 intents and 20
+sentences of each. Two thirds of the intents stand for earlier products. Most of the others are the
+new product's, with five examples each, and the rest stand for strangers.
 """
 
 import sys
 
+import numpy as np
 import pandas as pd
 from pretrained import SentenceEncoder
 
-from skmeta import PACBUSMetaClassifier, sample_tasks
+import skmeta
 
-if len(sys.argv) != 2:
+if len(sys.argv) not in (3, 4):
     sys.exit(__doc__)
-table = pd.read_csv(sys.argv[1]).dropna(subset=["text", "intent"]).groupby("intent").head(20)
-encode = SentenceEncoder()  # It is frozen, so each sentence is encoded once, up front.
-tasks = sample_tasks(encode(table["text"]), table["intent"], 600, holdout=0.7, random_state=0)
-estimator = PACBUSMetaClassifier(max_epochs=5, random_state=0).fit(tasks)
-print(estimator.certificate_(0.05))
+table = pd.read_csv(sys.argv[1]).dropna(subset=["text", "intent"]).sample(frac=1, random_state=0)
+table = table.groupby("intent").head(50).sample(frac=1, random_state=0)
+X, y = SentenceEncoder()(table["text"]), table["intent"].to_numpy(str)
+intents = np.random.default_rng(0).permutation(np.unique(y))
+parts = np.split(intents, [len(intents) * 10 // 15, len(intents) * 14 // 15])
+is_earlier, is_own, is_stranger = (np.isin(y, part) for part in parts)
 
-examples = {
-    "water": "the ferns look thirsty",
-    "paint": "this wall needs a new colour",
-    "vet": "my dog is limping",
-    "bake": "how long does sourdough need to rise",
-    "plumber": "the kitchen tap keeps dripping",
-}
-classifier = estimator.adapt(encode(examples.values()), list(examples))
-questions = ["our cat will not eat", "there is a leak under the sink"]
-for question, intent in zip(questions, classifier.predict(encode(questions)), strict=True):
-    print(f"{question} -> {intent}")
+tasks = skmeta.sample_tasks(X[is_earlier], y[is_earlier], 200, holdout=0, random_state=0)
+model = skmeta.PACBUSMetaClassifier(random_state=0).fit(tasks)
+
+is_example = is_own & (table.groupby("intent").cumcount() < 5).to_numpy()
+others = np.random.default_rng(0).permutation(np.flatnonzero(is_own & ~is_example))
+held_out, new = np.split(others, [min(500, len(others) // 2)])
+classifier = model.adapt(X[is_example], y[is_example]).calibrate(X[held_out], y[held_out])
+print(classifier.certificate_(0.05))
+print(f"Error on {len(new):,} new sentences: {1 - classifier.score(X[new], y[new]):.1%}")
+kept, caught = classifier.is_known(X[new]).mean(), 1 - classifier.is_known(X[is_stranger]).mean()
+print(f"is_known keeps {kept:.1%} of them, and turns away {caught:.1%} of the strangers.")
+
+skmeta.export_onnx(classifier, sys.argv[2])
+print(f"Wrote {sys.argv[2]}. To serve it: python examples/serve_intents.py {sys.argv[2]} SENTENCE")
+
+if len(sys.argv) == 4:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
+    groups = {f"The {len(classifier.classes_)} intents": X[new], "Other intents": X[is_stranger]}
+    for name, rows in groups.items():
+        scores = classifier.score_samples(rows)
+        axes.hist(scores, np.linspace(0, 1, 41), density=True, alpha=0.6, label=name)
+    least = classifier.score_samples(X[new])[classifier.is_known(X[new])].min()
+    axes.axvline(least, color="black", linestyle="--", label="Least score that is known")
+    axes.set(xlabel="score_samples", ylabel="Density of sentences", xlim=(0, 1))
+    axes.set_title(f"is_known keeps {kept:.0%} of known sentences and stops {caught:.0%} of others")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(sys.argv[3], dpi=130)

@@ -1,18 +1,30 @@
-"""Search over the two regulariser weights, and get a certificate that allows for the search."""
+"""Search over the two regulariser weights, and get a certificate that allows for the search.
 
+Usage: python examples/search.py [PICTURE.png]
+"""
+
+import sys
+
+from sklearn.metrics import accuracy_score
 from sklearn.model_selection import GridSearchCV
 
-from skmeta import PACBUSMetaClassifier, TaskKFold, get_certificate
+from skmeta import PACBUSMetaClassifier, TaskKFold, get_certificate, plot
 from skmeta.datasets import make_circle_tasks
-from skmeta.metrics import prefer_certified
+from skmeta.metrics import certificate_scorer, prefer_certified, task_scorer
 
-tasks = make_circle_tasks(300, n_queries=30, random_state=0)
+tasks = make_circle_tasks(400, n_queries=20, random_state=0)
+# With so few tasks for the prior, the posterior has much to learn, and the weights act on it.
 search = GridSearchCV(
-    PACBUSMetaClassifier(max_epochs=5, random_state=0),
-    {"kl_weight": [0.1, 1], "stability_weight": [0, 0.1]},
+    PACBUSMetaClassifier(prior_size=0.02, prior_std=0.05, max_epochs=5, random_state=0),
+    {"kl_weight": [0.01, 0.3], "stability_weight": [0, 0.3]},
     cv=TaskKFold(2),
+    scoring={"accuracy": task_scorer(accuracy_score), "certificate": certificate_scorer()},
     refit=prefer_certified,
 ).fit(tasks)
-accuracy = search.cv_results_["mean_test_score"][search.best_index_]
-print(f"Chosen: {search.best_params_}, accuracy {accuracy:.1%}")
+columns = ("params", "mean_test_accuracy", "mean_test_certificate")
+for params, accuracy, bound in zip(*map(search.cv_results_.get, columns), strict=True):
+    print(f"{params}: accuracy {accuracy:.1%}, certificate {-bound:.1%}")
+print(f"Chosen: {search.best_params_}")
 print(get_certificate(search, 0.05))
+if sys.argv[-1].endswith(".png"):
+    plot.plot_search(search).figure_.savefig(sys.argv[-1], dpi=130)

@@ -20,6 +20,7 @@ PAGES = [
 NEED_DATA = (
     "cifar",
     "clinc",
+    "clinc_deployed",
     "clinc_words",
     "grouped_tables",
     "mnist",
@@ -56,7 +57,7 @@ FIGURES = {
     "budget": (r"10000 tasks.*: error ([\d.]+)", 0.05, 0.4),
     "cifar": (r"CIFAR-FS \d+-shot: accuracy ([\d.]+)", 0.28, 1),
     "circles": (r"Circles (?:gibbs|no-queries): error ([\d.]+)", 0.05, 0.35),
-    "clinc_words": (r"; 5-shot, ours ([\d.]+)", 0.5, 1),
+    "clinc_words": (r"; 5-shot, PACBUSMetaClassifier ([\d.]+)", 0.5, 1),
     "coverage_few_groups": (r"broken: Student.*\| ([\d.]+)% !", 30, 100),
     "coverage_fits": (r"broken: episodes as tasks.*: ([\d.]+)%", 100, 100),
     "coverage_formulas": (r"broken: best of 200, unpaid \| ([\d.]+)%", 30, 100),

@@ -1,4 +1,4 @@
-"""CLINC150 intents on all-MiniLM-L6-v2 features, 5-way: the defaults, and two other heads."""
+"""CLINC150 intents on all-MiniLM-L6-v2 features, 5-way, with the certificate of the fit."""
 
 import sys
 from functools import cache
@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import against_nearest_centroid, data_folder, options, report
-from torch import nn
 
 from skmeta import PACBUSMetaClassifier, sample_tasks
 
@@ -29,7 +28,7 @@ def load(results, quick):
     return np.load(path), y, order
 
 
-def run(seed, args, shots, params):
+def run(seed, args, shots):
     X, y, order = load(args.results, args.quick)
 
     def episodes(intents, count, holdout):
@@ -41,15 +40,11 @@ def run(seed, args, shots, params):
     # Settings were chosen on the first 40 intents, so those may only train the prior.
     tasks = episodes(order[:40], 400, holdout=0) + episodes(order[40:120], 800, holdout=1)
     tests = episodes(order[120:], 1200, holdout=0)
-    estimator = PACBUSMetaClassifier(max_epochs=5, random_state=seed, **params).fit(tasks)
+    estimator = PACBUSMetaClassifier(random_state=seed).fit(tasks)
     return against_nearest_centroid(estimator, tests, tests)
 
 
 if __name__ == "__main__":
     args = options(__doc__)
     for shots in (1, 5):
-        report(args, f"CLINC150 {shots}-shot", run, args, shots, {})
-    report(args, "CLINC150 1-shot, class means", run, args, 1, {"head_init": "prototype"})
-    # Chosen among four settings by cross-validation on the prior's intents.
-    ridge = {"module": nn.Identity(), "base_learner": "ridge"}
-    report(args, "CLINC150 5-shot, ridge", run, args, 5, ridge)
+        report(args, f"CLINC150 {shots}-shot", run, args, shots)

@@ -1,38 +1,34 @@
-"""Unseen CLINC150 intents as TF-IDF rows, and as their 256 leading directions, against the nearest
-cosine centroid. Settings were chosen on the first 40 intents; 80 others train, and 30 test.
+"""Unseen CLINC150 intents as rows of words, 5-way, with the defaults: 100 intents train, 30 test.
+
+Settings were chosen on the first 40 intents. The TF-IDF vocabulary is that of all sentences.
 """
 
+import time
 import warnings
 from functools import cache
 
 import numpy as np
 import pandas as pd
 from common import data_folder, options, report
-from sklearn.decomposition import TruncatedSVD
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 from skmeta import CertificateWarning, MetaAdaptClassifier, PACBUSMetaClassifier, Task, sample_tasks
 
-SHOTS = {"1-shot": [1] * 5, "5-shot": [5] * 5, "1 beside 15": [1, 15, 15, 15, 15]}
-ESTIMATORS = {
-    "PAC-BUS": (PACBUSMetaClassifier, {}),
-    "meta-adaptation": (MetaAdaptClassifier, {"task_bound": "calibrated"}),
-    "meta-adaptation, split": (MetaAdaptClassifier, {}),
+SHOTS = {f"{count}-shot": [count] * 5 for count in (1, 2, 5, 10)} | {"1 beside 15": [1] + [15] * 4}
+VECTORIZERS = {
+    "TF-IDF": TfidfVectorizer(min_df=10),
+    "letters": HashingVectorizer(analyzer="char_wb", ngram_range=(3, 5), n_features=4096),
 }
 
 
 @cache
-def load(quick):
+def load(quick, form):
     table = pd.read_csv(data_folder() / "clinc150.csv")[:: 5 if quick else 1]
+    X = VECTORIZERS[form].fit_transform(table["text"]).astype(np.float32)
     y = table["intent"].to_numpy(str)
-    words = TfidfVectorizer(min_df=10, max_features=128 if quick else None).fit_transform(
-        table["text"]
-    )
-    rows = {"TF-IDF": words.astype(np.float32).toarray()}
-    if not quick:
-        rows["LSA"] = normalize(TruncatedSVD(256, n_iter=3, random_state=0).fit_transform(words))
-    return rows, y, np.random.default_rng(0).permutation(np.unique(y))
+    return X[:, :128] if quick else X, y, np.random.default_rng(0).permutation(np.unique(y))
 
 
 def new_task(X, piles, shots, rng):
@@ -49,23 +45,33 @@ def cosine_centroid(task):
     return (task.X_query @ normalize(sums).T).argmax(1)
 
 
-def run(seed, quick, form, name):
-    rows, y, order = load(quick)
-    X = rows[form]
-    known = np.isin(y, order[40:120])
+def logistic(task):
+    model = LogisticRegression(C=10, class_weight="balanced")
+    return model.fit(task.X_support.toarray(), task.y_support).predict(task.X_query.toarray())
+
+
+def run(seed, quick, form, kinds):
+    X, y, order = load(quick, form)
+    known = np.isin(y, order[20:120])
     sizes = {"n_tasks": 4 if quick else 200, "n_shots": 5, "n_queries": 5, "holdout": 0.2}
-    kind, params = ESTIMATORS[name]
-    estimator = kind(max_epochs=1 if quick else 3, random_state=seed, **params)
-    estimator.fit(sample_tasks(X[known], y[known], **sizes, random_state=seed))
+    tasks = sample_tasks(X[known], y[known], **sizes, random_state=seed)
+    methods = {
+        "centroid": lambda tests: [cosine_centroid(task) for task in tests],
+        "logistic": lambda tests: [logistic(task) for task in tests],
+    }
+    result = {}
+    for kind in kinds:
+        start = time.process_time()
+        estimator = kind(max_epochs=1 if quick else "auto", random_state=seed).fit(tasks)
+        methods[kind.__name__] = estimator.predict
+        result[f"CPU seconds, {kind.__name__}"] = time.process_time() - start
     piles = [np.flatnonzero(y == intent) for intent in order[120:]]
     rng = np.random.default_rng(seed)
-    result = {}
     for case, shots in SHOTS.items():
         tests = [new_task(X, piles, shots, rng) for _ in range(1 if quick else 100)]
-        with warnings.catch_warnings(action="ignore", category=CertificateWarning):  # Of sizes.
-            answers = {"ours": estimator.predict(tests), "centroid": map(cosine_centroid, tests)}
-        for who, labels in answers.items():
-            is_right = np.stack(list(labels)) == tests[0].y_query
+        for who, predict in methods.items():
+            with warnings.catch_warnings(action="ignore", category=CertificateWarning):  # Of sizes.
+                is_right = np.stack(list(predict(tests))) == tests[0].y_query
             result[f"{case}, {who}"] = is_right.mean()
             if len(set(shots)) > 1:
                 result[f"its recall, {who}"] = is_right[:, :10].mean()
@@ -74,6 +80,6 @@ def run(seed, quick, form, name):
 
 if __name__ == "__main__":
     args = options(__doc__)
-    for form in load(args.quick)[0]:
-        for name in ESTIMATORS:
-            report(args, f"CLINC150 {form}, {name}", run, args.quick, form, name)
+    both = PACBUSMetaClassifier, MetaAdaptClassifier
+    report(args, "CLINC150 TF-IDF", run, args.quick, "TF-IDF", both)
+    report(args, "CLINC150 letters", run, args.quick, "letters", both[:1])

@@ -56,10 +56,10 @@ def new_estimator(seed, **params):
     return MetaAdaptClassifier(module_params={"jitter": 0.05}, **settings, **params)
 
 
-def fit(maker, seed, quick):
-    return kept(
-        f"{maker} {seed}", lambda: new_estimator(seed).fit(training_tasks(maker, seed, quick))
-    )
+def fit(maker, seed, quick, task_bound):
+    estimator = new_estimator(seed, task_bound=task_bound)
+    tasks = training_tasks(maker, seed, quick)
+    return kept(f"{maker} {task_bound} {seed}", lambda: estimator.fit(tasks))
 
 
 def fit_plain(seed, quick):
@@ -82,6 +82,7 @@ def fit_plain(seed, quick):
         head_init="learned",
         meta_loss="support",
         inner_lr=2.0,
+        task_bound="split",
         holdout_size=0.01,
         batch_size=8,
         max_epochs=1 if quick else 6,
@@ -95,7 +96,7 @@ def accuracies(estimator, tasks):
     ]
 
 
-def adapting_with(estimator, family=False, **changes):
+def adapting_with(estimator, **changes):
     """The same meta-training with another rule of adaptation.
 
     Refitting would give the same prior, as meta-training ignores these settings; this reaches
@@ -103,8 +104,7 @@ def adapting_with(estimator, family=False, **changes):
     """
     twin = deepcopy(estimator)
     model = twin._fitted.predictor.model
-    recipe = replace(getattr(model.learner, "recipe", model.learner), **changes)
-    model.learner = replace(model.learner, recipe=recipe) if family else recipe
+    model.learner = replace(getattr(model.learner, "recipe", model.learner), **changes)
     return twin
 
 
@@ -119,7 +119,7 @@ def new_tasks(maker, X, count, shots, seed):
 
 
 def run(seed, quick, maker):
-    estimator, result = fit(maker, seed, quick), {}
+    estimator, result = fit(maker, seed, quick, "split"), {}
     for shots in (5,) if quick else (5, 20, 50):
         tests = new_tasks(maker, images("test")[0], 3 if quick else 60, shots, seed)
         adapted = [estimator.adapt(task.X_support, task.y_support) for task in tests]
@@ -142,11 +142,9 @@ SHIFTS = {
 }
 
 
-def logistic_accuracy(task, rows):
+def logistic_accuracy(task):
     X, queries = (part.reshape(len(part), -1) / 255 for part in (task.X_support, task.X_query))
-    return (
-        LogisticRegression(tol=1e-3).fit(X[rows], task.y_support[rows]).score(queries, task.y_query)
-    )
+    return LogisticRegression(tol=1e-3).fit(X, task.y_support).score(queries, task.y_query)
 
 
 def on_shifted_tasks(measure, seed, quick):
@@ -161,22 +159,17 @@ def on_shifted_tasks(measure, seed, quick):
 
 def compare(seed, quick):
     """Each task's accuracy under each rule."""
-    estimator = fit("permuted", seed, quick)
-    rules = {
-        "standard": standard(estimator),
-        "paper's recipe": adapting_with(estimator),
-        "whole support": adapting_with(estimator, family=True, holdout=0.0),
-    }
+    estimator = fit("permuted", seed, quick, "auto")
+    rules = {"standard": standard(estimator), "paper's recipe": adapting_with(estimator)}
 
     def measure(tests):
         result = {name: accuracies(rule, tests) for name, rule in rules.items()}
-        result |= {"default": [], "logistic": [], "logistic, whole support": [], "left": []}
+        result |= {"default": [], "logistic": [], "left": []}
         for task in tests:
             adapted = estimator.adapt(task.X_support, task.y_support)
             result["default"].append(adapted.score(task.X_query, task.y_query))
             result["left"].append(adapted.adaptation_["has_left_prior"])
-            result["logistic"].append(logistic_accuracy(task, ~adapted.adaptation_["scored"]))
-            result["logistic, whole support"].append(logistic_accuracy(task, slice(None)))
+            result["logistic"].append(logistic_accuracy(task))
         return result
 
     return on_shifted_tasks(measure, seed, quick)

@@ -1,6 +1,6 @@
 """scikit-learn's methods for a task estimator whose targets are classes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..tasks.store import TaskStore
 from ..tasks.targets import Classes, Target
 from ..tasks.task import as_sequence, holds_tasks
 from .base import BaseMetaEstimator, object_array
-from .few_shot import FewShotClassifier
+from .few_shot import FewShotClassifier, as_one_task
 from .sets import SetsMixin
 
 
@@ -89,8 +89,7 @@ class TaskClassifier(SetsMixin, ClassifierMixin, BaseMetaEstimator):
         return X, y
 
     def _as_given(self, predictions: Any) -> Any:
-        probabilities = self._over_own_classes(predictions.probabilities)
-        return replace(predictions, probabilities=probabilities)
+        return as_one_task(self._over_own_classes(predictions.probabilities), self.classes_)
 
     def _over_own_classes(self, probabilities: Any) -> np.ndarray:
         """After ``fit(X, y)``, ``classes_`` may hold some that the prior's rows lacked."""

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
@@ -35,7 +35,7 @@ from ..one_task.sizes import size_mismatch
 from ..steps.pipeline import row_step
 from ..steps.transforming import RowStep, transform_rows
 from ..tasks.packed import PackedTasks
-from ..tasks.predictions import over_classes
+from ..tasks.predictions import TaskPredictions, over_classes
 from ..tasks.targets import Classes
 from .base import fitted_attributes
 from .release_1 import record_of_pickle, upgraded_evidence
@@ -84,6 +84,8 @@ class BaseFewShot(BaseEstimator):
         draft._steps = deepcopy([row_step(step) for step in found.steps])
         draft.__dict__.update(_input_attributes(draft._steps[0] if draft._steps else source))
         draft._learn(X, y, takes_renumbered)
+        n_classes = 1 if draft._outputs is None else len(draft._outputs)
+        draft._fitted.warn_if_uncertified(count_rows(X), n_classes)
         return self._become(draft)
 
     def _become(self, draft: "BaseFewShot") -> Self:
@@ -115,7 +117,6 @@ class BaseFewShot(BaseEstimator):
         }
         if isinstance(learner := predictor.model.learner, FamilyLearner):
             self.adaptation_ |= learner.description()
-        self._fitted.warn_if_uncertified(len(y), int(support.n_classes[0]))
 
     def certificate_(self, delta: float = 0.05, *, n_candidates: int = 1) -> Certificate:
         """Bound this model's error on new rows of its task, from its support alone.
@@ -494,9 +495,7 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
         if self._held_out is not None or self._heads is not None:
             return rule_of(self._calibration(n_candidates))(self.predict_proba(X))
         rule = rule_of(self._calibration_of_fit(n_candidates, elementary))
-        found = self._predict(X)
-        spread = over_classes(found.probabilities, found.shared_labels, self.classes_)
-        return rule(replace(found, probabilities=spread))
+        return rule(as_one_task(self.predict_proba(X), self.classes_))
 
     def _calibration_of_fit(self, n_candidates: int, elementary: bool) -> Any:
         check_count(1, n_candidates=n_candidates)
@@ -530,6 +529,10 @@ class FewShotRegressor(IntervalsMixin, RegressorMixin, BaseFewShot):
     def predict(self, X: Any) -> np.ndarray:
         """The number predicted for each row."""
         return self._predict(X).answers
+
+
+def as_one_task(probabilities: np.ndarray, classes: np.ndarray) -> TaskPredictions:
+    return TaskPredictions(classes[probabilities.argmax(1)], None, classes, probabilities)
 
 
 def _check_shared_labels(labels: np.ndarray, known: np.ndarray) -> None:

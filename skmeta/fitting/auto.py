@@ -27,6 +27,7 @@ from .training_set import TrainingSet
 _BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
 _IMAGE_EPOCHS = 12
 _WORD_TASKS = 320
+_EMBEDDING_TASKS = 2000
 _POSTERIOR_SAMPLES = 1000  # Below this, PAC-Bayes costs a trained prior more than it wins.
 
 
@@ -119,9 +120,12 @@ def max_epochs_of_images(
     has_new_classes = "classes" in data.census.novel(data.prior)
     if isinstance(module, CNN) and isinstance(model.learner, FamilyLearner) and not has_new_classes:
         return min(n_epochs, _IMAGE_EPOCHS)
-    # What more passes learn is the words of the prior's classes, which new ones do not use.
+    # What more passes learn is the prior's own classes, which says nothing of new ones.
     if isinstance(module, MLP) and module.reads_words and has_new_classes:
         return min(n_epochs, math.ceil(_WORD_TASKS / len(data.prior)))
+    if isinstance(module, MLP) and module.reads_embeddings and has_new_classes:
+        n_tasks = max(_EMBEDDING_TASKS, data.n_prior_rows() // 4)
+        return min(n_epochs, math.ceil(n_tasks / len(data.prior)))
     return n_epochs
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..networks.body import Weights
+from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
 from ..networks.support import Support
 from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
@@ -14,6 +15,8 @@ from .prototype import SHARPNESS, starting_head
 
 _STEP, _BIAS_STEP, _BODY_STEP = "learner.step", "learner.bias_step", "learner.body_step"
 _BODY_SHARE = 0.1  # With the whole loss, descent is stable but its meta-gradient is too rough.
+# A support that is fitted already has no slope, so training would let the step grow without end.
+_MOST_AFTER_SEPARATING = 4.0
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,10 @@ class GradientLearner(Learner):
         if self.step_size is not None:
             return self.step_size
         safe_step = 1 / network.likelihood.curvature
-        step = safe_step * setting(weights, _STEP) / mean_square_norm(inputs, support)
+        factor = setting(weights, _STEP)
+        if network.by_cosine and separates_classes(network.body.module):
+            factor = factor.clamp_max(_MOST_AFTER_SEPARATING)
+        step = safe_step * factor / mean_square_norm(inputs, support)
         bias_step = (safe_step / 4 * setting(weights, _BIAS_STEP)).expand_as(step)
         return torch.cat([step.expand(-1, -1, inputs.shape[2] - 1), bias_step], dim=2)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..networks.body import Weights
-from ..networks.modules import separates_classes
+from ..networks.modules import separates_classes, usual_variance
 from ..networks.network import HEAD, Network
 from ..networks.support import Support
 from .base import Adapted, Learner, mean_square_norm, new_settings, setting
@@ -15,6 +15,7 @@ _COSINE_SHARPNESS = 20
 _SOFT_SHARPNESS = 10
 _STEPS = 10
 _LONGEST_STEP = 20
+_EVENING = 0.2
 
 
 class PrototypeLearner(Learner):
@@ -40,7 +41,7 @@ def starting_head(
     features = network.features(weights, support.inputs)
     if network.by_cosine:
         separates = may_separate and separates_classes(network.body.module)
-        return head + _cosine_head(weights, features, support, separates)
+        return head + _cosine_head(network, weights, features, support, separates)
     centre = support.mean(features)
     centred = features - centre
     # A class that the support lacks sits at the centre, where it adds nothing to its logit.
@@ -49,14 +50,27 @@ def starting_head(
     return head + _sharpness(weights, centred, support) * torch.cat([2 * means, bias], dim=2)
 
 
-def _cosine_head(weights: Weights, features: Tensor, support: Support, separates: bool) -> Tensor:
+def _cosine_head(
+    network: Network, weights: Weights, features: Tensor, support: Support, separates: bool
+) -> Tensor:
     """In many dimensions the mean of a few rows is long, and loses on distance for that alone."""
     directions = nn.functional.normalize(support.targets.mT @ features, dim=2)
     length = mean_square_norm(features, support).sqrt()
     if separates:
+        directions = _evened(directions, usual_variance(network.body.module, directions), support)
         directions = _separated(directions, features * (1 / length), support)
     slopes = _COSINE_SHARPNESS * setting(weights, SHARPNESS) * directions / length
     return nn.functional.pad(slopes, (0, 1))
+
+
+def _evened(directions: Tensor, variances: Tensor | None, support: Support) -> Tensor:
+    """A mean that points where all sentences vary is near to many rows of other classes."""
+    if variances is None:
+        return directions
+    has_rows = support.targets.amax(1).unsqueeze(2)
+    scales = variances**-_EVENING * has_rows
+    typical = scales.sum(1, keepdim=True) / has_rows.sum(1, keepdim=True).clamp_min(1)
+    return directions * scales / typical.clamp_min(1e-12)
 
 
 def _separated(directions: Tensor, features: Tensor, support: Support) -> Tensor:

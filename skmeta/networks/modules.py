@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 from .scaling import WIDE, Standardize
 
+# Buffers that exist only once the perceptron is calibrated, and never in earlier releases' models.
 _SEPARATES = "separates_classes"
+_MAIN_AXES = "main_axes"
+_N_AXES = 64
 
 
 class MLP(nn.Module):
@@ -46,6 +49,7 @@ class MLP(nn.Module):
         self.reads_words = self.is_wide and bool(rows.count_nonzero() < rows.numel() / 20)
         if self.reads_embeddings:  # Their angles are their meaning.
             self.standardize.scale.fill_(self.standardize.scale.square().mean().sqrt())
+            self.register_buffer(_MAIN_AXES, _main_axes(self.standardize(rows.flatten(1))))
         # A pool's rows come round again and again. With few columns, noise would blur the classes.
         if self.jitter is None and same_classes and len(self.log_gain) >= 32:
             self.jitter = 0.5
@@ -60,18 +64,37 @@ class MLP(nn.Module):
         return torch.cat([columns, self.layers(rows)], dim=1) if len(self.layers) else columns
 
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **more: Any) -> None:
-        self._buffers.pop(_SEPARATES, None)
-        if prefix + _SEPARATES in state_dict:
-            self.register_buffer(_SEPARATES, self.log_gain.new_ones(()))
+        for name, shape in {_SEPARATES: (), _MAIN_AXES: (len(self.log_gain), _N_AXES)}.items():
+            self._buffers.pop(name, None)
+            if prefix + name in state_dict:
+                self.register_buffer(name, self.log_gain.new_zeros(shape))
         super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
 
 def separates_classes(module: nn.Module) -> bool:
-    """Whether a head on its features is to push the class means apart.
-
-    A buffer says so, which models of the first two releases lack: they answer as they did.
-    """
+    """Whether a head on its features is to push the class means apart."""
     return isinstance(module, MLP) and _SEPARATES in module._buffers
+
+
+def usual_variance(module: nn.Module, directions: Tensor) -> Tensor | None:
+    """How much the prior's embeddings vary along unit (..., features), against their minor axes.
+
+    None for other rows.
+    """
+    axes = module._buffers.get(_MAIN_AXES) if isinstance(module, MLP) else None
+    if axes is None:
+        return None
+    return 1 + (directions[..., : len(axes)] @ axes).square().sum(-1, keepdim=True)
+
+
+def _main_axes(rows: Tensor) -> Tensor:
+    """(columns, axes), each as long as the deviation that it has beyond the minor axes' mean."""
+    _, sizes, axes = torch.linalg.svd(nn.functional.normalize(rows[:4096]), full_matrices=False)
+    variances = sizes.square()
+    # The second term stands in where the rows are too few to show any minor axis.
+    minor = (variances[_N_AXES:].sum() + variances.sum() / 100) / (rows.shape[1] - _N_AXES)
+    found = axes[:_N_AXES].T * (variances[:_N_AXES] / (minor + 1e-30) - 1).clamp_min(0).sqrt()
+    return nn.functional.pad(found, (0, _N_AXES - found.shape[1]))
 
 
 class Columns(nn.Module):

@@ -65,6 +65,27 @@ def test_far_rows_are_strangers_though_their_probabilities_are_high(calibrated):
     assert calibrated.is_known(NEW[0]).mean() == pytest.approx(0.95, abs=0.025)
 
 
+def test_sets_by_class_cover_each_class(calibrated):
+    truth = NEW[1][:, None] == calibrated.classes_
+
+    def worst(sets):
+        return ((sets & truth).sum(0) / truth.sum(0)).min()
+
+    by_class = calibrated.predict_set(NEW[0], 0.2, by_class=True)
+    assert worst(calibrated.predict_set(NEW[0], 0.2)) < 0.6 < worst(by_class)
+
+
+def test_sets_by_class_come_from_the_fit_where_labels_are_shared():
+    *pairs, (X, y) = line_pairs(61)
+    estimator = quick(label_space="shared").fit(pairs)
+    (expected,) = estimator.predict_set([Task(X[:12], y[:12], X[12:])], by_class=True)
+    found = estimator.adapt(X[:12], y[:12]).predict_set(X[12:], by_class=True)
+    np.testing.assert_array_equal(found, expected)
+    X, y = line_pairs(1, rows=900)[0]
+    sets = quick().fit(X[:600], y[:600]).predict_set(X[600:], by_class=True)
+    assert min(sets[y[600:] == label, label].mean() for label in (0, 1)) > 0.8
+
+
 def test_too_few_rows_give_everything_and_say_so(estimator):
     classifier = estimator.adapt(*SUPPORT).calibrate(*rows(8, 5))
     X = NEW[0][:20]
@@ -300,3 +321,25 @@ def test_many_close_classes_are_told_apart_better_than_by_their_means(kind):
     means = quick(base_learner="prototype").fit(prior).adapt(X[:200], y[:200])
     ours = quick(kind).fit(prior).adapt(X[:200], y[:200])
     assert ours.score(X[200:], y[200:]) > means.score(X[200:], y[200:]) + 0.05
+
+
+def test_the_earlier_classes_show_which_directions_of_embeddings_mislead(monkeypatch, tmp_path):
+    """All rows vary most along a few axes, so a lone row that lies along them draws others."""
+    rng = np.random.default_rng(0)
+    y = np.tile(np.arange(80), 20)
+    scales = np.r_[np.full(3, 5.0), np.ones(127)]
+    X = 0.9 * rng.normal(size=(80, 130))[y] + scales * rng.normal(size=(1600, 130))
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    tasks = skmeta.sample_tasks(X[y < 40], y[y < 40], 40, holdout=0, random_state=0)
+    skmeta.save(quick(max_epochs=0).fit(tasks), tmp_path / "model")
+    estimator = skmeta.load(tmp_path / "model")
+    X, y = X[y >= 40], y[y >= 40]
+    learned = estimator.adapt(X[:40], y[:40]).score(X[40:], y[40:])
+    monkeypatch.setattr("skmeta.learners.prototype._EVENING", 0)
+    assert learned > estimator.adapt(X[:40], y[:40]).score(X[40:], y[40:]) + 0.02
+
+
+def test_a_default_fit_on_rows_of_words_is_short():
+    X, y = sparse.random(600, 200, 0.02, "csr", random_state=0), np.arange(600) % 20
+    tasks = skmeta.sample_tasks(X, y, 160, n_ways=2, n_queries=2, holdout=0, random_state=0)
+    assert skmeta.PACBUSMetaClassifier(random_state=0).fit(tasks).max_epochs_ == {"prior": 2}
