@@ -12,7 +12,7 @@ import numpy as np
 
 WINDOW = 24  # The settled periods whose scores give a threshold.
 _LOSS_RATE = 0.25
-_SIGNED_RATE = 0.25
+_SIGNED_RATE = 1.5  # In scales of the error: about as brisk as the stretch of an interval.
 _LEAST_THRESHOLD = 1e-9
 _LARGEST_LOG = 50.0
 

@@ -11,6 +11,7 @@ from .omniglot import fetch_omniglot, load_omniglot
 from .orders import make_orders
 from .permuted import make_permuted_label_tasks, make_shuffled_pixel_tasks
 from .rotations import add_rotated_classes
+from .sales import make_sales
 
 __all__ = [
     "add_rotated_classes",
@@ -24,6 +25,7 @@ __all__ = [
     "make_fixed_label_tasks",
     "make_orders",
     "make_permuted_label_tasks",
+    "make_sales",
     "make_shuffled_pixel_tasks",
     "read_idx",
 ]

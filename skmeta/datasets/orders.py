@@ -4,10 +4,10 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
 
 from ..tasks.splitting import as_seed
-from .optional import require
 
 _CATEGORIES = np.array(["books", "clothes", "garden", "shoes", "toys"])
 _CATEGORY_EFFECTS = np.array([-1.5, 1.0, -0.5, 1.5, -0.5])
@@ -15,7 +15,7 @@ _MAX_CUSTOMERS = 1_000_000
 
 
 def make_orders(n_customers: int = 600, *, random_state: Any = None) -> tuple[Any, np.ndarray]:
-    """Simulate orders, and whether each was returned. Needs pandas.
+    """Simulate orders, and whether each was returned.
 
     A customer places 12 to 40 orders, and has habits of their own: how readily they return
     anything, how much the price matters, and which categories disappoint them.
@@ -27,7 +27,6 @@ def make_orders(n_customers: int = 600, *, random_state: Any = None) -> tuple[An
         ``delivery_days`` (with gaps) and ``is_gift``. Each ``random_state`` has other customers.
     returned : ndarray of bool
     """
-    pd = require("pandas", "pandas")
     if not isinstance(n_customers, Integral) or not 1 <= n_customers <= _MAX_CUSTOMERS:
         raise ValueError(f"n_customers must be from 1 to {_MAX_CUSTOMERS:,}; got {n_customers!r}.")
     rng = np.random.default_rng(as_seed(random_state))

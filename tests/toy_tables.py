@@ -1,0 +1,42 @@
+"""Small tables, and grouped estimators that fit them in a second."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+
+from skmeta import GroupedClassifier, GroupedRegressor, PACBUSMetaClassifier, PACBUSMetaRegressor
+
+
+def regressor(group="id", epochs=3, **params):
+    return GroupedRegressor(group, PACBUSMetaRegressor(max_epochs=epochs), random_state=0, **params)
+
+
+def classifier(group="id", epochs=3, **params):
+    estimator = PACBUSMetaClassifier(max_epochs=epochs)
+    return GroupedClassifier(group, estimator, random_state=0, **params)
+
+
+def walks(n_ids=30, n_days=20, seed=0, step=0.5, noise=0.3):
+    """Each id's level wanders from day to day. Other seeds have other ids."""
+    rng = np.random.default_rng(seed)
+    level = (
+        rng.normal(0, 2, (n_ids, 1)) + step * rng.normal(size=(n_ids, n_days)).cumsum(1)
+    ).ravel()
+    days = np.tile(np.arange(n_days), n_ids)
+    X = pd.DataFrame(
+        {
+            "id": [f"id{seed}-{number}" for number in np.arange(n_ids).repeat(n_days)],
+            "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D"),
+            "x": rng.normal(size=len(days)).round(3),
+        }
+    )
+    return X, level + X["x"].to_numpy() + noise * rng.normal(size=len(days)), days
+
+
+def twin(model):
+    return copy.deepcopy(model)
+
+
+def rmse(predicted, truth):
+    return float(np.sqrt(np.mean((predicted - truth) ** 2)))
