@@ -170,7 +170,8 @@ def test_a_grouped_model_is_saved_alone_and_inside_a_search(tmp_path):
         loaded = reopened(model, tmp_path)
         assert type(loaded) is type(model)
         assert_same(loaded.predict_proba(table), model.predict_proba(table))
-    assert reopened(search, tmp_path).estimator[-1].estimator.get_params() == small().get_params()
+    unfitted = reopened(search, tmp_path).estimator[-1].estimator
+    assert unfitted.get_params() == small(base_learner="gd").get_params()
 
 
 def doubled(X):
