@@ -197,7 +197,9 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
 
     It works wherever scikit-learn takes a classifier, and its clones keep the meta-training. A
     refit of ``estimator`` leaves it as it is. It holds the task's weights and, for `partial_fit`,
-    its labelled rows; `skmeta.save` leaves those out.
+    its labelled rows; `skmeta.save` leaves those out. With ``base_learner="bayes"``, the weights
+    themselves include up to 128 of them.
+
     A 2-D ``y`` of 0 and 1 is multi-label, with a column for each label. Each label is then
     fitted by ridge regression on the network's features, whatever the base learner.
 
@@ -308,7 +310,7 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
         return self.classes_[probabilities.argmax(1)]
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Log probabilities. With two classes the second's log odds; if multi-label, all."""
+        """Log probabilities. Log odds instead for the second of two classes, or for each label."""
         if self._heads is not None:
             return self._from_features(self._heads.logits, self._read_rows(X))
         logs = np.log(self.predict_proba(X) + _LEAST_PROBABILITY)
@@ -447,6 +449,11 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
                 f"as {self.classes_[:3].tolist()}. Add them with partial_fit, or drop their rows."
             )
         return np.array([places[label] for label in y.tolist()])[:, None] == np.arange(len(places))
+
+    def _predict(self, X: Any) -> Any:
+        if self._heads is not None:
+            raise ValueError("This takes one label to a row, and the model gives several.")
+        return super()._predict(X)
 
     def _probabilities(self, rows: Any) -> np.ndarray:
         if self._heads is not None:

@@ -20,6 +20,10 @@ _PENALTIES = (1.0, 3.0, 0.3, 10.0, 0.1)  # With no row to judge by, the first is
 # Until rows say otherwise, a row gets its best label and any that is nearly as good.
 _USUAL_LINK = np.array([0.0, 30.0, 3.0])
 _PULL = 0.01
+_NOT_INDICATORS = (
+    "A 2-D y must hold only 0 and 1, with a column for each label. For lists of labels, use "
+    "scikit-learn's MultiLabelBinarizer."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +61,16 @@ class LabelHeads:
 def is_multilabel(y: Any) -> bool:
     if hasattr(y, "shape"):
         return len(y.shape) == 2 and y.shape[1] > 1
-    return isinstance(y, list | tuple) and len(y) > 0 and np.size(y[0]) > 1
+    if (
+        not isinstance(y, list | tuple)
+        or not y
+        or not isinstance(y[0], list | tuple | set | np.ndarray)
+    ):
+        return False
+    widths = {np.size(row) for row in y}
+    if len(widths) > 1 or isinstance(y[0], set):
+        raise ValueError(_NOT_INDICATORS)
+    return widths.pop() > 1
 
 
 def label_names(y: Any) -> np.ndarray:
@@ -75,10 +88,7 @@ def read_indicators(y: Any, n_rows: int, names: np.ndarray) -> np.ndarray:
             "Give a column of 0 and 1 for each label."
         )
     if not np.isin(values, (0, 1)).all():
-        raise ValueError(
-            "A 2-D y must hold only 0 and 1, with a column for each label. For lists of labels, "
-            "use scikit-learn's MultiLabelBinarizer."
-        )
+        raise ValueError(_NOT_INDICATORS)
     return values.astype(bool)
 
 

@@ -242,6 +242,8 @@ def test_label_columns_go_by_name_and_bad_ones_are_refused(wide):
     for bad, message in ((2 * y, "only 0 and 1"), (table.assign(c=0), r"labels \['c'\]")):
         with pytest.raises(ValueError, match=message):
             wide.adapt(X, bad)
+    with pytest.raises(ValueError, match="MultiLabelBinarizer"):
+        wide.adapt(X[:2], [["a"], ["a", "b"]])
     one_each = wide.adapt(X[:6], np.eye(6))
     np.testing.assert_array_equal(one_each.predict(X[:6]), np.eye(6))
     drawn = quick(label_space="shared", predictor="gibbs").fit(line_pairs(4))
