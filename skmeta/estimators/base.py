@@ -61,7 +61,6 @@ class BaseMetaEstimator(BaseEstimator, ABC):
 
     _rules: ClassVar[dict[str, Rule]] = COMMON_RULES
     _target: ClassVar[Target]
-    stages: ClassVar[int] = 1
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Meta-train on the tasks ``X``, and keep the losses that `certificate_` needs.

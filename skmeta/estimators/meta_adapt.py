@@ -127,8 +127,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
                 "tune_kl_weight needs base_learner='variational', a kl_weight above 0, and an "
                 "eval_size below 1, which leaves rows to judge by."
             )
-        # Only a model that an earlier release stored has several stages.
-        needs_one_prior = is_gibbs or self.task_bound == "pac-bayes" or self.stages > 1
+        needs_one_prior = is_gibbs or self.task_bound == "pac-bayes"
         if self.priors == "family" and needs_one_prior:
             raise ValueError(
                 "priors='family' predicts with a mixture, but base_learner='gibbs' and "

@@ -20,7 +20,7 @@ from ..networks.default_module import default_module
 from ..networks.depths import find_layers
 from ..networks.network import Network
 from ..networks.probing import choose_task_strategy, find_input_form, make_body, own_module
-from ..networks.runtime import PrivateRandomness, Stream, derive_seed
+from ..networks.runtime import PrivateRandomness, SeedUse, derive_seed
 from ..networks.vetting import check_module
 from ..tasks.targets import Amounts, Numbers, Target
 from . import auto
@@ -46,14 +46,14 @@ class Blueprint:
 def users_module(plan: Plan, seed: int) -> nn.Module | None:
     if plan.network.module is None:
         return None
-    seed = derive_seed(seed, Stream.INIT)
+    seed = derive_seed(seed, SeedUse.INIT)
     return own_module(plan.network.module, plan.network.module_params, seed)
 
 
 def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:
     adapts_body = plan.network.adapt_params not in ("head", ["head"])
     smooth = plan.learner.bounds_weights and adapts_body
-    with PrivateRandomness(derive_seed(seed, Stream.INIT)):
+    with PrivateRandomness(derive_seed(seed, SeedUse.INIT)):
         is_bare = isinstance(plan.learner, BayesLearner)  # Its members have networks of their own.
         return default_module(shape, smooth, plan.network.module_params, is_bare).eval()
 
@@ -71,7 +71,7 @@ def build(
             calibrate(rows.float(), data.has_same_classes())
     probe = rows[:6]
     form = find_input_form(module, probe, channels_last)
-    body, width = make_body(module, form, probe, derive_seed(seed, Stream.INIT))
+    body, width = make_body(module, form, probe, derive_seed(seed, SeedUse.INIT))
     check_module(plan.network.module, body, probe[:2])
     blueprint = Blueprint(
         data.row_format,
@@ -109,7 +109,7 @@ def assemble(
         network, blueprint.seed, from_prototypes, blueprint.typical_support, blueprint.layers
     )
     learner = auto.with_inner_lr(plan.learner.prepared(context), blueprint.smallest_task)
-    with PrivateRandomness(derive_seed(blueprint.seed, Stream.LEARNER)):
+    with PrivateRandomness(derive_seed(blueprint.seed, SeedUse.LEARNER)):
         return MetaModel(network, learner, target, feature_norm)
 
 

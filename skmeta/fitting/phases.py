@@ -16,8 +16,7 @@ from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.model import MetaModel
 from ..adaptation.predictor import DivergenceError
 from ..data.digests import stable_digest
-from ..learners.family import FamilyLearner
-from ..networks.runtime import Stream, derive_seed
+from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.splitting import reserve_groups
 from ..training.callbacks import for_phase, needs_validation
 from ..training.distributed import Processes
@@ -99,14 +98,14 @@ class Trainer:
         posterior = self._posterior_objective()
         positions = data.bound if len(data.prior) or len(data.bound) else data.known
         if posterior is not None and len(positions):
-            nets["posterior"] = self._run(posterior, positions, Stream.POSTERIOR, origin)
+            nets["posterior"] = self._run(posterior, positions, SeedUse.POSTERIOR, origin)
         self._warn_of_idle_weights("posterior" in nets)
         if not torch.cat(list(self.model.gaussian.parameters())).isfinite().all():
             raise DivergenceError("Training diverged: some weights are not finite.")
         return nets
 
     def _train_prior(self, origin: Origin) -> MetaNet:
-        return self._run(self._prior_objective(), self.data.prior, Stream.PRIOR, origin)
+        return self._run(self._prior_objective(), self.data.prior, SeedUse.PRIOR, origin)
 
     def _warn_of_idle_weights(self, has_posterior: bool) -> None:
         """Both weights act on the posterior alone, so a search over them may compare equal fits."""
@@ -202,9 +201,9 @@ class Trainer:
         )
 
     def _run(
-        self, objective: PriorObjective, positions: np.ndarray, stream: Stream, origin: Origin
+        self, objective: PriorObjective, positions: np.ndarray, use: SeedUse, origin: Origin
     ) -> MetaNet:
-        seed = derive_seed(self.seed, stream)
+        seed = derive_seed(self.seed, use)
         schedule, n_epochs = self._schedule_and_epochs(objective, positions, seed)
         is_first = self.processes.rank == 0
         net = self.make_net(self.plan.training, self.model, objective, n_epochs, is_first)
@@ -297,13 +296,11 @@ class FamilyTrainer(Trainer):
         net = super()._train_prior(origin)
         if len(self.data.prior):
             tasks = self.encoded.take_to_train(self.data.sample_positions())
-            seed = derive_seed(self.seed, Stream.LEARNER, 1)
+            seed = derive_seed(self.seed, SeedUse.LEARNER, 1)
             learn_hyper_prior(self.model, tasks, self.encoded.stage, seed)
         return net
 
 
 def trainer_of(model: MetaModel) -> type[Trainer]:
-    if isinstance(model.learner, FamilyLearner):
-        return FamilyTrainer
     trainers = {"descent": Trainer, "ensemble": EnsembleTrainer, "family": FamilyTrainer}
     return trainers[model.learner.trained_by]

@@ -16,7 +16,7 @@ from ..bounds.evidence import Kind
 from ..independence.census import SeenData
 from ..networks.probing import dtype_of
 from ..networks.runtime import (
-    Stream,
+    SeedUse,
     derive_seed,
     fitting_device,
     full_precision,
@@ -46,7 +46,7 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
     device = fitting_device(plan.device, plan.learner.needs_float64)
     processes = Processes.current() if plan.distributed else Processes()
     seed = processes.gather(as_seed(plan.random_state))[0]
-    rng = np.random.default_rng(derive_seed(seed, Stream.SPLIT))
+    rng = np.random.default_rng(derive_seed(seed, SeedUse.SPLIT))
     with own_autograd():
         with torch_threads(is_small=plan.network.module is None):
             module = users_module(plan, seed)
@@ -114,7 +114,7 @@ def _finish(trainer: Trainer, has_posterior: bool) -> Trained:
     # Shapes tell a search's refit from its candidates. Contents would let the draw, which must be
     # independent of the tasks, depend on them.
     shapes = len(census.groups), census.n_support.sum(), census.n_query.sum()
-    seed = derive_seed(trainer.seed, Stream.FINAL_DRAW, *shapes, *data.row_format.shape)
+    seed = derive_seed(trainer.seed, SeedUse.FINAL_DRAW, *shapes, *data.row_format.shape)
     choice = plan.posterior.predictor if has_posterior else "prior"
     weights, kind, divergence = _final_weights(trainer.model, choice, seed)
     predictor = Predictor(trainer.model, weights, seed)

@@ -17,7 +17,7 @@ from ..evidence.measuring import Yardstick
 from ..evidence.other_losses import fitted_evidence, with_best_constant
 from ..evidence.sets import Calibration, abstention_levels
 from ..networks.body import Weights
-from ..networks.runtime import Stream, derive_seed
+from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.packing import Purpose
 from ..tasks.predictions import NumberPredictions
 from ..tasks.splitting import reserve_groups
@@ -57,7 +57,7 @@ class Trained:
                 yardstick.losses(),
                 census.groups[bound],
                 census.n_labels[bound],
-                derive_seed(self.runner.predictor.seed, Stream.KEPT_ROWS),
+                derive_seed(self.runner.predictor.seed, SeedUse.KEPT_ROWS),
                 stopped="rows" in census.novel(bound),
             )
         return self._scored[yardstick.cap]
@@ -212,7 +212,7 @@ def seeds_of_passes(trained: Trained) -> list[Any]:
         return [None]
     groups = np.unique(data.census.groups[data.bound], return_inverse=True)[1]
     n_passes = min(_MONTE_CARLO_PASSES, math.ceil(_MONTE_CARLO_DRAWS / len(groups)))
-    rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, Stream.MONTE_CARLO))
+    rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, SeedUse.MONTE_CARLO))
     return list(rng.integers(2**63, size=(n_passes, groups.max() + 1))[:, groups])
 
 

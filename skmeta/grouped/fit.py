@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..networks.runtime import Stream, derive_seed
+from ..networks.runtime import SeedUse, derive_seed
 from ..tables.history import History, Panel
 from ..tables.ids import Spellings
 from ..tables.labelled import LabelledTable
@@ -60,7 +60,7 @@ def certified_ids(prior_size: float | str, n_ids: int, seed: int) -> np.ndarray:
             "A table's encoding is learned from the ids that train: set prior_size > 0."
         )
     share = max(0.5, 1 - MOST_CERTIFIED / n_ids) if isinstance(prior_size, str) else prior_size
-    rng = np.random.default_rng(derive_seed(seed, Stream.SPLIT))
+    rng = np.random.default_rng(derive_seed(seed, SeedUse.SPLIT))
     return ~reserve_groups(np.ones(n_ids, bool), 1.0 if n_ids == 1 else share, rng)
 
 

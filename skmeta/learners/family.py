@@ -60,6 +60,7 @@ class FamilyLearner(Learner):
     means: tuple[str, ...] = ()  # The learned ones, which rest on the features.
 
     reads_rows = True
+    trained_by = "family"
 
     @property
     def step_size(self) -> float | None:

@@ -28,6 +28,7 @@ class GradientLearner(Learner):
     typical_support: float | None = None  # None: steps take no notice of a support's size.
 
     takes_sparse_features = True
+    needs_float64 = False
 
     @property
     def derivative_order(self) -> int:

@@ -20,6 +20,7 @@ _EVENING = 0.2
 
 class PrototypeLearner(Learner):
     takes_sparse_features = True
+    needs_float64 = False
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         return new_settings(SHARPNESS)

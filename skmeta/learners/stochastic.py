@@ -12,7 +12,7 @@ from ..data.hashing import mix
 from ..networks.batch import PADDING
 from ..networks.body import Weights
 from ..networks.network import HEAD, Network
-from ..networks.runtime import Stream, derive_seed, normal
+from ..networks.runtime import SeedUse, derive_seed, normal
 from ..networks.support import Support
 from .base import Context, Learner, new_settings
 from .prototype import SHARPNESS, starting_head
@@ -94,7 +94,7 @@ class StochasticLearner(Learner):
     takes_sparse_features = True
 
     def prepared(self, context: Context) -> Self:
-        seed = derive_seed(context.seed, Stream.LEARNER)
+        seed = derive_seed(context.seed, SeedUse.LEARNER)
         return replace(self, seed=seed, from_prototypes=context.from_prototypes)
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ _MOST_NOISE_FROM_HOST = 2**16
 _PRECISION_LOCK = threading.RLock()  # The setting is global to the process.
 
 
-class Stream(IntEnum):
+class SeedUse(IntEnum):
     """The independent uses of one seed. Saved models rely on these numbers."""
 
     SPLIT = 1

@@ -14,7 +14,7 @@ from ..evidence.claims import proviso_of
 from ..fitting.scheme import Measured, Scheme, Trained
 from ..learners.stochastic import is_worth_splitting
 from ..networks.batch import Stage
-from ..networks.runtime import Stream, derive_seed, own_autograd
+from ..networks.runtime import SeedUse, derive_seed, own_autograd
 from ..tasks.packed import PackedTasks
 
 _LEAST_DIFFICULTY = 0.05
@@ -62,7 +62,7 @@ def calibrate(
     if evidence.stopped:
         return _STOPPED
     census = trained.data.census
-    rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, Stream.MONTE_CARLO))
+    rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, SeedUse.MONTE_CARLO))
     shuffled = rng.permutation(trained.data.bound)
     chosen = np.sort(shuffled[np.unique(census.groups[shuffled], return_index=True)[1]])
     if skips_split_tasks:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import Any
 
-import joblib
 import numpy as np
 from scipy.sparse import coo_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
+from ..data.digests import stable_digest
 from ..data.frames import check_same_rows
 from ..data.hashing import hash_rows
 from ..data.labels import read_labels, read_targets, warn_of_spellings
@@ -242,9 +242,9 @@ def _pool_id(X: Any) -> str:
     """The same for equal rows, whatever holds them and however wide their type."""
     values = X if issparse(X) else to_numpy(X)
     if values.dtype.kind not in "biuf" or 0 in values.shape:
-        return joblib.hash(repr(values.tolist()))
+        return stable_digest(repr(values.tolist()))
     with np.errstate(over="ignore", invalid="ignore"):  # Bad values are reported at fit.
-        return joblib.hash(hash_rows(values))
+        return stable_digest(hash_rows(values))
 
 
 def _rows_of(families: Families) -> np.ndarray:

@@ -4,13 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from ..adaptation.model import MetaModel
-from ..bounds import pac_bayes_budget
-from ..bounds.kl import bisect_kl_inverse
 from ..networks.batch import Batch
 from ..networks.modules import MLP
 from ..networks.network import HEAD
 from ..networks.runtime import training_noise
-from .losses import NOMINAL_DELTA, TaskLoss, square_root_term
+from .losses import TaskLoss, square_root_term
 from .stability import stability_penalty
 
 _STABILITY_DRAWS = 3
@@ -69,12 +67,6 @@ class PriorObjective(nn.Module):
         if self.decay is None:
             return model.network.like
         return (self.decay * model.gaussian.prior_mean.square()).sum() / 2
-
-    def running_bound(self, model: MetaModel, measured: float) -> tuple[float, float]:
-        """The KL, and roughly the certificate if training stopped now. For display only."""
-        kl = model.gaussian.exact_kl()
-        budget = pac_bayes_budget(kl, max(1, self.n_groups), NOMINAL_DELTA)
-        return kl, bisect_kl_inverse(min(1.0, max(0.0, measured)), budget)
 
 
 class PosteriorObjective(PriorObjective):
