@@ -73,7 +73,7 @@ def as_it_happens(model, rows):
     return rows.assign(labelled=rows.groupby("id")["day"].rank(method="min") - 1)
 
 
-def new_ids(world, seed, n_new=1500):
+def new_ids(world, seed, n_new=1000):
     rng = np.random.default_rng(seed)
     shocks = rng.normal(size=LIFE)
     table = customers(world, rng, 300, shocks)
@@ -164,4 +164,6 @@ if __name__ == "__main__":
                     for seed in range(FIRST_SEED, FIRST_SEED + args.seeds)
                 ]
             table[world] = pd.DataFrame(trials).mean()
-        print(f"\n{part} ids, {args.seeds} fits a world\n{pd.DataFrame(table).round(3).to_string()}")
+        print(
+            f"\n{part} ids, {args.seeds} fits a world\n{pd.DataFrame(table).round(3).to_string()}"
+        )

@@ -125,8 +125,10 @@ if __name__ == "__main__":
     folder = data_folder() / "tables"
     index = pd.read_csv(folder / "index.csv", index_col="name")
     index = index.loc[["catsup"]] if args.quick else index
-    recorded = pd.read_csv(folder / "peers.csv", index_col=["name", "metric"])
-    recorded = recorded[["pooled", "mixed_model", "gpboost", "lightgbm"]]
+    recorded = pd.DataFrame(columns=["name", "metric"]).set_index(["name", "metric"])
+    if (folder / "peers.csv").exists():
+        recorded = pd.read_csv(folder / "peers.csv", index_col=["name", "metric"])
+        recorded = recorded[["pooled", "mixed_model", "gpboost", "lightgbm"]]
     if "random" in args.only:
         print("Supports picked at random")
         show(run_part(args, index, in_time=False), recorded)

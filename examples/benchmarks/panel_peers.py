@@ -1,5 +1,7 @@
 """Rivals for the later rows of known ids, each with its settings chosen on the fitted periods."""
 
+import itertools
+
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -36,14 +38,26 @@ def periods(rows):
     return is_fitted, is_fitted & (ranks >= np.quantile(ranks[is_fitted], 0.8))
 
 
+def seasonal_factors(rows, name):
+    """None, those of all ids together, and each id's own; from the periods before the latest."""
+    yield np.ones((len(rows), 1))
+    if name in SEASONS:
+        is_fitted, is_late = periods(rows)
+        phase = rows["time"].rank(method="dense") % SEASONS[name]
+        early = rows["y"].where(is_fitted & ~is_late)
+        relative = early / early.groupby(rows["group"]).transform("mean")
+        for keys in (phase, [phase, rows["group"]]):
+            yield relative.groupby(keys).transform("mean").fillna(1).clip(0.05).to_numpy()[:, None]
+
+
 def moving_mean(rows, name, horizon):
     truth = targets(rows)
     is_fitted, is_late = periods(rows)
     overall = truth[is_fitted].mean().to_numpy()
     counts = np.maximum(0, rows.groupby("group").cumcount().to_numpy() + 1 - horizon)[:, None]
     candidates = []
-    for half_life in HALF_LIVES:
-        means = moving_means(truth, rows, half_life, horizon).fillna(0).to_numpy()
+    for half_life, factors in itertools.product(HALF_LIVES, seasonal_factors(rows, name)):
+        means = factors * moving_means(truth / factors, rows, half_life, horizon).fillna(0).values
         for borrowed in (1e-9, 0.5, 2):
             own = np.minimum(counts, 2 * half_life + 1)
             candidates.append((own * means + borrowed * overall) / (own + borrowed))
@@ -99,6 +113,22 @@ def boosted_lags(rows, name, horizon):
     return min(results, key=lambda result: result[0])[1].reshape(-1, truth.shape[1])
 
 
+def chronos(rows, name, horizon):
+    """Chronos-2, a pretrained forecaster, given each id's earlier targets: its quantiles' mean."""
+    from chronos import BaseChronosPipeline
+
+    model = BaseChronosPipeline.from_pretrained("amazon/chronos-2")
+    series = {key: y.to_numpy(np.float32) for key, y in rows.groupby("group")["y"]}
+    scored = rows[rows["step"] > 0]
+    counts = (rows.groupby("group").cumcount() + 1 - horizon)[scored.index].to_numpy()
+    pasts = [series[key][:n] for key, n in zip(scored["group"], counts, strict=True) if n > 0]
+    levels = [level / 20 for level in range(1, 20)]
+    quantiles = model.predict_quantiles(pasts, horizon, levels, batch_size=64)[0]
+    predicted = np.full((len(scored), 1), rows["y"][rows["step"] == 0].mean())
+    predicted[counts > 0, 0] = [float(each[0, -1].mean()) for each in quantiles]
+    return predicted
+
+
 def _features(rows, season, horizon):
     X = rows.drop(columns=["group", "y", "step"])
     X["time"] = X["time"].rank(method="dense") if season else X["time"]
@@ -110,4 +140,4 @@ def _features(rows, season, horizon):
     return X.astype(dict.fromkeys(X.select_dtypes(exclude="number").columns, "category"))
 
 
-PEERS = {"moving mean": moving_mean, "LightGBM": boosted_lags}
+PEERS = {"moving mean": moving_mean, "LightGBM": boosted_lags, "Chronos-2": chronos}

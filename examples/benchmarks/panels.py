@@ -3,6 +3,8 @@
 Every method is fitted on step 0. Each further step is predicted, and then its targets are revealed;
 nothing is refitted. The part "six" predicts six periods ahead. The part "validation" plays the same
 game inside step 0, and is the one to choose settings on. "timeless" has two tables without time.
+"chronos" is "next" with Chronos-2 as a further peer, and needs `pip install chronos-forecasting`.
+If the data come with peers.csv, the best of its recorded runs is a peer too.
 """
 
 import time
@@ -16,6 +18,7 @@ from panel_peers import PEERS, SEASONS, loss, targets
 from skmeta import CertificateWarning, GroupedClassifier, GroupedRegressor
 
 DELTA = ALPHA = 0.1
+IN_TIME = ("housing", "tourism", "salaries", "schools", "birds", "corn", "tuna", "headaches")
 
 
 def read_panel(name, is_validation):
@@ -86,21 +89,23 @@ def peer(rows, name, method, horizon):
 
 def run_part(args, part, names, recorded):
     horizon = 6 if part == "six" else 1
+    game = "next" if part == "chronos" else part
     lines = []
     for name in names:
         rows = read_panel(name, part == "validation")
         rivals = {}
-        for method in PEERS if "time" in rows else ():
-            key = f"panel {part} {name} {method}"
+        has_chronos = part == "chronos" and pd.api.types.is_numeric_dtype(rows["y"])
+        for method in list(PEERS)[: 2 + has_chronos] if "time" in rows else ():
+            key = f"panel {game} {name} {method}"
             rivals[method] = remembered(args, key, lambda: peer(rows, name, method, horizon))  # noqa: B023
         losses = {method: figures["loss"] for method, figures in rivals.items()}
-        if part in ("next", "timeless"):
+        if game in ("next", "timeless") and name in recorded.index:
             losses["recorded"] = recorded.loc[name].min()
         for seed in seeds(args):
-            key = f"panel {part} {name} skmeta {seed}"
+            key = f"panel {game} {name} skmeta {seed}"
             own = remembered(args, key, lambda: ours(rows, horizon, seed))  # noqa: B023
             seconds = rivals.get("LightGBM", {}).get("seconds", np.nan)
-            ratio = own["loss"] / min(losses.values())
+            ratio = own["loss"] / min(losses.values(), default=np.nan)
             lines.append({"panel": name, "seed": seed, "ratio": ratio} | losses | own)
             lines[-1]["LightGBM s"] = seconds
     table = pd.DataFrame(lines)
@@ -117,12 +122,11 @@ def run_part(args, part, names, recorded):
 
 
 if __name__ == "__main__":
-    parts = ["next", "six", "timeless", "validation"]
+    parts = ["next", "six", "timeless", "chronos", "validation"]
     args = options(__doc__, parts, default_parts=parts[:3])
-    recorded = pd.read_csv(data_folder() / "panels" / "peers.csv", index_col="name")
-    in_time = list(recorded.index[recorded["moving_mean"].notna()])
-    panels = {"next": in_time, "validation": in_time, "six": list(SEASONS)}
-    panels["timeless"] = [name for name in recorded.index if name not in in_time]
+    path = data_folder() / "panels" / "peers.csv"
+    recorded = pd.read_csv(path, index_col="name") if path.exists() else pd.DataFrame()
+    panels = dict.fromkeys(parts, IN_TIME) | {"six": SEASONS, "timeless": ["lectures", "chemistry"]}
     with warnings.catch_warnings(action="ignore", category=CertificateWarning):
         for part in args.only[: 1 if args.quick else None]:
             run_part(args, part, ["headaches"] if args.quick else panels[part], recorded)

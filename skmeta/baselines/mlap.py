@@ -10,7 +10,7 @@ from ..adaptation.predictor import Predictor
 from ..bounds import mlap_bound
 from ..bounds.evidence import Evidence
 from ..estimators.params import fixed
-from ..evidence.measuring import Yardstick
+from ..evidence.measuring import DefaultLoss
 from ..fitting.plan import Plan
 from ..fitting.scheme import Scheme, Trained
 from ..networks.batch import Stage
@@ -22,8 +22,8 @@ from .variational import VariationalClassifier
 
 
 class _WithPublishedTerms(Scheme):
-    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
-        evidence = super().evidence(trained, yardstick)
+    def evidence(self, trained: Trained, default_loss: DefaultLoss) -> Evidence:
+        evidence = super().evidence(trained, default_loss)
         data = trained.data
         measured = np.hstack(trained.runner.run(_support_errors_and_kls, data.bound))
         errors, kls = evidence.group_means(measured)

@@ -11,7 +11,7 @@ from ..bounds import mr_maml_bound
 from ..bounds.evidence import Evidence, Refusal
 from ..estimators.pacbus import PACBUSMetaClassifier
 from ..estimators.params import WEIGHT, Rule, fixed, one_of
-from ..evidence.measuring import Yardstick
+from ..evidence.measuring import DefaultLoss
 from ..fitting.plan import Plan
 from ..fitting.scheme import Scheme, Trained
 from ..networks.weight_distribution import standard_kl
@@ -50,8 +50,8 @@ def _is_encoder(model: MetaModel) -> Tensor:
 
 
 class _WithPublishedTerms(Scheme):
-    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
-        evidence = super().evidence(trained, yardstick)
+    def evidence(self, trained: Trained, default_loss: DefaultLoss) -> Evidence:
+        evidence = super().evidence(trained, default_loss)
         data = trained.data
         terms = {
             "empirical": float(evidence.group_means(evidence.losses).mean()),

@@ -10,7 +10,7 @@ from ..bounds.evidence import Evidence, Kind, Refusal
 from ..independence.census import Census, SeenData
 from ..independence.repeats import repeated_share
 from ..tasks.predictions import Predictions, group_mean
-from .measuring import Yardstick
+from .measuring import DefaultLoss
 
 Stated = TypeVar("Stated", bound=Evidence | Refusal)
 EARLIER_STEPS = (
@@ -123,21 +123,21 @@ def with_frozen_weights(evidence: Stated, predictor: Predictor) -> Stated:
 def row_evidence(
     kind: Kind,
     predictions: Predictions,
-    yardstick: Yardstick,
+    default_loss: DefaultLoss,
     *,
     assumptions: tuple[str, ...],
     n_classes: int,
     **details: Any,
 ) -> Evidence:
     """Evidence from predictions in which each row is a sample."""
-    measured = np.stack([loss(predictions) for loss in yardstick.losses()])
+    measured = np.stack([loss(predictions) for loss in default_loss.losses()])
     guessing: dict[str, Any] = {"chance": 1 - 1 / max(2, n_classes)}
     return Evidence(
         kind,
         groups=np.arange(len(predictions.sizes)),
         assumptions=(*assumptions, NO_LEAK),
         per_row=True,
-        **guessing | yardstick.evidence_fields(measured[None]) | details,
+        **guessing | default_loss.evidence_fields(measured[None]) | details,
     )
 
 

@@ -27,7 +27,7 @@ TaskLosses = Sequence[Callable[[Predictions], np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
-class Kept:
+class KeptOutcomes:
     outcomes: Outcomes
     groups: np.ndarray  # Of each kept task: 0, 1, ...
     is_whole: bool  # No row was left out.
@@ -50,7 +50,7 @@ class Kept:
         """From one value for each row to one for each group."""
         return np.bincount(self.row_groups, self.row_shares * values)
 
-    def erased(self, tasks: np.ndarray) -> "Kept":
+    def erased(self, tasks: np.ndarray) -> "KeptOutcomes":
         """Without the targets of the tasks in this mask.
 
         To drop those tasks would void every bound, as they may have been picked for their errors.
@@ -76,7 +76,7 @@ def score_and_keep(
     n_labels: np.ndarray,
     seed: int,
     stopped: bool = False,
-) -> tuple[np.ndarray, Kept]:
+) -> tuple[np.ndarray, KeptOutcomes]:
     """In one pass: the losses, of shape (losses, tasks), and a sample of the rows.
 
     ``groups`` and ``n_labels`` are those of each task. ``stopped``: a stopping rule set the number
@@ -89,10 +89,12 @@ def score_and_keep(
     measured, parts, counts = zip(*mapper(partial(_score, losses), allowances, keys), strict=True)
     outcomes = join_outcomes(list(parts))
     kept_groups = np.unique(groups[allowances > 0], return_inverse=True)[1]
-    return np.hstack(measured), Kept(outcomes, kept_groups, sum(counts) == len(outcomes.truth))
+    return np.hstack(measured), KeptOutcomes(
+        outcomes, kept_groups, sum(counts) == len(outcomes.truth)
+    )
 
 
-def keep_rows(predictions: Predictions, seed: int) -> Kept:
+def keep_rows(predictions: Predictions, seed: int) -> KeptOutcomes:
     """Where each row is a sample of its own."""
 
     def mapper(job: Callable[..., Any], *notes: np.ndarray) -> list[Any]:
@@ -127,7 +129,7 @@ def _allowances(
     return is_kept * (budget // n_tasks)[groups]
 
 
-def kept_document(kept: Kept | Refusal) -> dict[str, Any]:
+def kept_document(kept: KeptOutcomes | Refusal) -> dict[str, Any]:
     if isinstance(kept, Refusal):
         return {"refusal": kept.reason}
     names = Outcomes.__dataclass_fields__
@@ -141,13 +143,13 @@ def kept_document(kept: Kept | Refusal) -> dict[str, Any]:
     }
 
 
-def read_kept(stored: dict[str, Any] | None) -> Kept | Refusal:
+def read_kept(stored: dict[str, Any] | None) -> KeptOutcomes | Refusal:
     if stored is None:
         return FROM_FORMAT_1
     if "refusal" in stored:
         return Refusal(stored["refusal"])
     outcomes = Outcomes(**stored["outcomes"])
-    kept = replace(Kept(**stored), outcomes=outcomes)
+    kept = replace(KeptOutcomes(**stored), outcomes=outcomes)
     sizes = outcomes.sizes
     has_rows = sizes.min() > 0 and sizes.sum() == len(outcomes.truth)
     if not (has_rows and 0 <= kept.groups.max() < len(kept.groups) == len(sizes)):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..bounds.evidence import Evidence, Refusal
-from .kept import Kept
+from .kept import KeptOutcomes
 from .other_losses import fitted_evidence
 from .sets import Calibration, Strictest
 
@@ -17,7 +17,7 @@ class Sample:
     """The scored rows of one way to use the model."""
 
     evidence: Evidence | Refusal
-    kept: Kept | Refusal
+    kept: KeptOutcomes | Refusal
     # The id of each kept task, or None once it is forgotten. Format 2 did not record them.
     owners: list[Hashable] | None = None
 

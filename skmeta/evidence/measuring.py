@@ -11,7 +11,7 @@ from ..tasks.targets import Numbers, Target
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class DefaultLoss:
     """A loss, and for numbers two more that put its value in context."""
 
     target: Target

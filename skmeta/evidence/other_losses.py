@@ -10,12 +10,12 @@ from ..losses import AbsoluteError, ErrorRate, Loss
 from ..losses.names import resolve_loss
 from ..losses.numbers import Capped
 from .claims import Stated
-from .kept import Kept
+from .kept import KeptOutcomes
 
 
 def fitted_evidence(
     evidence: Evidence | Refusal,
-    kept: Kept | Refusal,
+    kept: KeptOutcomes | Refusal,
     labels: np.ndarray | None,
     loss: Any,
     pos_label: Any,
@@ -52,7 +52,7 @@ def fitted_evidence(
 
 
 def about_loss(
-    evidence: Evidence, loss: Loss, losses: np.ndarray, totals: np.ndarray, kept: Kept
+    evidence: Evidence, loss: Loss, losses: np.ndarray, totals: np.ndarray, kept: KeptOutcomes
 ) -> Evidence:
     """``losses`` and ``totals`` are of each of the evidence's tasks, in the loss's own units."""
     is_pooled = kept.fullness is not None and loss._pools_rows
@@ -79,7 +79,7 @@ def about_loss(
     )
 
 
-def with_best_constant(evidence: Stated, kept: Kept | Refusal) -> Stated:
+def with_best_constant(evidence: Stated, kept: KeptOutcomes | Refusal) -> Stated:
     """The commonest class or the median may be harder to beat than chance or the mean."""
     if isinstance(kept, Refusal) or not isinstance(evidence, Evidence):
         return evidence
@@ -87,7 +87,7 @@ def with_best_constant(evidence: Stated, kept: Kept | Refusal) -> Stated:
     return replace(evidence, **guess) if guess["chance"] < evidence.chance - 1e-9 else evidence
 
 
-def _guess(loss: Loss, kept: Kept) -> dict[str, Any]:
+def _guess(loss: Loss, kept: KeptOutcomes) -> dict[str, Any]:
     shares = kept.row_shares
     if kept.fullness is not None and loss._pools_rows:
         shares = shares * kept.fullness[kept.outcomes.task_of_row]
@@ -100,7 +100,7 @@ def _guess(loss: Loss, kept: Kept) -> dict[str, Any]:
     return {"chance": max(0.0, float(guess.loss - low) / (high - low)), "guess": guess.rule}
 
 
-def _capped_share(loss: Loss, kept: Kept) -> float | None:
+def _capped_share(loss: Loss, kept: KeptOutcomes) -> float | None:
     if not isinstance(loss, Capped):
         return None
     errors = np.abs(kept.outcomes.answers - kept.outcomes.truth)
@@ -108,7 +108,7 @@ def _capped_share(loss: Loss, kept: Kept) -> float | None:
 
 
 def _refusal(
-    evidence: Evidence, kept: Kept, loss: Loss, error_above: float | None
+    evidence: Evidence, kept: KeptOutcomes, loss: Loss, error_above: float | None
 ) -> Refusal | None:
     if evidence.per_row and not loss.is_mean_of_rows:
         return Refusal(

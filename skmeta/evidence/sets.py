@@ -21,7 +21,7 @@ from ..bounds.thresholds import (
 from ..losses import ErrorRate, Tolerance
 from ..tasks.outcomes import Outcomes, join_outcomes, outcomes_of, surprise_of
 from ..tasks.predictions import Predictions
-from .kept import Kept
+from .kept import KeptOutcomes
 
 Rule = Callable[[Any], np.ndarray]  # From the predictions for some rows to an array over them.
 # With few distinct rows, many share one score but for rounding. They must fall on one side.
@@ -46,13 +46,17 @@ def abstention_levels(chunks: list[Predictions]) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class Calibration:
     evidence: Evidence
-    kept: Kept
+    kept: KeptOutcomes
     n_candidates: int
     elementary: bool
 
     @classmethod
     def of(
-        cls, evidence: Evidence | Refusal, kept: Kept | Refusal, n_candidates: int, elementary: bool
+        cls,
+        evidence: Evidence | Refusal,
+        kept: KeptOutcomes | Refusal,
+        n_candidates: int,
+        elementary: bool,
     ) -> "Calibration":
         check_count(1, n_candidates=n_candidates)
         if isinstance(evidence, Refusal):

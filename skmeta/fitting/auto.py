@@ -44,24 +44,6 @@ def prior_size_of_rows(given: float | str) -> float:
     return 0.7 if isinstance(given, str) else given
 
 
-def prior_size_of_table(given: float | str) -> float:
-    return 0.5 if isinstance(given, str) else given
-
-
-def support_size(given: int | str, prior_sizes: np.ndarray, least: int) -> int:
-    """For a flat table, from the rows of each of the prior's ids."""
-    if not isinstance(given, str):
-        return int(given)
-    half = int(np.median(prior_sizes)) // 2
-    return min(10, max(half, least, int(prior_sizes.max() > 1)))
-
-
-def support_ladder(main_size: int, prior_sizes: np.ndarray) -> list[int]:
-    """The support sizes that get a certificate: those that a good share of ids have room for."""
-    rungs = [size for size in (0, 1, 3, 10, 30, 100) if np.mean(prior_sizes > size) >= 0.25]
-    return sorted({main_size, *rungs})
-
-
 def label_space(given: str, data: TrainingSet) -> str:
     if given != "auto":
         return given
@@ -110,7 +92,7 @@ def max_epochs(given: int | str, phase: str, steps_per_epoch: int) -> int:
     return min(most, math.ceil(budget / max(1, steps_per_epoch)))
 
 
-def max_epochs_of_images(
+def max_epochs_of_wide_rows(
     given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel
 ) -> int:
     """Fewer, for the built-in networks on rows where each pass is dear and a few suffice."""

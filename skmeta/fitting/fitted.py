@@ -15,7 +15,7 @@ from ..bounds import CertificateWarning
 from ..bounds.evidence import Evidence, Refusal
 from ..data.labels import check_known_labels
 from ..data.rows import first_non_finite_row
-from ..evidence.measuring import Yardstick
+from ..evidence.measuring import DefaultLoss
 from ..independence.census import SeenData
 from ..networks.runtime import own_autograd
 from ..tasks.packed import PackedTasks
@@ -63,8 +63,8 @@ class Fitted:
         return self.measured.evidence
 
     @property
-    def yardstick(self) -> Yardstick:
-        return Yardstick(self.blueprint.target, self.measured.error_cap)
+    def default_loss(self) -> DefaultLoss:
+        return DefaultLoss(self.blueprint.target, self.measured.error_cap)
 
     @property
     def shared_labels(self) -> np.ndarray | None:
@@ -127,7 +127,7 @@ class Fitted:
         if problems:
             warnings.warn(
                 f"The fitted certificate does not cover a task with {' and '.join(problems)} in "
-                "fit. For a bound on such tasks, pass held-out ones to skmeta.certify.",
+                "fit. Pass held-out ones to skmeta.certify, or calibrate the model from adapt.",
                 CertificateWarning,
                 stacklevel=4,
             )

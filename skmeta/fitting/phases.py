@@ -222,7 +222,7 @@ class Trainer:
         schedule = self._schedule(positions, seed, None)
         n_epochs = auto.max_epochs(given, objective.phase, len(schedule))
         if objective.phase == "prior":
-            n_epochs = auto.max_epochs_of_images(given, n_epochs, self.data, self.model)
+            n_epochs = auto.max_epochs_of_wide_rows(given, n_epochs, self.data, self.model)
             n_epochs = self._epochs_that_pay(objective, seed, n_epochs)
         return schedule, n_epochs
 

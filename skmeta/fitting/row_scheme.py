@@ -16,7 +16,7 @@ from ..tasks.splitting import support_count
 from ..tasks.targets import Classes
 from ..tasks.task import Task
 from . import auto
-from .scheme import Measured, Scheme, Trained, yardstick_of
+from .scheme import Measured, Scheme, Trained, default_loss_of
 from .training_set import Reading, TrainingSet
 
 _EPISODE_ROWS = 32
@@ -111,7 +111,7 @@ class RowScheme(Scheme):
         own_rows = take_rows(self.pool.X, self.support)
         support = pack_support(predictor, row_format, own_rows, y[self.support])
         weights = predictor.adapt_one(target.encode(support)).weights
-        yardstick = yardstick_of(trained.runner_at_prior(), trained.data.sample_positions())
+        default_loss = default_loss_of(trained.runner_at_prior(), trained.data.sample_positions())
         labels = target.labels if isinstance(target, Classes) else None
         predictions = predict_rows(predictor, weights, labels, rows[self.bound_rows])
         predictions = with_truth(predictions, y[self.bound_rows])
@@ -119,7 +119,7 @@ class RowScheme(Scheme):
         evidence = trained.refusal or row_evidence(
             trained.kind,
             predictions,
-            yardstick,
+            default_loss,
             about="a new row",
             assumptions=(
                 "These rows and future ones are drawn independently from one distribution.",
@@ -132,4 +132,4 @@ class RowScheme(Scheme):
             n_classes=len(np.unique(y)),
         )
         evidence = with_frozen_weights(with_best_constant(evidence, kept), predictor)
-        return Measured(evidence, yardstick.cap, row_weights=weights, kept=kept)
+        return Measured(evidence, default_loss.cap, row_weights=weights, kept=kept)

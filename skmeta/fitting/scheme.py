@@ -12,8 +12,8 @@ from ..bounds.calibrated_evidence import CalibratedEvidence
 from ..bounds.evidence import Evidence, Kind, Refusal
 from ..data.rows import RowFormat
 from ..evidence.claims import task_evidence, with_frozen_weights
-from ..evidence.kept import NOTHING_KEPT, Kept, score_and_keep
-from ..evidence.measuring import Yardstick
+from ..evidence.kept import NOTHING_KEPT, KeptOutcomes, score_and_keep
+from ..evidence.measuring import DefaultLoss
 from ..evidence.other_losses import fitted_evidence, with_best_constant
 from ..evidence.sets import Calibration, abstention_levels
 from ..networks.body import Weights
@@ -45,24 +45,24 @@ class Trained:
     divergence: float  # The nats that its bound pays.
     data: TrainingSet
     refusal: Refusal | None
-    _scored: dict[Any, tuple[np.ndarray, Kept]] = field(default_factory=dict, init=False)
+    _scored: dict[Any, tuple[np.ndarray, KeptOutcomes]] = field(default_factory=dict, init=False)
 
-    def scored(self, yardstick: Yardstick) -> tuple[np.ndarray, Kept]:
-        """Of the bound's tasks, from one pass: the yardstick's losses, and a sample of the rows."""
-        if yardstick.cap not in self._scored:
+    def scored(self, default_loss: DefaultLoss) -> tuple[np.ndarray, KeptOutcomes]:
+        """Of the bound's tasks, from one pass: the default losses, and a sample of the rows."""
+        if default_loss.cap not in self._scored:
             census = self.data.census
             bound = self.data.bound
-            self._scored[yardstick.cap] = score_and_keep(
+            self._scored[default_loss.cap] = score_and_keep(
                 partial(self.runner.map, positions=bound, seeds=seeds_of_passes(self)[0]),
-                yardstick.losses(),
+                default_loss.losses(),
                 census.groups[bound],
                 census.n_labels[bound],
                 derive_seed(self.runner.predictor.seed, SeedUse.KEPT_ROWS),
                 stopped="rows" in census.novel(bound),
             )
-        return self._scored[yardstick.cap]
+        return self._scored[default_loss.cap]
 
-    def with_levels(self, kept: Kept) -> Kept:
+    def with_levels(self, kept: KeptOutcomes) -> KeptOutcomes:
         """Levels of confidence for abstention must owe nothing to the bound's tasks."""
         known = self.data.sample_positions()
         known = known[:: 1 + len(known) // _TASKS_FOR_LEVELS]
@@ -83,23 +83,16 @@ class Measured:
     least_support: int = 0  # Among the certified tasks; 0 if there are none.
     most_classes: int = 0
     row_weights: Weights | None = None  # After `fit(X, y)`: adapted to its support.
-    by_support: dict[int, "Measured"] = field(default_factory=dict)  # For a flat table.
+    by_support: dict[int, "Measured"] = field(default_factory=dict)  # Tables of format 2.
     typical_support: int = 0  # The median among the certified tasks, if it is known.
     for_one_task: CalibratedEvidence | Refusal | None = None
-    kept: Kept | Refusal = NOTHING_KEPT
+    kept: KeptOutcomes | Refusal = NOTHING_KEPT
 
     def evidence_of(
         self, labels: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None = None
     ) -> Evidence | Refusal:
         """``labels`` are those of a shared head."""
         return fitted_evidence(self.evidence, self.kept, labels, loss, pos_label, error_above)
-
-    def rungs(self, n_support: np.ndarray) -> np.ndarray:
-        """For a flat table: the largest certified support size that each count reaches."""
-        sizes = np.array(sorted(self.by_support))
-        is_certified = [isinstance(self.by_support[size].evidence, Evidence) for size in sizes]
-        sizes = sizes[is_certified] if any(is_certified) else sizes
-        return sizes[np.maximum(0, sizes.searchsorted(n_support, "right") - 1)]
 
     def calibration(self, n_candidates: int, elementary: bool) -> Calibration:
         return Calibration.of(self.evidence, self.kept, n_candidates, elementary)
@@ -147,37 +140,37 @@ class Scheme:
 
     def measure(self, trained: Trained) -> Measured:
         data = trained.data
-        yardstick = yardstick_of(trained.runner_at_prior(), data.sample_positions())
+        default_loss = default_loss_of(trained.runner_at_prior(), data.sample_positions())
         if refusal := trained.refusal or _refusal(trained):
-            return Measured(refusal, yardstick.cap)
-        kept = self.kept(trained, yardstick)
-        evidence = with_best_constant(self.evidence(trained, yardstick), kept)
+            return Measured(refusal, default_loss.cap)
+        kept = self.kept(trained, default_loss)
+        evidence = with_best_constant(self.evidence(trained, default_loss), kept)
         return Measured(
             with_frozen_weights(evidence, trained.runner.predictor),
-            yardstick.cap,
+            default_loss.cap,
             least_support=int(data.census.n_support[data.bound].min()),
             most_classes=int(data.census.n_classes[data.bound].max()),
             typical_support=int(np.median(data.census.n_support[data.bound])),
             kept=kept,
         )
 
-    def kept(self, trained: Trained, yardstick: Yardstick) -> Kept | Refusal:
+    def kept(self, trained: Trained, default_loss: DefaultLoss) -> KeptOutcomes | Refusal:
         if trained.kind == "gibbs" or self.purpose != "score":
             return NOTHING_KEPT
-        return trained.with_levels(trained.scored(yardstick)[1])
+        return trained.with_levels(trained.scored(default_loss)[1])
 
-    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
+    def evidence(self, trained: Trained, default_loss: DefaultLoss) -> Evidence:
         data = trained.data
-        measured = [trained.scored(yardstick)[0]]
+        measured = [trained.scored(default_loss)[0]]
         for seeds in seeds_of_passes(trained)[1:]:
-            measured.append(trained.runner.losses(yardstick.losses(), data.bound, seeds))
+            measured.append(trained.runner.losses(default_loss.losses(), data.bound, seeds))
         return task_evidence(
             trained.kind,
             data.census,
             data.bound,
             warnings=doubts_about_draws(trained),
             divergence=trained.divergence,
-            **yardstick.evidence_fields(np.stack(measured)),
+            **default_loss.evidence_fields(np.stack(measured)),
         )
 
 
@@ -193,16 +186,16 @@ def _refusal(trained: Trained) -> Refusal | None:
     return None
 
 
-def yardstick_of(runner: Runner, known: np.ndarray) -> Yardstick:
+def default_loss_of(runner: Runner, known: np.ndarray) -> DefaultLoss:
     """For a regressor, its cap follows the errors on the tasks at ``known``."""
     target = runner.predictor.model.target
     if not isinstance(target, Numbers):
-        return Yardstick(target)
+        return DefaultLoss(target)
     errors = []
     for chunk in runner.predictions(known):
         assert isinstance(chunk, NumberPredictions)
         errors.append(np.abs(chunk.answers - chunk.truth))
-    return Yardstick(target, auto.error_cap(np.concatenate(errors), target.scale))
+    return DefaultLoss(target, auto.error_cap(np.concatenate(errors), target.scale))
 
 
 def seeds_of_passes(trained: Trained) -> list[Any]:

@@ -11,7 +11,7 @@ from ..adaptation.predictor import Predictor
 from ..bounds import stability_term
 from ..bounds.evidence import Evidence
 from ..evidence.claims import task_evidence
-from ..evidence.measuring import Yardstick
+from ..evidence.measuring import DefaultLoss
 from ..learners.projected import ProjectedLearner
 from ..networks.batch import PADDING, UNKNOWN, Stage
 from ..networks.runtime import own_autograd
@@ -23,7 +23,7 @@ from .scheme import Scheme, Trained, doubts_about_draws, seeds_of_passes
 class StabilityScheme(Scheme):
     purpose: ClassVar[Purpose] = "support"
 
-    def evidence(self, trained: Trained, yardstick: Yardstick) -> Evidence:
+    def evidence(self, trained: Trained, default_loss: DefaultLoss) -> Evidence:
         data = trained.data
         learner = trained.runner.predictor.model.learner
         assert isinstance(learner, ProjectedLearner)

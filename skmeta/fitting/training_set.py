@@ -39,15 +39,6 @@ class TrainingSet(Reading):
     known: np.ndarray  # May inform the model's design. The prior's, if it has any.
     n_samples: int  # The independent ones that the bound will have.
 
-    @classmethod
-    def as_marked(cls, reading: Reading) -> "TrainingSet":
-        """Every certifiable group enters the bound, and the others train the prior."""
-        is_held = reading.census.certifiable
-        prior = reading.census.tasks_of(~is_held)
-        bound = reading.census.tasks_of(is_held)
-        n_samples = int(is_held.sum())
-        return cls(**vars(reading), prior=prior, bound=bound, known=prior, n_samples=n_samples)
-
     def typical_support(self) -> float | None:
         return float(np.median(self.census.n_support[self.known])) if len(self.known) else None
 

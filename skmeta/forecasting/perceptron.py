@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from ..networks.runtime import resolve_device
+from ..training.callbacks import watches_batches
 from .examples import Examples
 from .links import Link
 
@@ -207,6 +208,16 @@ class _MembersNet(NeuralNet):
         self.module_.zero_grad()
         self.notify("on_train_end", X=X, y=y)
         return self
+
+    def run_single_epoch(
+        self, iterator: Any, training: bool, prefix: str, step_fn: Any, **fit_params: Any
+    ) -> None:
+        """Unless a callback looks at each batch, a device is waited for only at the end."""
+        if watches_batches(self.callbacks_):
+            super().run_single_epoch(iterator, training, prefix, step_fn, **fit_params)
+        else:
+            losses = [step_fn(batch)["loss"].detach() for batch in iterator]
+            self.history.record(f"{prefix}_loss", torch.stack(losses).mean().item())
 
     def train_step_single(self, batch: list[Tensor], **_: Any) -> dict[str, Any]:
         rows, *targets = (part.to(self.device) for part in batch)

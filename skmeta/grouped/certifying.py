@@ -8,7 +8,7 @@ import numpy as np
 
 from ..bounds.evidence import Evidence, Refusal
 from ..evidence.claims import NO_LEAK, with_frozen_weights
-from ..evidence.kept import MOST_ROWS, Kept
+from ..evidence.kept import MOST_ROWS, KeptOutcomes
 from ..evidence.ladder import Ladder, Rung, Sample
 from ..evidence.other_losses import about_loss
 from ..evidence.sets import abstention_levels
@@ -206,7 +206,7 @@ class _Scorer:
         groups = np.arange(len(totals))
         is_whole = bool(np.array_equal(scoring.shares, panel.rows.weights[scoring.places]))
         fullness = None if most is None else np.minimum(totals / most, 1)
-        kept = Kept(outcomes, groups, is_whole, levels, fullness)
+        kept = KeptOutcomes(outcomes, groups, is_whole, levels, fullness)
         loss = ErrorRate() if cap is None else AbsoluteError(cap)
         evidence = about_loss(
             replace(stated, groups=groups), loss, loss(outcomes), np.ones(len(groups)), kept
@@ -300,7 +300,7 @@ def measure_further_rows(
     fullness = (
         None if np.ptp(weights) == 0 else weights / panel.rows.weights.max(initial=weights.max())
     )
-    kept = Kept(outcomes_of(predictions), rows, True, fullness=fullness)
+    kept = KeptOutcomes(outcomes_of(predictions), rows, True, fullness=fullness)
     about = "further rows of the fitted ids"
     evidence = Evidence("held-out", np.zeros((1, len(rows))), rows, about, np.inf, (), per_row=True)
     return Sample(evidence, kept, [held.keys[owner] for owner in held.owners])

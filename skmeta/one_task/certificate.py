@@ -60,7 +60,7 @@ def one_task_evidence(
     of_rows = row_evidence(
         "draw" if "divergence" in adapted.report else "held-out rows",
         with_truth(predictions, y[scored]),
-        fitted.yardstick,
+        fitted.default_loss,
         about=about,
         assumptions=assumptions,
         warnings=(

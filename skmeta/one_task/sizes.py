@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from ..bounds.evidence import Evidence
-from ..evidence.kept import Kept
+from ..evidence.kept import KeptOutcomes
 from ..fitting.fitted import Fitted
 
 # Where sizes vary, a few new tasks fall outside the certified range by chance.
@@ -21,7 +21,7 @@ def size_mismatch(
     evidence = measured.evidence
     # Only the sentence holds the largest support, also in models that were stored earlier.
     stated = _ROWS.search(evidence.about) if isinstance(evidence, Evidence) else None
-    if stated is None or not isinstance(measured.kept, Kept):
+    if stated is None or not isinstance(measured.kept, KeptOutcomes):
         return None
     least_rows, most_rows = int(stated[1]), int(stated[2] or stated[1])
     allowed = 0 if least_rows == most_rows else _CHANCE_SHARE

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import toy_tables
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LoadInitState
 from torch import nn
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, number_pairs, quick
@@ -157,6 +158,18 @@ def test_a_flat_table_gives_the_result_of_the_cpu(grouped, kind, pairs):
     cpu, other = fit("cpu"), fit(DEVICE)
     assert_same(answers(other, known_and_new), answers(cpu, known_and_new), atol=5e-3)
     assert other.certificate_() == pytest.approx(cpu.certificate_(), abs=5e-3)
+    pickle.dumps(other)
+
+
+@pytest.mark.parametrize("make", [toy_tables.regressor, toy_tables.classifier])
+def test_a_forecaster_gives_the_result_of_the_cpu(make):
+    X, y, days = toy_tables.walks(12, 8)
+    y = y if make is toy_tables.regressor else y > 0
+    cpu, other = (
+        make(epochs=1).set_params(estimator__device=device).fit(X[days < 7], y[days < 7])
+        for device in ("cpu", DEVICE)
+    )
+    assert_same(answers(other, X[days == 7]), answers(cpu, X[days == 7]), atol=5e-3)
     pickle.dumps(other)
 
 
