@@ -58,7 +58,7 @@ def prepared(name, rows):
         case "housing":
             return rows.assign(start=pd.to_datetime(rows[["year", "month"]].assign(day=1)))
         case "tourism":
-            start = pd.to_datetime(rows["Quarter"].str.replace(" ", ""), format="mixed")
+            start = pd.PeriodIndex(rows["Quarter"].str.replace(" ", ""), freq="Q").to_timestamp()
             return rows.assign(trip=rows["Region"] + " / " + rows["Purpose"], start=start)
         case "salaries":
             rows = rows[rows["yearID"] >= 1995]

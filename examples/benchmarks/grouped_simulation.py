@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 
 from skmeta import GroupedClassifier, GroupedRegressor, PACBUSMetaClassifier, PACBUSMetaRegressor
-from skmeta.datasets import make_orders
+from skmeta.datasets import make_orders, make_sales
 
 SLOPES = np.array([1.0, -0.7, 0.0])
 SPREADS = np.array([1.2, 0.8])  # Of the ids' intercepts and slopes.
@@ -157,12 +157,36 @@ def size_and_speed(seed, quick):
     return result
 
 
+def size_in_time(seed, quick):
+    """A million rows; then a month's update and predict, beside those of a short history."""
+    n_shops, n_months = (20, 12) if quick else (10_000, 100)
+    sales, units = make_sales(n_shops, n_months + 1, random_state=seed)
+    estimator = PACBUSMetaRegressor(max_epochs=1) if quick else None
+    model = GroupedRegressor("shop", estimator, order="month", random_state=seed)
+    result = {"CPU seconds to fit": cpu_seconds(model.fit, sales[:-n_shops], units[:-n_shops])}
+    result["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+    sales, units = make_sales(10 if quick else 100, 70 if quick else 1200, random_state=seed)
+    months = [rows for _, rows in sales.groupby("month")]
+    model.fit(rows := pd.concat(months[:60]), units[rows.index])
+    seconds = []
+    for between, timed in ((months[60:61], months[61:64]), (months[64:-3], months[-3:])):
+        rows = pd.concat(between)
+        model.update(rows, units[rows.index])
+        updates = sum(cpu_seconds(model.update, rows, units[rows.index]) for rows in timed)
+        seconds.append((updates, cpu_seconds(model.predict, timed[-1], repeats=10)))
+    ratios = np.divide(seconds[1], seconds[0])
+    return result | {"update, long over short": ratios[0], "predict, long over short": ratios[1]}
+
+
 if __name__ == "__main__":
-    args = options(__doc__, ["bayes", "coverage", "size"])
+    args = options(__doc__, ["bayes", "coverage", "time", "size"])
     warnings.filterwarnings("ignore", "The classes .* occur only")
     if "bayes" in args.only:
         report(args, "grouped against Bayes", against_bayes, args.quick)
     if "coverage" in args.only:
         show_coverage(args)
+    if "time" in args.only:
+        report(args, "grouped size in time", size_in_time, args.quick)
     if "size" in args.only:
         report(args, "grouped size and speed", size_and_speed, args.quick)

@@ -142,7 +142,9 @@ def _moments(texts: pd.Series, places: tuple[int, int, int]) -> np.ndarray:
     dates = dates.fillna(_dates(texts.str.replace("-", "") + "1", "%Gw%V%u"))
     rewritten = dates.dt.strftime("%Y-%m-%d") + " " + parts[3].fillna("")
     others = texts.str.replace(r"^(q[1-4])[-/ ](\d{4})$", r"\2\1", regex=True)
-    others = others.str.replace(r"[- ]q", "q", regex=True)
+    others = others.str.replace(
+        r"^(\d{4})[- ]?q([1-4])$", lambda found: f"{found[1]}-{3 * int(found[2]) - 2}", regex=True
+    )
     others = others.str.replace(r"^(\d{4})m(\d)", r"\1-\2", regex=True)
     # pandas would make up a year that is not written.
     has_year = texts.str.contains(rf"{_YEAR}|^\d\d?[-/ ]{_MONTH}[-/ ]\d\d")
