@@ -1,8 +1,7 @@
-"""Draw every picture of the documentation: python examples/pictures.py docs/images"""
+"""Draw the pictures of task estimators: python examples/pictures.py docs/images"""
 
 import argparse
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -10,8 +9,8 @@ import numpy as np
 from sklearn.metrics import accuracy_score
 from sklearn.model_selection import GridSearchCV
 
-from skmeta import GroupedClassifier, MetaAdaptClassifier, PACBUSMetaClassifier, TaskKFold, plot
-from skmeta.datasets import make_circle_tasks, make_orders
+from skmeta import MetaAdaptClassifier, PACBUSMetaClassifier, TaskKFold, plot
+from skmeta.datasets import make_circle_tasks
 from skmeta.metrics import certificate_scorer, task_scorer
 
 
@@ -60,25 +59,13 @@ def pictures(estimator, search, meta_adapt, quick):
     yield "trust", plot.plot_trust(meta_adapt.adapt(task.X_support, halves))
 
 
-def table_pictures(quick):
-    orders, returned = make_orders(20 if quick else 600, random_state=0)
-    model = GroupedClassifier("customer", order="date", random_state=0).fit(orders, returned)
-    new, outcomes = make_orders(20 if quick else 300, random_state=1)
-    yield "support", plot.plot_error_vs_support(model, new, outcomes)
-    is_later = (new.groupby("customer").cumcount() >= 10).to_numpy()
-    model.update(new[~is_later], outcomes[~is_later])
-    yield "calibration", plot.plot_calibration(model, new[is_later], outcomes[is_later])
-    yield "worst_ids", plot.plot_worst_ids(model, new[is_later], outcomes[is_later], n_ids=10)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the PNG files go")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    of_tasks = pictures(*fit_models(arguments.quick), arguments.quick)
-    for name, display in chain(of_tasks, table_pictures(arguments.quick)):
+    for name, display in pictures(*fit_models(arguments.quick), arguments.quick):
         path = arguments.folder / f"{name}.png"
         display.figure_.savefig(path, dpi=100, bbox_inches="tight")
         plt.close(display.figure_)
