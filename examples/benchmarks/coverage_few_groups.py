@@ -1,4 +1,4 @@
-"""How often the Dirichlet bound, weighted bets and stages fail, from 10 to 1,000 groups.
+"""How often the Dirichlet bound and weighted bets fail, from 10 to 1,000 groups.
 
 Broken variants, whose names start with "broken", are the ways in which these are easily misused.
 """
@@ -12,7 +12,6 @@ from scipy import stats
 
 from skmeta import bounds
 
-N_STAGES = 4
 dirichlet = partial(bounds.dirichlet_bound, delta=DELTA)
 bets = partial(bounds.weighted_betting_bound, delta=DELTA)
 
@@ -57,39 +56,12 @@ def overfitted_draw(bound, rng, n, divergence):
     return bound(luckiest(rng, n)[0], divergence=divergence), 0.5
 
 
-def lucky_stages(bound, rng, n):
-    """A learner whose stages err 10% of the time, and not at all once their luck has been good."""
-    n_errors = 0
-    risk = 0.0
-    for size in map(len, np.array_split(range(n), N_STAGES)):
-        if on_coins(dirichlet, n_errors, n) >= risk:
-            n_errors += rng.binomial(size, 0.1)
-            risk += 0.1 * size / n
-    return on_coins(bound, n_errors, n), risk
-
-
-# The probability that each stage (row) gives to the true label, on four equally common tasks.
-LAST_IS_WORST = np.array([[0.9, 0.9, 0.9, 0.9]] * 3 + [[0.9, 0.1, 0.1, 0.1]])
-EACH_ONCE_SURE_AND_WRONG = np.where(np.eye(4), 0.0, 0.6)
-THREE_WRONG_TOGETHER = np.array([[0.1, 0.1, 0.9, 0.9]] * 3 + [[0.9, 0.9, 0.9, 0.9]])
-
-
-def combined_stages(bound, rng, n, chances, combine):
-    """``combine`` gives the chances of the predictor to which the stages' bound is applied."""
-    errors = chances[np.arange(n) % N_STAGES, rng.integers(4, size=n)] < 0.5
-    return on_coins(bound, errors.sum(), n), np.mean(combine(chances) < 0.5)
-
-
 def look_alikes(bound, rng, n):
     """Five-fold errors of a learner that fails on a task only if it trained on one of its kind."""
     n_kinds = round(0.22 * n**2)
     kinds = rng.integers(n_kinds, size=(5, n // 5))
     n_errors = sum(np.isin(kinds[fold], np.delete(kinds, fold, 0)).sum() for fold in range(5))
     return on_coins(bound, n_errors, n), len(np.unique(kinds)) / n_kinds
-
-
-def staged(chances, combine):
-    return partial(combined_stages, bets, chances=chances, combine=combine)
 
 
 STUDIES = {
@@ -100,14 +72,8 @@ STUDIES = {
     "bets, errors near 0.1": partial(errors_near_a_tenth, bets),
     "bets, stopped count": partial(stopped_when_low, bets),
     "bets, one draw, overfitted": partial(overfitted_draw, bets, divergence=np.log(N_HYPOTHESES)),
-    "bets, stages that follow their luck": partial(lucky_stages, bets),
-    "bets, stages that differ": staged(LAST_IS_WORST, lambda chances: chances),
     "broken: Dirichlet, stopped count": partial(stopped_when_low, dirichlet),
-    "broken: Dirichlet on stages": partial(lucky_stages, dirichlet),
     "broken: one draw, KL dropped": partial(overfitted_draw, bets, divergence=0),
-    "broken: the last stage, or a refit": staged(LAST_IS_WORST, lambda chances: chances[-1]),
-    "broken: the stages' average": staged(EACH_ONCE_SURE_AND_WRONG, partial(np.mean, axis=0)),
-    "broken: the stages' vote": staged(THREE_WRONG_TOGETHER, partial(np.median, axis=0)),
     "broken: cross-validation as a bound": partial(look_alikes, dirichlet),
     "broken: Student's interval, 4% ruined": partial(some_ruined, student),
 }
