@@ -70,10 +70,10 @@ def against_bayes(seed, quick):
     result = {}
     for size in (0, 1, 10) if quick else (0, 1, 10, 200, 10_000):
         n_ids = 5 if quick or size > 200 else 200
-        table, place, log_odds = simulate(rng, n_ids, size + 100, first_id=10**6)
+        table, place, log_odds = simulate(rng, n_ids, size + 100, first_id=10**6 * (size + 1))
         y = coins(rng, log_odds)
         is_query = place >= size
-        model.forget(table["id"]).update(table, np.where(is_query, None, y))
+        model.update(table, np.where(is_query, None, y))
         own = log_loss(model.predict_proba(table[is_query])[:, 1], log_odds[is_query])
         by_id = zip(
             table[COLUMNS].to_numpy().reshape(n_ids, -1, 3), y.reshape(n_ids, -1), strict=True

@@ -55,7 +55,8 @@ def run_fold(entry, fold, quick):
     result = {"ids": model.certificate_().n}
     for name, size in (("none", 0), ("k - 1", entry.k - 1), ("k", entry.k)):
         labelled = is_test & (rows["rank"] < size)
-        model.forget(list(rows["group"][is_test].unique()))
+        if size == entry.k:
+            model.forget(list(rows["group"][is_test].unique()))
         if size:
             model.update(X[labelled], y[labelled])
         result[name], result["size"] = coverage_and_size(model, X[scored], y[scored])

@@ -135,7 +135,8 @@ class Monitor:
             and self._fit.record
             and self._fit.is_known(labelled.table.ids).mean() > 0.5
         ):
-            periods = self._new_period_watch()
+            first = self._fit.record.calendar.period_of(labelled.table.times).min()
+            periods = self._new_period_watch(first)
         if periods is None:
             return self._follow(TableTrial.of_rows(found, labelled))
         self._periods = periods.followed_by(self._fit, labelled, self.loss)
@@ -143,10 +144,11 @@ class Monitor:
         self.alarm_ = self.alarm_ or self._periods.alarm(self.horizon, self.delta)
         return self
 
-    def _new_period_watch(self) -> PeriodWatch:
+    def _new_period_watch(self, first: float = math.inf) -> PeriodWatch:
+        """Its level owes nothing to the periods from the ``first`` that it watches."""
         unwrap(self.model).estimator._check_no_leak()
         level = self.level_ if self._is_level_given else None
-        return PeriodWatch.start(self._fit, self.delta, self.loss, level)
+        return PeriodWatch.start(self._fit, self.delta, self.loss, level, first)
 
     def _follow(self, trial: Trial) -> Self:
         census = trial.reading.census
@@ -176,6 +178,11 @@ class Monitor:
         A monitor of periods gives the model's bound on the next one instead.
         """
         if self._periods is not None:
+            if self.alarm_ is not None:
+                raise ValueError(
+                    f"The alarm sounded at period {self.alarm_}, so the next one is not like those "
+                    "on record, and has no bound. Fit the model again."
+                )
             return get_certificate(self.model, self.delta, about="next_period", loss=self.loss)
         evidence = self._stream.evidence
         if evidence is None:

@@ -19,11 +19,11 @@ class PeriodWatch:
 
     @classmethod
     def start(
-        cls, model: TableModel, delta: float, loss: object, level: float | None
+        cls, model: TableModel, delta: float, loss: object, level: float | None, first: float
     ) -> "PeriodWatch":
         """Without a ``level``, at the next period's bound; if the record is short, at its worst."""
         assert model.record is not None
-        losses, _, size = model.record.losses(1, loss)
+        losses, _, size = model.record.losses(1, loss, before=first)
         if level is None and len(losses) == 0:
             raise ValueError(
                 "The model's record has no period yet. Pass the loss to hold it to as level=."
@@ -37,14 +37,15 @@ class PeriodWatch:
     ) -> "PeriodWatch":
         record = model.record
         assert record is not None
-        periods = record.calendar.period_of(labelled.table.times)
-        if periods.min() < record.last_fitted:
-            raise ValueError(
-                "Some rows are of periods that were seen in fit. Pass only later ones."
-            )
-        answers = model.answer(labelled.table)[0]
-        errors = answers.errors(labelled.y, record.are_classes) ** record.power(loss)
-        weights = labelled.weights
+        if model.share_held(labelled) > 0.02:
+            raise ValueError("Some rows were seen in fit. Pass only later ones.")
+        # The level is for one period ahead, also where a call brings several.
+        recorded = [part for part in model.foreseen(labelled)[1] if part[0] == 1]
+        if not recorded:
+            raise ValueError("These rows are of periods that were seen in fit. Pass later ones.")
+        periods = np.concatenate([part[1] for part in recorded])
+        errors = np.concatenate([part[2].errors for part in recorded]) ** record.power(loss)
+        weights = np.concatenate([part[2].weights for part in recorded])
         lines = np.vstack(
             [self.sums, np.column_stack([periods, weights > 0, weights, weights * errors])]
         )

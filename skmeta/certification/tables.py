@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..bounds.evidence import Evidence
-from ..data.hashing import hash_name, mix
+from ..data.hashing import hash_name
 from ..data.labels import join_labels, read_targets
 from ..data.rows import count_rows
 from ..estimators.wrappers import Unwrapped
@@ -119,9 +119,9 @@ class TableTrial(Trial):
         census = reading.census
         doubts: tuple[str, ...] = ()
         if census.distinctive and not has_fitted_ids:
-            fitted = [queries.marks[:0], *map(_outcomes, model.known.history.by_key.values())]
+            fitted = [queries.marks[:0], *map(Rows.outcomes, model.known.history.by_key.values())]
             if (
-                share := np.isin(_outcomes(queries), np.concatenate(fitted)).mean()
+                share := np.isin(queries.outcomes(), np.concatenate(fitted)).mean()
             ) > _NOTABLE_SHARE:
                 doubts = (
                     f"{share:.0%} of these rows were seen in fit, under other ids. "
@@ -211,18 +211,7 @@ def _from_supports(
 def _doubts_of_labelled(
     model: TableModel, labelled: LabelledTable, trial: TableTrial
 ) -> tuple[str, ...]:
-    """A row's own label may have trained the model or, without an order, be in its support."""
-    rows = labelled.rows(None, False)
-    ids = labelled.table.ids
-    branches = (model.known,) if model.schema.order is not None else (model.known, model.new)
-    held = [
-        mix(_outcomes(branch.history.by_key[key]) + np.uint64(place))
-        for place, key in enumerate(ids.keys)
-        for branch in branches
-        if key in branch.history.by_key
-    ]
-    asked = mix(_outcomes(rows) + ids.of_row.astype(np.uint64))
-    share = np.isin(asked, np.concatenate([asked[:0], *held])).mean()
+    share = model.share_held(labelled)
     census = trial.reading.census
     is_unlikely = census.distinctive or census.distinctive_targets or model.schema.order is not None
     if share <= (2 * _NOTABLE_SHARE if is_unlikely else 0.999):
@@ -231,7 +220,3 @@ def _doubts_of_labelled(
         f"{share:.0%} of the scored rows are copies of a labelled row of their own id, so their "
         "loss is too low. Give rows to the monitor before you give them to the model.",
     )
-
-
-def _outcomes(rows: Rows) -> np.ndarray:
-    return mix(rows.marks + (rows.y + 0.0).view(np.uint64))

@@ -39,9 +39,9 @@ def check_holds_rows(X: Any) -> None:
     """Refuse, with its remedy, what often stands in for rows and is none."""
     if isinstance(X, Mapping) and not sparse.issparse(X):
         raise ValueError(
-            f"X is a dict, with the keys {list(X)[:5]}; expected one array or table. For a "
-            "tokenizer's output, pass X['input_ids'] and let the module find the padding, or stack "
-            "the arrays along axis 1. For named columns, make a DataFrame."
+            f"X is a dict, with the keys {list(X)[:5]}; expected one array or table. For named "
+            "columns, make a DataFrame. For a tokenizer's output, pass X['input_ids'] and let the "
+            "module find the padding, or stack the arrays along axis 1."
         )
     if is_groupby(X):
         raise ValueError("X is a groupby. Pass the table and its ids to skmeta.tasks_from_groups.")

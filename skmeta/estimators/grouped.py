@@ -201,4 +201,6 @@ class GroupedRegressor(RegressorMixin, BaseGrouped, IntervalsMixin):
     def _apply_rule(self, *arguments: Any, **options: Any) -> np.ndarray:
         found = super()._apply_rule(*arguments, **options)
         floor = self._model.known.answerer.target.floor  # type: ignore[union-attr]
-        return found if floor is None or found.dtype == bool else np.maximum(found, floor)
+        if floor is None or self._model.has_negatives or found.dtype == bool:
+            return found
+        return np.maximum(found, floor)

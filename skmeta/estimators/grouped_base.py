@@ -17,6 +17,7 @@ from ..data.frames import is_table
 from ..data.rows import take_rows
 from ..evidence.record import Record
 from ..grouped.answering import Adapting
+from ..grouped.calibrating import Calibrator
 from ..grouped.cutting import raw_tasks
 from ..grouped.document import model_document, model_of_format_2, read_model
 from ..grouped.fit import fit_table
@@ -78,6 +79,7 @@ class BaseGrouped(BaseEstimator):
         """
         check_params(self)
         raw = RawTable.of(X)
+        raw.check_lacks_target(y)
         schema = Schema.of(raw, self.group, self.order)
         labelled = LabelledTable.read(schema, raw, X, y, sample_weight, is_classifier(self))
         _check_some(labelled)
@@ -106,12 +108,13 @@ class BaseGrouped(BaseEstimator):
     def forget(self, ids: Any) -> Self:
         """Drop these ids' names, rows and targets. They are then predicted like new ids.
 
-        ``ids`` is one id or a list of them; an id of several columns is a tuple. Unknown ones are
-        ignored. The weights that an id helped to train stay, and so do the sizes of its errors,
+        ``ids`` is one id or a list of them; an id of several columns is a tuple. Unknown ones get a
+        warning. The weights that an id helped to train stay, and so do the sizes of its errors,
         without its name, behind the certificates.
         """
         check_is_fitted(self)
-        self._model.forget(listed_ids(ids, self._model.schema.id_columns))
+        if unknown := self._model.forget(listed_ids(ids, self._model.schema.id_columns)):
+            warnings.warn(f"The model holds no rows of the ids {unknown[:5]}.", stacklevel=2)
         return self
 
     def certificate_(
@@ -207,6 +210,14 @@ class BaseGrouped(BaseEstimator):
         """
         labelled = self._labelled(X, y)
         columns = id_report(self._model, labelled, delta)
+        # Without an order, the rows of a discrete table also repeat by chance.
+        if (share := self._model.share_held(labelled)) > (0.999 if self.order_ is None else 0.02):
+            columns["bound"][:] = np.nan
+            message = (
+                f"The model has learned from {share:.0%} of these rows, so their losses are too "
+                "low, and there is no bound. Pass other rows."
+            )
+            warnings.warn(message, CertificateWarning, stacklevel=2)
         order = np.argsort(-columns["loss"], kind="stable")
         rows = labelled.positions[labelled.table.ids.first_rows()][order]
         schema = self._model.schema
@@ -372,9 +383,12 @@ class BaseGrouped(BaseEstimator):
         )
         if lacks_classes and (loss == "1-auc" or isinstance(loss, Cost)):
             return Refusal("This stored model lacks some classes. For this loss, fit it again.")
-        return model.ladder.at(support_size).evidence_of(
-            model.classes, loss, pos_label, error_above
-        )
+        rung = model.ladder.at(support_size)
+        evidence = rung.evidence_of(model.classes, loss, pos_label, error_above)
+        if isinstance(evidence, Evidence) and model.record is not None and model.record.has_shocks:
+            remark = "All ids move together from period to period, so later dates may be far worse."
+            return replace(evidence, remarks=(*evidence.remarks, remark))
+        return evidence
 
     def _apply_rule(
         self,
@@ -387,9 +401,8 @@ class BaseGrouped(BaseEstimator):
         table = self._read(X)
         self._check_no_leak()
         positions, parts = [], []
-        for rows, calibration, answers in self._model.calibrated(
-            table, n_candidates, elementary, needs_all_labels
-        ):
+        calibrator = Calibrator(self._model, n_candidates, elementary, needs_all_labels)
+        for rows, calibration, answers in calibrator.parts(table):
             positions.append(rows)
             parts.append(rule_of(calibration)(answers.for_rules(self._model.classes)))
         return np.concatenate(parts)[np.argsort(np.concatenate(positions))]

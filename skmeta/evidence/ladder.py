@@ -41,6 +41,9 @@ class Rung:
     end: int | None  # None in format 2, which scored all later rows of an id from ``size``.
     cap: float | None  # Of a regressor's errors.
     uses: list[Sample]
+    # With an order: the rows after the latest label that the uses cover, and those past them.
+    reach: int | None = None
+    far: Sample | None = None
 
     def evidence_of(
         self, labels: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None = None
@@ -61,7 +64,11 @@ class Rung:
         )
 
     def without(self, keys: set[Hashable]) -> "Rung":
-        return replace(self, uses=[use.without(keys) for use in self.uses])
+        return replace(
+            self,
+            uses=[use.without(keys) for use in self.uses],
+            far=self.far and self.far.without(keys),
+        )
 
 
 @dataclass(frozen=True, eq=False)

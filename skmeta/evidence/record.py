@@ -5,7 +5,6 @@ A shock hits all ids at once, so here the period is the unit, and not the id or 
 
 import math
 import threading
-from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from ..tables.periods import Calendar
 from .sets import Rule, Uncalibrated, check_rate, shifted
 
 _MOST_TRACKERS = 64
+_USUAL_NEW_ROWS = 20.0  # In a period, for a full step of their tracker.
 
 
 class Entries(NamedTuple):
@@ -37,6 +37,16 @@ class Entries(NamedTuple):
         return Entries(*(column[rows] for column in self))
 
 
+class Series(NamedTuple):
+    """What one tracker follows."""
+
+    alpha: float
+    horizon: int
+    side: int = 0  # The scores' size; or, for 1 or -1, the scores times that.
+    label: int = -1  # Only this class's rows.
+    of_new_ids: bool = False
+
+
 @dataclass(eq=False)
 class Record:
     calendar: Calendar
@@ -46,14 +56,26 @@ class Record:
     last_fitted: int  # The latest period that the model trained on.
     # For each horizon, from 1, and then by period.
     entries: list[dict[int, Entries]]
+    # All ids move together, in ways that the model did not foresee. Ids that were certified on
+    # the table's dates then say little of later ones, so new ids' sets are tracked too.
+    has_shocks: bool = False
     _trackers: dict[Any, Tracker] = field(default_factory=dict)
     _lock: Any = field(default_factory=threading.RLock)
 
-    @property
-    def latest(self) -> int:
-        """The latest period that has labels."""
+    def last_full_before(self, periods: np.ndarray) -> np.ndarray:
+        """A few early labels do not make a period known, so it needs half of the usual rows."""
         with self._lock:
-            return max(self.last_fitted, max(self.entries[0], default=self.last_fitted))
+            sizes = {period: len(rows.errors) for period, rows in self.entries[0].items()}
+        least = self._least_full()
+        later = (p for p, size in sizes.items() if p > self.last_fitted and size >= least)
+        full = np.array([self.last_fitted, *sorted(later)])
+        return full[np.maximum(0, full.searchsorted(periods) - 1)]
+
+    def _least_full(self) -> float:
+        """Half of a small period's rows, at fit."""
+        with self._lock:
+            sizes = [len(r.errors) for p, r in self.entries[0].items() if p <= self.last_fitted]
+        return min(self.usual_size, float(np.quantile(sizes, 0.1)) if sizes else math.inf) / 2
 
     def add(self, horizon: int, periods: np.ndarray, new: Entries) -> None:
         """A row that is there already is replaced, so a corrected target counts once."""
@@ -87,7 +109,7 @@ class Record:
         lines = []
         with self._lock:
             for horizon in range(1, self.horizon + 1):
-                tracker = self._tracker(alpha, horizon)
+                tracker = self._tracker(Series(alpha, horizon))
                 for period, missed in zip(tracker.periods, tracker.missed, strict=True):
                     rows = self.entries[horizon - 1][period]
                     errors = np.array([rows.errors, rows.naive_errors]) ** power
@@ -97,26 +119,27 @@ class Record:
         table = pd.DataFrame(sorted(lines), columns=names)
         return table.assign(period=self.calendar.names(table["period"].to_numpy(np.int64)))
 
-    def threshold(
-        self, alpha: float, horizon: int, period: int, side: int = 0, label: int = -1
-    ) -> float:
-        """On the scores' size; with a ``side`` of 1 or -1, on the scores times that."""
+    def threshold(self, series: "Series", period: int) -> float:
+        """As it is, or was, issued for the period."""
         with self._lock:
-            tracker = self._tracker(alpha, horizon, side, label)
-            if bisect_right(tracker.periods, self.latest) == 0:
+            tracker = self._tracker(series)
+            if not (tracker.periods or series.of_new_ids):
                 unit = self.calendar.unit
                 raise ValueError(
-                    f"The record has no {unit} that was predicted {horizon} ahead, and the fitted "
-                    f"ids' sets and intervals need 1. Fit on at least {horizon + 2} {unit}s, or "
-                    f"give the next {unit}'s targets to update."
+                    f"The record has no {unit} that was predicted {series.horizon} ahead, and the "
+                    f"fitted ids' sets and intervals need 1. Fit on at least {series.horizon + 2} "
+                    f"{unit}s, or give the next {unit}'s targets to update."
                 )
-            # A row of the past is answered as one of the latest period would be.
-            return tracker.threshold(max(period, self.latest + 1))
+            return tracker.threshold(period)
 
-    def losses(self, horizon: int, loss: Any) -> tuple[np.ndarray, np.ndarray, float]:
+    def losses(
+        self, horizon: int, loss: Any, before: float = math.inf
+    ) -> tuple[np.ndarray, np.ndarray, float]:
         """The model's and the naive losses of comparable periods, and their usual size in rows."""
         with self._lock:
-            by_period = dict(sorted(self.entries[horizon - 1].items()))
+            by_period = {
+                p: rows for p, rows in sorted(self.entries[horizon - 1].items()) if p < before
+            }
         sizes = [len(rows.errors) for rows in by_period.values()]
         usual = float(np.median(sizes[-39:])) if sizes else 0.0
         # Forecasts that overlap in time share their errors, so only every horizon-th counts.
@@ -138,9 +161,10 @@ class Record:
         bound = next_loss_bound(losses, own_delta)
         if bound == math.inf:
             allowed = math.ceil(1000 * n_candidates / (len(losses) + 1)) / 1000
+            among = f" among {n_candidates} candidates" * (n_candidates > 1)
             remedy = f"That allows delta={allowed:g}. Or fit" if allowed < 1 else "Fit"
             raise ValueError(
-                f"A bound on the next {unit} at delta={delta:g} needs "
+                f"A bound on the next {unit} at delta={delta:g}{among} needs "
                 f"{fewest_samples(own_delta) * horizon} recorded {unit}s, and the record has "
                 f"{len(losses) * horizon}. {remedy} on more {unit}s, or add them with update."
             )
@@ -153,6 +177,13 @@ class Record:
         if losses.mean() >= naive.mean():
             notes = (
                 f"The model is no better than a moving mean, whose {name} is {naive.mean():.3g}.",
+            )
+        with self._lock:
+            latest = [len(rows.errors) for _, rows in sorted(self.entries[0].items())[-3:]]
+        if max(latest) < size / 2 or max(latest[-2:]) < self._least_full():
+            notes += (
+                f"The latest {unit}s have far fewer labelled rows than usual, and were left out. "
+                "Give their other labels to update, or fit again.",
             )
         return Certificate(
             bound,
@@ -171,10 +202,10 @@ class Record:
             limits=None,
             form="rate" if self.are_classes else "number",
             remarks=(
-                f"That is the loss that will be seen on about {size:,.0f} rows whose targets come. "
-                f"It assumes that this {unit} is like the last {len(losses)} on record, of which "
-                "those before fit's end were predicted by a model fitted earlier. The probability "
-                "is an average over records.",
+                f"That is the loss that will be seen on about {size:,.0f} row{'s' * (size >= 1.5)} "
+                f"whose targets come. It assumes that this {unit} is like the last {len(losses)} "
+                "on record, of which those before fit's end were predicted by a model fitted "
+                "earlier. The probability covers the luck of that record too.",
             ),
             assumptions=(
                 f"The {unit}'s loss and the recorded ones are exchangeable.",
@@ -195,27 +226,31 @@ class Record:
             raise ValueError(f"The record of periods has the losses {list(powers)}; got {loss!r}.")
         return 1 if loss is None else powers[loss]
 
-    def _tracker(self, alpha: float, horizon: int, side: int = 0, label: int = -1) -> Tracker:
+    def _tracker(self, series: Series) -> Tracker:
         """Brought up to date. ``alpha`` is the user's, so the record is replayed for it."""
+        alpha, horizon, side, label, of_new_ids = series
         by_period = self.entries[horizon - 1]
         periods = sorted(by_period)
+        if of_new_ids:  # The earlier ones were predicted by another model.
+            periods = [
+                p for p in periods if p > self.last_fitted and not by_period[p].is_known.all()
+            ]
 
         def scored(period: int) -> tuple[np.ndarray, np.ndarray]:
             rows = by_period[period]
-            counts = rows.is_known & ((rows.classes == label) | (label < 0))
-            return side * rows.scores[counts] if side else np.abs(
-                rows.scores[counts]
-            ), rows.weights[counts]
+            counts = (rows.is_known != of_new_ids) & ((rows.classes == label) | (label < 0))
+            scores = rows.scores[counts]
+            return side * scores if side else np.abs(scores), rows.weights[counts]
 
-        key = (alpha, horizon, side, label)
-        if key not in self._trackers:
+        if series not in self._trackers:
             if len(self._trackers) == _MOST_TRACKERS:
                 self._trackers.clear()
-            self._trackers[key] = Tracker(alpha, horizon, self.usual_size, is_signed=side != 0)
-            if label >= 0 and periods:
+            usual_size = _USUAL_NEW_ROWS if of_new_ids else self.usual_size
+            if label >= 0:
                 sizes = [len(scored(period)[0]) for period in periods if period <= self.last_fitted]
-                self._trackers[key].usual_size = max(1.0, float(np.mean(sizes or [1])))
-        tracker = self._trackers[key]
+                usual_size = max(1.0, float(np.mean(sizes or [1])))
+            self._trackers[series] = Tracker(alpha, horizon, usual_size, is_signed=side != 0)
+        tracker = self._trackers[series]
         done = len(tracker.periods)
         first = max(0, done + 1 - WINDOW)
         parts = [scored(period) for period in periods[first:]] if done < len(periods) else []
@@ -227,7 +262,7 @@ class Record:
     def to_document(self) -> dict[str, Any]:
         with self._lock:
             entries = [_joined(by_period) for by_period in self.entries]
-        settings = ("horizon", "are_classes", "usual_size", "last_fitted")
+        settings = ("horizon", "are_classes", "usual_size", "last_fitted", "has_shocks")
         return {name: getattr(self, name) for name in settings} | {
             "calendar": vars(self.calendar),
             "entries": entries,
@@ -246,11 +281,12 @@ class Record:
 
 @dataclass(frozen=True, eq=False)
 class Tracked:
-    """The calibration for one period's rows of the fitted ids."""
+    """The calibration for one period's rows: of the fitted ids, or else of new ones."""
 
     record: Record
     period: int
     horizon: int
+    of_new_ids: bool = False
 
     def set_rule(self, alpha: float, delta: float | None, by_class: bool = False) -> Rule:
         def sets(rows: Any) -> np.ndarray:
@@ -281,11 +317,17 @@ class Tracked:
         check_rate("alpha", alpha)
         if delta is not None:
             raise ValueError(
-                "For later rows of the fitted ids, the promise is about the long run and has no "
+                "For these rows of later periods, the promise is about the long run and has no "
                 "delta. Leave it out."
             )
-        threshold = self.record.threshold(alpha, self.horizon, self.period, side, label)
-        if threshold == math.inf:
+        series = Series(alpha, self.horizon, side, label, self.of_new_ids)
+        threshold = self.record.threshold(series, self.period)
+        if threshold == math.inf and self.of_new_ids:
+            Uncalibrated(
+                "All ids of this table move together, so the certified ones say little of later "
+                f"dates. Give update {fewest_samples(alpha)} rows of new ids from after fit's end."
+            ).warn("Until then, the answer is unbounded for new ids.")
+        elif threshold == math.inf:
             Uncalibrated(
                 f"The record's latest periods have fewer than the {fewest_samples(alpha)} rows "
                 f"{'of some class ' * (label >= 0)}that alpha={alpha:g} needs for the fitted ids."
@@ -294,7 +336,8 @@ class Tracked:
 
 
 NO_ABSTENTION = Uncalibrated(
-    "can_answer is certified for new ids only. For the ids of fit, use sets or intervals."
+    "can_answer is certified only for new ids and, if all ids move together, only on the table's "
+    "own dates. For other rows, use sets or intervals."
 )
 
 

@@ -1,6 +1,7 @@
 """Starting the record: the latest periods, as a model fitted before them would have predicted."""
 
 import numpy as np
+from scipy import stats
 
 from ..data.hashing import hash_name, mix
 from ..evidence.record import Entries, Record
@@ -12,6 +13,7 @@ from .answering import Answerer, Answers
 from .training import TablePlan, Trained, train_for_known_ids
 
 _USUAL_PERIODS = 24
+_NOTABLE_SHOCKS = 0.1  # Of the variance. Learned by heart, it would take 90% intervals to 86%.
 _FEWEST_FOR_BOUND = 9  # At delta = 0.1.
 
 
@@ -48,11 +50,29 @@ def backtest(
             question = panel.ask(places, calendar.start_of(periods[places] - horizon + 1))
             owners = _hashes(panel.keys)[panel.owners[places]]
             rows = panel.rows.take(places)
+            answers = trained.answerer.answer(question)
             entries = _entries(
-                trained.answerer, naive, record, question, owners, rows.marks, rows.y, rows.weights
+                answers, naive, record, question, owners, rows.marks, rows.y, rows.weights
             )
+            if horizon == 1:
+                record.has_shocks = _move_together(answers, entries, periods[places])
             record.add(horizon, periods[places], entries)
     return record, naive, trained
+
+
+def _move_together(answers: Answers, entries: Entries, periods: np.ndarray) -> bool:
+    """Whether the periods' mean errors are clearly not zero, and a notable share of the whole."""
+    errors = entries.scores[:, None]
+    if answers.values.shape[1] > 1:
+        errors = (entries.classes[:, None] == np.arange(answers.values.shape[1])) - answers.values
+    places, sizes = np.unique(periods, return_inverse=True, return_counts=True)[1:]
+    between = np.sum([np.bincount(places, column) ** 2 / sizes for column in errors.T])
+    total, n_periods, n_rows = np.sum(errors**2), len(sizes), len(errors)
+    if n_rows == n_periods:
+        return False
+    noise = (total - between) / (n_rows - n_periods)
+    is_clear = between > noise * n_periods * stats.f.isf(0.001, n_periods, n_rows - n_periods)
+    return bool(is_clear and between - noise * n_periods > _NOTABLE_SHOCKS * total)
 
 
 def _n_recorded(sizes: np.ndarray, horizon: int) -> int:
@@ -72,13 +92,14 @@ def entries_of(
 ) -> Entries:
     table = labelled.table
     owners = _hashes(table.ids.keys)[table.ids.of_row]
+    answers = answerer.answer(question)
     return _entries(
-        answerer, naive, record, question, owners, table.marks, labelled.y, labelled.weights
+        answers, naive, record, question, owners, table.marks, labelled.y, labelled.weights
     )
 
 
 def _entries(
-    answerer: Answerer,
+    answers: Answers,
     naive: MovingMean,
     record: Record,
     question: Question,
@@ -87,7 +108,6 @@ def _entries(
     y: np.ndarray,
     weights: np.ndarray,
 ) -> Entries:
-    answers = answerer.answer(question)
     if record.are_classes:
         classes = y.astype(np.int16)
         scores = 1 - answers.values[np.arange(len(y)), classes]

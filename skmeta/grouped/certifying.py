@@ -162,7 +162,17 @@ class _Scorer:
             most = float(np.quantile(totals[totals > 0], 0.99, method="higher"))
         stated = self._stated(size, end, design, most)
         levels = abstention_levels(tried)
-        return Rung(size, end, cap, [self._sample(s, stated, cap, levels, most) for s in scorings])
+        rung = Rung(size, end, cap, [self._sample(s, stated, cap, levels, most) for s in scorings])
+        if not self.is_in_time:
+            return rung
+        last = self._end_without_labels(size, end)
+        rung = replace(rung, reach=last - size)
+        assert self.certified is not None
+        places, question = rows_of_rung(self.certified, last, len(self.certified), True)
+        if len(places) == 0:
+            return rung
+        far = self._thinned(self.certified, places, question.with_first(size), budget // 8)
+        return replace(rung, far=self._sample(far, stated, cap, levels, None))
 
     def _scorings(self, panel: Panel, size: int, end: int, budget: int) -> list[Scoring]:
         """With an order, labels may come row by row, or stop after the first ``size``."""
@@ -230,10 +240,7 @@ class _Scorer:
                 "It is drawn like the table's own, so the value in each column may be a known one."
             )
         if self.is_in_time:
-            remarks[0] = (
-                "It covers neither the ids of the fitted table, nor later dates or periods that "
-                "differ from the table's own."
-            )
+            remarks[0] = "It covers neither the ids of the fitted table, nor later dates."
         if np.ptp(self.certified.rows.weights) > 0:
             remarks.append("Within an id, rows are weighted by sample_weight.")
         about = f"a new {noun} with {_rows(size)}"
@@ -266,8 +273,8 @@ class _Scorer:
             about += " (each id that has such rows counting once)"
         last = self._end_without_labels(size, end)
         if last > size + 1:
-            stop = f"no label after its first {size} comes" if size else "no label comes"
-            remarks.append(f"It also holds for its rows {size + 1} to {last} if {stop}.")
+            given = f"from its first {_rows(size)} alone" if size else "without any labels"
+            remarks.append(f"It also holds if its rows {size + 1} to {last} are predicted {given}.")
         return about, remarks
 
 

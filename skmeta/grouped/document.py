@@ -47,11 +47,16 @@ def model_document(model: TableModel, write_estimator: Convert) -> Document:
             "new": _branch(model.new, _answerer(model.new.answerer, write_estimator)),
             "known": _branch(known, answerer),
             "main_size": model.ladder.main_size,
-            "rungs": [vars(r) | {"uses": list(map(_sample, r.uses))} for r in model.ladder.rungs],
+            "rungs": [
+                vars(rung)
+                | {"uses": list(map(_sample, rung.uses)), "far": rung.far and _sample(rung.far)}
+                for rung in model.ladder.rungs
+            ],
             "further": model.further and _sample(model.further),
             "record": model.record and model.record.to_document(),
             "naive": model.naive and vars(model.naive),
             "has_forgotten": model.has_forgotten,
+            "has_negatives": model.has_negatives,
             "learning_step": model.learning_step,
         }
 
@@ -66,7 +71,16 @@ def read_model(document: Document, read_estimator: Convert) -> TableModel:
     known = _read_branch(document["known"], for_known, has_trained=True)
     spellings = Spellings(document["exact_ids"], unspelled=set(document["unspelled"]))
     spellings.add([*known.history.by_key, *new.history.by_key])
-    rungs = [Rung(**r | {"uses": list(map(_read_sample, r["uses"]))}) for r in document["rungs"]]
+    rungs = [
+        Rung(
+            **r
+            | {
+                "uses": list(map(_read_sample, r["uses"])),
+                "far": r["far"] and _read_sample(r["far"]),
+            }
+        )
+        for r in document["rungs"]
+    ]
     return TableModel(
         Schema.from_document(document["schema"]),
         spellings,
@@ -79,6 +93,7 @@ def read_model(document: Document, read_estimator: Convert) -> TableModel:
         record=document["record"] and Record.from_document(document["record"]),
         naive=document["naive"] and MovingMean(**document["naive"]),
         has_forgotten=document["has_forgotten"],
+        has_negatives=document["has_negatives"],
         learning_step=document["learning_step"],
     )
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data.hashing import hash_name
+from ..data.hashing import hash_name, mix
 from ..evidence.ladder import Ladder, Sample
-from ..evidence.record import NO_ABSTENTION, Record, Tracked
-from ..evidence.sets import Calibration, Strictest, Uncalibrated
+from ..evidence.record import Record
 from ..forecasting import naive
 from ..forecasting.naive import MovingMean
 from ..tables.columns import RawTable
@@ -37,12 +36,16 @@ class Branch:
     has_trained: bool  # On these ids.
 
     def ask(
-        self, table: Table, cutoffs: np.ndarray | None = None, history: History | None = None
+        self,
+        table: Table,
+        cutoffs: np.ndarray | None = None,
+        history: History | None = None,
+        least_window: int = 0,
     ) -> Question:
         if cutoffs is None:
             cutoffs = table.times if self.history.is_in_time else np.full(len(table), np.inf)
         features = self.encoder.encode(table, self.has_trained)
-        window = max(self.answerer.window, naive.WINDOW)
+        window = max(self.answerer.window, naive.WINDOW, least_window)
         return (history or self.history).ask(
             table.ids.keys, table.ids.of_row, features, table.times, cutoffs, window
         )
@@ -61,6 +64,7 @@ class TableModel:
     record: Record | None = None  # With an order.
     naive: MovingMean | None = None
     has_forgotten: bool = False  # An id of fit.
+    has_negatives: bool = False  # Among the targets of `update`.
     learning_step: str | None = None  # In front of it in a pipeline, which voids its evidence.
     lock: Any = field(default_factory=threading.RLock, init=False)
 
@@ -137,22 +141,42 @@ class TableModel:
         """All that can fail comes before the first change."""
         with self.lock:
             table = replace(labelled.table, ids=self.spellings.resolve(labelled.table.ids))
-            labelled = replace(labelled, table=table)
-            is_known = self.is_known(table.ids)
-            changes = []
-            recorded = []
-            for branch, mask in ((self.known, is_known), (self.new, ~is_known)):
-                if mask.any():
-                    own = labelled.take(np.flatnonzero(mask))
-                    grown = branch.history.with_rows(self._panel(branch, own))
-                    changes.append((branch, grown))
-                    recorded += self._as_predicted(branch, own, grown)
+            changes, recorded = self.foreseen(replace(labelled, table=table))
             for branch, grown in changes:
                 branch.history.by_key.update(grown.by_key)
             self.spellings.add(table.ids.keys)
+            self.has_negatives |= bool((labelled.y < 0).any())
             for horizon, periods, entries in recorded:
                 assert self.record is not None
                 self.record.add(horizon, periods, entries)
+
+    def foreseen(self, labelled: LabelledTable) -> tuple[list[Any], list[Any]]:
+        """What `update` would add to the branches' histories, and to the record."""
+        is_known = self.is_known(labelled.table.ids)
+        changes, recorded = [], []
+        for branch, mask in ((self.known, is_known), (self.new, ~is_known)):
+            if mask.any():
+                own = labelled.take(np.flatnonzero(mask))
+                grown = branch.history.with_rows(self._panel(branch, own))
+                changes.append((branch, grown))
+                recorded += self._as_predicted(branch, own, grown)
+        return changes, recorded
+
+    def share_held(self, labelled: LabelledTable) -> float:
+        """Of the rows whose own label trained the model or, without an order, is in its support."""
+        rows, ids = labelled.rows(None, False), labelled.table.ids
+        branches = (self.known,) if self.schema.order is not None else (self.known, self.new)
+        held = [
+            mix(branch.history.by_key[key].outcomes() + np.uint64(place))
+            for place, key in enumerate(ids.keys)
+            for branch in branches
+            if key in branch.history.by_key
+        ]
+        asked = mix(rows.outcomes() + ids.of_row.astype(np.uint64))
+        is_held = np.isin(asked, np.concatenate([asked[:0], *held]))
+        if self.record is not None:
+            is_held &= self.record.calendar.period_of(rows.times) <= self.record.last_fitted
+        return float(is_held.mean())
 
     def _panel(self, branch: Branch, labelled: LabelledTable) -> Panel:
         if branch is self.known and self.further is not None:
@@ -184,9 +208,11 @@ class TableModel:
             )
         return found
 
-    def forget(self, ids: Ids) -> None:
+    def forget(self, ids: Ids) -> list[Hashable]:
+        """Gives those of the ids that were not held."""
         with self.lock:
             keys = set(self.spellings.resolve(ids).keys)
+            unknown = sorted((key for key in keys if not self.count(key)), key=str)
             fitted = keys & self.known.history.by_key.keys()
             for branch in (self.known, self.new):
                 branch.answerer.forget()
@@ -199,83 +225,4 @@ class TableModel:
                 self.further = self.further and self.further.without(fitted)
             if self.record is not None:
                 self.record.forget(np.array([hash_name(key) for key in keys], np.uint64))
-
-    def calibrated(
-        self, table: Table, n_candidates: int, elementary: bool, needs_all_labels: bool
-    ) -> Iterator[tuple[np.ndarray, Any, Answers]]:
-        """Rows, the calibration that is valid for them, and the answers that it is about.
-
-        ``needs_all_labels``: the claim is about `predict`, so no labelled row may be left out.
-        """
-        options = (n_candidates, elementary)
-        for branch, rows in self.by_branch(table):
-            own = table.take(rows)
-            if branch is self.known and self.record is not None:
-                parts = self._by_period(own)
-            elif branch is self.known and not self.has_one_answerer:
-                parts = self._by_further_rows(own, options, needs_all_labels)
-            else:
-                parts = self._by_rung(branch, own, options, needs_all_labels)
-            for places, calibration, question in parts:
-                yield rows[places], calibration, branch.answerer.answer(question)
-
-    def _by_period(self, table: Table) -> Iterator[Any]:
-        record = self.record
-        assert record is not None
-        latest = record.latest
-        # The past is answered like the next period, and all that lies too far ahead alike.
-        periods = record.calendar.period_of(table.times).clip(
-            latest + 1, latest + record.horizon + 1
-        )
-        question = self.known.ask(table)
-        for period in np.unique(periods).tolist():
-            calibration: Any = Tracked(record, period, period - latest)
-            if period - latest > record.horizon:
-                calibration = Uncalibrated(
-                    f"Some rows lie more than {record.horizon} {record.calendar.unit}"
-                    f"{'s' * (record.horizon > 1)} after the latest label. Give the labels between "
-                    "to update, or fit with a longer horizon."
-                )
-            places = np.flatnonzero(periods == period)
-            yield places, calibration, question.take(places)
-
-    def _by_further_rows(self, table: Table, options: Any, needs_all_labels: bool) -> Iterator[Any]:
-        calibration: Any = NO_ABSTENTION
-        if self.further is None:
-            calibration = Uncalibrated("The ids of fit had too few rows to calibrate on.")
-        elif not needs_all_labels:
-            calibration = Strictest(
-                [Calibration.of(self.further.evidence, self.further.kept, *options)]
-            )
-        yield np.arange(len(table)), calibration, self.known.ask(table, np.full(len(table), LATER))
-
-    def _by_rung(
-        self, branch: Branch, table: Table, options: Any, needs_all_labels: bool
-    ) -> Iterator[Any]:
-        question = branch.ask(table)
-        counts = question.counts
-        sizes = self.ladder.reached(counts)
-        for size in np.unique(sizes).tolist():
-            rung = self.ladder.at(size)
-            calibration = rung.calibration(*options)
-            fits = (sizes == size) & (size <= counts) & (counts < (rung.end or np.inf))
-            if fits.any():
-                if rung.end is None:
-                    _OF_FORMAT_2.warn("Fit it again.")
-                yield np.flatnonzero(fits), calibration, question.take(fits)
-            others = np.flatnonzero((sizes == size) & ~fits)
-            if len(others) == 0:
-                continue
-            # More labels change the scores, so the threshold for fewer is kept with as few.
-            if branch.history.is_in_time or needs_all_labels or counts[others].min() < size:
-                calibration = Uncalibrated(  # type: ignore[assignment]
-                    f"Nothing was certified for new ids with {counts[others].max()} labelled rows; "
-                    f"support_sizes_ is {self.ladder.sizes}. Fit again with these ids."
-                )
-            yield others, calibration, question.take(others).with_first(size)
-
-
-_OF_FORMAT_2 = Uncalibrated(
-    "This stored model was calibrated on all later rows of an id together, so its promise may fail "
-    "on an id's first rows."
-)
+            return unknown

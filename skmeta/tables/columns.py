@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import compress
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +12,7 @@ import pandas as pd
 from sklearn.utils import check_array
 
 from ..data.frames import as_pandas, column_names, is_table, spelled
-from ..data.rows import check_holds_rows
+from ..data.rows import check_holds_rows, to_numpy
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,14 @@ class RawTable:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
+    def check_lacks_target(self, y: Any) -> None:
+        name = y if isinstance(y, str) else getattr(y, "name", None)
+        if isinstance(name, str) and name in self.columns:
+            if isinstance(y, str):
+                raise ValueError(f"y must hold the targets: pass y=X.pop({name!r}).")
+            if np.array_equal(to_numpy(y).astype(str), self.columns[name].to_numpy().astype(str)):
+                raise ValueError(f"The target {name!r} is also a column of X. Drop it from X.")
+
     def find(self, wanted: Any, parameter: str) -> str:
         """The name of the column that a parameter gives by name or by position."""
         names = list(self.columns)
@@ -64,10 +73,11 @@ class RawTable:
             missing = sorted(set(names) - set(self.columns))
             new = sorted(set(self.columns) - set(names))
             if missing or new:
-                raise ValueError(
-                    f"Columns {missing} are missing and {new} are new. Pass the columns that fit "
-                    "got; one that is unknown for a row may hold gaps."
-                )
+                problems = [
+                    f"Columns {missing} are missing: add them, with gaps where a value is unknown.",
+                    f"Columns {new} are new: drop them, or fit again with them.",
+                ]
+                raise ValueError(" ".join(compress(problems, (missing, new))))
             return self
         if len(self.columns) != len(names):
             raise ValueError(

@@ -21,6 +21,10 @@ class Rows(NamedTuple):
     weights: np.ndarray
     marks: np.ndarray  # Fingerprints of the raw features and the time.
 
+    def outcomes(self) -> np.ndarray:
+        """Fingerprints of the rows together with their targets."""
+        return mix(self.marks + (self.y + 0.0).view(np.uint64))
+
     def take(self, places: np.ndarray | slice) -> "Rows":
         return Rows(*(column[places] for column in self))
 

@@ -44,6 +44,8 @@ class Calendar:
         is_timed = is_dated or order.kind == "duration"
         times = np.unique(table.times)
         gap = _usual_gap(table)
+        if period == "auto" and len(times) == 1 and is_dated:
+            period = "day"  # One date cannot show it.
         if period == "auto":
             period = (
                 _unit_for(gap, times + order.offset, is_dated) if is_timed else _length(gap, times)

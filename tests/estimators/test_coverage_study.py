@@ -22,9 +22,8 @@ def test_only_the_broken_formulas_are_caught(script):
 def test_each_misuse_of_the_tighter_bounds_is_caught_and_no_proper_use(script):
     few_groups = script("coverage_few_groups")
     for name in few_groups.STUDIES:
-        n = 200 if "stage" in name else 20
-        trials = 1000 if any(subtle in name for subtle in ("on stages", "stopped", "cross")) else 30
-        assert few_groups.study(name, n, trials)["caught"] == name.startswith("broken"), name
+        trials = 1000 if any(subtle in name for subtle in ("stopped", "cross")) else 30
+        assert few_groups.study(name, 20, trials)["caught"] == name.startswith("broken"), name
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,112 @@
+"""Labels that come late, early or never, and periods in which all ids move together."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from toy_tables import regressor, twin, walks
+
+import skmeta
+from skmeta import CertificateWarning, Monitor
+
+X, Y, DAYS = walks(40, 40, step=1.0, noise=0.1)
+Y = Y - Y.min()
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return regressor(horizon=2).fit(X[DAYS < 30], Y[DAYS < 30])
+
+
+def covered(intervals, truth):
+    return np.mean((intervals[:, 0] <= truth) & (truth <= intervals[:, 1]))
+
+
+def test_one_early_or_misdated_label_shortens_no_other_ids_horizon(fitted):
+    rows = X[DAYS == 31]
+    before = fitted.predict_interval(rows)
+    model = twin(fitted).update(X[DAYS == 30][:1], Y[DAYS == 30][:1])
+    model.update(rows[1:2].assign(day=pd.Timestamp("2042-01-01")), [5.0])
+    after = model.predict_interval(rows)
+    np.testing.assert_allclose(after[1:], before[1:])
+    assert np.ptp(after[0]) < np.ptp(before[0])
+    with pytest.warns(CertificateWarning, match="more than 2 days after"):
+        assert np.isinf(model.predict_interval(X[DAYS == 32][1:])[:, 1]).all()
+
+
+def test_a_bound_that_no_longer_follows_the_periods_says_so(fitted):
+    model = twin(fitted)
+    assert "left out" not in str(model.certificate_(0.2, about="next_period"))
+    few = (DAYS >= 30) & (np.arange(len(X)) < 400)
+    assert "left out" in str(model.update(X[few], Y[few]).certificate_(0.2, about="next_period"))
+
+
+def test_intervals_go_below_zero_once_targets_have(fitted, tmp_path):
+    model = twin(fitted)
+    for day in range(30, 39):
+        model.update(X[day == DAYS], Y[day == DAYS] - np.median(Y))
+    skmeta.save(model, tmp_path / "model")
+    intervals = skmeta.load(tmp_path / "model").predict_interval(X[DAYS == 39])
+    assert covered(intervals, Y[DAYS == 39] - np.median(Y)) > 0.75
+
+
+def test_a_monitor_is_the_same_whenever_and_however_the_rows_reach_it(fitted):
+    later, y, days = X[DAYS >= 30], 9 * Y[DAYS >= 30], DAYS[DAYS >= 30]
+    first, second = twin(fitted), twin(fitted)
+    daily, late = Monitor(first, horizon=20), Monitor(second, horizon=20)
+    for day in range(30, 40):
+        daily.update(later[days == day], y[days == day])
+        first.update(later[days == day], y[days == day])
+    second.update(later, y)
+    assert repr(late.update(later, y)) == repr(daily) and daily.alarm_
+    assert repr(Monitor(twin(fitted), horizon=20).update(later, y)) == repr(daily)
+    with pytest.raises(ValueError, match="alarm sounded"):
+        daily.certificate_()
+    with pytest.raises(ValueError, match="seen in fit"):
+        Monitor(fitted).update(X[DAYS == 29], Y[DAYS == 29])
+
+
+def test_a_report_has_no_bound_on_rows_that_trained_the_model(fitted):
+    assert fitted.report(X[DAYS >= 30], Y[DAYS >= 30])["bound"].notna().all()
+    with pytest.warns(CertificateWarning, match="has learned from 100%"):
+        assert fitted.report(X[DAYS < 30], Y[DAYS < 30])["bound"].isna().all()
+
+
+def test_typical_slips_are_named(fitted):
+    with pytest.warns(UserWarning, match=r"no rows of the ids \['di0-1'\]"):
+        twin(fitted).forget(["di0-1", "id0-1"])
+    table = X.assign(y=Y)
+    with pytest.raises(ValueError, match="'y' is also a column"):
+        regressor().fit(table, table["y"])
+    with pytest.raises(ValueError, match=r"X\.pop\('y'\)"):
+        regressor().fit(table, "y")
+
+
+def test_new_ids_on_later_dates_are_tracked_if_all_ids_move_together(fitted):
+    assert "move together" not in str(fitted.certificate_())
+    rows, y, days = walks(120, 40, step=0.01)
+    y = y + np.random.default_rng(0).normal(size=40)[days]
+    is_new = np.arange(len(y)) >= 60 * 40
+    model = regressor().fit(rows[~is_new & (days < 12)], y[~is_new & (days < 12)])
+    assert "move together" in str(model.certificate_())
+    with pytest.warns(CertificateWarning, match="unbounded for new ids"):
+        assert np.isinf(model.predict_interval(rows[is_new & (days == 12)])).all()
+    shares = []
+    for day in range(12, 39):
+        today, tomorrow = is_new & (days == day), is_new & (days == day + 1)
+        model.update(rows[today], y[today])
+        intervals = model.predict_interval(rows[tomorrow])
+        shares.append(covered(intervals, y[tomorrow]))
+    assert np.isfinite(intervals).all() and 0.85 < np.mean(shares) < 0.98
+
+
+def test_rows_far_past_a_new_ids_latest_label_have_a_calibration_of_their_own(tmp_path):
+    def lines(seed):
+        rows, _, days = walks(200, 16, seed)
+        return rows, np.random.default_rng(seed).normal(size=200).repeat(16) * days, days
+
+    skmeta.save(regressor(epochs=2).fit(*lines(0)[:2]), tmp_path / "model")
+    new, y, days = lines(1)
+    model = skmeta.load(tmp_path / "model").update(new[days < 1], y[days < 1])
+    intervals, later = model.predict_interval(new[days >= 1]), days[days >= 1]
+    assert 0.84 < covered(intervals[later < 3], y[(days >= 1) & (days < 3)]) < 0.98
+    assert 0.84 < covered(intervals[later >= 3], y[days >= 3]) < 0.98
