@@ -74,7 +74,7 @@ def test_each_id_gets_the_threshold_of_its_own_support_size(models):
     sets = copy_of(models[0]).update(known, known_y > 0).predict_set(X)
     regressor = copy_of(models[1]).update(known, known_y)
     low, high = regressor.predict_interval(X).T
-    np.testing.assert_allclose((low + high) / 2, regressor.predict(X), atol=1e-9)
+    np.testing.assert_allclose((low + high) / 2, regressor.predict(X), rtol=1e-6)  # float32
     for rows in (has_rows, ~has_rows):
         assert 0.84 < sets[np.arange(len(y)), (y > 0).astype(int)][rows].mean() < 0.96
         assert 0.84 < ((low <= y) & (y <= high))[rows].mean() < 0.96

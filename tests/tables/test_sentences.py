@@ -100,11 +100,11 @@ def test_compare_refuses_a_baseline_whose_classes_are_numbered_otherwise():
 
 def test_a_shared_calendar_is_no_shared_pool():
     X, y, days = walks(30, 40)
-    assert "several" not in str(regressor(epochs=0).fit(X[["id", "day"]], y).certificate_())
+    assert "this pool only" not in str(regressor(epochs=0).fit(X[["id", "day"]], y).certificate_())
     rng = np.random.default_rng(0)
     a, b, c, target = rng.normal(size=(3, 40, 4))[rng.integers(3, size=len(y)), days].T
     copies = regressor(epochs=0).fit(X[["id", "day"]].assign(a=a, b=b, c=c), target)
-    assert "several" in str(copies.certificate_())
+    assert "this pool only" in str(copies.certificate_())
 
 
 def test_a_report_caps_each_id_as_its_own_certificate_does():
