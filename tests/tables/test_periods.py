@@ -226,6 +226,13 @@ def test_a_time_lies_between_the_starts_of_its_period_and_the_next(unit, time, o
     assert calendar.start_of(period) <= time < calendar.start_of(period + 1)
 
 
+def test_a_threshold_owes_nothing_to_periods_within_its_horizon():
+    tracker = Tracker(0.1, horizon=3, usual_size=20)
+    for period in range(6):
+        tracker.settle(period, [np.full(20, 10.0 - period)], [np.ones(20)])
+    assert [tracker.threshold(period) for period in (2, 3, 7, 8)] == [np.inf, 10, 6, 5]
+
+
 def test_the_tracker_takes_the_published_steps():
     tracker = Tracker(0.1, 1, usual_size=10)
     calm, ones = np.ones(10_000), [np.ones(10_000), np.ones(10)]
