@@ -1,4 +1,4 @@
-"""The README's picture, from survey answers: python examples/real_table.py docs/images
+"""A picture from real survey answers: python examples/real_table.py docs/images
 
 It reads tables/verbagg.csv.gz from the folder in SKMETA_DATA (De Boeck and Wilson 2004).
 """

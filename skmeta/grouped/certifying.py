@@ -172,6 +172,8 @@ class _Scorer:
         if len(places) == 0:
             return rung
         far = self._thinned(self.certified, places, question.with_first(size), budget // 8)
+        about = f"a new id's rows past its first {last}, predicted from {_rows(size)}"
+        stated = replace(stated, about=about)
         return replace(rung, far=self._sample(far, stated, cap, levels, None))
 
     def _scorings(self, panel: Panel, size: int, end: int, budget: int) -> list[Scoring]:

@@ -140,7 +140,8 @@ def _moments(texts: pd.Series, places: tuple[int, int, int]) -> np.ndarray:
     dashed = year + "-" + month + "-" + day
     dates = _dates(dashed, "%Y-%m-%d").fillna(_dates(dashed, "%y-%m-%d"))
     dates = dates.fillna(_dates(texts.str.replace("-", "") + "1", "%Gw%V%u"))
-    rewritten = dates.dt.strftime("%Y-%m-%d") + " " + parts[3].fillna("")
+    days = dates.dt.strftime("%Y-%m-%d").astype("string")
+    rewritten = days + " " + parts[3].astype("string").fillna("")
     others = texts.str.replace(r"^(q[1-4])[-/ ](\d{4})$", r"\2\1", regex=True)
     others = others.str.replace(
         r"^(\d{4})[- ]?q([1-4])$", lambda found: f"{found[1]}-{3 * int(found[2]) - 2}", regex=True
@@ -149,7 +150,7 @@ def _moments(texts: pd.Series, places: tuple[int, int, int]) -> np.ndarray:
     # pandas would make up a year that is not written.
     has_year = texts.str.contains(rf"{_YEAR}|^\d\d?[-/ ]{_MONTH}[-/ ]\d\d")
     is_other = parts[0].isna() & has_year & texts.str.fullmatch(_PATTERNS["time"])
-    spelled = rewritten.fillna(others.where(is_other)).str.upper().str.strip()
+    spelled = rewritten.fillna(others.astype("string").where(is_other)).str.upper().str.strip()
     moments = pd.to_datetime(spelled, format="mixed", errors="coerce", utc=True)
     return as_seconds(moments.dt.tz_localize(None).to_numpy("datetime64[us]"))
 

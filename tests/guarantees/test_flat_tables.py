@@ -89,7 +89,7 @@ def test_only_ids_with_labelled_rows_can_be_answered(models):
         is_answered = model.can_answer(X, 0.15)
     assert not is_answered[300:].any() and is_answered[:300].mean() > 0.5
     assert np.mean((model.predict(X) != (y > 0))[is_answered]) < 0.15
-    with pytest.warns(CertificateWarning, match="certified for new ids only"):
+    with pytest.warns(CertificateWarning, match="certified only for new ids"):
         assert not model.can_answer(table(np.arange(20), 2, 3)[0], 0.15).any()
 
 

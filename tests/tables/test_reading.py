@@ -236,7 +236,7 @@ def test_labels_may_come_back_in_another_spelling_but_not_in_two():
     ).dictionary_encode()
     model = classifier(epochs=1).fit(TABLE, labels)
     assert list(model.classes_) == ["false", "true"]
-    assert model.report(TABLE[:16], Y[:16] > 0)["labelled_rows"][0] == 15
+    assert model.explain(TABLE[15:16])["labelled_rows"].item() == 14  # Of 15 before it.
     assert model.score(TABLE, Y > 0) == model.score(TABLE, np.where(Y > 0, "TRUE", "FALSE")) > 0.7
     with pytest.raises(ValueError, match="'Yes' and 'yes' in y differ only"):
         classifier().fit(TABLE, np.resize(["Yes", "yes", "no"], len(Y)))
