@@ -62,10 +62,10 @@ class Record:
     _trackers: dict[Any, Tracker] = field(default_factory=dict)
     _lock: Any = field(default_factory=threading.RLock)
 
-    def last_full_before(self, periods: np.ndarray) -> np.ndarray:
+    def last_full_before(self, periods: np.ndarray, of_new_ids: bool) -> np.ndarray:
         """A few early labels do not make a period known, so it needs half of the usual rows."""
         with self._lock:
-            sizes = {period: len(rows.errors) for period, rows in self.entries[0].items()}
+            sizes = {p: np.sum(rows.is_known | of_new_ids) for p, rows in self.entries[0].items()}
         least = self._least_full()
         later = (p for p, size in sizes.items() if p > self.last_fitted and size >= least)
         full = np.array([self.last_fitted, *sorted(later)])
@@ -157,21 +157,23 @@ class Record:
             raise ValueError(f"horizon can be at most {self.horizon}, as at fit; got {horizon}.")
         losses, naive, size = self.losses(horizon, loss)
         unit = self.calendar.unit
+        when = f"the next {unit}" if horizon == 1 else f"the {unit} that lies {horizon} ahead"
         own_delta = delta / n_candidates
         bound = next_loss_bound(losses, own_delta)
         if bound == math.inf:
             allowed = math.ceil(1000 * n_candidates / (len(losses) + 1)) / 1000
+            with self._lock:
+                n_full = sum(len(r.errors) >= size / 2 for r in self.entries[horizon - 1].values())
             among = f" among {n_candidates} candidates" * (n_candidates > 1)
             remedy = f"That allows delta={allowed:g}. Or fit" if allowed < 1 else "Fit"
             raise ValueError(
-                f"A bound on the next {unit} at delta={delta:g}{among} needs "
+                f"A bound on {when} at delta={delta:g}{among} needs "
                 f"{fewest_samples(own_delta) * horizon} recorded {unit}s, and the record has "
-                f"{len(losses) * horizon}. {remedy} on more {unit}s, or add them with update."
+                f"{n_full}. {remedy} on more {unit}s, or add them with update."
             )
         losses, naive = (values[-loss_window(own_delta) :] for values in (losses, naive))
         bound = min(bound, 1.0) if self.are_classes else bound
         name = self.loss_name(loss)
-        when = f"the next {unit}" if horizon == 1 else f"the {unit} that lies {horizon} ahead"
         is_weighted = any(np.ptp(rows.weights) > 0 for rows in list(self.entries[0].values()))
         notes: tuple[str, ...] = ()
         if losses.mean() >= naive.mean():

@@ -25,6 +25,7 @@ def backtest(
     calendar = Calendar.of(plan.schema.order, labelled.table, plan.period)
     periods = calendar.period_of(labelled.table.times)
     distinct, sizes = np.unique(periods, return_counts=True)
+    _check_no_stray_end(calendar, distinct, sizes)
     record = Record(
         calendar,
         plan.horizon,
@@ -58,6 +59,21 @@ def backtest(
                 record.has_shocks = _move_together(answers, entries, periods[places])
             record.add(horizon, periods[places], entries)
     return record, naive, trained
+
+
+def _check_no_stray_end(calendar: Calendar, periods: np.ndarray, sizes: np.ndarray) -> None:
+    """The record starts after the last period of `fit`, so a mistyped year would keep it shut."""
+    gaps = np.diff(periods)
+    if len(gaps) < 3:
+        return
+    widest = int(gaps.argmax())
+    n_stray = sizes[widest + 1 :].sum()
+    if gaps[widest] > 5 * np.sort(gaps)[-2] and n_stray < np.median(sizes[: widest + 1]) / 2:
+        last, stray = calendar.names(periods[widest : widest + 2])
+        raise ValueError(
+            f"The table runs until {last}, and after a long gap has {n_stray} more rows from "
+            f"{stray}. Mend their time, or leave them out of fit."
+        )
 
 
 def _move_together(answers: Answers, entries: Entries, periods: np.ndarray) -> bool:

@@ -51,7 +51,7 @@ class Calibrator:
         question = branch.ask(table)
         # The periods that the model trained on are answered like the first one after them.
         periods = np.maximum(record.calendar.period_of(table.times), record.last_fitted + 1)
-        latest = record.last_full_before(periods)
+        latest = record.last_full_before(periods, branch is self.model.new)
         has_own = question.counts > 0
         own = record.calendar.period_of(question.past.times[question.ends[has_own] - 1])
         latest[has_own] = np.maximum(latest[has_own], own)

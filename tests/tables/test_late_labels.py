@@ -33,6 +33,18 @@ def test_one_early_or_misdated_label_shortens_no_other_ids_horizon(fitted):
         assert np.isinf(model.predict_interval(X[DAYS == 32][1:])[:, 1]).all()
 
 
+def test_labels_of_new_ids_shorten_no_fitted_ids_horizon(fitted):
+    new, y, days = walks(40, 40, seed=1)
+    model = twin(fitted).update(new[days == 38], y[days == 38])
+    with pytest.warns(CertificateWarning, match="more than 2 days after"):
+        assert np.isinf(model.predict_interval(X[DAYS == 39])[:, 1]).all()
+
+
+def test_fit_refuses_a_stray_row_far_past_the_tables_end():
+    with pytest.raises(ValueError, match="1 more rows from 2042-01-01"):
+        regressor(epochs=0).fit(X.assign(day=X["day"].mask(X.index == 7, "2042-01-01")), Y)
+
+
 def test_a_bound_that_no_longer_follows_the_periods_says_so(fitted):
     model = twin(fitted)
     assert "left out" not in str(model.certificate_(0.2, about="next_period"))
