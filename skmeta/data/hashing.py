@@ -4,6 +4,7 @@ Saved models hold such fingerprints, and pairs are split by them, so these funct
 change.
 """
 
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
@@ -46,6 +47,10 @@ def _bits(values: np.ndarray) -> np.ndarray:
 def hash_name(name: Any) -> int:
     """A label's or group's fingerprint. Values that compare equal, as 1 and 1.0 do, share one."""
     return int.from_bytes(blake2b(repr(_plain(name)).encode(), digest_size=8).digest(), "little")
+
+
+def hash_names(names: Iterable[Hashable]) -> np.ndarray:
+    return np.array([hash_name(name) for name in names], np.uint64)
 
 
 def _plain(name: Any) -> Any:

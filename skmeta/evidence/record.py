@@ -36,6 +36,10 @@ class Entries(NamedTuple):
     def take(self, rows: np.ndarray) -> "Entries":
         return Entries(*(column[rows] for column in self))
 
+    def mean_losses(self, power: int) -> np.ndarray:
+        """The model's and the naive forecast's."""
+        return np.average(np.array([self.errors, self.naive_errors]) ** power, 1, self.weights)
+
 
 class Series(NamedTuple):
     """What one tracker follows."""
@@ -112,8 +116,7 @@ class Record:
                 tracker = self._tracker(Series(alpha, horizon))
                 for period, missed in zip(tracker.periods, tracker.missed, strict=True):
                     rows = self.entries[horizon - 1][period]
-                    errors = np.array([rows.errors, rows.naive_errors]) ** power
-                    losses = np.average(errors, axis=1, weights=rows.weights)
+                    losses = rows.mean_losses(power)
                     lines.append((period, horizon, len(rows.errors), *losses, 1 - missed))
         names = ["period", "horizon", "rows", "loss", "naive_loss", "covered"]
         table = pd.DataFrame(sorted(lines), columns=names)
@@ -144,10 +147,7 @@ class Record:
         usual = float(np.median(sizes[-39:])) if sizes else 0.0
         # Forecasts that overlap in time share their errors, so only every horizon-th counts.
         full = [rows for rows in by_period.values() if len(rows.errors) >= usual / 2][::-horizon]
-        means = [
-            np.average(np.array([r.errors, r.naive_errors]) ** self.power(loss), 1, r.weights)
-            for r in reversed(full)
-        ]
+        means = [rows.mean_losses(self.power(loss)) for rows in reversed(full)]
         return *np.reshape(means, (-1, 2)).T, usual  # type: ignore[return-value]
 
     def certificate(self, delta: float, horizon: int, loss: Any, n_candidates: int) -> Certificate:

@@ -3,13 +3,13 @@
 import numpy as np
 from scipy import stats
 
-from ..data.hashing import hash_name, mix
+from ..data.hashing import hash_names, mix
 from ..evidence.record import Entries, Record
 from ..forecasting.naive import MovingMean
-from ..tables.history import Question
+from ..tables.history import Question, Rows
 from ..tables.labelled import LabelledTable
 from ..tables.periods import Calendar
-from .answering import Answerer, Answers
+from .answering import Answers
 from .training import TablePlan, Trained, train_for_known_ids
 
 _USUAL_PERIODS = 24
@@ -49,12 +49,10 @@ def backtest(
         places = np.flatnonzero(periods >= distinct[n_early - 1] + horizon)
         if len(places):
             question = panel.ask(places, calendar.start_of(periods[places] - horizon + 1))
-            owners = _hashes(panel.keys)[panel.owners[places]]
+            owners = hash_names(panel.keys)[panel.owners[places]]
             rows = panel.rows.take(places)
             answers = trained.answerer.answer(question)
-            entries = _entries(
-                answers, naive, record, question, owners, rows.marks, rows.y, rows.weights
-            )
+            entries = entries_of(answers, naive, record, question, owners, rows)
             if horizon == 1:
                 record.has_shocks = _move_together(answers, entries, periods[places])
             record.add(horizon, periods[places], entries)
@@ -100,30 +98,14 @@ def _n_recorded(sizes: np.ndarray, horizon: int) -> int:
 
 
 def entries_of(
-    answerer: Answerer,
-    naive: MovingMean,
-    record: Record,
-    question: Question,
-    labelled: LabelledTable,
-) -> Entries:
-    table = labelled.table
-    owners = _hashes(table.ids.keys)[table.ids.of_row]
-    answers = answerer.answer(question)
-    return _entries(
-        answers, naive, record, question, owners, table.marks, labelled.y, labelled.weights
-    )
-
-
-def _entries(
     answers: Answers,
     naive: MovingMean,
     record: Record,
     question: Question,
     owners: np.ndarray,
-    marks: np.ndarray,
-    y: np.ndarray,
-    weights: np.ndarray,
+    rows: Rows,
 ) -> Entries:
+    y = rows.y
     if record.are_classes:
         classes = y.astype(np.int16)
         scores = 1 - answers.values[np.arange(len(y)), classes]
@@ -133,16 +115,12 @@ def _entries(
         scores = (y - answers.values[:, 0]) / scales
     guesses = Answers(naive.predict(question, record.calendar), None)
     return Entries(
-        marks=mix(marks + owners),
+        marks=mix(rows.marks + owners),
         owners=owners,
         classes=classes,
         is_known=question.counts > 0,
-        weights=weights,
+        weights=rows.weights,
         errors=answers.errors(y, record.are_classes),
         naive_errors=guesses.errors(y, record.are_classes),
         scores=scores,
     )
-
-
-def _hashes(keys: list) -> np.ndarray:
-    return np.array([hash_name(key) for key in keys], np.uint64)

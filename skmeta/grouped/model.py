@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.hashing import hash_name, mix
+from ..data.hashing import hash_names, mix
 from ..evidence.ladder import Ladder, Sample
 from ..evidence.record import Record
 from ..forecasting import naive
@@ -194,18 +194,16 @@ class TableModel:
         if not is_new.any():
             return []
         labelled, periods = labelled.take(np.flatnonzero(is_new)), periods[is_new]
+        ids, rows = labelled.table.ids, labelled.rows(None, False)
+        owners = hash_names(ids.keys)[ids.of_row]
+        is_known = np.full(len(periods), branch is self.known)
         found = []
         for horizon in range(1, record.horizon + 1):
             cutoffs = record.calendar.start_of(periods - horizon + 1)
             question = branch.ask(labelled.table, cutoffs, history)
-            entries = entries_of(branch.answerer, self.naive, record, question, labelled)
-            found.append(
-                (
-                    horizon,
-                    periods,
-                    entries._replace(is_known=np.full(len(periods), branch is self.known)),
-                )
-            )
+            answers = branch.answerer.answer(question)
+            entries = entries_of(answers, self.naive, record, question, owners, rows)
+            found.append((horizon, periods, entries._replace(is_known=is_known)))
         return found
 
     def forget(self, ids: Ids) -> list[Hashable]:
@@ -224,5 +222,5 @@ class TableModel:
                 self.ladder = self.ladder.without(fitted)
                 self.further = self.further and self.further.without(fitted)
             if self.record is not None:
-                self.record.forget(np.array([hash_name(key) for key in keys], np.uint64))
+                self.record.forget(hash_names(keys))
             return unknown

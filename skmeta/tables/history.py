@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.hashing import hash_name, hash_rows, mix
+from ..data.hashing import hash_names, hash_rows, mix
 
 MAX_ROWS_PER_ID = 20_000
 
@@ -132,7 +132,7 @@ def history_order(keys: list[Hashable], owners: np.ndarray, rows: Rows, seed: in
     owners, times = owners[fixed], rows.times[fixed]
     moments = _pairs(owners, times)
     ranks = (np.arange(len(fixed)) - moments.searchsorted(moments)).astype(np.uint64)
-    salts = mix(np.array([hash_name(key) for key in keys], np.uint64) + np.uint64(seed))
+    salts = mix(hash_names(keys) + np.uint64(seed))
     shuffle = mix(mix(salts[owners] + times.view(np.uint64)) + ranks)
     return fixed[np.lexsort((shuffle, times, owners))]
 
