@@ -9,6 +9,7 @@ If the data come with peers.csv, the best of its recorded runs is a peer too.
 
 import time
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -63,7 +64,8 @@ def ours(rows, horizon, seed):
             covered.append((low <= y[own]) & (y[own] <= high))
             error = np.abs(predicted[-1] - truth[own]).mean()
         if "time" in X and horizon == 1 and model.backtest()["period"].nunique() >= 12:
-            broken.append(error > model.certificate_(DELTA, about="next_period"))
+            with suppress(ValueError):  # There is no bound after periods with few rows.
+                broken.append(error > model.certificate_(DELTA, about="next_period"))
         revealed = step == number - horizon + 1
         model.update(X[revealed], y[revealed])
     predicted, covered = np.concatenate(predicted), np.concatenate(covered)

@@ -171,6 +171,14 @@ class Record:
                 f"{fewest_samples(own_delta) * horizon} recorded {unit}s, and the record has "
                 f"{n_full}. {remedy} on more {unit}s, or add them with update."
             )
+        with self._lock:
+            latest = [len(rows.errors) for _, rows in sorted(self.entries[0].items())[-3:]]
+        if max(latest) < size / 2 or max(latest[-2:]) < self._least_full():
+            raise ValueError(
+                f"The latest {unit}s have far fewer labelled rows than usual, so {when} is not "
+                "like those on record. Give their other labels to update, or fit again without the "
+                "ids that have left."
+            )
         losses, naive = (values[-loss_window(own_delta) :] for values in (losses, naive))
         bound = min(bound, 1.0) if self.are_classes else bound
         name = self.loss_name(loss)
@@ -179,13 +187,6 @@ class Record:
         if losses.mean() >= naive.mean():
             notes = (
                 f"The model is no better than a moving mean, whose {name} is {naive.mean():.3g}.",
-            )
-        with self._lock:
-            latest = [len(rows.errors) for _, rows in sorted(self.entries[0].items())[-3:]]
-        if max(latest) < size / 2 or max(latest[-2:]) < self._least_full():
-            notes += (
-                f"The latest {unit}s have far fewer labelled rows than usual, and were left out. "
-                "Give their other labels to update, or fit again.",
             )
         return Certificate(
             bound,

@@ -45,11 +45,12 @@ def test_fit_refuses_a_stray_row_far_past_the_tables_end():
         regressor(epochs=0).fit(X.assign(day=X["day"].mask(X.index == 7, "2042-01-01")), Y)
 
 
-def test_a_bound_that_no_longer_follows_the_periods_says_so(fitted):
+def test_a_bound_that_no_longer_follows_the_periods_is_refused(fitted):
     model = twin(fitted)
-    assert "left out" not in str(model.certificate_(0.2, about="next_period"))
+    assert np.isfinite(model.certificate_(0.2, about="next_period"))
     few = (DAYS >= 30) & (np.arange(len(X)) < 400)
-    assert "left out" in str(model.update(X[few], Y[few]).certificate_(0.2, about="next_period"))
+    with pytest.raises(ValueError, match="far fewer labelled rows than usual"):
+        model.update(X[few], Y[few]).certificate_(0.2, about="next_period")
 
 
 def test_intervals_go_below_zero_once_targets_have(fitted, tmp_path):
