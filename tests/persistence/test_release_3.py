@@ -1,0 +1,59 @@
+"""What the third release stored opens, and gives the same numbers, sentences and refusals."""
+
+import gzip
+import json
+import pickle
+
+import joblib
+import pytest
+import release_3_cases as cases
+from release_cases import needs_newer_libraries
+
+import skmeta
+
+EXPECTED = json.loads(gzip.decompress((cases.FOLDER / "expected.json.gz").read_bytes()))
+HOLD_STOCK_STEPS = ("task_pipeline", "search", "table_pipeline", "table_behind_a_scaler")
+FILES = [
+    pytest.param(name, marks=needs_newer_libraries) if name in HOLD_STOCK_STEPS else name
+    for name in cases.MODELS
+    if name not in cases.ONLY_PICKLED
+]
+
+
+def assert_close(found, expected, place):
+    if isinstance(expected, dict):
+        assert sorted(found) == sorted(expected), (place, found)
+        for key in expected:
+            assert_close(found[key], expected[key], f"{place}/{key}")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), (place, found)
+        for found_part, expected_part in zip(found, expected, strict=True):
+            assert_close(found_part, expected_part, place)
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-4, nan_ok=True), place
+    else:
+        assert found == expected, place
+
+
+def assert_answers(model, name):
+    assert_close(cases.answers(model, cases.MODELS[name][1]), EXPECTED[name], name)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_answers_as_it_did_also_when_stored_again(name, tmp_path):
+    model = skmeta.load(cases.FOLDER / f"{name}.safetensors")
+    skmeta.save(pickle.loads(pickle.dumps(model)), tmp_path / "model")
+    assert_answers(model, name)
+    assert_answers(skmeta.load(tmp_path / "model"), name)
+
+
+@needs_newer_libraries
+@pytest.mark.parametrize("name", cases.MODELS)
+def test_a_pickle_answers_as_it_did(name):
+    assert_answers(joblib.load(cases.FOLDER / f"{name}.joblib"), name)
+
+
+@needs_newer_libraries
+@pytest.mark.parametrize("name", cases.STORED_ANEW)
+def test_a_model_of_an_earlier_release_answers_as_it_did_on_the_third(name):
+    assert_answers(cases.STORED_ANEW[name][0](), name)
