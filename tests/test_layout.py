@@ -10,7 +10,17 @@ import pytest
 import skmeta
 
 ROOT = Path(skmeta.__file__).parent
-WITHOUT_TORCH = ["_version", "bounds", "data", "tasks", "independence", "steps", "tables", "losses"]
+WITHOUT_TORCH = [
+    "_version",
+    "_warnings",
+    "bounds",
+    "data",
+    "tasks",
+    "independence",
+    "steps",
+    "tables",
+    "losses",
+]
 WITHOUT_SKORCH = [*WITHOUT_TORCH, "likelihoods", "networks", "gp", "learners", "adaptation"]
 LAYERS = [
     *WITHOUT_SKORCH,
