@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from ..learners.base import Adapted, Learner
 from ..likelihoods import Outputs
-from ..networks.batch import Batch, Stage, rows_as_tensor
+from ..networks.batch import Batch, Stage, Support, rows_as_tensor
 from ..networks.body import Weights
-from ..networks.network import HEAD, Network
+from ..networks.network import HEAD, GaussianWeights, Network
 from ..networks.runtime import pass_scale
-from ..networks.support import Support
-from ..networks.weight_distribution import GaussianWeights
 from ..tasks.packed import PackedTasks
 from ..tasks.targets import Target
 

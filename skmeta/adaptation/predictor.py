@@ -14,7 +14,7 @@ from torch import Tensor
 from ..data.hashing import hash_rows, mix
 from ..learners.base import Adapted
 from ..likelihoods import Outputs
-from ..networks.batch import PADDING, VALUES_PER_BATCH, Batch, Rows, Stage, cut_batches
+from ..networks.batch import PADDING, VALUES_PER_BATCH, Batch, Rows, Stage, Support, cut_batches
 from ..networks.body import Weights
 from ..networks.runtime import (
     derive_seed,
@@ -27,7 +27,6 @@ from ..networks.runtime import (
     to_host,
     torch_threads,
 )
-from ..networks.support import Support
 from ..tasks.packed import PackedTasks
 from ..tasks.predictions import Predictions
 from .model import MetaModel

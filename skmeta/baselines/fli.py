@@ -9,7 +9,7 @@ from ..estimators.params import fixed
 from ..fitting.plan import Plan
 from ..networks.batch import Batch
 from ..networks.body import Weights
-from ..training.losses import Outcome, TaskLoss, loss_and_error
+from ..training.objectives import Outcome, TaskLoss, loss_and_error
 from .maml import MAMLClassifier
 
 

@@ -16,7 +16,7 @@ from ..fitting.scheme import Scheme, Trained
 from ..networks.batch import Stage
 from ..networks.runtime import own_autograd
 from ..tasks.packed import PackedTasks
-from ..training.losses import loss_and_error
+from ..training.objectives import loss_and_error
 from .base import published_terms
 from .variational import VariationalClassifier
 

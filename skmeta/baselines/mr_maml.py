@@ -14,7 +14,7 @@ from ..estimators.params import WEIGHT, Rule, fixed, one_of
 from ..evidence.measuring import DefaultLoss
 from ..fitting.plan import Plan
 from ..fitting.scheme import Scheme, Trained
-from ..networks.weight_distribution import standard_kl
+from ..networks.network import standard_kl
 from ..training.objectives import LinearKLObjective
 from .base import published_terms
 

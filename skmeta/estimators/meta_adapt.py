@@ -11,7 +11,7 @@ from ..learners.family import FamilyLearner
 from ..learners.particles import ParticleLearner
 from ..learners.variational import VariationalLearner
 from ..one_task.calibration import CalibratedScheme
-from ..training.losses import MLAPLoss
+from ..training.objectives import MLAPLoss
 from .base import BaseMetaEstimator
 from .classifier import TaskClassifier
 from .params import COMMON_RULES, FLAG, SHARE, WEIGHT, Rule, fixed, integer, number, one_of

@@ -14,7 +14,7 @@ from ..learners.head import HeadLearner, UsersLearner
 from ..learners.projected import ProjectedLearner
 from ..learners.prototype import PrototypeLearner
 from ..learners.ridge import RidgeLearner
-from ..training.losses import ScaledLoss
+from ..training.objectives import ScaledLoss
 from .base import BaseMetaEstimator
 from .classifier import TaskClassifier
 from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, fixed, number, of_type, one_of

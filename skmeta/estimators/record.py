@@ -17,7 +17,7 @@ from ..fitting.document import (
 )
 from ..fitting.fitted import Fitted
 from ..networks.body import Body
-from ..networks.pickling import picklable, unwrapped
+from ..networks.copying import picklable, unwrapped
 from ..networks.probing import dtype_of
 from ..networks.runtime import own_autograd
 from .release_2 import from_format_2

@@ -18,8 +18,7 @@ from ..learners.particles import ParticleLearner
 from ..learners.projected import MAX_HEAD_STEP, ProjectedLearner
 from ..learners.variational import VariationalLearner
 from ..networks.modules import CNN, MLP
-from ..networks.network import HEAD
-from ..networks.weight_distribution import GaussianWeights
+from ..networks.network import HEAD, GaussianWeights
 from ..tasks.label_space import labels_look_shared
 from .training_set import TrainingSet
 

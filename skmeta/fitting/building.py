@@ -11,17 +11,21 @@ from ..adaptation.model import MetaModel
 from ..data.rows import RowFormat
 from ..learners.base import Context
 from ..learners.bayes import BayesLearner
-from ..learners.head import UsersLearner
-from ..learners.head_checks import check_learner
+from ..learners.head import UsersLearner, check_learner
 from ..likelihoods import likelihood_of
 from ..networks.batch import rows_as_tensor
 from ..networks.body import Body, InputForm
-from ..networks.default_module import default_module
 from ..networks.depths import find_layers
+from ..networks.modules import default_module
 from ..networks.network import Network
-from ..networks.probing import choose_task_strategy, find_input_form, make_body, own_module
+from ..networks.probing import (
+    check_module,
+    choose_task_strategy,
+    find_input_form,
+    make_body,
+    own_module,
+)
 from ..networks.runtime import PrivateRandomness, SeedUse, derive_seed
-from ..networks.vetting import check_module
 from ..tasks.targets import Amounts, Numbers, Target
 from . import auto
 from .plan import Plan

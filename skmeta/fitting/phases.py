@@ -19,14 +19,11 @@ from ..data.digests import stable_digest
 from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.splitting import reserve_groups
 from ..training.callbacks import for_phase, needs_validation
-from ..training.distributed import Processes
-from ..training.ensemble import EnsembleNet, EnsembleObjective
-from ..training.episodes import FoldedSchedule, deal_folds
+from ..training.checkpoints import Origin, digest
+from ..training.ensemble import EnsembleNet, EnsembleObjective, FoldedSchedule, deal_folds
 from ..training.hyper_prior import learn_hyper_prior
-from ..training.losses import TaskLoss
-from ..training.net import MetaNet, Schedule
-from ..training.objectives import PosteriorObjective, PriorObjective, perceptron_decay
-from ..training.origin import Origin, digest
+from ..training.net import MetaNet, Processes, Schedule
+from ..training.objectives import PosteriorObjective, PriorObjective, TaskLoss, perceptron_decay
 from . import auto
 from .plan import Plan, TrainingPlan
 from .training_set import TrainingSet

@@ -29,8 +29,7 @@ from ..tasks.splitting import as_seed
 from ..tasks.store import row_format_of
 from ..tasks.targets import Target
 from ..tasks.task import as_sequence
-from ..training.distributed import Processes
-from ..training.net import MetaNet
+from ..training.net import MetaNet, Processes
 from . import auto
 from .building import Blueprint, build, users_module
 from .fitted import Fitted

@@ -6,8 +6,7 @@ from typing import Any
 from ..bounds.evidence import Refusal
 from ..learners.base import Learner
 from ..tasks.targets import Target
-from ..training.losses import TaskLoss
-from ..training.objectives import PosteriorObjective
+from ..training.objectives import PosteriorObjective, TaskLoss
 from .scheme import Scheme
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..likelihoods import Outputs
+from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.network import Network
-from ..networks.support import Support
 
 # A learner's own settings are stored as logarithms divided by this, so that they can travel a
 # few orders of magnitude at the learning rate that suits a network's weights.

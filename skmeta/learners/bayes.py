@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..gp.inference import MOST_ANCHORS, infer
-from ..gp.observations import Observations
-from ..gp.prior import HIDDEN, Described, Prior, initial_parameters
+from ..gp.function_posterior import MOST_ANCHORS, Observations, infer
+from ..gp.function_prior import HIDDEN, Described, Prior, initial_parameters
 from ..likelihoods import Likelihood, Outputs
-from ..networks.batch import PADDING
+from ..networks.batch import PADDING, Support
 from ..networks.body import Weights
 from ..networks.network import Network
-from ..networks.support import Support
 from .base import Adapted, Context, Learner
 
 N_MEMBERS = 4

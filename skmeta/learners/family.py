@@ -5,20 +5,20 @@ on a linear head: it has a view of the rows, a mean and a width, and adapts in c
 are trusted by their leave-one-out error on the support, and the prediction is their mixture.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..likelihoods import Categorical, Outputs
+from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.depths import MOST_HIDDEN_VALUES, view_names, views_of
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
-from ..networks.support import Support
 from .base import Adapted, Context, Learner
-from .closed_form import ridge_path
 from .variational import VariationalLearner
 
 # Meta-learned on the prior's tasks. All start at zero.
@@ -279,3 +279,65 @@ def _equally_long(heads: Tensor) -> Tensor:
     """So that a class with one row can win against classes with many (Kang et al. 2020)."""
     lengths = heads.norm(dim=3, keepdim=True)
     return heads * (lengths.amax(2, keepdim=True) / lengths.clamp_min(1e-30))
+
+
+def ridge_path(
+    view: Tensor, residuals: Tensor, support: Support, penalties: Sequence[float], centred: bool
+) -> tuple[Tensor, Tensor]:
+    """Fit ``residuals`` (tasks, rows, outputs) from ``view`` (tasks, rows, width).
+
+    Penalties are in units of the support's spread. Without ``centred`` there is no intercept.
+    Returns heads (tasks, penalties, outputs, width + 1), whose last column is the bias, and each
+    output's mean squared leave-one-out error (tasks, penalties, outputs).
+    """
+    centre = support.mean(view)
+    spread = _mean_square(view - centre, support)
+    # The floor keeps the rounding errors of a nearly constant view from being blown up.
+    floor = (1e-10 if centred else 1e-4) * _mean_square(view, support) + 1e-30
+    scale = (spread + floor).rsqrt()
+    centre = centre * centred
+    inputs = nn.functional.pad((view - centre) * scale, (0, 1), value=float(centred))
+    inputs = inputs * support.is_labelled
+    solve = _in_rows if inputs.shape[1] <= inputs.shape[2] else _in_columns
+    solved, misses = solve(inputs, residuals * support.is_labelled, penalties)
+    slopes = solved[..., :-1] * scale.unsqueeze(1)
+    biases = solved[..., -1:] - slopes @ centre.mT.unsqueeze(1)
+    errors = (misses.square() * support.row_weights.unsqueeze(1)).sum(2)
+    return torch.cat([slopes, biases], dim=3), errors
+
+
+def _in_rows(inputs: Tensor, targets: Tensor, penalties: Sequence[float]) -> tuple[Tensor, Tensor]:
+    gram = (inputs @ inputs.mT).double()
+    heads = []
+    misses = []
+    for penalty in penalties:
+        inverse = _inverse(gram, penalty)
+        duals = inverse @ targets.double()
+        heads.append(duals.mT.to(inputs) @ inputs)
+        misses.append(duals / inverse.diagonal(dim1=1, dim2=2).unsqueeze(2))
+    return torch.stack(heads, 1), torch.stack(misses, 1).to(inputs)
+
+
+def _in_columns(
+    inputs: Tensor, targets: Tensor, penalties: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    """The same answers, in time linear in the rows."""
+    precise = inputs.double()
+    gram = precise.mT @ precise
+    heads = []
+    misses = []
+    for penalty in penalties:
+        influences = precise @ _inverse(gram, penalty)
+        heads.append(targets.double().mT @ influences)
+        leverages = (influences * precise).sum(2, keepdim=True)
+        misses.append((targets - precise @ heads[-1].mT) / (1 - leverages))
+    return torch.stack(heads, 1).to(inputs), torch.stack(misses, 1).to(inputs)
+
+
+def _inverse(gram: Tensor, penalty: float) -> Tensor:
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    return torch.linalg.inv_ex(gram + penalty * identity).inverse
+
+
+def _mean_square(values: Tensor, support: Support) -> Tensor:
+    return support.mean(values.square().sum(2, keepdim=True))

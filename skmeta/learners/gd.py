@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
-from ..networks.support import Support
 from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
 from .prototype import SHARPNESS, starting_head
 

@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..networks.batch import PADDING
+from ..networks.batch import PADDING, Support
 from ..networks.body import Weights
 from ..networks.network import Network
 from ..networks.runtime import derive_seed
-from ..networks.support import Support
 from .base import Adapted, Context
-from .stochastic import StochasticLearner, TaskPrior
-from .variational import VariationalLearner
+from .variational import StochasticLearner, TaskPrior, VariationalLearner
 
 _SHARPEST = 1e6  # Stands in for the infinite inverse temperature of a weight of zero.
 

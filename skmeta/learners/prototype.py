@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.modules import separates_classes, usual_variance
 from ..networks.network import HEAD, Network
-from ..networks.support import Support
 from .base import Adapted, Learner, mean_square_norm, new_settings, setting
 
 SHARPNESS = "learner.sharpness"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..likelihoods import Categorical
+from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.network import HEAD, Network
-from ..networks.support import Support
 from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
 
 _PENALTY, _GAIN = "learner.penalty", "learner.gain"

@@ -12,7 +12,7 @@ from ..bounds.calibrated_evidence import CalibratedEvidence
 from ..bounds.evidence import Evidence, Refusal
 from ..evidence.claims import proviso_of
 from ..fitting.scheme import Measured, Scheme, Trained
-from ..learners.stochastic import is_worth_splitting
+from ..learners.variational import is_worth_splitting
 from ..networks.batch import Stage
 from ..networks.runtime import SeedUse, derive_seed, own_autograd
 from ..tasks.packed import PackedTasks

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..networks.batch import rows_as_tensor
 from ..networks.body import Weights
+from ..networks.modules import WIDE
 from ..networks.network import Network
 from ..networks.runtime import own_autograd
-from ..networks.scaling import WIDE
 
 _VALUES_PER_PASS = 2**20
 _ROWS_PER_PASS = 256

@@ -12,7 +12,7 @@ from ..data.rows import stack_rows
 from ..evidence.claims import repeated_rows
 from ..fitting.fitted import Fitted
 from ..independence.repeats import repeated_share, rows_are_distinctive
-from ..networks.scaling import WIDE
+from ..networks.modules import WIDE
 from ..tasks.packed import PackedTasks
 
 _NOTABLE_SHARE = 0.02

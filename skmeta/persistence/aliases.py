@@ -22,8 +22,10 @@ MOVED = {
     "losses._classes": "losses.classes",
     "losses._custom": "losses.custom",
     "losses._numbers": "losses.numbers",
+    "networks.pickling": "networks.copying",
+    "networks.scaling": "networks.modules",
     "nn.body": "networks.body",
-    "nn.gaussian": "networks.weight_distribution",
+    "nn.gaussian": "networks.network",
     "nn.learners.gd": "learners.gd",
     "nn.learners.head": "learners.head",
     "nn.learners.particles": "learners.particles",
@@ -34,21 +36,22 @@ MOVED = {
     "nn.model": "adaptation.model",
     "nn.modules": "networks.modules",
     "nn.network": "networks.network",
-    "nn.parcels": "networks.pickling",
+    "nn.parcels": "networks.copying",
     "nn.predictor": "adaptation.predictor",
     "nn.stacks": "networks.stacks",
     "tasks.census": "independence.census",
     "tasks.layout": "steps.layout",
     "tasks.pipeline": "steps.pipeline",
     "tasks.rows": "data.rows",
+    "training.losses": "training.objectives",
 }
 # Single names. None stands for a class that is gone, of which only the attributes are read.
 RENAMED: dict[str, str | None] = {
     "baselines._mr_maml._LinearKL": None,
     "estimators.fitted.Blueprint": None,
     "estimators.fitted.Fitted": None,
-    "nn.parcels._load_parcel": "networks.pickling._load_wrapped",
-    "nn.parcels.unpacked": "networks.pickling.unwrapped",
+    "nn.parcels._load_parcel": "networks.copying._load_wrapped",
+    "nn.parcels.unpacked": "networks.copying.unwrapped",
 }
 
 

@@ -12,7 +12,7 @@ from ..estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from ..estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
 from ..fitting.building import Blueprint
 from ..learners.head import UsersLearner
-from ..networks.support import Support
+from ..networks.batch import Support
 
 _OWN = (PACBUSMetaClassifier, PACBUSMetaRegressor, MetaAdaptClassifier, MetaAdaptRegressor)
 ESTIMATORS: dict[str, Any] = {kind.__name__: kind for kind in _OWN} | {

@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 
 from ..bounds import pac_bayes_budget
 from ..bounds.kl import bisect_kl_inverse
-from .losses import NOMINAL_DELTA
+from .objectives import NOMINAL_DELTA
 
 _LONG_FIT = 5  # Seconds.
 _COLUMNS = (

@@ -11,12 +11,11 @@ from ..adaptation.model import MetaModel
 from ..learners import family
 from ..learners.family import FamilyLearner, Members, apply_heads, mixture
 from ..likelihoods import Categorical
-from ..networks.batch import Batch, Stage, cut_batches
+from ..networks.batch import Batch, Stage, Support, cut_batches
 from ..networks.body import Weights
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD
 from ..networks.runtime import normal
-from ..networks.support import Support
 from ..tasks.packed import PackedTasks
 
 _QUERIES = 32

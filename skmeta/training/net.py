@@ -1,26 +1,123 @@
-"""The `skorch.NeuralNet` whose loop, history and callbacks run a phase of meta-training."""
+"""The skorch net that runs a phase of meta-training, in one process or in several."""
 
 import math
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from skorch import NeuralNet
 from skorch.callbacks import EpochTimer, GradientNormClipping, LRScheduler, PassthroughScoring
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.predictor import DivergenceError
-from ..networks.batch import Stage, cut_batches
-from ..networks.runtime import derive_seed
-from ..tasks.packing import PackedTasks
+from ..networks.batch import Batch, Stage, cut_batches
+from ..networks.runtime import derive_seed, own_gpu
+from ..tasks.packed import PackedTasks
 from .callbacks import Progress, replay_history, running_bound, stopped_early, watches_batches
-from .checkpoints import load_checkpoint, saving_whole
-from .distributed import Processes
-from .origin import Origin, digest
+from .checkpoints import Origin, digest, load_checkpoint, saving_whole
+
+
+@dataclass(frozen=True)
+class Processes:
+    """The processes that train together. By default there is one, and nothing is sent."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls) -> "Processes":
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "distributed=True needs a process group. Start the script with torchrun, and call "
+                "torch.distributed.init_process_group before fit."
+            )
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            # NCCL sends objects through the current GPU, which is at first the same for all.
+            own_device = torch.cuda.device(own_gpu()) if _needs_gpu() else nullcontext()
+            with own_device, _noticing_lost_workers():
+                dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, values: Tensor) -> Tensor:
+        return _Sum.apply(values) if self.size > 1 else values
+
+    @contextmanager
+    def share(self, batch: Batch, sync_norms: bool) -> Iterator[tuple[Batch, float]]:
+        """This process's part of a batch, and the weight of that part in the processes' sum."""
+        if self.size == 1 or len(batch.tasks) < self.size:
+            yield batch, 1 / self.size
+            return
+        with _SharedBatchStatistics() if sync_norms else nullcontext():
+            yield batch.part(slice(self.rank, None, self.size)), 1.0
+
+
+def _needs_gpu() -> bool:
+    return dist.get_backend() in ("nccl", "cuda:nccl")
+
+
+@contextmanager
+def _noticing_lost_workers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            "Lost contact with another training process, so this fit gives no model and no "
+            "certificate. Start all processes again; with a Checkpoint callback they can resume."
+        ) from error
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        if _needs_gpu() and not total.is_cuda:
+            total = total.to(torch.device("cuda", own_gpu()))
+        with _noticing_lost_workers():
+            dist.all_reduce(total)
+        return total.to(values.device)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> Tensor:
+        return _Sum.apply(slope)
+
+
+class _SharedBatchStatistics(TorchFunctionMode):
+    """Batch norm over the rows of all processes. Torch's SyncBatchNorm does not run on CPUs."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.nn.functional.batch_norm and (kwargs or {}).get("training"):
+            return _batch_norm(*args, **kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def _batch_norm(
+    x: Tensor, running_mean: Tensor, running_var: Tensor, weight: Any, bias: Any, **options: Any
+) -> Tensor:
+    values = x.movedim(1, -1)
+    flat = values.reshape(-1, x.shape[1])
+    totals = _Sum.apply(torch.cat([flat.sum(0), flat.new_tensor([len(flat)])]))
+    count = totals[-1].detach()
+    mean = totals[:-1] / count
+    variance = _Sum.apply((flat - mean).square().sum(0)) / count
+    with torch.no_grad():
+        running_mean.lerp_(mean, options["momentum"])
+        running_var.lerp_(variance * count / (count - 1), options["momentum"])
+    values = (values - mean) * (variance + options["eps"]).rsqrt()
+    values = values if weight is None else values * weight
+    return (values if bias is None else values + bias).movedim(-1, 1)
+
 
 _ABSURD_LOSS = 1e4
 

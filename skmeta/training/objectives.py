@@ -1,15 +1,107 @@
-"""The two phases of meta-training, as skorch criteria."""
+"""What meta-training minimises: each task's loss, and the objective of each phase."""
 
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..adaptation.model import MetaModel
-from ..networks.batch import Batch
+from ..learners.base import Adapted
+from ..learners.projected import ProjectedLearner
+from ..likelihoods import Likelihood, Outputs
+from ..networks.batch import PADDING, Batch, Rows, Support, targets_of
+from ..networks.body import Weights
 from ..networks.modules import MLP
 from ..networks.network import HEAD
 from ..networks.runtime import training_noise
-from .losses import TaskLoss, square_root_term
-from .stability import stability_penalty
+
+NOMINAL_DELTA = 0.05  # Training needs some delta; the certificate takes the user's.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: Tensor  # (tasks,)
+    measured: Tensor  # (tasks,): a loss in [0, 1], like the one that will be certified.
+    support: Support
+    adapted: Adapted
+
+
+class TaskLoss:
+    """The likelihood's loss on the queries, after adapting."""
+
+    def for_tasks(self, n_tasks: int) -> "TaskLoss":
+        """This loss in a fit on so many tasks."""
+        return self
+
+    def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
+        support, adapted, outputs = model(weights, batch)
+        loss, error = loss_and_error(model.network.likelihood, outputs, batch.query)
+        return Outcome(loss, error, support, adapted)
+
+
+class ScaledLoss(TaskLoss):
+    """The scaled cross-entropy on support and queries together, as in the PAC-BUS theorem."""
+
+    def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
+        assert isinstance(model.learner, ProjectedLearner)
+        network = model.network
+        support, adapted, outputs = model(weights, batch)
+        on_support = support.loss(
+            network.likelihood, network.outputs(adapted.weights, support.inputs)
+        )
+        on_queries, _ = loss_and_error(network.likelihood, outputs, batch.query)
+        n_queries = torch.from_numpy((batch.query.labels != PADDING).sum(1)).to(on_queries)
+        entropy = torch.lerp(on_support, on_queries, n_queries / (n_queries + support.sizes))
+        loss = model.learner.scaled_loss(entropy)
+        return Outcome(loss, loss.detach().clamp(0, 1), support, adapted)
+
+
+@dataclass(frozen=True)
+class MLAPLoss(TaskLoss):
+    """A posterior's loss, plus its task's term in the bound of Amit and Meir (2018)."""
+
+    kl_weight: float
+    on_queries: bool
+    n_tasks: int = 1
+
+    def for_tasks(self, n_tasks: int) -> "MLAPLoss":
+        return replace(self, n_tasks=n_tasks)
+
+    def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
+        outcome = super().__call__(model, weights, batch)
+        network = model.network
+        support = outcome.support
+        loss = outcome.loss
+        if not self.on_queries:
+            outputs = model.learner.predict(network, outcome.adapted.weights, support.inputs)
+            loss = support.loss(network.likelihood, outputs.values)
+        confidence = (2 * self.n_tasks * support.sizes / NOMINAL_DELTA).log()
+        nats = outcome.adapted.report["kl"] + confidence
+        complexity = (nats / (2 * (support.sizes - 1).clamp_min(1))).sqrt()
+        return replace(outcome, loss=loss + self.kl_weight * complexity)
+
+
+def loss_and_error(likelihood: Likelihood, outputs: Outputs, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Each task's mean loss and mean error on these rows. Outputs may have more leading axes."""
+    # With classes last, a softmax over a few of them is several times slower.
+    values = outputs.values.mT.contiguous()
+    variance = None if outputs.variance is None else outputs.variance.mT
+    labels = torch.from_numpy(rows.labels).to(values.device)
+    targets = targets_of(rows, labels, values.shape[-2], values).mT
+    is_real = labels != PADDING
+    sizes = is_real.sum(1).clamp_min(1)
+    losses = likelihood.losses(values, targets, -2, variance) * (labels >= 0)
+    errors = likelihood.errors(values.detach(), targets, -2) * is_real
+    if rows.weights is not None:
+        losses = losses * torch.from_numpy(rows.weights).to(losses)
+    return losses.sum(-1) / sizes, errors.sum(-1) / sizes
+
+
+def square_root_term(kl: Tensor, n: int) -> Tensor:
+    return ((kl + math.log(2 * math.sqrt(n) / NOMINAL_DELTA)) / (2 * n)).sqrt()
+
 
 _STABILITY_DRAWS = 3
 
@@ -112,3 +204,69 @@ class LinearKLObjective(PosteriorObjective):
 
     def penalty(self, model: MetaModel) -> Tensor:
         return self.kl_weight * model.gaussian.kl()
+
+
+def stability_penalty(
+    model: MetaModel, draws: list[Weights], batch: Batch, outcome: Outcome, published: bool
+) -> Tensor:
+    """One value per task, with constants that are the largest over the draws.
+
+    ``outcome`` was computed under the first draw.
+    """
+    network = model.network
+    support = outcome.support
+    head_inputs = network.head_inputs(network.features(draws[0], support.inputs))
+    length = model.learner.step_length(draws[0], head_inputs, support)
+    if length is None:
+        return _measured_sway(model, draws[0], outcome).log1p()
+    length = length.flatten()
+    if published or network.body_adapts:
+        constants = torch.stack([_layer_constants(weights, network.like) for weights in draws])
+        lipschitz, smoothness = constants.amax(0)
+        if published:
+            step = length / max(1, getattr(model.learner, "steps", 1))
+            return published_penalty(lipschitz, smoothness, step, support.sizes)
+    else:
+        others = [network.inputs(weights, batch, batch.support.index)[0] for weights in draws[1:]]
+        inputs = torch.stack([head_inputs, *map(network.head_inputs, others)])
+        lipschitz = math.sqrt(2) * (inputs.norm(dim=3) * support.is_labelled[..., 0]).amax((0, 2))
+    return (2 * lipschitz**2 * length / support.sizes).log1p()
+
+
+def _measured_sway(model: MetaModel, weights: Weights, outcome: Outcome) -> Tensor:
+    """How far the outputs on the support move when its first row is left out."""
+    network = model.network
+    learner = model.learner
+    support = outcome.support
+    kept = np.ones(support.labels.shape, bool)
+    kept[:, 0] = (support.labels >= 0).sum(1) < 2  # Not every learner takes an empty support.
+    without = learner.adapt(network, weights, support.only(kept), train=True)
+    before = learner.predict(network, outcome.adapted.weights, support.inputs).values
+    after = learner.predict(network, without.weights, support.inputs).values
+    moves = (before - after) * (support.masked(torch.zeros_like(before)) == 0)
+    return (support.mean(moves.square().sum(2, keepdim=True)).flatten() + 1e-12).sqrt()
+
+
+def published_penalty(lipschitz: Tensor, smoothness: Tensor, step: Tensor, m: Tensor) -> Tensor:
+    """PAC-BUS(H) of Farid and Majumdar (2021): the stability of one step of non-convex SGD."""
+    a = (smoothness * step).clamp_min(1e-6)
+    base = (2 * lipschitz**2 * step).clamp_min(1e-12)
+    return (1 + 1 / a) / (m - 1).clamp_min(1) * base ** (1 / (a + 1))
+
+
+def _layer_constants(weights: Weights, like: Tensor) -> Tensor:
+    """The product of the layers' norms, and that times the sum of its partial products."""
+    layers = [
+        value[0, :, :-1] if name == HEAD else value[0]
+        for name, value in weights.items()
+        if value.ndim > 2 and (name == HEAD or name.startswith("module."))
+    ]
+    products = torch.stack([like + 1, *map(layer_norm, layers)]).cumprod(0)
+    return torch.stack([products[-1], products[-1] * products[min(1, len(layers)) :].sum()])
+
+
+def layer_norm(weight: Tensor) -> Tensor:
+    """The spectral norm of a dense layer, and an upper bound on that of a convolution."""
+    # A convolution applies the flattened kernel to patches, and a pixel lies in at most as many
+    # patches as the kernel has places.
+    return torch.linalg.matrix_norm(weight.flatten(1), ord=2) * math.sqrt(weight[0, 0].numel())

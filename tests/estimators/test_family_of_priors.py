@@ -12,8 +12,8 @@ from toys import assert_same, blob_tasks, line_pairs, number_pairs, quick, ragge
 
 import skmeta
 from skmeta import MetaAdaptClassifier, MetaAdaptRegressor, PACBUSMetaClassifier, Task
-from skmeta.learners.closed_form import ridge_path
-from skmeta.networks.support import Support
+from skmeta.learners.family import ridge_path
+from skmeta.networks.batch import Support
 from skmeta.plot import plot_kl_traces, plot_trust
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")

@@ -30,7 +30,7 @@ from skmeta.datasets import make_orders
 from skmeta.grouped.fit import certified_ids
 from skmeta.tables import encoding as table_encoding
 from skmeta.tables import history
-from skmeta.training import episodes
+from skmeta.training import ensemble
 
 ORDERS, RETURNED = make_orders(40, random_state=0)
 NEW, NEW_RETURNED = make_orders(12, random_state=1)
@@ -50,8 +50,8 @@ def classifier(group="customer", estimator=None, **params):
 @pytest.fixture(scope="module", autouse=True)
 def short_epochs():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(episodes, "STEPS_PER_EPOCH", 4)
-        patch.setattr(episodes, "_VALIDATION_TASKS", 8)
+        patch.setattr(ensemble, "STEPS_PER_EPOCH", 4)
+        patch.setattr(ensemble, "_VALIDATION_TASKS", 8)
         yield
 
 

@@ -17,8 +17,8 @@ import skmeta
 from skmeta import MetaAdaptClassifier, MetaAdaptRegressor, PACBUSMetaRegressor, baselines
 from skmeta.learners import HeadLearner
 from skmeta.networks import runtime
-from skmeta.networks.support import Support
-from skmeta.networks.weight_distribution import GaussianWeights
+from skmeta.networks.batch import Support
+from skmeta.networks.network import GaussianWeights
 
 IS_SIMULATED = "simulated_device" in sys.modules
 DEVICE = "sim" if IS_SIMULATED else "cuda"

@@ -15,7 +15,7 @@ from toys import assert_same, blob_tasks, quick
 
 import skmeta
 from skmeta.networks.runtime import resolve_device
-from skmeta.training.distributed import Processes
+from skmeta.training.net import Processes
 
 HERE = Path(__file__).parent
 

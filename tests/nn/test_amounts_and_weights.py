@@ -10,8 +10,8 @@ from toys import assert_same, line_pairs, number_pairs
 
 import skmeta
 from skmeta import PACBUSMetaClassifier, PACBUSMetaRegressor, Task
-from skmeta.gp import inference
-from skmeta.gp.observations import Observations
+from skmeta.gp import function_posterior
+from skmeta.gp.function_posterior import Observations
 from skmeta.likelihoods import QuasiPoisson
 from skmeta.tasks.targets import Amounts, Numbers
 from skmeta.tasks.task import TracedTask
@@ -53,8 +53,8 @@ def test_amounts_get_the_mode_that_a_general_optimiser_finds():
     kernel = torch.from_numpy(covariance)[None, None]
     best = minimize(cost, np.zeros(6)).x
     for mode in (
-        inference.exact_mode(kernel, seen, False),
-        inference.low_rank_mode(kernel, kernel, seen),
+        function_posterior.exact_mode(kernel, seen, False),
+        function_posterior.low_rank_mode(kernel, kernel, seen),
     ):
         assert_same(covariance @ mode.coefficients[0, 0, :, 0].numpy(), best, atol=1e-3)
 
@@ -120,7 +120,7 @@ def test_a_support_row_of_weight_four_counts_as_four_rows(kind, most_anchors, mo
     repeated = Task(X.repeat(counts, 0), y.repeat(counts), queries)
     by_copies, plain = predict([repeated, Task(X, y, queries)])
     # With 8 anchors, three classes go the way of a large support, and lose nothing by it.
-    monkeypatch.setattr(inference, "MOST_ANCHORS", most_anchors)
+    monkeypatch.setattr(function_posterior, "MOST_ANCHORS", most_anchors)
     assert_same(predict([weighted])[0], by_copies, atol=1e-4)
     assert np.abs(plain - by_copies).max() > 0.03
 

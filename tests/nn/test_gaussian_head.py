@@ -12,14 +12,14 @@ from toys import assert_same, blob_tasks, line_pairs, number_pairs, quick, ragge
 import skmeta
 from skmeta import PACBUSMetaRegressor, Task
 from skmeta.data.rows import RowFormat
-from skmeta.gp import inference, newton
-from skmeta.gp.observations import Observations
+from skmeta.gp import function_posterior
+from skmeta.gp.function_posterior import Observations
 from skmeta.likelihoods import Bernoulli, Categorical, Gaussian
 from skmeta.networks.batch import Stage, cut_batches
 from skmeta.tasks.packing import Packer
 from skmeta.tasks.recutting import recut
 from skmeta.tasks.task import TracedTask
-from skmeta.training.losses import TaskLoss
+from skmeta.training.objectives import TaskLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 
@@ -39,7 +39,9 @@ def modes(covariance, targets, mean, noise=None, factor=None):
     scales = {} if noise is None else {"noise": batched(noise) - 1e-4}
     seen = Observations(likelihood, *parts, scales, batched(factor))
     kernel = batched(covariance)
-    return inference.exact_mode(kernel, seen, False), inference.low_rank_mode(kernel, kernel, seen)
+    return function_posterior.exact_mode(kernel, seen, False), function_posterior.low_rank_mode(
+        kernel, kernel, seen
+    )
 
 
 def random_covariance(rng, size):
@@ -89,8 +91,8 @@ PROBLEMS = {
 @pytest.mark.parametrize("most_anchors", [128, 5])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_meta_gradients_match_finite_differences(name, most_anchors, monkeypatch):
-    monkeypatch.setattr(inference, "MOST_ANCHORS", most_anchors)
-    monkeypatch.setattr(newton, "_STEPS_IN_TRAINING", 12)
+    monkeypatch.setattr(function_posterior, "MOST_ANCHORS", most_anchors)
+    monkeypatch.setattr(function_posterior, "_STEPS_IN_TRAINING", 12)
     estimator, tasks = PROBLEMS[name]
     module = torch.nn.LazyLinear(3, dtype=torch.float64)
     fitted = clone(estimator).set_params(module=module, max_epochs=0).fit(tasks)._fitted

@@ -31,7 +31,7 @@ from skmeta import (
     tasks_from_groups,
 )
 from skmeta.data.rows import RowFormat
-from skmeta.networks.scaling import Standardize
+from skmeta.networks.modules import Standardize
 
 RNG = np.random.default_rng(0)
 N_ROWS = 960

@@ -10,7 +10,7 @@ from toys import assert_same, line_pairs, quick
 
 from skmeta import PACBUSMetaRegressor, Task
 from skmeta.likelihoods import Gaussian, Outputs, QuasiPoisson
-from skmeta.training.episodes import deal_folds
+from skmeta.training.ensemble import deal_folds
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 
