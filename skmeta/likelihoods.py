@@ -1,4 +1,4 @@
-"""What outputs say about a target. All that differs between classes, numbers and amounts is here.
+"""Likelihoods, which hold all that differs between classes, numbers and amounts as targets.
 
 ``dim`` is the axis of the outputs. Targets are one-hot, standardised numbers, or amounts divided
 by their mean. *Latents* are the values of the Gaussian head's function, along the last axis, and
@@ -16,7 +16,8 @@ from .tasks.targets import Amounts, Numbers, Target
 
 Noise = dict[str, Tensor]
 
-_WILD = 4.0**2  # Deviations, squared.
+# An error of more than so many deviations, squared, counts as wild: see `_tamed_score`.
+_WILD = 4.0**2
 _WILD_AMOUNT = 10.0**2
 _LEAST_NOISE = 1e-4  # Keeps a target without noise solvable.
 _FARTHEST_LOG = 25.0
@@ -24,57 +25,63 @@ _FARTHEST_LOG = 25.0
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
+    """What a learner predicts for some rows."""
+
     values: Tensor  # (tasks, rows, outputs): logits, standardised means, or logarithms of means.
-    variance: Tensor | None = None  # Of a number around its mean, if the learner has one.
+    variance: Tensor | None = None  # Each target's variance, if the learner gives one.
 
 
 class Likelihood(ABC):
-    curvature: ClassVar[float]  # The most that the loss has, in the outputs.
+    """A Likelihood says how probable a target is, given the network's outputs for its row."""
+
+    curvature: ClassVar[float]  # The loss's largest second derivative in the outputs.
     typical_latent: ClassVar[float]  # The size at which the Gaussian head's scales start.
     noise_scales: ClassVar[tuple[str, ...]] = ()
-    empty_share: ClassVar[float] = 0.0  # Of training tasks that must do without their support.
+    empty_share: ClassVar[float] = 0.0  # The share of training tasks whose support is emptied.
 
     @abstractmethod
     def means(self, values: Tensor, dim: int) -> Tensor:
-        """The inverse of the link."""
+        """Return the expected targets for these outputs, by the inverse of the link."""
 
     def residuals(self, values: Tensor, targets: Tensor, dim: int) -> Tensor:
-        """Minus the slope of the loss."""
+        """Return the targets less their means, which is minus the slope of the loss."""
         return targets - self.means(values, dim)
 
     @abstractmethod
     def losses(
         self, values: Tensor, targets: Tensor, dim: int, variance: Tensor | None = None
     ) -> Tensor:
-        """What training minimises."""
+        """Return each row's loss, which training minimises."""
 
     @abstractmethod
     def errors(self, values: Tensor, targets: Tensor, dim: int) -> Tensor:
-        """A loss in [0, 1], to show while training."""
+        """Return each row's error in [0, 1], to show while training."""
 
     @abstractmethod
     def shortfalls(self, latents: Tensor, targets: Tensor) -> Tensor:
-        """Roughly how far each latent value lies below what its row's target suggests."""
+        """Return roughly how far each latent value lies below what its row's target suggests."""
 
     @abstractmethod
     def predictive(self, latents: Tensor, uncertainty: Tensor | None, noise: Noise) -> Outputs:
-        """The law of a new target, given the posterior's mode and variance for its row."""
+        """Return the law of a new target, given the posterior's mode and variance for its row."""
 
     @abstractmethod
     def mixture(self, members: Outputs) -> Outputs:
-        """The even mixture of the laws along the first axis."""
+        """Return the even mixture of the laws along the first axis."""
 
     def for_latents(self, n_outputs: int | None) -> "Likelihood":
-        """This likelihood as the Gaussian head uses it."""
+        """Return this likelihood in the form that the Gaussian head uses."""
         return self
 
     def latent_targets(self, targets: Tensor) -> Tensor:
-        """With one column for each latent value."""
+        """Return the targets with one column for each latent value."""
         return targets
 
 
 @dataclass(frozen=True)
 class Categorical(Likelihood):
+    """The likelihood of classes, by a softmax over logits."""
+
     curvature = 0.5
     typical_latent = 1.0
 
@@ -87,7 +94,7 @@ class Categorical(Likelihood):
         return -(values.log_softmax(dim) * targets).sum(dim)
 
     def errors(self, values: Tensor, targets: Tensor, dim: int) -> Tensor:
-        """1 where the most probable class is wrong."""
+        """Return 1 where the most probable class is wrong, and else 0."""
         answers = values.max(dim, keepdim=True).indices
         return 1 - targets.expand_as(values).gather(dim, answers).squeeze(dim)
 
@@ -106,7 +113,7 @@ class Categorical(Likelihood):
 
 @dataclass(frozen=True)
 class Bernoulli(Categorical):
-    """Two shared classes with one latent value, the second's log-odds."""
+    """The likelihood of two shared classes, with one latent value: the second's log-odds."""
 
     def means(self, values: Tensor, dim: int) -> Tensor:
         return values.sigmoid()
@@ -119,7 +126,7 @@ class Bernoulli(Categorical):
 
 
 class NumericLikelihood(Likelihood):
-    """Has one latent value, whose posterior is found by reweighted least squares."""
+    """A likelihood with one latent value, whose posterior reweighted least squares can find."""
 
     typical_latent = 0.5
     n_reweightings: ClassVar[int]
@@ -128,15 +135,17 @@ class NumericLikelihood(Likelihood):
     def as_regression(
         self, latents: Tensor, targets: Tensor, noise: Noise
     ) -> tuple[Tensor, Tensor]:
-        """Gaussian targets and precisions that have its slope and curvature at these latents."""
+        """Return Gaussian targets and precisions with this loss's slope and curvature here."""
 
     def errors(self, values: Tensor, targets: Tensor, dim: int) -> Tensor:
-        """The absolute error, capped at one unit of the target."""
+        """Return the absolute error, capped at one unit of the target."""
         return self.residuals(values, targets, dim).abs().sum(dim).clamp_max(1)
 
 
 @dataclass(frozen=True)
 class Gaussian(NumericLikelihood):
+    """The likelihood of standardised numbers with Gaussian noise."""
+
     curvature = 1.0
     noise_scales = ("noise",)
     n_reweightings = 0
@@ -170,7 +179,7 @@ class Gaussian(NumericLikelihood):
 
 @dataclass(frozen=True)
 class QuasiPoisson(NumericLikelihood):
-    """Counts and amounts, with a log link. Only their mean and variance are modelled.
+    """A likelihood of counts and amounts, with a log link, that models only mean and variance.
 
     The variance is the mean times a learned dispersion, which has a constant part, as counts do,
     and a part in proportion to the mean, as amounts do.
@@ -180,7 +189,8 @@ class QuasiPoisson(NumericLikelihood):
     curvature = float("inf")
     noise_scales = ("noise", "relative_noise")
     n_reweightings = 4
-    empty_share = 0.15  # Or a new task would get a typical level, which is far below the mean one.
+    # Without empty supports, a new task would get a typical level, far below the mean one.
+    empty_share = 0.15
 
     def means(self, values: Tensor, dim: int) -> Tensor:
         return values.clamp(-_FARTHEST_LOG, _FARTHEST_LOG).exp()
@@ -219,19 +229,21 @@ class QuasiPoisson(NumericLikelihood):
         return Outputs(mean.log(), variance)
 
     def _dispersion(self, means: Tensor, noise: Noise) -> Tensor:
-        # The scales start at a half.
+        """Return the variance divided by the mean."""
+        # The scales start at a half, and so their squares in `noise` start at a quarter.
         constant = 4 * self.unit * noise["noise"] + _LEAST_NOISE**2
         return constant + (noise["relative_noise"] / 4 + _LEAST_NOISE) * means
 
 
 def likelihood_of(target: Target) -> Likelihood:
+    """Return the likelihood that suits a kind of target."""
     if isinstance(target, Amounts):
         return QuasiPoisson(target.event_size)
     return Gaussian() if isinstance(target, Numbers) else Categorical()
 
 
 def _tamed_score(squares: Tensor, variance: Tensor, wild: Tensor | float) -> Tensor:
-    """The Gaussian loss, which any law's true mean and variance minimise.
+    """Return the Gaussian loss of squared errors, which any law's true mean and variance minimise.
 
     Far out it grows only as a logarithm, or a few wild rows would set the variance.
     """
@@ -241,6 +253,7 @@ def _tamed_score(squares: Tensor, variance: Tensor, wild: Tensor | float) -> Ten
 
 
 def _mixed_moments(means: Tensor, variances: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the mean and variance of an even mixture along the first axis."""
     assert variances is not None
     mean = means.mean(0)
     return mean, (variances + (means - mean).square()).mean(0)

@@ -13,7 +13,7 @@ from ..likelihoods import Outputs
 from ..networks.batch import Batch, Stage, Support, rows_as_tensor
 from ..networks.body import Weights
 from ..networks.network import HEAD, GaussianWeights, Network
-from ..networks.runtime import pass_scale
+from ..networks.runtime import rows_per_pass_factor
 from ..tasks.packed import PackedTasks
 from ..tasks.targets import Target
 
@@ -98,7 +98,7 @@ class MetaModel(nn.Module):
         """Send each row once through the frozen layers, and with ``weights`` through the body."""
         packed, body = packed.compact(), self.network.body
         n_rows, results = packed.rows.shape[0], []
-        values_per_pass = _VALUES_PER_PASS * pass_scale(self.network.like.device)
+        values_per_pass = _VALUES_PER_PASS * rows_per_pass_factor(self.network.like.device)
         step = max(1, min(4096, values_per_pass // int(np.prod(packed.rows.shape[1:]))))
         step = min(step, 256) if stage == Stage.RAW and body.has_encoder else step
         for start in range(0, n_rows, step):

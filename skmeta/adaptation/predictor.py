@@ -14,16 +14,24 @@ from torch import Tensor
 from ..data.hashing import hash_rows, mix
 from ..learners.base import Adapted
 from ..likelihoods import Outputs
-from ..networks.batch import PADDING, VALUES_PER_BATCH, Batch, Rows, Stage, Support, cut_batches
+from ..networks.batch import (
+    PADDING,
+    VALUES_PER_BATCH,
+    Batch,
+    PaddedRows,
+    Stage,
+    Support,
+    cut_batches,
+)
 from ..networks.body import Weights
 from ..networks.runtime import (
+    autograd_enabled,
     derive_seed,
     full_precision,
     is_available,
     normal,
-    own_autograd,
-    pass_scale,
     resolve_device,
+    rows_per_pass_factor,
     to_host,
     torch_threads,
 )
@@ -69,7 +77,7 @@ class Predictor:
         if device == self.model.network.like.device:
             return self
         if device not in self._copies:
-            with own_autograd():
+            with autograd_enabled():
                 fixed = None if self.fixed is None else self.fixed.to(device)
                 model = deepcopy(self.model).to(device)
                 self._copies[device] = Predictor(model, fixed, self.seed, self.shares)
@@ -107,7 +115,7 @@ class Predictor:
         if rows.ndim == 2:  # It also rounds a tile's leftover rows otherwise, so leave none.
             order = np.pad(order, (0, -len(order) % 16), mode="edge")
         index = order[None]
-        queries = Rows(index, index)
+        queries = PaddedRows(index, index)
         one = np.zeros(1, int)
         batch = Batch(rows, Stage.RAW, one, queries, queries, one, one)
         with self._answering(rows, rows.shape[0]):
@@ -121,7 +129,7 @@ class Predictor:
     def adapted_batches(
         self, packed: PackedTasks, stage: Stage, seeds: Any = None
     ) -> Iterator[AdaptedBatch]:
-        """Call under `own_autograd` and ``no_grad``."""
+        """Call under `autograd_enabled` and ``no_grad``."""
         if self.fixed is not None and self.common is None:
             yield from self._by_stage(self.fixed, packed, stage, seeds)
             return
@@ -186,7 +194,7 @@ class Predictor:
         n_tasks, n_queries = batch.query.index.shape
         width = int(np.prod(batch.rows.shape[1:])) * (32 if batch.rows.ndim > 2 else 1)
         rows_per_pass = min(_ROWS_PER_PASS, VALUES_PER_BATCH // (width + network.width))
-        step = max(16, rows_per_pass * pass_scale(network.like.device) // n_tasks)
+        step = max(16, rows_per_pass * rows_per_pass_factor(network.like.device) // n_tasks)
         for start in range(0, n_queries, step):
             columns = slice(start, start + step)
             index = batch.query.index[:, columns]
@@ -197,7 +205,7 @@ class Predictor:
     def _answering(self, rows: Any, n_rows: int) -> Iterator[None]:
         is_small = self.model.is_small_work(rows.shape[1:], min(n_rows, _ROWS_PER_PASS))
         device = self.model.network.like.device
-        with own_autograd(), torch.no_grad(), torch_threads(is_small), full_precision(device):
+        with autograd_enabled(), torch.no_grad(), torch_threads(is_small), full_precision(device):
             yield
 
     def _answers(
@@ -237,8 +245,8 @@ def _apart_by_emptiness(batches: Iterator[Batch]) -> Iterator[tuple[Batch, bool]
     for batch in batches:
         is_empty = batch.support.index[:, 0] == PADDING
         if is_empty.any() and not is_empty.all():
-            yield batch.part(is_empty), True
-            yield batch.part(~is_empty), False
+            yield batch.take(is_empty), True
+            yield batch.take(~is_empty), False
         else:
             yield batch, bool(is_empty[0])
 

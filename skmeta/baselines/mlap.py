@@ -14,7 +14,7 @@ from ..evidence.measuring import DefaultLoss
 from ..fitting.plan import Plan
 from ..fitting.scheme import Scheme, Trained
 from ..networks.batch import Stage
-from ..networks.runtime import own_autograd
+from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..training.objectives import loss_and_error
 from .base import published_terms
@@ -42,7 +42,7 @@ def _support_errors_and_kls(
     """(2, tasks): each posterior's error on its support, and its KL to the prior."""
     results = np.zeros((2, len(packed)))
     likelihood = predictor.model.network.likelihood
-    with own_autograd(), torch.no_grad():
+    with autograd_enabled(), torch.no_grad():
         for part in predictor.adapted_batches(packed, stage, seeds):
             outputs = predictor.support_outputs(part)
             outputs = replace(outputs, values=outputs.values.cpu().double())

@@ -19,7 +19,7 @@ from ..fitting.fitted import Fitted
 from ..networks.body import Body
 from ..networks.copying import picklable, unwrapped
 from ..networks.probing import dtype_of
-from ..networks.runtime import own_autograd
+from ..networks.runtime import autograd_enabled
 from .release_2 import from_format_2
 
 
@@ -60,7 +60,7 @@ def restore(version: int, recipe: Any, document: Document, module: Any) -> FitRe
     plan = recipe._plan()
     blueprint = read_blueprint(document)
     facts = document["body"]
-    with own_autograd():
+    with autograd_enabled():
         if module is None:
             module = built_in_module(plan, blueprint.row_format.shape, blueprint.seed)
         mark_trainable(module, document)

@@ -10,7 +10,7 @@ from scipy.sparse import issparse
 from sklearn.utils.validation import check_is_fitted
 
 from ..estimators.few_shot import FewShotClassifier
-from ..networks.runtime import own_autograd
+from ..networks.runtime import autograd_enabled
 from ..persistence.schema import probe_rows
 from ..training.whole_files import write_whole
 from .one_row import OneRow
@@ -77,7 +77,7 @@ def export_onnx(
         thresholds = least_probabilities, calibration.least_familiarity(known_alpha, None)
         metadata["certificate"] = str(classifier.certificate_())
     rows = _rows_to_check(classifier)
-    with own_autograd():
+    with autograd_enabled():
         one_row = OneRow(classifier)
         X = _as_input(rows, one_row)
         model = onnx_model(one_row, X[0], classifier.classes_, thresholds)

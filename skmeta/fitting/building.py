@@ -23,7 +23,7 @@ from ..networks.probing import (
     choose_task_strategy,
     find_input_form,
     make_body,
-    own_module,
+    private_module,
 )
 from ..networks.runtime import PrivateRandomness, SeedUse, derive_seed
 from ..tasks.targets import Amounts, Numbers, Target
@@ -51,7 +51,7 @@ def users_module(plan: Plan, seed: int) -> nn.Module | None:
     if plan.network.module is None:
         return None
     seed = derive_seed(seed, SeedUse.INIT)
-    return own_module(plan.network.module, plan.network.module_params, seed)
+    return private_module(plan.network.module, plan.network.module_params, seed)
 
 
 def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:

@@ -17,7 +17,7 @@ from ..data.labels import check_known_labels
 from ..data.rows import first_non_finite_row
 from ..evidence.measuring import DefaultLoss
 from ..independence.census import SeenData
-from ..networks.runtime import own_autograd
+from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import NOT_FINITE, Packer, Purpose
 from ..tasks.predictions import Predictions
@@ -96,7 +96,7 @@ class Fitted:
     ) -> Runner:
         self.check_labels(store.labels)
         predictor = self.predictor.on(device)
-        with own_autograd():
+        with autograd_enabled():
             encoded = EncodedTasks(store, predictor.model)
         return Runner(predictor, encoded, sizes, int(n_classes.max()), n_jobs)
 

@@ -17,10 +17,10 @@ from ..independence.census import SeenData
 from ..networks.probing import dtype_of
 from ..networks.runtime import (
     SeedUse,
+    autograd_enabled,
     derive_seed,
     fitting_device,
     full_precision,
-    own_autograd,
     torch_threads,
 )
 from ..tasks.format_survey import refine_format
@@ -46,7 +46,7 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
     processes = Processes.current() if plan.distributed else Processes()
     seed = processes.gather(as_seed(plan.random_state))[0]
     rng = np.random.default_rng(derive_seed(seed, SeedUse.SPLIT))
-    with own_autograd():
+    with autograd_enabled():
         with torch_threads(is_small=plan.network.module is None):
             module = users_module(plan, seed)
             if y is not None:

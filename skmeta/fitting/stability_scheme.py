@@ -14,7 +14,7 @@ from ..evidence.claims import task_evidence
 from ..evidence.measuring import DefaultLoss
 from ..learners.projected import ProjectedLearner
 from ..networks.batch import PADDING, UNKNOWN, Stage
-from ..networks.runtime import own_autograd
+from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Purpose
 from .scheme import Scheme, Trained, doubts_about_draws, seeds_of_passes
@@ -65,7 +65,7 @@ def _scaled_losses(
         losses = learner.scaled_loss(entropy).nan_to_num(1).clamp(0, 1).numpy()
         return (np.where(labels == UNKNOWN, 1.0, losses) * (labels != PADDING)).sum(1)
 
-    with own_autograd(), torch.no_grad():
+    with autograd_enabled(), torch.no_grad():
         for part in predictor.adapted_batches(packed, stage, seeds):
             batch = part.batch
             logits = predictor.support_outputs(part).values

@@ -1,13 +1,14 @@
 """The posterior over a task's function, given its support.
 
-Only the last pass is differentiated. At the mode, that is the exact derivative of the mode.
-
-Steps are taken without gradients, and then one more whose residual is differentiated. At the mode,
-that is the exact derivative of the mode.
+A posterior is expressed in some of the support's rows, its *anchors*: all rows of a small
+support, or evenly spaced rows of a large one. Its mode is found by reweighted least squares for
+numbers, and by Newton's method for classes. Both iterate without gradients, and differentiate
+only one last step. At the mode, that gives the exact derivative of the mode.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,32 +21,40 @@ from .kernels import Kernel, Views
 
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """Tensors have shape (members or 1, tasks or 1, rows or 1, latents or 1)."""
+    """A support's targets, beside what the prior says of them.
+
+    Tensors have shape (members or 1, tasks or 1, rows or 1, latents or 1).
+    """
 
     likelihood: Likelihood
     targets: Tensor
     weights: Tensor  # How many times each row counts; 0 where there is no target.
     mean: Tensor  # The prior's, at these rows. Padded classes are far below the others.
     noise: Noise
-    class_factor: Tensor | None = None
+    class_factor: Tensor | None = None  # L, where the classes' functions have covariance L Lᵀ.
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Observations":
-        tensors: dict[str, Any] = {
-            k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)
-        }
-        return replace(self, noise={k: change(v) for k, v in self.noise.items()}, **tensors)
+        """Return these observations with ``change`` applied to every tensor."""
+        return Observations(
+            self.likelihood,
+            change(self.targets),
+            change(self.weights),
+            change(self.mean),
+            {name: change(value) for name, value in self.noise.items()},
+            None if self.class_factor is None else change(self.class_factor),
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Mode:
-    """As coefficients on the covariance k of a row with some support rows, the *anchors*."""
+    """A posterior's mode, as coefficients on the covariance k of a row with the anchors."""
 
     coefficients: Tensor  # (members, tasks, anchors, latents)
     # For numbers, (members, tasks, anchors, anchors): kᵀ (this) k is the variance explained.
     explained: Tensor | None = None
 
 
-def identity_like(matrix: Tensor) -> Tensor:
+def _identity_like(matrix: Tensor) -> Tensor:
     return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
 
 
@@ -55,70 +64,86 @@ MOST_ANCHORS = 128
 def infer(
     kernel: Kernel,
     rows: Views,
-    seen: Observations,
+    observed: Observations,
     is_real: np.ndarray,
     n_latents: np.ndarray,
     train: bool,
 ) -> tuple[Views, Mode]:
-    """Each task's anchors and mode. Its own size alone decides which way finds them."""
+    """Return each task's anchors and its posterior's mode.
+
+    ``is_real`` (tasks, rows) marks the rows that are no padding. A task's own size alone decides
+    which method finds its mode, so its result does not depend on the batch.
+    """
     is_large = is_real.sum(1) * n_latents > MOST_ANCHORS
     if is_real.shape[1] <= MOST_ANCHORS and not is_large.any():
-        return rows, exact_mode(kernel(rows, rows), seen, train)
-    index, is_anchor = _spread_anchors(is_real)
-    device = seen.mean.device
-    at = torch.from_numpy(index).to(device)[None, :, :, None]
-    anchors = {name: view.take_along_dim(at, 2) for name, view in rows.items()}
-    in_use = torch.from_numpy(is_anchor).to(seen.mean)[None, :, None]
-    across = kernel(rows, anchors) * in_use
-    among = across.take_along_dim(at, 2) * in_use.mT
-    parts = []
+        return rows, exact_mode(kernel(rows, rows), observed, train)
+
+    device = observed.mean.device
+    positions, is_anchor = _spread_anchors(is_real)
+    anchor_index = torch.from_numpy(positions).to(device)[None, :, :, None]
+    anchor_mask = torch.from_numpy(is_anchor).to(observed.mean)[None, :, :, None]
+    anchors = {name: view.take_along_dim(anchor_index, 2) for name, view in rows.items()}
+    rows_by_anchors = kernel(rows, anchors) * anchor_mask.mT
+    among_anchors = rows_by_anchors.take_along_dim(anchor_index, 2) * anchor_mask
+
+    modes = []
     if is_large.any():
-        tasks = torch.from_numpy(np.flatnonzero(is_large)).to(device)
-        part = seen.map(lambda value: _of_tasks(value, tasks).double())
-        mode = low_rank_mode(among[:, tasks].double(), across[:, tasks].double(), part)
-        parts.append((tasks, mode))
-    if not is_large.all():
-        tasks = torch.from_numpy(np.flatnonzero(~is_large)).to(device)
-        size = max(1, int(is_anchor[~is_large].sum(1).max()))
-        part = seen.map(lambda value: _of_tasks(value, tasks))
-        own = at[:, tasks, :size]
-        part = replace(
-            part,
-            targets=part.targets.take_along_dim(own, 2),
-            weights=part.weights.take_along_dim(own, 2) * in_use.mT[:, tasks, :size],
-            mean=part.mean.take_along_dim(own, 2),
+        large = torch.from_numpy(np.flatnonzero(is_large)).to(device)
+        mode = low_rank_mode(
+            among_anchors[:, large].double(),
+            rows_by_anchors[:, large].double(),
+            observed.map(lambda value: _of_tasks(value, large).double()),
         )
-        parts.append((tasks, exact_mode(among[:, tasks, :size, :size], part, train)))
-    return anchors, _joined(parts, among)
+        modes.append((large, mode))
+    if not is_large.all():  # Every real row of these tasks is an anchor.
+        small = torch.from_numpy(np.flatnonzero(~is_large)).to(device)
+        size = max(1, int(is_anchor[~is_large].sum(1).max()))
+        at_anchors = _at_anchors(
+            observed.map(lambda value: _of_tasks(value, small)),
+            anchor_index[:, small, :size],
+            anchor_mask[:, small, :size],
+        )
+        modes.append((small, exact_mode(among_anchors[:, small, :size, :size], at_anchors, train)))
+    return anchors, _joined(modes, among_anchors)
 
 
-def exact_mode(covariance: Tensor, seen: Observations, train: bool) -> Mode:
-    """With every row as an anchor."""
-    if isinstance(seen.likelihood, NumericLikelihood):
-        return _least_squares_exact_mode(covariance, seen, train)
-    return _newton_exact_mode(covariance, seen, train)
+def _at_anchors(observed: Observations, anchor_index: Tensor, anchor_mask: Tensor) -> Observations:
+    """Keep only the observations at the anchors. Padded anchors get no weight."""
+    return replace(
+        observed,
+        targets=observed.targets.take_along_dim(anchor_index, 2),
+        weights=observed.weights.take_along_dim(anchor_index, 2) * anchor_mask,
+        mean=observed.mean.take_along_dim(anchor_index, 2),
+    )
 
 
-def low_rank_mode(among: Tensor, across: Tensor, seen: Observations) -> Mode:
-    """Within the span of a few anchors (Williams and Seeger 2001). Linear in the rows.
+def exact_mode(covariance: Tensor, observed: Observations, train: bool) -> Mode:
+    """Return the mode with every row as an anchor."""
+    if isinstance(observed.likelihood, NumericLikelihood):
+        return _least_squares_exact_mode(covariance, observed, train)
+    return _newton_exact_mode(covariance, observed, train)
 
-    ``among`` is the covariance among the anchors, and ``across`` that of the rows with them. Both
-    are zero for padded anchors.
+
+def low_rank_mode(among_anchors: Tensor, rows_by_anchors: Tensor, observed: Observations) -> Mode:
+    """Return the mode within the span of a few anchors (Williams and Seeger 2001).
+
+    This takes time linear in the rows. Both covariances are zero for padded anchors.
     """
-    identity = identity_like(among)
-    jitter = 1e-6 * among.detach().diagonal(dim1=2, dim2=3).amax(2)[..., None, None] + 1e-12
-    root = torch.linalg.cholesky_ex(among + jitter * identity).L
+    identity = _identity_like(among_anchors)
+    jitter = 1e-6 * among_anchors.detach().diagonal(dim1=2, dim2=3).amax(2)[..., None, None] + 1e-12
+    root = torch.linalg.cholesky_ex(among_anchors + jitter * identity).L
     whitening = torch.linalg.solve_triangular(root, identity, upper=False)
-    if isinstance(seen.likelihood, NumericLikelihood):
-        mode = _least_squares_whitened_mode(across @ whitening.mT, seen)
+    features = rows_by_anchors @ whitening.mT
+    if isinstance(observed.likelihood, NumericLikelihood):
+        mode = _least_squares_whitened_mode(features, observed)
     else:
-        mode = _newton_whitened_mode(across @ whitening.mT, seen)
+        mode = _newton_whitened_mode(features, observed)
     explained = None if mode.explained is None else whitening.mT @ mode.explained @ whitening
     return Mode(whitening.mT @ mode.coefficients, explained)
 
 
 def _spread_anchors(is_real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(tasks, anchors): all of a support's rows, or evenly spaced ones; and which are used."""
+    """Return the positions (tasks, anchors) of each support's anchors, and which are in use."""
     counts = is_real.sum(1, keepdims=True)
     steps = np.arange(min(MOST_ANCHORS, is_real.shape[1]))
     ranks = steps * np.maximum(counts, len(steps)) // len(steps)
@@ -130,98 +155,111 @@ def _of_tasks(value: Tensor, tasks: Tensor) -> Tensor:
     return value if value.shape[1] == 1 else value[:, tasks]
 
 
-def _joined(parts: list[tuple[Tensor, Mode]], among: Tensor) -> Mode:
-    """The modes of some tasks each, padded to all anchors."""
-    first = parts[0][1]
-    coefficients = among.new_zeros(*among.shape[:3], first.coefficients.shape[3])
-    explained = None if first.explained is None else torch.zeros_like(among)
-    for tasks, part in parts:
-        size = part.coefficients.shape[2]
-        coefficients[:, tasks, :size] = part.coefficients.to(among)
-        if explained is not None and part.explained is not None:
-            explained[:, tasks, :size, :size] = part.explained.to(among)
+def _joined(modes: list[tuple[Tensor, Mode]], among_anchors: Tensor) -> Mode:
+    """Join the modes of several sets of tasks into one, padded to all anchors."""
+    first = modes[0][1]
+    coefficients = among_anchors.new_zeros(*among_anchors.shape[:3], first.coefficients.shape[3])
+    explained = None if first.explained is None else torch.zeros_like(among_anchors)
+    for tasks, mode in modes:
+        size = mode.coefficients.shape[2]
+        coefficients[:, tasks, :size] = mode.coefficients.to(among_anchors)
+        if explained is not None and mode.explained is not None:
+            explained[:, tasks, :size, :size] = mode.explained.to(among_anchors)
     return Mode(coefficients, explained)
 
 
-_LONGEST_MOVE = 2.0  # Of a latent value in one pass. A full step may overshoot.
+# Numbers and amounts: reweighted least squares. A Gaussian likelihood needs only one pass.
+
+_LONGEST_MOVE = 2.0  # How far one pass may move a latent value. A full step may overshoot.
 
 
-def _least_squares_exact_mode(covariance: Tensor, seen: Observations, train: bool) -> Mode:
-    """With every row as an anchor."""
+def _least_squares_exact_mode(covariance: Tensor, observed: Observations, train: bool) -> Mode:
+    """Return the mode for numbers, with every row as an anchor."""
 
     def solve(offsets: Tensor, roots: Tensor) -> Mode:
         pairs = roots * roots.mT
-        system = covariance * pairs + identity_like(covariance)
+        system = covariance * pairs + _identity_like(covariance)
         inverse = torch.linalg.inv_ex(system).inverse * pairs
         return Mode(inverse @ offsets, inverse)
 
-    return _reweighted(solve, covariance, seen)
+    return _reweighted_mode(solve, covariance, observed)
 
 
-def _least_squares_whitened_mode(features: Tensor, seen: Observations) -> Mode:
-    """Of a regression on features, whose weights have a standard normal prior."""
+def _least_squares_whitened_mode(features: Tensor, observed: Observations) -> Mode:
+    """Return the mode for numbers, as weights on features under a standard normal prior."""
 
     def solve(offsets: Tensor, roots: Tensor) -> Mode:
         scaled = features * roots
         gram = scaled.mT @ scaled
-        left = torch.linalg.inv_ex(gram + identity_like(gram)).inverse
-        return Mode(left @ (scaled.mT @ (offsets * roots)), identity_like(gram) - left)
+        weight_covariance = torch.linalg.inv_ex(gram + _identity_like(gram)).inverse
+        return Mode(
+            weight_covariance @ (scaled.mT @ (offsets * roots)),
+            _identity_like(gram) - weight_covariance,
+        )
 
-    return _reweighted(solve, features, seen)
+    return _reweighted_mode(solve, features, observed)
 
 
-def _reweighted(
-    solve: Callable[[Tensor, Tensor], Mode], design: Tensor, seen: Observations
+def _reweighted_mode(
+    solve: Callable[[Tensor, Tensor], Mode], design: Tensor, observed: Observations
 ) -> Mode:
-    """``solve`` takes targets less the prior's mean, and the square roots of their precisions."""
-    likelihood = seen.likelihood
+    """Repeat weighted least squares, each time around the latest latent values.
+
+    ``solve`` takes the targets less the prior's mean, and the square roots of their precisions.
+    ``design`` turns the coefficients that it finds into latent values.
+    """
+    likelihood = observed.likelihood
     assert isinstance(likelihood, NumericLikelihood)
 
     def solve_near(latents: Tensor) -> Mode:
-        targets, precisions = likelihood.as_regression(latents, seen.targets, seen.noise)
-        return solve(targets - seen.mean, seen.weights.sqrt() * precisions.sqrt())
+        targets, precisions = likelihood.as_regression(latents, observed.targets, observed.noise)
+        return solve(targets - observed.mean, observed.weights.sqrt() * precisions.sqrt())
 
     with torch.no_grad():
-        latents = seen.mean + likelihood.shortfalls(seen.mean, seen.targets)
+        latents = observed.mean + likelihood.shortfalls(observed.mean, observed.targets)
         for _ in range(likelihood.n_reweightings):
-            move = seen.mean + design @ solve_near(latents).coefficients - latents
+            move = observed.mean + design @ solve_near(latents).coefficients - latents
             latents = latents + move.clamp(-_LONGEST_MOVE, _LONGEST_MOVE)
     return solve_near(latents)
 
 
-# For small supports. A fixed count keeps a task's result its own.
-_STEPS = 5
+# Classes: Newton's method.
+
+# Small supports take a fixed number of steps, so that no task's result depends on another's.
+_NEWTON_STEPS = 5
 _STEPS_IN_TRAINING = 3
-_MOST_STEPS = 15
+_MOST_NEWTON_STEPS = 15
 _MOST_INNER_STEPS = 40
 
 
-def _newton_exact_mode(covariance: Tensor, seen: Observations, train: bool) -> Mode:
-    """With every row as an anchor. Cubic in rows times latents."""
+def _newton_exact_mode(covariance: Tensor, observed: Observations, train: bool) -> Mode:
+    """Return the mode for classes, with every row as an anchor. It is cubic in rows x latents."""
 
     def newton_step(slopes: Tensor) -> Tensor:
-        found, fitted = _slopes(seen, covariance @ _correlated(seen, slopes))
+        new_slopes, probabilities = _slopes_and_probabilities(
+            observed, covariance @ _times_class_covariance(observed, slopes)
+        )
         with torch.no_grad():
-            system = _newton_system(covariance, fitted, seen)
-        return _solve(system, found - slopes)
+            system = _newton_system(covariance, probabilities, observed)
+        return _solve_newton_system(system, new_slopes - slopes)
 
-    slopes = covariance.new_zeros(*covariance.shape[:3], seen.targets.shape[3])
+    slopes = covariance.new_zeros(*covariance.shape[:3], observed.targets.shape[3])
     with torch.no_grad():
-        for _ in range((_STEPS_IN_TRAINING if train else _STEPS) - 1):
+        for _ in range((_STEPS_IN_TRAINING if train else _NEWTON_STEPS) - 1):
             step = newton_step(slopes)
-            move = covariance @ _correlated(seen, step) * (seen.weights > 0)
+            move = covariance @ _times_class_covariance(observed, step) * (observed.weights > 0)
             slopes = slopes + _shortened(step, move)
-    return Mode(_correlated(seen, slopes + newton_step(slopes)))
+    return Mode(_times_class_covariance(observed, slopes + newton_step(slopes)))
 
 
-def _newton_whitened_mode(features: Tensor, seen: Observations) -> Mode:
-    """Of a regression on features, whose weights have a standard normal prior."""
-    problem = _WhitenedProblem(features * (seen.weights > 0), seen)
-    weights = features.new_zeros(*features.shape[:2], features.shape[3], seen.targets.shape[3])
-    # A device would wait for the host to look. That pays only if each step has a loop of its own.
+def _newton_whitened_mode(features: Tensor, observed: Observations) -> Mode:
+    """Return the mode for classes, as weights on features under a standard normal prior."""
+    problem = _WhitenedClassification(features * (observed.weights > 0), observed)
+    weights = features.new_zeros(*features.shape[:2], features.shape[3], observed.targets.shape[3])
+    # Testing for convergence makes a GPU wait, which pays only if each step has an inner loop.
     may_stop = features.is_cpu or weights.shape[3] > 1
     with torch.no_grad():
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MOST_NEWTON_STEPS):
             step = problem.newton_step(weights)
             move = problem.offsets(step)
             weights = weights + _shortened(step, move)
@@ -230,35 +268,35 @@ def _newton_whitened_mode(features: Tensor, seen: Observations) -> Mode:
     return Mode(problem.by_class(weights + problem.newton_step(weights)))
 
 
-def _slopes(seen: Observations, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """The log-likelihood's slope at the mean plus ``offsets``, and the probabilities there."""
-    probabilities = seen.likelihood.means(seen.mean + offsets, -1)
-    return (seen.targets - probabilities) * seen.weights, probabilities
+def _slopes_and_probabilities(observed: Observations, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log-likelihood's slope, and the probabilities, at the mean plus ``offsets``."""
+    probabilities = observed.likelihood.means(observed.mean + offsets, -1)
+    return (observed.targets - probabilities) * observed.weights, probabilities
 
 
-def _correlated(seen: Observations, values: Tensor) -> Tensor:
-    """Times the covariance between the classes."""
-    factor = seen.class_factor
+def _times_class_covariance(observed: Observations, values: Tensor) -> Tensor:
+    """Multiply by the covariance between the classes, if they are correlated."""
+    factor = observed.class_factor
     return values if factor is None else values @ (factor @ factor.mT)
 
 
 def _shortened(step: Tensor, move: Tensor) -> Tensor:
-    """A Newton step, cut so that it moves no logit by more than 3. A full one may overshoot."""
+    """Shorten a Newton step so that it moves no logit by more than 3. A full one may overshoot."""
     longest = move.abs().amax((2, 3), keepdim=True)
     return step * torch.clamp_max(3 / longest, 1)
 
 
-def _newton_system(covariance: Tensor, fitted: Tensor, seen: Observations) -> Tensor:
-    """I + D (K ⊗ L Lᵀ), where D is the log-loss's Hessian.
+def _newton_system(covariance: Tensor, probabilities: Tensor, observed: Observations) -> Tensor:
+    """Return the matrix I + D (K ⊗ L Lᵀ), where D is the log-loss's Hessian.
 
     A row's slopes add up to 0, so the last class is left out, and solving takes half the time.
     """
-    weighted = fitted * seen.weights
-    if fitted.shape[3] == 1:
-        system = weighted * (1 - fitted) * covariance
+    weighted = probabilities * observed.weights
+    if probabilities.shape[3] == 1:
+        system = weighted * (1 - probabilities) * covariance
     else:
-        hessians = torch.diag_embed(weighted) - weighted.unsqueeze(4) * fitted.unsqueeze(3)
-        hessians = _correlated(seen, hessians.flatten(2, 3)).view(hessians.shape)
+        hessians = torch.diag_embed(weighted) - weighted.unsqueeze(4) * probabilities.unsqueeze(3)
+        hessians = _times_class_covariance(observed, hessians.flatten(2, 3)).view(hessians.shape)
         hessians = hessians[..., :-1, :-1] - hessians[..., :-1, -1:]
         blocks = hessians.unsqueeze(4) * covariance[:, :, :, None, :, None]
         system = blocks.flatten(4).flatten(2, 3)
@@ -266,55 +304,65 @@ def _newton_system(covariance: Tensor, fitted: Tensor, seen: Observations) -> Te
     return system
 
 
-def _solve(system: Tensor, residual: Tensor) -> Tensor:
+def _solve_newton_system(system: Tensor, residual: Tensor) -> Tensor:
+    """Solve for the step of all classes but the last, which takes minus the sum of theirs."""
     free = residual[..., : max(1, residual.shape[3] - 1)]
     step = torch.linalg.solve_ex(system, free.flatten(2).unsqueeze(3)).result.view(free.shape)
     return step if residual.shape[3] == 1 else torch.cat([step, -step.sum(3, keepdim=True)], 3)
 
 
 @dataclass(frozen=True, eq=False)
-class _WhitenedProblem:
+class _WhitenedClassification:
+    """Logistic regression on features, whose weights have a standard normal prior."""
+
     features: Tensor  # (members, tasks, rows, anchors)
-    seen: Observations
+    observed: Observations
 
     def by_class(self, weights: Tensor) -> Tensor:
-        factor = self.seen.class_factor
+        """Turn independent weights into those of the correlated classes."""
+        factor = self.observed.class_factor
         return weights if factor is None else weights @ factor.mT
 
     def offsets(self, weights: Tensor) -> Tensor:
+        """Return how far the weights move each row's logits from the prior's mean."""
         return self.features @ self.by_class(weights)
 
     def pulled_back(self, slopes: Tensor) -> Tensor:
-        factor = self.seen.class_factor
+        """Turn slopes with respect to the logits into slopes with respect to the weights."""
+        factor = self.observed.class_factor
         return self.features.mT @ (slopes if factor is None else slopes @ factor)
 
     def newton_step(self, weights: Tensor) -> Tensor:
-        slopes, fitted = _slopes(self.seen, self.offsets(weights))
+        """Return Newton's step from these weights. Its Hessian counts as a constant."""
+        slopes, probabilities = _slopes_and_probabilities(self.observed, self.offsets(weights))
         with torch.no_grad():
-            solve = self._solver(fitted.detach())
+            solve = self._solver(probabilities.detach())
         return _SymmetricSolve.apply(self.pulled_back(slopes) - weights, solve)
 
-    def _solver(self, fitted: Tensor) -> Callable[[Tensor], Tensor]:
-        weighted = fitted * self.seen.weights
-        n_classes = (fitted > 0).sum(3, keepdim=True).clamp_min(1)
-        curvature = (weighted * (1 - fitted)).sum(3, keepdim=True) / n_classes
+    def _solver(self, probabilities: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return a function that multiplies by the inverse of the Hessian."""
+        weighted = probabilities * self.observed.weights
+        n_classes = (probabilities > 0).sum(3, keepdim=True).clamp_min(1)
+        curvature = (weighted * (1 - probabilities)).sum(3, keepdim=True) / n_classes
         gram = self.features.mT @ (curvature * self.features)
         # With one latent value this is the Hessian's inverse. With more it is a first guess at it.
-        guess = torch.linalg.inv_ex(gram + identity_like(gram)).inverse
-        if fitted.shape[3] == 1:
+        guess = torch.linalg.inv_ex(gram + _identity_like(gram)).inverse
+        if probabilities.shape[3] == 1:
             return guess.matmul
 
         def hessian(values: Tensor) -> Tensor:
             moves = self.offsets(values)
-            centred = moves - (fitted * moves).sum(3, keepdim=True)
+            centred = moves - (probabilities * moves).sum(3, keepdim=True)
             return values + self.pulled_back(weighted * centred)
 
-        return lambda right: _conjugate_gradients(hessian, guess, right)
+        return partial(_conjugate_gradients, hessian, guess)
 
 
 def _conjugate_gradients(
     matrix: Callable[[Tensor], Tensor], guess: Tensor, right: Tensor
 ) -> Tensor:
+    """Solve ``matrix(x) = right`` for each member and task. ``guess`` is roughly its inverse."""
+
     def inner(first: Tensor, second: Tensor) -> Tensor:
         return (first * second).sum((2, 3), keepdim=True)
 
@@ -330,10 +378,10 @@ def _conjugate_gradients(
         length = size / (inner(direction, image) + 1e-300)
         solution = solution + length * direction
         residual = residual - length * image
-        guessed = guess @ residual
-        earlier = size
-        size = inner(residual, guessed)
-        direction = guessed + size / (earlier + 1e-300) * direction
+        preconditioned = guess @ residual
+        previous_size = size
+        size = inner(residual, preconditioned)
+        direction = preconditioned + size / (previous_size + 1e-300) * direction
     return solution
 
 

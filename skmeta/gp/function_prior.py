@@ -10,6 +10,7 @@ where the first may be 1 if the members share them. A weight has shape (1 or tas
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,16 +20,16 @@ from ..likelihoods import Likelihood
 from .kernels import Constant, Exponential, Linear, Views
 
 HIDDEN = 32
-_MIXED = 16
-_SUMMARY = 8
-_RANK = 8
+_CORRECTION_WIDTH = 16
+_SUMMARY_WIDTH = 8
+_N_DIRECTIONS = 8
 _MOST_CORRELATED_CLASSES = 12
 # Scales are stored as logarithms divided by this, so that they learn faster than the weights.
 SCALE_SPEED = 5.0
 
 
 def scale_sizes(width: int, likelihood: Likelihood) -> dict[str, int]:
-    """How many values each named scale has, in the order in which they are stored."""
+    """Return how many values each named scale has, in the order in which they are stored."""
     sizes = {"intercept": 1, "local": 1, "noise": 1, "slopes": width, "stretches": width}
     return sizes | dict.fromkeys(likelihood.noise_scales, 1)
 
@@ -36,58 +37,78 @@ def scale_sizes(width: int, likelihood: Likelihood) -> dict[str, int]:
 def initial_parameters(
     n_members: int, width: int, norm: float, n_latents: int | None, likelihood: Likelihood
 ) -> dict[str, Tensor]:
-    """``norm`` is that of a typical row. ``n_latents`` is None if labels are per task."""
+    """Draw the starting parameters of every member.
 
-    def layer(name: str, fan_in: int, *parts: tuple[int, float, float]) -> dict[str, Tensor]:
-        """Each part has a count of outputs, and the deviations of their weights and biases."""
-        weights = [size * torch.randn(n_members, fan_in, count) for count, size, _ in parts]
-        biases = [size * torch.randn(n_members, 1, count) for count, _, size in parts]
-        return {f"{name}.weight": torch.cat(weights, 2), f"{name}.bias": torch.cat(biases, 2)}
+    ``norm`` is that of a typical row. ``n_latents`` is None if labels are per task; such a prior
+    has no base prediction, and so none of the layers that correct it.
+    """
+    parameters: dict[str, Tensor] = {}
 
-    size = likelihood.typical_latent
-    slope = size * (0.5 if n_latents else 3.0)  # Labels per task have no base to lean on.
-    starts = {"intercept": size, "local": slope, "slopes": slope / norm, "stretches": 1 / norm}
-    sizes = scale_sizes(width, likelihood)
-    scales = torch.cat([torch.full((n,), starts.get(name, 0.5)) for name, n in sizes.items()])
-    unit = 1 / math.sqrt(HIDDEN)
-    base = (n_latents or 0, 0.0, 0.0)
-    mixed = (_MIXED if n_latents else 0, unit, 0.3)
-    summary = (_SUMMARY if n_latents else 0, unit, 0.3)
-    parameters = {
-        **layer("first", width, base, (HIDDEN, 0.7 / norm, 0.3)),
-        **layer("second", HIDDEN, (HIDDEN, 0.7 * unit, 0.1)),
-        **layer("third", HIDDEN, base, mixed, summary, (_RANK, 0.05, 0.0)),
-        "scales": (scales.log() / SCALE_SPEED).repeat(n_members, 1, 1),
-    }
+    def add_layer(name: str, fan_in: int, *groups: _OutputGroup) -> None:
+        weights = [g.weight_std * torch.randn(n_members, fan_in, g.size) for g in groups]
+        biases = [g.bias_std * torch.randn(n_members, 1, g.size) for g in groups]
+        parameters[f"{name}.weight"] = torch.cat(weights, 2)
+        parameters[f"{name}.bias"] = torch.cat(biases, 2)
+
+    hidden_std = 1 / math.sqrt(HIDDEN)
+    base = _OutputGroup(n_latents or 0, 0.0, 0.0)
+    for_correction = _OutputGroup(_CORRECTION_WIDTH if n_latents else 0, hidden_std, 0.3)
+    for_summary = _OutputGroup(_SUMMARY_WIDTH if n_latents else 0, hidden_std, 0.3)
+    directions = _OutputGroup(_N_DIRECTIONS, 0.05, 0.0)
+    add_layer("first", width, base, _OutputGroup(HIDDEN, 0.7 / norm, 0.3))
+    add_layer("second", HIDDEN, _OutputGroup(HIDDEN, 0.7 * hidden_std, 0.1))
+    add_layer("third", HIDDEN, base, for_correction, for_summary, directions)
+    scales = _initial_scales(width, norm, bool(n_latents), likelihood)
+    parameters["scales"] = (scales.log() / SCALE_SPEED).repeat(n_members, 1, 1)
     if n_latents is None:
         return parameters
-    parameters |= layer("residual", n_latents, (_SUMMARY, 0.5, 0.0))
-    parameters |= layer("context", _SUMMARY + 1, (_MIXED, 0.3, 0.0))
-    parameters |= layer("correction", _MIXED, base)
+    add_layer("residual", n_latents, _OutputGroup(_SUMMARY_WIDTH, 0.5, 0.0))
+    add_layer("context", _SUMMARY_WIDTH + 1, _OutputGroup(_CORRECTION_WIDTH, 0.3, 0.0))
+    add_layer("correction", _CORRECTION_WIDTH, base)
     if 1 < n_latents <= _MOST_CORRELATED_CLASSES:
         parameters["class_factor"] = torch.eye(n_latents).repeat(n_members, 1, 1)
     return parameters
 
 
+class _OutputGroup(NamedTuple):
+    """Some outputs of a layer, with the deviations that their weights and biases start at."""
+
+    size: int
+    weight_std: float
+    bias_std: float
+
+
+def _initial_scales(width: int, norm: float, has_base: bool, likelihood: Likelihood) -> Tensor:
+    size = likelihood.typical_latent
+    slope = size * (0.5 if has_base else 3.0)  # Without a base, the kernel must explain it all.
+    starts = {"intercept": size, "local": slope, "slopes": slope / norm, "stretches": 1 / norm}
+    counts = scale_sizes(width, likelihood)
+    return torch.cat([torch.full((n,), starts.get(name, 0.5)) for name, n in counts.items()])
+
+
 @dataclass(frozen=True, eq=False)
-class Described:
-    """What the perceptron says of each row."""
+class RowDescriptions:
+    """What the prior's perceptron says of each row."""
 
-    base: Tensor
-    for_correction: Tensor
-    for_summary: Tensor
-    views: Views
+    base: Tensor  # The latent values that it predicts without a support.
+    for_correction: Tensor  # Hidden units that, with the task's context, correct the base.
+    for_summary: Tensor  # Hidden units from which a support's context is made.
+    views: Views  # What the kernel reads.
 
-    def split(self, sizes: list[int]) -> list["Described"]:
-        """Along the rows."""
+    def split(self, sizes: list[int]) -> list["RowDescriptions"]:
+        """Split the rows into consecutive runs of these sizes."""
         fields = (self.base, self.for_correction, self.for_summary, *self.views.values())
-        parts = zip(*(field.split(sizes, dim=2) for field in fields), strict=True)
-        return [
-            Described(p[0], p[1], p[2], dict(zip(self.views, p[3:], strict=True))) for p in parts
-        ]
+        pieces = [field.split(sizes, dim=2) for field in fields]
+        runs = []
+        for base, for_correction, for_summary, *views in zip(*pieces, strict=True):
+            named_views = dict(zip(self.views, views, strict=True))
+            runs.append(RowDescriptions(base, for_correction, for_summary, named_views))
+        return runs
 
 
-class Prior:
+class FunctionPrior:
+    """A Gaussian process over a task's function, for each member, under given parameters."""
+
     def __init__(
         self, parameters: dict[str, Tensor], likelihood: Likelihood, dtype: torch.dtype
     ) -> None:
@@ -105,35 +126,43 @@ class Prior:
         local = Constant(self.scales["local"]) * Exponential("stretched")
         self.kernel = Constant(self.scales["intercept"]) + Linear("linear") + local
 
-    def describe(self, rows: Tensor) -> Described:
-        """The perceptron runs in the precision of the rows, and the views have the prior's."""
+    def describe(self, rows: Tensor) -> RowDescriptions:
+        """Run the perceptron on the rows, in their precision. The views have the prior's."""
         first = self._layer("first", rows)
         n_latents = first.shape[3] - HIDDEN
-        line, first = first.split([n_latents, HIDDEN], dim=3)
+        linear_base, first = first.split([n_latents, HIDDEN], dim=3)
         third = self._layer("third", silu(self._layer("second", silu(first))))
-        widths = [n_latents, _MIXED * self.has_base, _SUMMARY * self.has_base, _RANK]
-        curve, for_correction, for_summary, directions = third.split(widths, dim=3)
+        widths = [n_latents, 0, 0, _N_DIRECTIONS]
+        if self.has_base:
+            widths = [n_latents, _CORRECTION_WIDTH, _SUMMARY_WIDTH, _N_DIRECTIONS]
+        nonlinear_base, for_correction, for_summary, directions = third.split(widths, dim=3)
         rows = rows.to(self.dtype)
         views = {
             "linear": torch.cat([rows * self.scales["slopes"], directions.to(self.dtype)], dim=3),
             "stretched": rows * self.scales["stretches"],
         }
-        return Described(line + curve, for_correction, for_summary, views)
+        return RowDescriptions(linear_base + nonlinear_base, for_correction, for_summary, views)
 
     def context(
-        self, rows: Described, shortfalls: Tensor, weights: Tensor, fullness: Tensor
+        self,
+        rows: RowDescriptions,
+        shortfalls: Tensor,
+        weights: Tensor,
+        support_size_feature: Tensor,
     ) -> Tensor:
-        """(members, tasks, 1, width): what the support as a whole says about its task."""
+        """Summarise what a whole support says about its task, as (members, tasks, 1, width)."""
         by_row = silu(rows.for_summary + self._layer("residual", shortfalls))
         summary = (by_row * (weights / (weights.sum(2, keepdim=True) + 1))).sum(2, keepdim=True)
-        fullness = fullness.expand(len(summary), -1, -1, -1)
-        return self._layer("context", torch.cat([summary, fullness], dim=3))
+        support_size_feature = support_size_feature.expand(len(summary), -1, -1, -1)
+        return self._layer("context", torch.cat([summary, support_size_feature], dim=3))
 
-    def mean(self, rows: Described, context: Tensor) -> Tensor:
+    def mean(self, rows: RowDescriptions, context: Tensor) -> Tensor:
+        """Return the prior's mean at the rows: their base, corrected by the task's context."""
         mixed = silu(rows.for_correction + context.to(rows.base))
         return (rows.base + self._layer("correction", mixed)).to(self.dtype)
 
     def _layer(self, name: str, values: Tensor) -> Tensor:
+        """Apply each member's linear layer of that name."""
         matrix = self._parameters[f"{name}.weight"].to(values.dtype)
         bias = self._parameters[f"{name}.bias"].to(values.dtype)
         if len(matrix) > 1:

@@ -13,13 +13,15 @@ Views = dict[str, Tensor]
 
 
 class Kernel(ABC):
+    """A Kernel gives the prior covariance between a function's values at two rows."""
+
     @abstractmethod
     def __call__(self, first: Views, second: Views) -> Tensor:
-        """Broadcasts to (members, tasks, first's rows, second's rows)."""
+        """Return covariances that broadcast to (members, tasks, first's rows, second's rows)."""
 
     @abstractmethod
     def diagonal(self, rows: Views) -> Tensor:
-        """Each row's variance. Broadcasts to (members, tasks, rows, 1)."""
+        """Return each row's variance, which broadcasts to (members, tasks, rows, 1)."""
 
     def __add__(self, other: "Kernel") -> "Kernel":
         return Sum(self, other)
@@ -30,6 +32,8 @@ class Kernel(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Sum(Kernel):
+    """The sum of two kernels."""
+
     left: Kernel
     right: Kernel
 
@@ -42,6 +46,8 @@ class Sum(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class Product(Kernel):
+    """The product of two kernels."""
+
     left: Kernel
     right: Kernel
 
@@ -54,7 +60,7 @@ class Product(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Kernel):
-    """A random intercept."""
+    """The kernel of a random intercept: the same covariance between all rows."""
 
     deviation: Tensor
 
@@ -67,7 +73,7 @@ class Constant(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class Linear(Kernel):
-    """Random slopes, of deviation 1, on the columns of a view."""
+    """The kernel of random slopes, of deviation 1, on the columns of a view."""
 
     view: str
 
@@ -80,7 +86,7 @@ class Linear(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class Exponential(Kernel):
-    """Falls by a factor of e with each unit of distance in a view."""
+    """A kernel that falls by a factor of e with each unit of distance in a view."""
 
     view: str
 

@@ -15,7 +15,7 @@ from ..forecasting.forecaster import Forecaster
 from ..forecasting.links import Identity, Link, Log, Logit
 from ..forecasting.perceptron import Training
 from ..independence.census import SeenData
-from ..networks.runtime import own_autograd, torch_threads
+from ..networks.runtime import autograd_enabled, torch_threads
 from ..tables.encoding import TableEncoder
 from ..tables.history import MAX_ROWS_PER_ID, Panel
 from ..tables.labelled import LabelledTable
@@ -176,7 +176,7 @@ def _forecasting(
     settings = {name: getattr(plan.tasks.training, name, None) for name in Training.__annotations__}
     training = Training(**settings | {"device": plan.tasks.device})  # type: ignore[arg-type]
     time_column = next(iter(encoder.columns_of(plan.schema.order_column)), None)
-    with own_autograd(), torch_threads():
+    with autograd_enabled(), torch_threads():
         forecaster = Forecaster.fit(
             panel, link, calendar, training, plan.seed, horizon, time_column, n_trees
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..gp.function_posterior import MOST_ANCHORS, Observations, infer
-from ..gp.function_prior import HIDDEN, Described, Prior, initial_parameters
+from ..gp.function_prior import HIDDEN, FunctionPrior, RowDescriptions, initial_parameters
 from ..likelihoods import Likelihood, Outputs
 from ..networks.batch import PADDING, Support
 from ..networks.body import Weights
@@ -89,7 +89,12 @@ class BayesLearner(Learner):
         }
 
     def _posterior(
-        self, network: Network, prior: Prior, rows: Described, support: Support, train: bool
+        self,
+        network: Network,
+        prior: FunctionPrior,
+        rows: RowDescriptions,
+        support: Support,
+        train: bool,
     ) -> dict[str, Tensor]:
         """All that predicting needs of a support. Adapted models store it under these names."""
         seen, context = self._observe(network, prior, rows, support)
@@ -104,7 +109,7 @@ class BayesLearner(Learner):
         return {name: value for name, value in state.items() if value is not None}
 
     def _observe(
-        self, network: Network, prior: Prior, rows: Described, support: Support
+        self, network: Network, prior: FunctionPrior, rows: RowDescriptions, support: Support
     ) -> tuple[Observations, Tensor | None]:
         """The support beside the prior's mean for it, and the context that this mean depends on."""
         likelihood = _likelihood(network)
@@ -124,9 +129,9 @@ class BayesLearner(Learner):
         return seen, context
 
 
-def prior_of(network: Network, weights: Weights, dtype: torch.dtype) -> Prior:
+def prior_of(network: Network, weights: Weights, dtype: torch.dtype) -> FunctionPrior:
     parameters = {name.removeprefix(PREFIX): value for name, value in weights.items()}
-    return Prior(parameters, network.likelihood, dtype)
+    return FunctionPrior(parameters, network.likelihood, dtype)
 
 
 def _likelihood(network: Network) -> Likelihood:
@@ -134,7 +139,7 @@ def _likelihood(network: Network) -> Likelihood:
 
 
 def _predictive(
-    network: Network, prior: Prior, rows: Described, state: dict[str, Tensor]
+    network: Network, prior: FunctionPrior, rows: RowDescriptions, state: dict[str, Tensor]
 ) -> Outputs:
     across = prior.kernel(rows.views, state)
     latents = across @ state["coefficients"]

@@ -15,7 +15,7 @@ from ..likelihoods import Outputs
 from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.network import Network
-from ..networks.runtime import PrivateRandomness, own_autograd
+from ..networks.runtime import PrivateRandomness, autograd_enabled
 from .base import Adapted, Learner
 
 _PARAMETER = "learner."
@@ -118,7 +118,7 @@ def check_learner(learner: HeadLearner, *, target: str = "per_task", n_features:
         raise TypeError(f"check_learner takes an instance of a HeadLearner; got {learner!r}.")
     if target not in _OUTPUTS:
         raise ValueError(f"target must be one of {list(_OUTPUTS)}; got {target!r}.")
-    with own_autograd(), PrivateRandomness(0):
+    with autograd_enabled(), PrivateRandomness(0):
         _Trial(deepcopy(learner), target, n_features).run()
 
 

@@ -1,4 +1,7 @@
-"""Padded batches of tasks: how they are cut, and what a base learner sees of them."""
+"""Padded batches of tasks: how they are cut, and what a base learner sees of them.
+
+Tasks of similar size are batched together, so that padding and memory stay bounded.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,45 +20,54 @@ from ..tasks.packed import PackedTasks
 PADDING = -2
 UNKNOWN = -1  # A label that the head has no output for. It counts as an error.
 VALUES_PER_BATCH = 2**24
+_MOST_TASKS_PER_BATCH = 1024
+_FREE_PADDING = 1024  # Padded rows that a batch may always have, however few its real rows.
+_MASKED_LOGIT = -1e30
 
 
 class Stage(IntEnum):
-    """How much of the network a pack's rows have been through."""
+    """How much of the network the rows of some packed tasks have already been through."""
 
     RAW = 0
-    ENCODED = 1
-    FEATURES = 2
+    ENCODED = 1  # Through the body's leading frozen layers.
+    FEATURES = 2  # Through the whole body.
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class PaddedRows:
     """The supports, or the queries, of a batch. Each array has shape (tasks, rows)."""
 
-    index: np.ndarray  # `PADDING` past a task's end.
+    index: np.ndarray  # Positions in the batch's `rows`; `PADDING` past a task's end.
     labels: np.ndarray  # Outputs of the head, `UNKNOWN` or `PADDING`. For a number, 0.
     numbers: np.ndarray | None = None  # Standardised; 0 where there is none.
     weights: np.ndarray | None = None
 
-    def part(self, tasks: slice | np.ndarray) -> "Rows":
-        return Rows(**{k: v[tasks] for k, v in vars(self).items() if v is not None})
+    def take(self, tasks: slice | np.ndarray) -> "PaddedRows":
+        """Return the rows of some of the tasks."""
+        numbers = None if self.numbers is None else self.numbers[tasks]
+        weights = None if self.weights is None else self.weights[tasks]
+        return PaddedRows(self.index[tasks], self.labels[tasks], numbers, weights)
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    rows: Any
-    stage: Stage
-    tasks: np.ndarray  # Places in the pack that the batch was cut from.
-    support: Rows
-    query: Rows
-    n_classes: np.ndarray
-    seeds: np.ndarray
+    """A Batch holds tasks whose supports, and whose queries, are padded to equal lengths."""
 
-    def part(self, tasks: slice | np.ndarray) -> "Batch":
+    rows: Any  # The array or sparse matrix that `support.index` and `query.index` point into.
+    stage: Stage
+    tasks: np.ndarray  # Positions among the packed tasks that the batch was cut from.
+    support: PaddedRows
+    query: PaddedRows
+    n_classes: np.ndarray  # (tasks,)
+    seeds: np.ndarray  # (tasks,)
+
+    def take(self, tasks: slice | np.ndarray) -> "Batch":
+        """Return a batch of some of the tasks."""
         return replace(
             self,
             tasks=self.tasks[tasks],
-            support=self.support.part(tasks),
-            query=self.query.part(tasks),
+            support=self.support.take(tasks),
+            query=self.query.take(tasks),
             n_classes=self.n_classes[tasks],
             seeds=self.seeds[tasks],
         )
@@ -69,7 +81,9 @@ def cut_batches(
     training_seed: int | None = None,
     max_queries: int | None = None,
 ) -> Iterator[Batch]:
-    """Batches of tasks of similar size. The costs are values held per row and per task.
+    """Yield the packed tasks in batches, each of tasks of similar size.
+
+    ``costs`` are the numbers of values that a batch holds for each row and for each task.
 
     In training, tasks whose split was arbitrary are split anew, and ``max_queries`` are sampled.
     A task's randomness never depends on the others, so the work can be shared out in any way.
@@ -89,33 +103,42 @@ def cut_batches(
         query = _padded(packed, entries, starts + n_support, n_query[tasks], least_width=0)
         n_classes = packed.n_classes[tasks]
         if per_task_labels:
-            labels, n_classes = _classes_of_support(support.labels, query.labels)
-            support.labels[:], query.labels[:] = labels
+            n_classes = _renumber_by_support(support.labels, query.labels)
         else:
-            for labels_of_part in (support.labels, query.labels):
-                labels_of_part[labels_of_part >= n_classes[0]] = UNKNOWN
+            for labels in (support.labels, query.labels):
+                labels[labels >= n_classes[0]] = UNKNOWN
         yield Batch(packed.rows, stage, tasks, support, query, n_classes, seeds[tasks])
 
 
-def _classes_of_support(
-    support: np.ndarray, query: np.ndarray
-) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
-    """Number each support's classes from 0. Any other label is unknown."""
+def _renumber_by_support(support: np.ndarray, query: np.ndarray) -> np.ndarray:
+    """Number each support's classes from 0, in place, and return how many each task has.
+
+    A query's label that its support lacks becomes `UNKNOWN`.
+    """
     tasks = np.arange(len(support))[:, None]
+    n_labels = max(support.max(), query.max(initial=0)) + 1
     # Two spare columns at the end are where the negative codes land.
-    present = np.zeros((len(support), max(support.max(), query.max(initial=0)) + 3), dtype=bool)
-    present[tasks, support] = True
-    numbers = np.where(present, present.cumsum(1) - 1, UNKNOWN)
-    numbers[:, PADDING], numbers[:, UNKNOWN] = PADDING, UNKNOWN
-    return (numbers[tasks, support], numbers[tasks, query]), present[:, :-2].sum(1)
+    is_present = np.zeros((len(support), n_labels + 2), dtype=bool)
+    is_present[tasks, support] = True
+    new_labels = np.where(is_present, is_present.cumsum(1) - 1, UNKNOWN)
+    new_labels[:, PADDING] = PADDING
+    new_labels[:, UNKNOWN] = UNKNOWN
+    support[:] = new_labels[tasks, support]
+    query[:] = new_labels[tasks, query]
+    return is_present[:, :-2].sum(1)
 
 
 def _reshuffled(packed: PackedTasks, seeds: np.ndarray) -> np.ndarray:
+    """Return the packed entries in a random order within each task.
+
+    A row changes between support and queries only if its task's split was arbitrary.
+    """
     task = np.repeat(np.arange(len(packed)), packed.sizes)
-    place = np.arange(len(task)) - packed.starts[task]
-    stays_query = (place >= packed.n_support[task]) & ~packed.shuffled[task]
-    keys = (mix(seeds[task] + place.astype(np.uint64)) >> np.uint64(32)).astype(np.int64)
-    return np.argsort(((2 * task + stays_query) << 32) + keys, kind="stable")
+    position = np.arange(len(task)) - packed.starts[task]
+    stays_query = (position >= packed.n_support[task]) & ~packed.shuffled[task]
+    section = 2 * task + stays_query
+    random_keys = (mix(seeds[task] + position.astype(np.uint64)) >> np.uint64(32)).astype(np.int64)
+    return np.argsort((section << 32) + random_keys, kind="stable")
 
 
 def _padded(
@@ -124,44 +147,47 @@ def _padded(
     starts: np.ndarray,
     sizes: np.ndarray,
     least_width: int,
-) -> Rows:
-    steps = np.arange(max(least_width, sizes.max()))
-    chosen = entries.take(starts[:, None] + steps, mode="clip")
-    is_padding = steps >= sizes[:, None]
+) -> PaddedRows:
+    """Return ``sizes`` entries from each of the ``starts``, padded to the longest."""
+    offsets = np.arange(max(least_width, sizes.max()))
+    chosen = entries.take(starts[:, None] + offsets, mode="clip")
+    is_padding = offsets >= sizes[:, None]
     index = np.where(is_padding, PADDING, packed.index[chosen])
     labels = np.where(is_padding, PADDING, packed.codes[chosen].astype(np.int64))
     numbers = None if packed.numbers is None else np.where(labels < 0, 0.0, packed.numbers[chosen])
-    return Rows(index, labels, numbers, None if packed.weights is None else packed.weights[chosen])
+    weights = None if packed.weights is None else packed.weights[chosen]
+    return PaddedRows(index, labels, numbers, weights)
 
 
 def _similar_sizes(
     n_support: np.ndarray, n_query: np.ndarray, row_cost: int, task_cost: int
 ) -> Iterator[np.ndarray]:
-    """Runs of tasks, largest first, in which padding is less than the real rows plus a little."""
-    order = np.argsort(-(n_support + n_query), kind="stable")
-    while len(order):
-        m, n = n_support[order[:1024]], n_query[order[:1024]]
-        counts = np.arange(1, len(m) + 1)
-        padded = counts * (np.maximum.accumulate(m) + np.maximum.accumulate(n))
-        fits = padded <= 2 * np.cumsum(m + n) + 1024
-        fits &= padded * row_cost + counts * task_cost <= VALUES_PER_BATCH
-        size = len(m) if fits.all() else max(1, int(fits.argmin()))
-        yield order[:size]
-        order = order[size:]
+    """Yield runs of tasks, largest first, that fit in memory and are at most about half padding."""
+    remaining = np.argsort(-(n_support + n_query), kind="stable")
+    while len(remaining):
+        candidates = remaining[:_MOST_TASKS_PER_BATCH]
+        supports = n_support[candidates]
+        queries = n_query[candidates]
+        # Entry i of these arrays describes a batch of the first i + 1 candidates.
+        n_tasks = np.arange(1, len(candidates) + 1)
+        n_rows = n_tasks * (np.maximum.accumulate(supports) + np.maximum.accumulate(queries))
+        fits = n_rows <= 2 * np.cumsum(supports + queries) + _FREE_PADDING
+        fits &= n_rows * row_cost + n_tasks * task_cost <= VALUES_PER_BATCH
+        size = len(candidates) if fits.all() else max(1, int(fits.argmin()))
+        yield remaining[:size]
+        remaining = remaining[size:]
 
 
 def rows_as_tensor(rows: Any, index: np.ndarray, device: torch.device) -> Tensor:
+    """Return the indexed rows of an array or sparse matrix as a dense tensor on the device."""
     values = rows[index].toarray() if issparse(rows) else rows.take(index, axis=0)
     if values.dtype.kind == "u" and values.dtype.itemsize > 1:
         values = values.astype(np.int64)
     return torch.from_numpy(values).to(device)
 
 
-_MASKED_LOGIT = -1e30
-
-
-def targets_of(rows: Rows, labels: Tensor, n_outputs: int, like: Tensor) -> Tensor:
-    """(tasks, rows, outputs): one-hot or a number, and zero for padding and unknown labels.
+def targets_of(rows: PaddedRows, labels: Tensor, n_outputs: int, like: Tensor) -> Tensor:
+    """Return targets (tasks, rows, outputs): one-hot or a number, and zero where there is none.
 
     ``labels`` are those of the rows, on the device, so that they travel there only once.
     """
@@ -172,11 +198,13 @@ def targets_of(rows: Rows, labels: Tensor, n_outputs: int, like: Tensor) -> Tens
 
 @dataclass(frozen=True, eq=False)
 class Support:
+    """A Support holds a batch's labelled rows as tensors, ready for a base learner."""
+
     inputs: Tensor  # (tasks, rows, ...): features, or encoded rows if the body adapts.
     targets: Tensor  # (tasks, rows, outputs)
     class_mask: Tensor | None  # (tasks, 1, outputs): added to logits, to hide padded classes.
-    seeds: np.ndarray
-    labels: np.ndarray
+    seeds: np.ndarray  # (tasks,)
+    labels: np.ndarray  # (tasks, rows)
     is_labelled: Tensor  # (tasks, rows, 1): 1 where there is a target.
     row_weights: Tensor  # (tasks, rows, 1): 1 / size where there is a target.
     sizes: Tensor  # (tasks,)
@@ -184,18 +212,33 @@ class Support:
 
     @classmethod
     def of(cls, batch: Batch, inputs: Tensor, like: Tensor) -> "Support":
+        """Return the supports of a batch, with the dtype and device of ``like``."""
+        rows = batch.support
         n_outputs = int(batch.n_classes.max())
-        is_padded = np.arange(n_outputs) >= batch.n_classes[:, None, None]
-        mask = torch.from_numpy(is_padded).to(like) * _MASKED_LOGIT if is_padded.any() else None
-        labels = torch.from_numpy(batch.support.labels).to(like.device)
-        targets = targets_of(batch.support, labels, n_outputs, like)
-        counts = _count_rows(labels, like)
-        given = batch.support.weights
-        weights = None if given is None else torch.from_numpy(given[..., None]).to(like)
-        return cls(inputs, targets, mask, batch.seeds, batch.support.labels, *counts, weights)
+        is_padded_class = np.arange(n_outputs) >= batch.n_classes[:, None, None]
+        class_mask = None
+        if is_padded_class.any():
+            class_mask = torch.from_numpy(is_padded_class).to(like) * _MASKED_LOGIT
+        labels = torch.from_numpy(rows.labels).to(like.device)
+        targets = targets_of(rows, labels, n_outputs, like)
+        is_labelled, row_weights, sizes = _count_rows(labels, like)
+        sample_weights = None
+        if rows.weights is not None:
+            sample_weights = torch.from_numpy(rows.weights[..., None]).to(like)
+        return cls(
+            inputs=inputs,
+            targets=targets,
+            class_mask=class_mask,
+            seeds=batch.seeds,
+            labels=rows.labels,
+            is_labelled=is_labelled,
+            row_weights=row_weights,
+            sizes=sizes,
+            sample_weights=sample_weights,
+        )
 
     def only(self, kept: np.ndarray) -> "Support":
-        """The same tasks with all other rows turned into padding."""
+        """Return the same tasks, with every row that is not ``kept`` turned into padding."""
         labels = np.where(kept, self.labels, PADDING)
         on_device = torch.from_numpy(labels).to(self.targets.device)
         is_labelled, row_weights, sizes = _count_rows(on_device, self.targets)
@@ -209,26 +252,30 @@ class Support:
         )
 
     def detached(self) -> "Support":
+        """Return this support with no gradient through its inputs."""
         return replace(self, inputs=self.inputs.detach())
 
     def masked(self, logits: Tensor) -> Tensor:
+        """Return the logits with each task's padded classes hidden."""
         return logits if self.class_mask is None else logits + self.class_mask
 
     def masked_outputs(self, outputs: Outputs) -> Outputs:
+        """Return the outputs with each task's padded classes hidden."""
         return replace(outputs, values=self.masked(outputs.values))
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean over each task's labelled rows, keeping that axis."""
+        """Return the mean over each task's labelled rows, keeping that axis."""
         total = self.row_weights.sum(1, keepdim=True).clamp_min(1e-12)
         return (values * self.row_weights).sum(1, keepdim=True) / total
 
     def loss(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
-        """Each task's mean loss."""
+        """Return each task's mean loss, given outputs of shape (tasks, rows, outputs)."""
         losses = likelihood.losses(self.masked(outputs).mT.contiguous(), self.targets.mT, dim=1)
         return (losses * self.row_weights.squeeze(2)).sum(1)
 
 
 def _count_rows(labels: Tensor, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a support's ``is_labelled``, ``row_weights`` and ``sizes``."""
     is_labelled = (labels[..., None] >= 0).to(like)
     sizes = (labels != PADDING).sum(1).to(like)
     return is_labelled, is_labelled / sizes.clamp_min(1)[:, None, None], sizes

@@ -19,8 +19,8 @@ _CHECKPOINTING_SWITCHES = ("gradient_checkpointing", "grad_checkpointing")
 ORIGINAL_LOCK = threading.RLock()
 
 
-class Unwrapped(nn.Module):
-    """Stands where a parallel or compiled wrapper stood, so that parameters keep their names."""
+class WrapperStandIn(nn.Module):
+    """Replaces a parallel or compiled wrapper in a copy, so that parameters keep their names."""
 
     def __init__(self, name: str, wrapped: nn.Module) -> None:
         super().__init__()
@@ -32,54 +32,62 @@ class Unwrapped(nn.Module):
 
 
 def copy_module(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
-    """A deep copy that also takes what `deepcopy` refuses, or would leave tied to the original."""
+    """Return a deep copy that shares nothing with the module, and runs eagerly on one device.
+
+    It also takes what `deepcopy` refuses, or would leave tied to the original.
+    """
     memo = {} if memo is None else memo
     with ORIGINAL_LOCK:
-        for part in module.modules():
-            for key, tensor in _copies_of_odd_tensors(part).items():
+        for layer in module.modules():
+            for key, tensor in _copies_that_deepcopy_refuses(layer).items():
                 memo.setdefault(key, tensor)
-        for part in reversed(list(module.modules())):  # Inner wrappers come first.
-            if name := _wrapped_name(part):
-                memo.setdefault(id(part), Unwrapped(name, deepcopy(part.get_submodule(name), memo)))
-        twin = deepcopy(module, memo)
-        for part in module.modules():
-            if isinstance(part, torch.jit.ScriptModule) and id(part) in memo:
-                _detach_parameters(memo[id(part)], part)
-        for part in twin.modules():
-            for holder, key, function in list(_functions_in(vars(part))):
+        for layer in reversed(list(module.modules())):  # Inner wrappers come first.
+            name = _name_of_wrapped_child(layer)
+            if name is not None:
+                child = deepcopy(layer.get_submodule(name), memo)
+                memo.setdefault(id(layer), WrapperStandIn(name, child))
+        duplicate = deepcopy(module, memo)
+        for layer in module.modules():
+            if isinstance(layer, torch.jit.ScriptModule) and id(layer) in memo:
+                _detach_parameters(memo[id(layer)], layer)
+        for layer in duplicate.modules():
+            for holder, key, function in list(_functions_in(vars(layer))):
                 holder[key] = _rebound(function, memo)
-    return twin
+    return duplicate
 
 
 def is_plain_to_copy(module: nn.Module) -> bool:
-    """Whether `deepcopy` and `pickle` can be left to themselves."""
-    for part in module.modules():
-        if isinstance(part, torch.jit.ScriptModule) or is_parametrized(part):
+    """Return whether `deepcopy` and `pickle` handle the module without help."""
+    for layer in module.modules():
+        if isinstance(layer, torch.jit.ScriptModule) or is_parametrized(layer):
             return False
-        if _copies_of_odd_tensors(part):
+        if _copies_that_deepcopy_refuses(layer):
             return False
-        for _, _, function in _functions_in(vars(part)):
+        for _, _, function in _functions_in(vars(layer)):
             if "<" in function.__code__.co_qualname:  # A lambda or a local function.
                 return False
     return True
 
 
 def uncompiled(value: Any) -> Any:
+    """Return the function that `torch.compile` wrapped, or any other value as it is."""
     if isinstance(value, FunctionType):
         return getattr(value, "_torchdynamo_orig_callable", value)
     return value
 
 
 def switch_off_checkpointing(module: nn.Module) -> None:
-    for part in module.modules():
+    """Turn off gradient checkpointing in every layer that has a known switch for it."""
+    for layer in module.modules():
         for switch in _CHECKPOINTING_SWITCHES:
-            if vars(part).get(switch) is True:
-                setattr(part, switch, False)
+            if vars(layer).get(switch) is True:
+                setattr(layer, switch, False)
 
 
-def _copies_of_odd_tensors(part: nn.Module) -> dict[int, Tensor]:
+def _copies_that_deepcopy_refuses(layer: nn.Module) -> dict[int, Tensor]:
+    """Copy a layer's lazy buffers and computed tensors. The keys are the originals' ids."""
     copies: dict[int, Tensor] = {}
-    for value in [*vars(part).values(), *part.buffers(recurse=False)]:
+    for value in [*vars(layer).values(), *layer.buffers(recurse=False)]:
         if isinstance(value, nn.UninitializedBuffer):
             copies[id(value)] = nn.UninitializedBuffer().to(value.dtype)
         elif isinstance(value, Tensor) and not value.is_leaf:  # As `weight_norm` leaves its weight.
@@ -87,21 +95,22 @@ def _copies_of_odd_tensors(part: nn.Module) -> dict[int, Tensor]:
     return copies
 
 
-def _detach_parameters(twin: nn.Module, script: nn.Module) -> None:
+def _detach_parameters(duplicate: nn.Module, script: nn.Module) -> None:
     # TorchScript copies by `clone`, which would send gradients on to the original.
-    for new, old in zip(twin.parameters(), script.parameters(), strict=True):
+    for new, old in zip(duplicate.parameters(), script.parameters(), strict=True):
         new.detach_().requires_grad_(old.requires_grad)
 
 
-def _wrapped_name(part: nn.Module) -> str | None:
-    if isinstance(part, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        is_stock = type(part).forward.__module__.startswith(torch.__name__ + ".")
+def _name_of_wrapped_child(layer: nn.Module) -> str | None:
+    """Return the name of the child of a parallel or compiled wrapper, or None for other layers."""
+    if isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        is_stock = type(layer).forward.__module__.startswith(torch.__name__ + ".")
         return "module" if is_stock else None
-    return "_orig_mod" if "_orig_mod" in part._modules else None
+    return "_orig_mod" if "_orig_mod" in layer._modules else None
 
 
 def _functions_in(attributes: dict[str, Any]) -> Iterator[tuple[Any, Any, FunctionType]]:
-    """Each function among a module's attributes and hooks, with where it is kept."""
+    """Yield each function among a layer's attributes and hooks, after its container and key."""
     holders: list[Any] = [attributes]
     holders += [value for value in attributes.values() if isinstance(value, dict | list)]
     for holder in holders:
@@ -112,7 +121,7 @@ def _functions_in(attributes: dict[str, Any]) -> Iterator[tuple[Any, Any, Functi
 
 
 def _rebound(value: Any, memo: dict[int, Any]) -> Any:
-    """A value that a function has captured, with the copy's parts in place of the original's."""
+    """Return a function, or a value that one has captured, tied to the copy of the module."""
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(getattr(value, "__self__", value), nn.Module):
@@ -128,9 +137,9 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
     new_defaults = tuple(_rebound(default, memo) for default in defaults)
     pairs = zip((*cells, *defaults), (*new_cells, *new_defaults), strict=True)
     if any(old is not new for old, new in pairs):
-        twin = FunctionType(value.__code__, value.__globals__, None, new_defaults, new_cells)
-        twin.__kwdefaults__ = value.__kwdefaults__
-        memo[id(value)] = twin
+        duplicate = FunctionType(value.__code__, value.__globals__, None, new_defaults, new_cells)
+        duplicate.__kwdefaults__ = value.__kwdefaults__
+        memo[id(value)] = duplicate
     return memo[id(value)]
 
 
@@ -142,6 +151,8 @@ def _rebound_cell(cell: CellType, memo: dict[int, Any]) -> CellType:
 
 
 class _Wrapped:
+    """Carries contents that hold awkward modules through `deepcopy` and `pickle`."""
+
     def __init__(self, contents: Any, modules: list[nn.Module]) -> None:
         self.contents = contents
         self.modules = modules
@@ -157,18 +168,21 @@ class _Wrapped:
 
 
 def picklable(contents: Any, *modules: Any) -> Any:
-    """For ``__getstate__``: the contents, wrapped if the modules among them need that."""
-    found = [module for module in modules if isinstance(module, nn.Module)]
-    if all(is_plain_to_copy(module) for module in found):
+    """Return the contents for ``__getstate__``, wrapped if the modules among them need that."""
+    instances = [module for module in modules if isinstance(module, nn.Module)]
+    if all(is_plain_to_copy(module) for module in instances):
         return contents
-    return _Wrapped(contents, found)
+    return _Wrapped(contents, instances)
 
 
 def unwrapped(value: Any) -> Any:
+    """Undo `picklable`, for ``__setstate__``."""
     return value.contents if isinstance(value, _Wrapped) else value
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Also pickles TorchScript, parametrized layers and compiled functions."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.jit.ScriptModule):
             buffer = io.BytesIO()
@@ -181,7 +195,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-# Pickles name the functions of this file.
+# Pickles name these two functions, and `unwrapped`.
 def _load_wrapped(content: bytes) -> _Wrapped:
     return _Wrapped(*pickle.loads(content))
 

@@ -1,4 +1,4 @@
-"""What a row looks like at several depths of a body: the inputs of some of its layers."""
+"""Views of a row at several depths of a body: its features, some layers' inputs, and itself."""
 
 import math
 from collections.abc import Sequence
@@ -11,40 +11,54 @@ from .body import Body, Weights
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MOST_LAYERS = 3
-MOST_HIDDEN_VALUES = 2048  # Of a row at one depth. Larger maps are pooled.
+MOST_HIDDEN_VALUES = 2048  # For one row at one depth. Larger feature maps are pooled.
 _POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 
 
 @torch.no_grad()
 def find_layers(body: Body, rows: Tensor) -> tuple[str, ...]:
-    """A few layers, spread over the depth, whose input keeps rows apart and in their order."""
+    """Name a few layers, spread over the depth, whose input has one entry for each row."""
     names = [
         name for name, layer in body.module.named_modules() if isinstance(layer, _LAYERS) and name
     ]
     if not body.names or not names:
         return ()
-    weights = {name: value[None] for name, value in body.initial_weights().items()}
+    weights = body.initial_shared_weights()
     rows = body.encode(rows)
+    # A second pass, with the rows rotated and one left out, shows which inputs follow the rows.
     order = np.roll(np.arange(len(rows)), 1)[: max(1, len(rows) - 1)].tolist()
-    _, whole = body.with_inputs_of(names, weights, rows)
-    _, part = body.with_inputs_of(names, weights, rows[order])
-    found = [name for name in whole if _follows_rows(whole[name], part.get(name), order, len(rows))]
-    if len(found) > _MOST_LAYERS:  # The first sees little more than the input.
-        places = np.linspace(0, len(found) - 1, _MOST_LAYERS + 1)[1:]
-        found = [found[round(place)] for place in places]
-    return tuple(found)
+    _, inputs = body.with_inputs_of(names, weights, rows)
+    _, reordered = body.with_inputs_of(names, weights, rows[order])
+    usable = [
+        name
+        for name in inputs
+        if _follows_rows(inputs[name], reordered.get(name), order, len(rows))
+    ]
+    if len(usable) > _MOST_LAYERS:
+        # The first layer is skipped, as it sees little more than the input.
+        positions = np.linspace(0, len(usable) - 1, _MOST_LAYERS + 1)[1:]
+        usable = [usable[round(position)] for position in positions]
+    return tuple(usable)
 
 
-def _follows_rows(whole: Tensor, part: Tensor | None, order: list[int], n_rows: int) -> bool:
-    if part is None or whole.ndim < 2 or len(whole) != n_rows or not whole.is_floating_point():
+def _follows_rows(inputs: Tensor, reordered: Tensor | None, order: list[int], n_rows: int) -> bool:
+    """Return whether reordering the rows has reordered a layer's input in the same way."""
+    if (
+        reordered is None
+        or inputs.ndim < 2
+        or len(inputs) != n_rows
+        or not inputs.is_floating_point()
+    ):
         return False
-    expected = whole[order]
+    expected = inputs[order]
     tolerance = 1e-3 * float(expected.abs().max())
-    return expected.shape == part.shape and torch.allclose(part, expected, atol=tolerance)
+    return expected.shape == reordered.shape and torch.allclose(reordered, expected, atol=tolerance)
 
 
 def views_of(body: Body, weights: Weights, layers: Sequence[str], rows: Tensor) -> list[Tensor]:
-    """Of encoded rows, as (rows, width): the features, each layer's input from the last, the rows.
+    """Return the views of encoded rows, each of shape (rows, width).
+
+    They are the features, each layer's input from the last layer back, and the rows themselves.
 
     A body without weights has only its features, which are the rows.
     """
@@ -66,6 +80,7 @@ def views_of(body: Body, weights: Weights, layers: Sequence[str], rows: Tensor) 
 
 
 def view_names(body: Body, layers: Sequence[str]) -> list[str]:
+    """Return a name for each of the views that `views_of` gives."""
     if not body.names:
         return ["features"]
     names = ["features", *(f"input of {name}" for name in reversed(layers))]
@@ -75,10 +90,13 @@ def view_names(body: Body, layers: Sequence[str]) -> list[str]:
 
 
 def _pooled(maps: Tensor) -> Tensor:
-    """(rows, channels, ...), with its sides halved until it is small enough."""
+    """Pool maps (rows, channels, ...), halving their sides until they are small enough."""
     sides = list(maps.shape[2:])
     if not 1 <= len(sides) <= len(_POOLS):
         return maps
     while maps.shape[1] * math.prod(sides) > MOST_HIDDEN_VALUES and max(sides) > 1:
         sides = [(side + 1) // 2 for side in sides]
-    return maps if sides == list(maps.shape[2:]) else _POOLS[len(sides) - 1](tuple(sides))(maps)
+    if sides == list(maps.shape[2:]):
+        return maps
+    pool = _POOLS[len(sides) - 1](tuple(sides))
+    return pool(maps)

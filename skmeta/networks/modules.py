@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+WIDE = 128  # Rows with at least so many columns count as wide.
 _MAX_WEIGHTS = 2**28
 _MIN_IMAGE_SIDE = 8
 
@@ -19,15 +20,23 @@ _MIN_IMAGE_SIDE = 8
 def default_module(
     shape: tuple[int, ...], smooth: bool, params: dict[str, Any], is_bare: bool = False
 ) -> nn.Module:
-    """``is_bare``: a table's columns are only scaled."""
-    build, name = _choose(shape, smooth, is_bare)
+    """Build the built-in network that suits rows of this shape, with checked ``module_params``.
+
+    ``smooth`` asks for one that the stability bound covers. With ``is_bare``, a table's columns
+    are only scaled.
+    """
+    build, name = _builder_and_name(shape, smooth, is_bare)
     known = list(signature(build).parameters)
-    if unknown := [key for key in params if key not in known]:
+    unknown = [key for key in params if key not in known]
+    if unknown:
         raise ValueError(
             f"Rows of shape {shape} get the built-in {name}, whose module_params are {known}; got "
             f"{unknown}. The CNN is for square grey images, and for images with a channel axis."
         )
-    checked = {key: _jitter(v) if key == "jitter" else _widths(key, v) for key, v in params.items()}
+    checked = {
+        key: _checked_jitter(value) if key == "jitter" else _checked_widths(key, value)
+        for key, value in params.items()
+    }
     with torch.device("meta"):  # Counts the weights without allocating them.
         size = sum(weight.numel() for weight in build(**checked).parameters())
     if size > _MAX_WEIGHTS:
@@ -38,7 +47,7 @@ def default_module(
     return build(**checked).float()
 
 
-def _choose(
+def _builder_and_name(
     shape: tuple[int, ...], smooth: bool, is_bare: bool
 ) -> tuple[Callable[..., nn.Module], str]:
     if smooth:
@@ -48,14 +57,15 @@ def _choose(
     if len(shape) == 3:
         return partial(CNN, shape), "CNN"
     if is_bare:
-        return partial(Columns, math.prod(shape)), "scaler"
+        return partial(ScaledColumns, math.prod(shape)), "scaler"
     return partial(MLP, math.prod(shape)), "perceptron"
 
 
-def _widths(name: str, value: Any) -> list[int]:
+def _checked_widths(name: str, value: Any) -> list[int]:
     is_cnn = name == "filters"
     value = value.tolist() if isinstance(value, np.ndarray) else value
-    widths = value if isinstance(value, list | tuple) else [value] * (4 if is_cnn else 1)
+    default_depth = 4 if is_cnn else 1
+    widths = value if isinstance(value, list | tuple) else [value] * default_depth
     are_counts = all(isinstance(w, Integral) and w is not True and int(w) > 0 for w in widths)
     if not are_counts or (is_cnn and not widths):
         raise ValueError(
@@ -65,27 +75,27 @@ def _widths(name: str, value: Any) -> list[int]:
     return [int(width) for width in widths]
 
 
-def _jitter(value: Any) -> float | None:
+def _checked_jitter(value: Any) -> float | None:
     if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
         raise ValueError(f"module_params: jitter must be a number, at least 0; got {value!r}.")
     return None if value is None else float(value)
 
 
-# Buffers that exist only once the perceptron is calibrated, and never in earlier releases' models.
+# Buffers that exist only if calibration has added them, so a stored model may lack them.
 _SEPARATES = "separates_classes"
 _MAIN_AXES = "main_axes"
 _N_AXES = 64
 
 
 class MLP(nn.Module):
-    """Features of a table: its standardised columns, beside a perceptron's output on them.
+    """The features of a table: its standardised columns, beside a perceptron's output on them.
 
     The columns alone give a linear model, which is hard to beat when data are few. Wide
     rows, such as embeddings, are compared by direction (as in SimpleShot; Wang et al. 2019).
     While the prior trains, the perceptron's inputs get Gaussian noise of deviation ``jitter``.
     """
 
-    # Known once it is calibrated. Only training asks.
+    # `calibrate` sets these. Only training reads them, so they are not stored.
     reads_embeddings = False
     reads_words = False
 
@@ -103,15 +113,21 @@ class MLP(nn.Module):
             self.layers.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
 
     def calibrate(self, rows: Tensor, same_classes: bool) -> None:
-        self.standardize.calibrate(rows.flatten(1))
+        """Fit the scaling to sample rows, and note whether they are embeddings or word counts.
+
+        ``same_classes`` says that all tasks are drawn from the same classes.
+        """
+        rows = rows.flatten(1)
+        self.standardize.calibrate(rows)
         if self.is_wide:
             self.register_buffer(_SEPARATES, torch.ones(()))
-        self.reads_embeddings = self.is_wide and _are_embeddings(rows.flatten(1))
+        self.reads_embeddings = self.is_wide and _are_embeddings(rows)
         self.reads_words = self.is_wide and bool(rows.count_nonzero() < rows.numel() / 20)
-        if self.reads_embeddings:  # Their angles are their meaning.
+        if self.reads_embeddings:  # Their meaning lies in their angles, which one scale keeps.
             self.standardize.scale.fill_(self.standardize.scale.square().mean().sqrt())
-            self.register_buffer(_MAIN_AXES, _main_axes(self.standardize(rows.flatten(1))))
-        # A pool's rows come round again and again. With few columns, noise would blur the classes.
+            self.register_buffer(_MAIN_AXES, _main_axes(self.standardize(rows)))
+        # A pool's rows come round again and again, so noise guards against memorising them.
+        # With few columns it would blur the classes.
         if self.jitter is None and same_classes and len(self.log_gain) >= 32:
             self.jitter = 0.5
 
@@ -125,6 +141,7 @@ class MLP(nn.Module):
         return torch.cat([columns, self.layers(rows)], dim=1) if len(self.layers) else columns
 
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **more: Any) -> None:
+        """Give the module exactly the optional buffers that the state has, and then load it."""
         for name, shape in {_SEPARATES: (), _MAIN_AXES: (len(self.log_gain), _N_AXES)}.items():
             self._buffers.pop(name, None)
             if prefix + name in state_dict:
@@ -133,32 +150,36 @@ class MLP(nn.Module):
 
 
 def separates_classes(module: nn.Module) -> bool:
-    """Whether a head on its features is to push the class means apart."""
-    return isinstance(module, MLP) and _SEPARATES in module._buffers
+    """Return whether a head on this module's features should push the class means apart."""
+    return isinstance(module, MLP) and hasattr(module, _SEPARATES)
 
 
 def usual_variance(module: nn.Module, directions: Tensor) -> Tensor | None:
-    """How much the prior's embeddings vary along unit (..., features), against their minor axes.
+    """Return how much the prior's embeddings vary along unit directions (..., features).
 
-    None for other rows.
+    The unit is their variance along their minor axes. Rows that are no embeddings give None.
     """
-    axes = module._buffers.get(_MAIN_AXES) if isinstance(module, MLP) else None
+    axes = getattr(module, _MAIN_AXES, None) if isinstance(module, MLP) else None
     if axes is None:
         return None
     return 1 + (directions[..., : len(axes)] @ axes).square().sum(-1, keepdim=True)
 
 
 def _main_axes(rows: Tensor) -> Tensor:
-    """(columns, axes), each as long as the deviation that it has beyond the minor axes' mean."""
-    _, sizes, axes = torch.linalg.svd(nn.functional.normalize(rows[:4096]), full_matrices=False)
-    variances = sizes.square()
+    """Return the principal axes of the rows' directions, with shape (columns, axes).
+
+    Each is as long as the deviation that it has beyond the mean of the minor axes.
+    """
+    directions = nn.functional.normalize(rows[:4096])
+    _, singular_values, axes = torch.linalg.svd(directions, full_matrices=False)
+    variances = singular_values.square()
     # The second term stands in where the rows are too few to show any minor axis.
     minor = (variances[_N_AXES:].sum() + variances.sum() / 100) / (rows.shape[1] - _N_AXES)
-    found = axes[:_N_AXES].T * (variances[:_N_AXES] / (minor + 1e-30) - 1).clamp_min(0).sqrt()
-    return nn.functional.pad(found, (0, _N_AXES - found.shape[1]))
+    lengths = (variances[:_N_AXES] / (minor + 1e-30) - 1).clamp_min(0).sqrt()
+    return nn.functional.pad(axes[:_N_AXES].T * lengths, (0, _N_AXES - len(lengths)))
 
 
-class Columns(nn.Module):
+class ScaledColumns(nn.Module):
     """A table's standardised columns, with large values softened."""
 
     def __init__(self, n_inputs: int) -> None:
@@ -166,6 +187,7 @@ class Columns(nn.Module):
         self.standardize = Standardize(n_inputs)
 
     def calibrate(self, rows: Tensor, same_classes: bool) -> None:
+        """Fit the scaling to sample rows."""
         self.standardize.calibrate(rows.flatten(1))
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -174,13 +196,13 @@ class Columns(nn.Module):
 
 
 def _are_embeddings(rows: Tensor) -> bool:
-    """Dense rows, nearly all of length 1."""
+    """Return whether the rows are dense, and nearly all of length 1."""
     is_unit = (rows.norm(dim=1) - 1).abs() < 0.01
     return bool(is_unit.float().mean() > 0.9 and rows.count_nonzero() > rows.numel() / 2)
 
 
 def smooth_mlp(n_inputs: int, hidden: Sequence[int] = (16,)) -> nn.Sequential:
-    """A plain perceptron whose slope is Lipschitz, as the stability bound needs."""
+    """Build a plain perceptron whose slope is Lipschitz, as the stability bound needs."""
     layers = nn.Sequential(nn.Flatten())
     for fan_in, fan_out in pairwise([n_inputs, *hidden]):
         layers.extend([nn.Linear(fan_in, fan_out), nn.ELU()])
@@ -209,6 +231,7 @@ class CNN(nn.Module):
             channels, side = width, side // 2
 
     def calibrate(self, rows: Tensor, same_classes: bool) -> None:
+        """Fit the scaling of each channel to sample images."""
         self.standardize.calibrate(rows.unsqueeze(1) if rows.ndim == 3 else rows)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -222,23 +245,23 @@ class CNN(nn.Module):
 
 
 def images_of(pixels: Tensor) -> Tensor:
-    """(rows, height, width, channels) as images that keep their channels last in memory.
+    """Reorder (rows, height, width, channels) as images whose channels stay last in memory.
 
     That halves the time on a CPU. Unlike `memory_format`, this way of asking works under vmap.
     """
     return pixels.flatten(1).view(pixels.shape).permute(0, 3, 1, 2)
 
 
-WIDE = 128
+# A feature's bulk, its ordinary values, is judged on a sample of about this size.
 _ROWS_FOR_BULK = 2048
 _PIXELS_FOR_BULK = 2**16
-_FEWEST_VALUES = 20
-_MOST_CODES = 5
+_FEWEST_VALUES = 20  # Fewer values off the median cannot show that a feature has tails.
+_MOST_CODES = 5  # Far values that take so few distinct values are codes, like 9999.
 # In typical deviations from the median, of which a Gaussian's standard deviation is 1.5:
 _FAR = 20
 _FAR_IF_WIDE = 256  # Flattened images and embeddings have long tails of their own.
 _END_OF_BULK = 8
-_LINEAR = 1e6  # So wide a unit that asinh is a straight line over the bulk.
+_LINEAR_UNIT = 1e6  # So wide a unit that asinh is a straight line over the bulk.
 
 
 class Standardize(nn.Module):
@@ -246,7 +269,8 @@ class Standardize(nn.Module):
 
     Features with outliers or heavy tails are first tamed: cut off at the edge of their bulk if the
     outliers stand apart, as codes like 9999 do, and else put on a logarithmic scale. The buffer
-    ``tails`` holds each one's centre, unit and reach, and exists only if a feature needs it.
+    ``tails`` holds each one's centre, the unit past which its scale is logarithmic, and the reach
+    at which it is cut off. It exists only if a feature needs it.
     """
 
     mean: Tensor
@@ -260,6 +284,7 @@ class Standardize(nn.Module):
         self.register_buffer("limit", torch.tensor(math.inf))
 
     def calibrate(self, rows: Tensor) -> None:
+        """Learn each feature's tails, mean and scale, so that no outlier flattens its column."""
         values = rows.transpose(0, 1).flatten(1).double()
         tails = _find_tails(values, are_pixels=rows.ndim > 2)
         self._buffers.pop("tails", None)
@@ -274,17 +299,20 @@ class Standardize(nn.Module):
         self.limit.fill_(8.0)
 
     def forward(self, rows: Tensor) -> Tensor:
-        if (tails := self._buffers.get("tails")) is not None:
+        tails = self._buffers.get("tails")
+        if tails is not None:
             rows = _tamed(rows, tails)
         return ((rows - self.mean) / self.scale).clamp(-self.limit, self.limit)
 
     def of_cells(self, values: Tensor, columns: Tensor) -> Tensor:
-        """As `forward`, for some cells of a table."""
-        if (tails := self._buffers.get("tails")) is not None:
+        """Standardise single cells of a table, given the column of each."""
+        tails = self._buffers.get("tails")
+        if tails is not None:
             values = _tamed(values, tails[:, columns])
         return ((values - self.mean[columns]) / self.scale[columns]).clamp(-self.limit, self.limit)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **more: Any) -> None:
+        """Give the module a buffer of tails only if the state has one, and then load it."""
         self._buffers.pop("tails", None)
         if f"{prefix}tails" in state_dict:
             self.register_buffer("tails", self.mean.new_zeros(3, *self.mean.shape))
@@ -292,15 +320,21 @@ class Standardize(nn.Module):
 
 
 def _tamed(values: Tensor, tails: Tensor) -> Tensor:
-    """A reach of zero leaves a feature exactly as it is."""
+    """Cut off and compress each feature's tails. A reach of zero leaves it exactly as it is."""
     centre, unit, reach = tails
     tamed = unit * torch.asinh((values - centre).clamp(-reach, reach) / unit)
     return torch.where(reach > 0, tamed, values)
 
 
 def _find_tails(values: Tensor, are_pixels: bool) -> Tensor | None:
-    """Shape (3, features), from values of shape (features, count). None if all are well behaved."""
-    step = -(-values.shape[1] // (_PIXELS_FOR_BULK if are_pixels else _ROWS_FOR_BULK)) | 1
+    """Return each feature's centre, unit and reach, or None if no feature has tails.
+
+    The values have shape (features, count), and the result has shape (3, features).
+    """
+    sample_size = _PIXELS_FOR_BULK if are_pixels else _ROWS_FOR_BULK
+    step = math.ceil(values.shape[1] / sample_size)
+    if step % 2 == 0:  # An even step would keep meeting the same columns of an image.
+        step += 1
     sample = values[:, ::step]
     centre = sample.median(1).values
     # A rare or binary feature mostly equals its median, so only the other values tell its scale.
@@ -326,13 +360,13 @@ def _find_tails(values: Tensor, are_pixels: bool) -> Tensor | None:
 
 
 def _unit_and_reach(distances: Tensor) -> tuple[float, float]:
-    """All are in typical deviations from the median."""
+    """Choose how to tame one feature. All distances are in typical deviations from its median."""
     bulk = distances[distances <= _END_OF_BULK]
     far = distances[distances > _FAR]
     stand_apart = len(distances) - len(bulk) - len(far) < 0.002 * len(distances)
     # Many far values that differ among themselves are data, and must keep their order.
     are_strays = len(far) < 0.05 * len(distances) or len(far.unique()) <= _MOST_CODES
     if stand_apart and are_strays:
-        return _LINEAR, 1.25 * float(bulk.max())
+        return _LINEAR_UNIT, 1.25 * float(bulk.max())
     # The logarithm sets in past the tenth of the values that are nearest to the median.
     return float(distances.kthvalue(1 + len(distances) // 10).values), math.inf

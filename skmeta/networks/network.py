@@ -17,19 +17,20 @@ from .sparse_features import sparse_features
 
 HEAD = "head"  # (tasks, classes, width + 1); the last column is the bias.
 # Past this, joining the gradients of support and queries costs more than a second pass.
-_JOINT_ROWS = 2048
-_MOST_DENSE_VALUES = 2**21
+_MOST_JOINT_QUERIES = 2048
+_MOST_DENSE_VALUES = 2**21  # Sparse rows with more cells than this are not made dense.
 
 
 class Network(nn.Module):
     """Maps weights and rows to logits, or to standardised numbers.
 
+    ``adapted`` names the weights that adapt to a task, and ``width`` counts the body's features.
     ``n_outputs`` is None if labels are per task; the head then exists only after adaptation.
     With ``unit_inputs``, what enters the adapted layers is rescaled to norm at most 1. With
     ``by_cosine``, a start from the class means compares their directions.
     """
 
-    like: Tensor
+    like: Tensor  # A scalar zero with the network's dtype and device, as in `tensor.to(like)`.
     may_keep_sparse = False  # Whether its learner takes `SparseFeatures` in place of a tensor.
 
     def __init__(
@@ -56,39 +57,45 @@ class Network(nn.Module):
     def inputs(
         self, weights: Weights, batch: Batch, *indices: np.ndarray, as_rows: bool = False
     ) -> list[Tensor]:
-        """The rows at each (tasks, rows) index, after all of the network that does not adapt.
+        """Look up rows of a batch, and send them through all of the network that does not adapt.
 
-        ``as_rows`` stops before the body, after any frozen layers.
+        Each index, such as ``batch.support.index``, has shape (tasks, rows) and gives one tensor
+        of shape (tasks, rows, ...). That holds features if only the head adapts. If the body
+        adapts too, or with ``as_rows``, it holds rows that have passed only the frozen layers.
         """
         if self._keeps_sparse(batch, indices):
-            own = {name.removeprefix(PREFIX): weights[name][0] for name in self.body.names}
-            rows = batch.rows[np.maximum(indices[0][0], 0)]
-            return [cast(Tensor, sparse_features(cast(MLP, self.body.module), own, rows))]
-        if len(indices) > 1 and indices[1].size > _JOINT_ROWS and not self.body.updates_norms:
+            return [self._sparse_inputs(weights, batch, indices[0])]
+        if self._is_faster_in_separate_passes(indices):
             return [self.inputs(weights, batch, index, as_rows=as_rows)[0] for index in indices]
-        flat = np.concatenate([index.ravel() for index in indices])
-        spread = None
-        if flat.min() == PADDING:  # Padding is not worth a pass: it repeats the row before it.
-            is_real = flat != PADDING
-            spread = np.maximum(np.cumsum(is_real) - 1, 0)
-            flat = flat[is_real] if is_real.any() else np.zeros(1, int)
-        values = rows_as_tensor(batch.rows, flat, self.like.device)
+
+        real_index, sources = _without_padding(indices)
+        rows = rows_as_tensor(batch.rows, real_index, self.like.device)
         if batch.stage == Stage.RAW:
-            values = self.body.encode(values)
-        needs_body = batch.stage < Stage.FEATURES and not (self.body_adapts or as_rows)
-        is_shared = all(len(weights[name]) == 1 for name in self.body.names)
-        if needs_body and is_shared:
-            values = self.body.shared(weights, values)
-        if spread is not None:
-            values = values.index_select(0, torch.from_numpy(spread).to(values.device))
-        parts = values.split([index.size for index in indices]) if indices[1:] else [values]
-        shaped = [p.view(*i.shape, *p.shape[1:]) for p, i in zip(parts, indices, strict=True)]
-        if needs_body and not is_shared:
-            return [self.body.per_task(weights, part) for part in shaped]
-        return shaped
+            rows = self.body.encode(rows)
+
+        if batch.stage == Stage.FEATURES or self.body_adapts or as_rows:
+            return _arranged_by_task(rows, sources, indices)
+        tasks_share_body = all(len(weights[name]) == 1 for name in self.body.names)
+        if tasks_share_body:
+            features = self.body.shared(weights, rows)
+            return _arranged_by_task(features, sources, indices)
+        rows_by_index = _arranged_by_task(rows, sources, indices)
+        return [self.body.per_task(weights, task_rows) for task_rows in rows_by_index]
+
+    def _is_faster_in_separate_passes(self, indices: Sequence[np.ndarray]) -> bool:
+        """Return whether supports and queries should go through the body apart."""
+        if len(indices) == 1 or self.body.updates_norms:  # Batch statistics need all rows at once.
+            return False
+        return indices[1].size > _MOST_JOINT_QUERIES
+
+    def _sparse_inputs(self, weights: Weights, batch: Batch, index: np.ndarray) -> Tensor:
+        """Return one task's features as `SparseFeatures`, which stand in for a tensor."""
+        parameters = {name.removeprefix(PREFIX): weights[name][0] for name in self.body.names}
+        rows = batch.rows[np.maximum(index[0], 0)]
+        return cast(Tensor, sparse_features(cast(MLP, self.body.module), parameters, rows))
 
     def _keeps_sparse(self, batch: Batch, indices: Sequence[np.ndarray]) -> bool:
-        """Whether these are one task's sparse rows, too many to make dense, outside training."""
+        """Return whether these are one task's many sparse rows, which need not be made dense."""
         if not (self.may_keep_sparse and issparse(batch.rows) and len(indices) == 1):
             return False
         n_tasks, n_rows = indices[0].shape
@@ -99,6 +106,7 @@ class Network(nn.Module):
         return is_large and is_plain and is_fixed and self.like.is_cpu
 
     def features(self, weights: Weights, inputs: Tensor) -> Tensor:
+        """Return the features (tasks, rows, width) of what `inputs` gave."""
         if not self.body_adapts:
             return inputs
         if self.unit_inputs:
@@ -107,20 +115,22 @@ class Network(nn.Module):
         return self.body.per_task(weights, inputs)
 
     def head_inputs(self, features: Tensor) -> Tensor:
-        """What the head's matrix multiplies."""
+        """Return what the head's matrix multiplies: the features, and a 1 for the bias."""
         with_one = nn.functional.pad(features, (0, 1), value=1.0)
         return with_one * self._rescaling(features) if self._rescales else with_one
 
     def outputs(self, weights: Weights, inputs: Tensor) -> Tensor:
+        """Return the outputs (tasks, rows, outputs) for what `inputs` gave."""
         return self.apply_head(weights[HEAD], self.features(weights, inputs))
 
     def apply_head(self, head: Tensor, features: Tensor) -> Tensor:
+        """Return the outputs (tasks, rows, outputs) of each task's head on its features."""
         matrix, bias = head.expand(len(features), -1, -1).mT.split([self.width, 1], dim=1)
         logits = torch.baddbmm(bias, features, matrix)
         return logits * self._rescaling(features) if self._rescales else logits
 
     def shared_head(self, weights: Weights, support: Support) -> Tensor:
-        """The head before it has seen the support: learned if labels are shared, else zero."""
+        """Return the head before adaptation: the learned one if labels are shared, else zero."""
         n_tasks, _, n_classes = support.targets.shape
         return weights.get(HEAD, self.like).expand(n_tasks, n_classes, self.width + 1)
 
@@ -130,34 +140,73 @@ class Network(nn.Module):
 
     @staticmethod
     def _rescaling(features: Tensor) -> Tensor:
+        """Return the factor that gives each row's features, with the bias's 1, a norm of 1."""
         return (features.square().sum(2, keepdim=True) + 1).rsqrt()
 
 
+def _without_padding(indices: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
+    """Join the indices into one, leaving out the padding, which is not worth computing.
+
+    Also return, for every entry of the indices, which of the kept rows fills it: padding repeats
+    the row before it. That is None if there is no padding.
+    """
+    joined = np.concatenate([index.ravel() for index in indices])
+    is_real = joined != PADDING
+    if is_real.all():
+        return joined, None
+    sources = np.maximum(np.cumsum(is_real) - 1, 0)
+    if not is_real.any():  # Any row can fill the padding.
+        return np.zeros(1, int), sources
+    return joined[is_real], sources
+
+
+def _arranged_by_task(
+    values: Tensor, sources: np.ndarray | None, indices: Sequence[np.ndarray]
+) -> list[Tensor]:
+    """Undo `_without_padding` for the rows' values: return (tasks, rows, ...) for each index."""
+    if sources is not None:
+        values = values.index_select(0, torch.from_numpy(sources).to(values.device))
+    row_shape = values.shape[1:]
+    if len(indices) == 1:
+        return [values.view(*indices[0].shape, *row_shape)]
+    pieces = values.split([index.size for index in indices])
+    return [
+        piece.view(*index.shape, *row_shape) for piece, index in zip(pieces, indices, strict=True)
+    ]
+
+
 def _matching_names(adapt_params: str | Sequence[str], body_names: list[str]) -> list[str]:
+    """Return the names of the weights that ``adapt_params`` selects, with the head last."""
     if isinstance(adapt_params, str):
         adapt_params = ["*" if adapt_params == "all" else adapt_params]
-    shown = {name: name.removeprefix(PREFIX) for name in [*body_names, HEAD]}
+    users_names = {name: name.removeprefix(PREFIX) for name in [*body_names, HEAD]}
     chosen: set[str] = set()
     for pattern in adapt_params:
-        found = {
-            name
-            for name, short in shown.items()
-            if fnmatchcase(short, pattern)
-            or (pattern != HEAD and fnmatchcase(short, pattern + ".*"))
+        matches = {
+            name for name, users_name in users_names.items() if _matches(users_name, pattern)
         }
-        if not found and pattern.startswith(HEAD + "."):
-            found = {HEAD} if pattern == "head.*" else set()
-        if not found:
+        if not matches and pattern == "head.*":
+            matches = {HEAD}
+        if not matches:
             raise ValueError(
                 f"adapt_params pattern {pattern!r} matches no trainable parameter. The names are "
-                f"{list(shown.values())}."
+                f"{list(users_names.values())}."
             )
-        chosen |= found
-    return [name for name in shown if name in chosen]
+        chosen |= matches
+    return [name for name in users_names if name in chosen]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Return whether the pattern names this parameter, or a layer that holds it."""
+    if fnmatchcase(name, pattern):
+        return True
+    return pattern != HEAD and fnmatchcase(name, pattern + ".*")
 
 
 class GaussianWeights(nn.Module):
-    """All weights as one flat vector, so that an optimizer step is a few large operations.
+    """A diagonal Gaussian prior and posterior over everything that is meta-learned.
+
+    All weights form one flat vector, so that an optimizer step is a few large operations.
 
     The posterior's mean is ``prior_mean + prior_std * shift_unit * shift``. Adam moves every
     coordinate by about its learning rate whatever the gradient, and counting the shift in prior
@@ -171,9 +220,8 @@ class GaussianWeights(nn.Module):
         super().__init__()
         self.shapes = {name: tuple(value.shape) for name, value in initial.items()}
         self.sizes = [value.numel() for value in initial.values()]
-        flat = torch.cat([torch.zeros(0), *(value.flatten() for value in initial.values())]).to(
-            dtype
-        )
+        pieces = [value.flatten() for value in initial.values()]
+        flat = torch.cat([torch.zeros(0), *pieces]).to(dtype)  # There may be no weights at all.
         self.prior_mean = nn.Parameter(flat)
         self.shift = nn.Parameter(torch.zeros_like(flat))
         self.log_scale = nn.Parameter(torch.zeros_like(flat))
@@ -184,29 +232,34 @@ class GaussianWeights(nn.Module):
         return len(self.prior_mean)
 
     def named(self, flat: Tensor) -> Weights:
-        """Views of flat weights, which have shape (size,) or (tasks, size)."""
+        """Return views, by name, of flat weights of shape (size,) or (tasks, size)."""
         flat = flat.unsqueeze(0) if flat.ndim == 1 else flat
-        parts = zip(self.shapes.items(), flat.split(self.sizes, dim=1), strict=True)
-        return {name: part.view(len(flat), *shape) for (name, shape), part in parts}
+        pieces = zip(self.shapes.items(), flat.split(self.sizes, dim=1), strict=True)
+        return {name: piece.view(len(flat), *shape) for (name, shape), piece in pieces}
 
     def typical_sizes(self) -> Tensor:
-        """For each weight, the root mean square of its tensor under the prior's mean."""
-        parts = self.prior_mean.detach().split(self.sizes)
-        sizes = [part.square().mean().sqrt().clamp_min(0.05).expand(len(part)) for part in parts]
+        """Return, for each weight, the root mean square of its tensor under the prior's mean."""
+        pieces = self.prior_mean.detach().split(self.sizes)
+        sizes = [
+            piece.square().mean().sqrt().clamp_min(0.05).expand(len(piece)) for piece in pieces
+        ]
         return torch.cat([self.prior_std[:0], *sizes])
 
     def draw(self, noise: Tensor) -> Tensor:
+        """Turn standard normal noise into flat weights drawn from the posterior."""
         standard = torch.addcmul(self.shift_unit * self.shift, self.log_scale.exp(), noise)
         return torch.addcmul(self.prior_mean.detach(), self.prior_std, standard)
 
     def kl(self) -> Tensor:
+        """Return the KL from the posterior to the prior, as a tensor to train on."""
         return standard_kl(self.shift_unit * self.shift, self.log_scale).sum()
 
     def exact_kl(self) -> float:
+        """Return the KL from the posterior to the prior in float64, for a certificate."""
         return float(standard_kl(*self._in_float64()).sum())
 
     def final_draw(self, seed: int) -> tuple[Tensor, float]:
-        """One draw, and the log of the posterior's density over the prior's there."""
+        """Return one draw, and the log of the posterior's density over the prior's there."""
         shift, log_scale = self._in_float64()
         noise = torch.from_numpy(np.random.default_rng(seed).standard_normal(len(self)))
         with torch.no_grad():
@@ -219,10 +272,13 @@ class GaussianWeights(nn.Module):
 
 
 def standard_kl(shift: Tensor, log_scale: Tensor) -> Tensor:
-    """KL from N(shift, exp(log_scale)^2) to N(0, 1), for each coordinate."""
+    """Return the KL from N(shift, exp(log_scale)^2) to N(0, 1), for each coordinate."""
     return (shift.square() + (2 * log_scale).expm1()) / 2 - log_scale
 
 
 def log_density_ratio(shift: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor:
-    """The log ratio of those two densities at the point ``shift + exp(log_scale) noise``."""
+    """Return the log of the density of N(shift, exp(log_scale)^2) over that of N(0, 1).
+
+    It is taken for each coordinate, at the point ``shift + exp(log_scale) * noise``.
+    """
     return ((shift + log_scale.exp() * noise).square() - noise.square()) / 2 - log_scale

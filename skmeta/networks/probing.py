@@ -2,10 +2,9 @@
 
 import re
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
+from .._warnings import warn
 from .body import BATCH_NORMS, PREFIX, Body, InputForm
 from .copying import ORIGINAL_LOCK, copy_module, switch_off_checkpointing
 from .runtime import PrivateRandomness
@@ -23,8 +23,8 @@ from .stacks import is_customized
 _POWER_ITERATIONS = 15  # As many as torch's parametrized spectral norm starts with.
 
 
-def own_module(module: Any, params: dict[str, Any], seed: int) -> nn.Module:
-    """A module that we may change: a copy of an instance, or a new one of a class."""
+def private_module(module: Any, params: dict[str, Any], seed: int) -> nn.Module:
+    """Return a module that a fit may change: a copy of an instance, or a new one of a class."""
     if isinstance(module, nn.Module):
         if params:
             raise ValueError(
@@ -40,27 +40,28 @@ def own_module(module: Any, params: dict[str, Any], seed: int) -> nn.Module:
     # One built from a class may hold a network of the caller's too, passed as a parameter.
     built = cast_floats(copy_module(built).cpu(), dtype_of(built))
     switch_off_checkpointing(built)
-    for part in built.modules():
-        _start_spectral_norm(part)
+    for layer in built.modules():
+        _start_spectral_norm(layer)
     _track_statistics(built)
     return built.eval()
 
 
 def cast_floats(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Unlike ``module.to(dtype)``, this keeps the imaginary part of complex buffers."""
+    """Cast a module's floats. Unlike ``module.to(dtype)``, this leaves complex buffers complex."""
     return module.double() if dtype == torch.float64 else module.float()
 
 
 @torch.no_grad()
-def _start_spectral_norm(part: Any) -> None:
+def _start_spectral_norm(layer: Any) -> None:
     # The hook's vectors start at random, and only passes in training mode would mend them.
-    for hook in part._forward_pre_hooks.values():
-        if isinstance(hook, SpectralNorm) and getattr(part, f"{hook.name}_orig").requires_grad:
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm) and getattr(layer, f"{hook.name}_orig").requires_grad:
             for _ in range(_POWER_ITERATIONS):
-                hook.compute_weight(part, do_power_iteration=True)
+                hook.compute_weight(layer, do_power_iteration=True)
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:
+    """Return float64 if any of the module's tensors has it, and else float32."""
     tensors = chain(module.parameters(), module.buffers())
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
@@ -76,26 +77,34 @@ def _track_statistics(module: nn.Module) -> None:
 
 
 def find_input_form(module: nn.Module, rows: Tensor, channels_last: bool) -> InputForm:
-    """The first form that the module runs on. If there is none, its own error is raised."""
-    layouts = {3: ["as is", "add a channel"], 4: ["as is", "channels last"]}.get(
-        rows.ndim, ["as is"]
-    )
-    has_embedding = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
-    is_whole = not rows.is_floating_point() or bool((rows == rows.round()).all())
-    kinds = [has_embedding, not has_embedding] if is_whole else [False]
+    """Return the first form of the rows that the module runs on, or raise its own first error."""
     errors = []
-    for integers in kinds:
-        for layout in layouts[::-1] if channels_last else layouts:
-            form = InputForm(integers, layout)
-            trial = copy_module(module) if _lazy_names(module) else module
-            try:
-                with torch.no_grad(), PrivateRandomness(0):
-                    trial(form.apply(rows, dtype_of(module)))
-            except Exception as error:
-                errors.append(error)
-            else:
-                return form
+    for form in _candidate_forms(module, rows, channels_last):
+        # A failed call could give lazy layers the wrong size.
+        trial = copy_module(module) if _lazy_names(module) else module
+        try:
+            with torch.no_grad(), PrivateRandomness(0):
+                trial(form.apply(rows, dtype_of(module)))
+        except Exception as error:
+            errors.append(error)
+        else:
+            return form
     raise errors[0]
+
+
+def _candidate_forms(module: nn.Module, rows: Tensor, channels_last: bool) -> list[InputForm]:
+    """List the forms that the rows could take, with the likeliest first."""
+    layouts = ["as is"]
+    if rows.ndim == 3:
+        layouts.append("add a channel")
+    elif rows.ndim == 4:
+        layouts.append("channels last")
+    if channels_last:
+        layouts.reverse()
+    has_embedding = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
+    are_whole_numbers = not rows.is_floating_point() or bool((rows == rows.round()).all())
+    as_integers = [has_embedding, not has_embedding] if are_whole_numbers else [False]
+    return [InputForm(integers, layout) for integers, layout in product(as_integers, layouts)]
 
 
 def _lazy_names(module: nn.Module) -> list[str]:
@@ -104,10 +113,11 @@ def _lazy_names(module: nn.Module) -> list[str]:
 
 
 def _size_lazy_layers(module: nn.Module, inputs: Tensor) -> None:
-    if any(isinstance(part, nn.modules.lazy.LazyModuleMixin) for part in module.modules()):
+    if any(isinstance(layer, nn.modules.lazy.LazyModuleMixin) for layer in module.modules()):
         module(inputs.clone())
         _track_statistics(module)
-    if unused := _lazy_names(module):
+    unused = _lazy_names(module)
+    if unused:
         raise ValueError(
             f"The module never calls the lazy layers of {unused}, so they have no size. Remove "
             "them, or give them one."
@@ -115,25 +125,28 @@ def _size_lazy_layers(module: nn.Module, inputs: Tensor) -> None:
 
 
 def make_body(module: nn.Module, form: InputForm, rows: Tensor, seed: int) -> tuple[Body, int]:
-    """The module as a `Body`, and the width of its features."""
+    """Return the module as a `Body`, and the width of its features.
+
+    A module is refused if it is random, or if a row's features depend on the other rows.
+    """
     dtype = dtype_of(module)
     inputs = form.apply(rows, dtype)
     with torch.no_grad(), PrivateRandomness(seed):
         _size_lazy_layers(module, inputs)
         together = module(inputs.clone())
         if not isinstance(together, Tensor) or together.shape[:1] != (len(rows),):
-            found = getattr(together, "shape", type(together).__name__)
+            returned = getattr(together, "shape", type(together).__name__)
             raise ValueError(
                 f"The module must return one tensor of features with a row for each of the "
-                f"{len(rows)} rows; it returned {found}. Wrap it in a module that does."
+                f"{len(rows)} rows; it returned {returned}. Wrap it in a module that does."
             )
         again, alone = module(inputs.clone()), module(inputs[:1].clone())
-    if not are_close(together, again):
+    if not _are_close(together, again):
         raise ValueError(
             "The module is random even in eval mode, so its predictions cannot be certified. Make "
             "its noise depend on self.training."
         )
-    if not are_close(together[0].flatten(), alone.flatten()):
+    if not _are_close(together[0].flatten(), alone.flatten()):
         raise ValueError(
             "The module gives a row other features alone than among others, so queries would leak "
             "into each other. Use BatchNorm or per-row layers, and batch_first=True for sequences."
@@ -145,34 +158,38 @@ def make_body(module: nn.Module, form: InputForm, rows: Tensor, seed: int) -> tu
 
 
 def _stack_agrees(body: Body, rows: Tensor, features: Tensor) -> bool:
-    weights = {name: value[None] for name, value in body.initial_weights().items()}
+    """Return whether the fast path gives the same features as the module itself."""
     try:
         with torch.no_grad():
-            return are_close(
-                body.shared(weights, body.encode(rows)), features.reshape(len(rows), -1)
-            )
-    except RuntimeError:  # A shape that the fast path does not take.
+            fast_features = body.shared(body.initial_shared_weights(), body.encode(rows))
+            return _are_close(fast_features, features.reshape(len(rows), -1))
+    except RuntimeError:  # The fast path does not take this shape.
         return False
 
 
 def choose_task_strategy(body: Body, rows: Tensor, order: int) -> None:
     """Pick the fastest way to run tasks under their own weights, with ``order`` derivatives."""
-    parts = list(body.module.modules())
-    if body.stack and _differentiates(body, rows, order):
+    layers = list(body.module.modules())
+    if body.stack and _can_differentiate(body, rows, order):
         return
     body.stack = None
-    needs_loop = body.is_recurrent or any(isinstance(part, nn.EmbeddingBag) for part in parts)
-    has_attention = any(isinstance(part, nn.MultiheadAttention) for part in parts)
+    needs_loop = body.is_recurrent or any(isinstance(layer, nn.EmbeddingBag) for layer in layers)
+    has_attention = any(isinstance(layer, nn.MultiheadAttention) for layer in layers)
     # A CPU may pick a kernel that has a second derivative where a GPU picks one without.
-    has_attention |= order > 1 and "scaled_dot_product_attention" in operations_of(body, rows)
+    if order > 1 and "scaled_dot_product_attention" in _functions_called(body, rows):
+        has_attention = True
+    loop_options = [True] if needs_loop else [False, True]
+    kernel_options = [True] if has_attention else [False, True]
     failure: Exception | None = None
-    for loop in (True,) if needs_loop else (False, True):
-        for plain_kernels in (True,) if has_attention else (False, True):
-            body.loop, body.plain_kernels = loop, plain_kernels
-            try:
-                return _differentiate(body, rows, order)
-            except Exception as error:
-                failure = error
+    for loop, plain_kernels in product(loop_options, kernel_options):
+        body.loop = loop
+        body.plain_kernels = plain_kernels
+        try:
+            _differentiate(body, rows, order)
+        except Exception as error:
+            failure = error
+        else:
+            return
     assert failure is not None
     if order < 2:
         raise failure
@@ -182,7 +199,7 @@ def choose_task_strategy(body: Body, rows: Tensor, order: int) -> None:
     ) from failure
 
 
-def _differentiates(body: Body, rows: Tensor, order: int) -> bool:
+def _can_differentiate(body: Body, rows: Tensor, order: int) -> bool:
     try:
         _differentiate(body, rows, order)
     except Exception:  # The general paths will meet it again, and explain it.
@@ -191,6 +208,7 @@ def _differentiates(body: Body, rows: Tensor, order: int) -> bool:
 
 
 def _differentiate(body: Body, rows: Tensor, order: int) -> None:
+    """Run two tasks under their own weights, and take ``order`` derivatives. This may raise."""
     weights = {n: torch.stack([w, w]).requires_grad_() for n, w in body.initial_weights().items()}
     inputs = body.encode(rows[:2])
     result = body.per_task(weights, torch.stack([inputs, inputs])).square().sum()
@@ -199,7 +217,8 @@ def _differentiate(body: Body, rows: Tensor, order: int) -> None:
             return
         leaves = list(weights.values())
         if remaining == 0:  # Unlike `grad`, this visits the nodes that only raise.
-            return result.backward()
+            result.backward()
+            return
         slopes = torch.autograd.grad(result, leaves, create_graph=True, materialize_grads=True)
         result = torch.stack([slope.square().sum() for slope in slopes]).sum()
 
@@ -208,30 +227,34 @@ _DEPENDS_ON_MODE = re.compile(r"aten::(\w*dropout|batch_norm)")
 
 
 def check_module(given: Any, body: Body, rows: Tensor) -> None:
-    """``given`` is the caller's instance or class. Stored models are not put through this."""
+    """Check that the body would train, and that it answers like the user's module.
+
+    ``given`` is the user's instance or class. Stored models are not put through this.
+    """
     _refuse_untrainable(body)
-    if not all(_is_stock(part) for part in body.modules()):
+    if not all(_is_stock(layer) for layer in body.modules()):
         _check_gradients(body, rows)
-    if isinstance(given, nn.Module) and not all(_is_stock(part) for part in given.modules()):
+    if isinstance(given, nn.Module) and not all(_is_stock(layer) for layer in given.modules()):
         _check_copy(given, body, rows)
 
 
-def operations_of(body: Body, rows: Tensor) -> set[str]:
-    """The names of the torch functions that the module calls."""
-    weights = {name: value[None] for name, value in body.initial_weights().items()}
-    with torch.no_grad(), _Operations() as seen:
+def _functions_called(body: Body, rows: Tensor) -> set[str]:
+    """Return the names of the torch functions that the module calls."""
+    weights = body.initial_shared_weights()
+    with torch.no_grad(), _CallRecorder() as recorder:
         body.shared(weights, body.encode(rows))
-    return seen.names
+    return recorder.names
 
 
-def are_close(a: Tensor, b: Tensor) -> bool:
+def _are_close(a: Tensor, b: Tensor) -> bool:
     a, b = a.double().nan_to_num(), b.double().nan_to_num()
     return a.shape == b.shape and bool((a - b).abs().max() <= 1e-3 * a.abs().max() + 1e-6)
 
 
-def _is_stock(part: nn.Module) -> bool:
+def _is_stock(layer: nn.Module) -> bool:
+    """Return whether a layer is torch's or skmeta's own, with no hooks added."""
     homes = ("torch.nn.modules.", f"{__package__}.")
-    return type(part).__module__.startswith(homes) and not is_customized(part)
+    return type(layer).__module__.startswith(homes) and not is_customized(layer)
 
 
 def _refuse_untrainable(body: Body) -> None:
@@ -239,13 +262,13 @@ def _refuse_untrainable(body: Body) -> None:
         if value.is_complex() or value.is_sparse:
             raise ValueError(
                 f"The parameter {name.removeprefix(PREFIX)!r} is complex or sparse, but trained "
-                "weights must be dense and real. Keep its parts as real parameters, or freeze it."
+                "weights must be dense and real. Keep its layers as real parameters, or freeze it."
             )
-    for name, part in body.module.named_modules(prefix=PREFIX.rstrip(".")):
-        if not isinstance(part, torch.jit.ScriptModule):
+    for name, layer in body.module.named_modules(prefix=PREFIX.rstrip(".")):
+        if not isinstance(layer, torch.jit.ScriptModule):
             continue
         is_trained = any(trained.startswith(f"{name}.") for trained in body.names)
-        if is_trained and _DEPENDS_ON_MODE.search(str(getattr(part, "inlined_graph", ""))):
+        if is_trained and _DEPENDS_ON_MODE.search(str(getattr(layer, "inlined_graph", ""))):
             raise ValueError(
                 f"The TorchScript in {name!r} has dropout or batch norm, which cannot be trained "
                 "from outside it. Pass the module that was scripted or traced, or freeze it."
@@ -253,21 +276,23 @@ def _refuse_untrainable(body: Body) -> None:
 
 
 def _check_copy(original: nn.Module, body: Body, rows: Tensor) -> None:
+    """Check that a copy of the user's module gives the same features as the module itself."""
     tensors = [*chain(original.parameters(), original.buffers())]
-    # Calling these would size the caller's layers, or wait for other processes.
-    if any(map(is_lazy, tensors)) or any(
-        isinstance(part, nn.parallel.DistributedDataParallel) for part in original.modules()
-    ):
+    is_distributed = any(
+        isinstance(layer, nn.parallel.DistributedDataParallel) for layer in original.modules()
+    )
+    # Calling the original would wait for other processes, or size the user's lazy layers.
+    if is_distributed or any(map(is_lazy, tensors)):
         return
     like = next((tensor for tensor in tensors if tensor.is_floating_point()), rows.float())
     inputs = body.form.apply(rows, like.dtype).to(like.device)
     with ORIGINAL_LOCK, torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        twin = copy_module(original).eval()
+        duplicate = copy_module(original).eval()
         with _left_as_found(original), PrivateRandomness(0):
             original.eval()
-            found = twin(inputs.clone())
-            expected = original(inputs.clone())
-    if not are_close(expected.cpu(), found.cpu()):
+            of_copy = duplicate(inputs.clone())
+            of_original = original(inputs.clone())
+    if not _are_close(of_original.cpu(), of_copy.cpu()):
         raise ValueError(
             "A copy of the module gives other features than the module itself, and fit trains a "
             "copy. Look for a __deepcopy__ or __getstate__ that leaves something out, or a hook "
@@ -276,41 +301,45 @@ def _check_copy(original: nn.Module, body: Body, rows: Tensor) -> None:
 
 
 def _check_gradients(body: Body, rows: Tensor) -> None:
+    """Refuse a module that uses weights which would not train, and warn if none would."""
     weights = {name: value[None].requires_grad_() for name, value in body.initial_weights().items()}
-    with torch.enable_grad(), _StrayWeights(body), _left_as_found(body):
+    with torch.enable_grad(), _StrayWeightGuard(body), _left_as_found(body):
         inputs = body.encoder(body.form.apply(rows, body.dtype).clone())
         features = body.shared(weights, inputs.clone())
         with body.in_training(0):
             body.shared(weights, inputs.clone())
     if weights and not features.requires_grad:
-        warnings.warn(
+        warn(
             "No gradient reaches the module's parameters, so only the head will train. Look for "
-            "no_grad or detach in its forward, or freeze it with requires_grad_(False).",
-            stacklevel=2,
+            "no_grad or detach in its forward, or freeze it with requires_grad_(False)."
         )
 
 
 @contextmanager
 def _left_as_found(module: nn.Module) -> Iterator[None]:
     """Undo what a pass does to modes, attributes and buffers."""
-    parts: list[Any] = list(module.modules())
-    found = [(part.training, vars(part).copy(), dict(part._buffers.items())) for part in parts]
+    layers: list[Any] = list(module.modules())
+    snapshots = [
+        (layer.training, vars(layer).copy(), dict(layer._buffers.items())) for layer in layers
+    ]
     try:
-        for part in parts:
-            for name, buffer in part.named_buffers(recurse=False):
-                part._buffers[name] = buffer.clone()
+        for layer in layers:
+            for name, buffer in layer.named_buffers(recurse=False):
+                layer._buffers[name] = buffer.clone()
         yield
     finally:
-        for part, (mode, attributes, buffers) in zip(parts, found, strict=True):
-            for name in vars(part).keys() - attributes.keys():
-                del vars(part)[name]
-            vars(part).update(attributes)
-            part.training = mode
+        for layer, (mode, attributes, buffers) in zip(layers, snapshots, strict=True):
+            for name in vars(layer).keys() - attributes.keys():
+                del vars(layer)[name]
+            vars(layer).update(attributes)
+            layer.training = mode
             for name, buffer in buffers.items():
-                part._buffers[name] = buffer
+                layer._buffers[name] = buffer
 
 
-class _Operations(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
+    """Records the name of every torch function that is called."""
+
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
@@ -322,7 +351,7 @@ class _Operations(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _StrayWeights(TorchFunctionMode):
+class _StrayWeightGuard(TorchFunctionMode):
     """Refuses any use of weights that training would not reach."""
 
     def __init__(self, body: Body) -> None:
@@ -349,7 +378,7 @@ class _StrayWeights(TorchFunctionMode):
             raise ValueError(
                 f"The module uses a trainable parameter of shape {tuple(tensor.shape)} that is not "
                 "among its copy's parameters(), so it would never train. A closure, a global or a "
-                "plain list may hold it. Make its layer an attribute or part of an nn.ModuleList, "
+                "plain list may hold it. Make its layer an attribute or layer of an nn.ModuleList, "
                 "or freeze it with requires_grad_(False)."
             )
         if tensor.requires_grad and _is_inside_checkpoint():

@@ -31,35 +31,42 @@ class SeedUse(IntEnum):
 
 
 def derive_seed(*keys: int) -> int:
+    """Return a seed that depends on all of the keys, and on their order."""
     # The count tells (a, b) from (a, b, 0), which SeedSequence would not.
     entropy = [len(keys), *map(int, keys)]
     return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> np.uint64(1))
 
 
 def normal(seed: int, *shape: int, like: Tensor) -> Tensor:
-    """Noise that is the same on every device, and whose first rows ignore how many follow."""
+    """Return standard normal noise that is the same on every device.
+
+    Its first rows do not depend on how many rows follow.
+    """
     dtype = np.float64 if like.dtype == torch.float64 else np.float32
     noise = np.random.default_rng(seed).standard_normal(shape, dtype=dtype)
     return torch.from_numpy(noise).to(like.device)
 
 
 def training_noise(seed: int, *shape: int, like: Tensor) -> Tensor:
-    """As `normal`, but a GPU draws large amounts itself. Never use it for what a model answers."""
+    """Return standard normal noise for training only, never for what a model answers.
+
+    Unlike in `normal`, a GPU draws large amounts itself, so the values depend on the device.
+    """
     if like.device.type == "cpu" or math.prod(shape) <= _MOST_NOISE_FROM_HOST:
         return normal(seed, *shape, like=like)
     return like.new_empty(shape).normal_(generator=torch.Generator(like.device).manual_seed(seed))
 
 
 @contextmanager
-def own_autograd() -> Iterator[None]:
-    """Adaptation needs gradients even when the caller has switched them off."""
+def autograd_enabled() -> Iterator[None]:
+    """Switch gradients on, as adaptation needs them even if the caller has switched them off."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
 @contextmanager
 def torch_threads(is_small: bool = True) -> Iterator[None]:
-    """Small work runs on one thread, and then the caller's setting comes back.
+    """Run small work on one thread, and then restore the caller's setting.
 
     Idle threads spin, so that beside one busy core a small fit would take 40 times as long.
     """
@@ -76,7 +83,7 @@ def torch_threads(is_small: bool = True) -> Iterator[None]:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Without TF32, which keeps three digits: certified losses must hold on any device."""
+    """Switch off TF32, which keeps three digits: certified losses must hold on any device."""
     if device.type == "cpu":
         yield
         return
@@ -94,24 +101,26 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 def to_host(tensors: list[Tensor]) -> list[Tensor]:
-    """In one transfer, since each makes the host wait for the device."""
+    """Move tensors to the CPU in one transfer, since each makes the host wait for the device."""
     if not tensors or tensors[0].is_cpu:
         return tensors
     flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+    pieces = flat.split([tensor.numel() for tensor in tensors])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
 def resolve_device(device: Any) -> torch.device:
+    """Return the device that a ``device`` parameter stands for, with the number of its GPU."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(device)
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
-        return torch.device("cuda", own_gpu())
+        return torch.device("cuda", gpu_of_this_process())
     return device
 
 
 def fitting_device(device: Any, needs_float64: bool) -> torch.device:
+    """Return the device to fit on, or raise if it is absent or lacks the precision needed."""
     device = resolve_device(device)
     if not is_available(device):
         raise ValueError(f"device asks for a GPU, but there is no {device}. Use 'cpu' or 'auto'.")
@@ -122,13 +131,14 @@ def fitting_device(device: Any, needs_float64: bool) -> torch.device:
     return device
 
 
-def own_gpu() -> int:
-    """The GPU that the caller has chosen, or else under torchrun one for each process."""
+def gpu_of_this_process() -> int:
+    """Return the GPU that the caller has chosen, or else under torchrun one for each process."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     return torch.cuda.current_device() or local_rank % torch.cuda.device_count()
 
 
 def is_available(device: Any, needs_float64: bool = False) -> bool:
+    """Return whether tensors of the precision needed can be made on the device."""
     dtype = torch.float64 if needs_float64 else torch.float32
     try:
         torch.empty(0, dtype=dtype, device=resolve_device(device))
@@ -137,8 +147,8 @@ def is_available(device: Any, needs_float64: bool = False) -> bool:
     return True
 
 
-def pass_scale(device: torch.device) -> int:
-    """How many times more rows than fit a CPU's cache to send through a network at once."""
+def rows_per_pass_factor(device: torch.device) -> int:
+    """Return how many times more rows than suit a CPU's cache the device should take at once."""
     return 1 if device.type == "cpu" else 32
 
 
@@ -165,7 +175,8 @@ class PrivateRandomness(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        name = getattr(func, "__name__", "")
+        kwargs = dict(kwargs or {})
         if name == "dropout" or name in _CHANNEL_DROPOUTS:
             return self._dropout(name != "dropout", *args, **kwargs)
         if name in ("rand_like", "randn_like"):
@@ -173,9 +184,9 @@ class PrivateRandomness(TorchFunctionMode):
             fill = empty.uniform_ if name == "rand_like" else empty.normal_
             return fill(generator=self.generator)
         if name in _TAKE_A_GENERATOR and kwargs.get("generator") is None:
-            device = (
-                args[0].device if args and isinstance(args[0], Tensor) else kwargs.get("device")
-            )
+            device = kwargs.get("device")
+            if args and isinstance(args[0], Tensor):
+                device = args[0].device
             if torch.device(device or "cpu").type == self.generator.device.type:
                 kwargs["generator"] = self.generator
         return func(*args, **kwargs)
@@ -187,4 +198,4 @@ class PrivateRandomness(TorchFunctionMode):
             return x
         shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if by_channel else x.shape
         kept = x.new_empty(shape).bernoulli_(1 - p, generator=self.generator)
-        return x * kept / (1 - p or 1)
+        return x * kept if p == 1 else x * kept / (1 - p)

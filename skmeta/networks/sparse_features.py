@@ -20,14 +20,15 @@ _ROWS_PER_BLOCK = 32
 class SparseFeatures:
     """Stands in for a tensor (1, rows, features), which is ``[cells + left @ right | dense]``.
 
+    The wide columns come from the rows, and the narrow ``dense`` ones from the hidden layers.
     It can be scaled, shifted by a row, padded, summed and multiplied, and nothing else.
     """
 
-    places: Tensor  # (2, cells): the row and the column of each.
+    coordinates: Tensor  # (2, cells): the row and the column of each.
     cells: Tensor
     left: Tensor  # (rows, rank)
     right: Tensor  # (rank, columns)
-    dense: Tensor  # (rows, further columns)
+    dense: Tensor  # (rows, narrow columns)
 
     @property
     def shape(self) -> torch.Size:
@@ -44,41 +45,48 @@ class SparseFeatures:
         return self
 
     def __mul__(self, factors: Tensor) -> "SparseFeatures":
-        """By a factor for each row, or for each column."""
+        """Multiply by a factor for each row, or by one for each column."""
         if factors.shape[-1] == 1:
             by_row = factors.reshape(-1, 1).expand(len(self.dense), 1)
-            cells = self.cells * by_row[self.places[0], 0]
+            cells = self.cells * by_row[self.coordinates[0], 0]
             return replace(self, cells=cells, left=self.left * by_row, dense=self.dense * by_row)
-        first, rest = self._parted(factors.reshape(1, self.shape[2]))
-        cells = self.cells * first[0, self.places[1]]
-        return replace(self, cells=cells, right=self.right * first, dense=self.dense * rest)
+        wide, narrow = self._split_columns(factors.reshape(1, self.shape[2]))
+        cells = self.cells * wide[0, self.coordinates[1]]
+        return replace(self, cells=cells, right=self.right * wide, dense=self.dense * narrow)
 
     def __sub__(self, row: Tensor) -> "SparseFeatures":
-        first, rest = self._parted(row.reshape(1, self.shape[2]))
+        """Subtract one row from every row, which raises the rank by one."""
+        wide, narrow = self._split_columns(row.reshape(1, self.shape[2]))
         left = nn.functional.pad(self.left, (0, 1), value=-1.0)
         return replace(
-            self, left=left, right=torch.cat([self.right, first]), dense=self.dense - rest
+            self, left=left, right=torch.cat([self.right, wide]), dense=self.dense - narrow
         )
 
     def sum(self, dim: int, keepdim: bool) -> Tensor:
+        """Sum over the rows, which is the only sum supported."""
         assert dim == 1 and keepdim
         return self.dense.new_ones(1, 1, len(self.dense)) @ self
 
     def square(self) -> "_Squares":
+        """Return the squares, which can only be summed along each row."""
         return _Squares(self)
 
     def __matmul__(self, other: Any) -> Tensor:
         if isinstance(other, _Transposed):
             starts = range(0, other.features.shape[1], _ROWS_PER_BLOCK)
-            return torch.cat([self @ other.features._block(start).mT for start in starts], dim=2)
-        first, rest = (part.T for part in self._parted(other[0].T))
-        product = torch.sparse.mm(self._matrix(), first) + self.left @ (self.right @ first)
-        return (product + self.dense @ rest)[None]
+            return torch.cat(
+                [self @ other.features.dense_rows(start).mT for start in starts], dim=2
+            )
+        wide, narrow = (piece.T for piece in self._split_columns(other[0].T))
+        product = torch.sparse.mm(self._sparse_cells(), wide) + self.left @ (self.right @ wide)
+        return (product + self.dense @ narrow)[None]
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
         weights = other[0]
-        first = torch.sparse.mm(self._matrix().T, weights.T).T + weights @ self.left @ self.right
-        return torch.cat([first, weights @ self.dense], dim=1)[None]
+        wide = (
+            torch.sparse.mm(self._sparse_cells().T, weights.T).T + weights @ self.left @ self.right
+        )
+        return torch.cat([wide, weights @ self.dense], dim=1)[None]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
@@ -88,30 +96,35 @@ class SparseFeatures:
             return replace(args[0], dense=function(args[0].dense, *args[1:], **kwargs))
         return NotImplemented  # Python then tries `__rmatmul__`.
 
-    def _parted(self, columns: Tensor) -> tuple[Tensor, ...]:
+    def _split_columns(self, columns: Tensor) -> tuple[Tensor, ...]:
         return columns.split([self.right.shape[1], self.dense.shape[1]], dim=1)
 
-    def _matrix(self) -> Tensor:
+    def _sparse_cells(self) -> Tensor:
         shape = len(self.dense), self.right.shape[1]
-        return torch.sparse_coo_tensor(self.places, self.cells, shape, check_invariants=False)
+        return torch.sparse_coo_tensor(self.coordinates, self.cells, shape, check_invariants=False)
 
-    def _block(self, start: int) -> Tensor:
+    def dense_rows(self, start: int) -> Tensor:
+        """Return one block of rows, from ``start``, as a real tensor (1, rows, features)."""
         rows = slice(start, start + _ROWS_PER_BLOCK)
         block = self.left[rows] @ self.right
-        inside = (self.places[0] >= start) & (self.places[0] < rows.stop)
-        block[self.places[0, inside] - start, self.places[1, inside]] += self.cells[inside]
+        inside = (self.coordinates[0] >= start) & (self.coordinates[0] < rows.stop)
+        block[self.coordinates[0, inside] - start, self.coordinates[1, inside]] += self.cells[
+            inside
+        ]
         return torch.cat([block, self.dense[rows]], dim=1)[None]
 
 
 @dataclass(frozen=True, eq=False)
 class _Transposed:
+    """The transpose of sparse features, which can only be multiplied."""
+
     features: SparseFeatures
     __torch_function__ = SparseFeatures.__torch_function__
 
     def __matmul__(self, other: Any) -> Tensor:
         if isinstance(other, SparseFeatures):
             starts = range(0, other.shape[1], _ROWS_PER_BLOCK)
-            return sum(self.features._block(i).mT @ other._block(i) for i in starts)  # type: ignore[return-value]
+            return sum(self.features.dense_rows(i).mT @ other.dense_rows(i) for i in starts)  # type: ignore[return-value]
         return (other.mT @ self.features).mT
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
@@ -120,35 +133,47 @@ class _Transposed:
 
 @dataclass(frozen=True, eq=False)
 class _Squares:
+    """The squares of sparse features, which can only be summed along each row."""
+
     features: SparseFeatures
 
     def sum(self, dim: int, keepdim: bool) -> Tensor:
         assert dim == 2 and keepdim
-        own = self.features
-        rows, columns = own.places
-        left = own.left.double()
-        right = own.right.double()
-        beneath = (left[rows] * right.T[columns]).sum(1)
-        totals = ((left @ (right @ right.T)) * left).sum(1) + own.dense.square().sum(1)
-        totals.index_add_(0, rows, own.cells * (own.cells + 2 * beneath))
-        return totals.clamp_min(0).to(own.dense).view(1, -1, 1)
+        features = self.features
+        rows, columns = features.coordinates
+        left = features.left.double()
+        right = features.right.double()
+        low_rank_at_cells = (left[rows] * right.T[columns]).sum(1)
+        totals = ((left @ (right @ right.T)) * left).sum(1) + features.dense.square().sum(1)
+        totals.index_add_(0, rows, features.cells * (features.cells + 2 * low_rank_at_cells))
+        return totals.clamp_min(0).to(features.dense).view(1, -1, 1)
 
 
 def sparse_features(module: MLP, weights: dict[str, Tensor], rows: Any) -> SparseFeatures:
-    """What a wide ``module`` gives for a CSR matrix, in evaluation mode, under these weights."""
+    """Return a wide module's features of a CSR matrix, in evaluation mode, under these weights."""
     like = weights["log_gain"]
     rows = rows.tocoo()
     rows.sum_duplicates()
-    places = torch.stack([torch.tensor(rows.row), torch.tensor(rows.col)]).to(like.device).long()
-    empty = module.standardize(torch.zeros_like(like))
-    filled = module.standardize.of_cells(torch.tensor(rows.data).to(like), places[1])
+    coordinates = (
+        torch.stack([torch.tensor(rows.row), torch.tensor(rows.col)]).to(like.device).long()
+    )
+    standardized_zeros = module.standardize(torch.zeros_like(like))
+    standardized_cells = module.standardize.of_cells(
+        torch.tensor(rows.data).to(like), coordinates[1]
+    )
     ones = like.new_ones(rows.shape[0], 1)
-    scaled = SparseFeatures(places, filled - empty[places[1]], ones, empty[None], ones[:, :0])
+    scaled = SparseFeatures(
+        coordinates,
+        standardized_cells - standardized_zeros[coordinates[1]],
+        ones,
+        standardized_zeros[None],
+        ones[:, :0],
+    )
     columns = scaled * like.exp()
     lengths = columns.square().sum(2, keepdim=True).sqrt().clamp_min(1e-12)
     columns = columns * (math.sqrt(len(like)) / lengths)
     hidden: Any = scaled
-    for place in range(0, len(module.layers), 2):
-        matrix = weights[f"layers.{place}.weight"]
-        hidden = (hidden @ matrix.T[None] + weights[f"layers.{place}.bias"]).relu()
+    for layer in range(0, len(module.layers), 2):  # Each linear layer is followed by a ReLU.
+        matrix = weights[f"layers.{layer}.weight"]
+        hidden = (hidden @ matrix.T[None] + weights[f"layers.{layer}.bias"]).relu()
     return replace(columns, dense=hidden[0]) if len(module.layers) else columns

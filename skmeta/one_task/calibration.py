@@ -14,7 +14,7 @@ from ..evidence.claims import proviso_of
 from ..fitting.scheme import Measured, Scheme, Trained
 from ..learners.variational import is_worth_splitting
 from ..networks.batch import Stage
-from ..networks.runtime import SeedUse, derive_seed, own_autograd
+from ..networks.runtime import SeedUse, autograd_enabled, derive_seed
 from ..tasks.packed import PackedTasks
 
 _LEAST_DIFFICULTY = 0.05
@@ -124,7 +124,7 @@ def _difficulties(
     predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
 ) -> np.ndarray:
     values = np.zeros(len(packed))
-    with own_autograd(), torch.no_grad():
+    with autograd_enabled(), torch.no_grad():
         for part in predictor.adapted_batches(packed, stage, seeds):
             values[part.batch.tasks] = difficulty(part.adapted.report)
     return values

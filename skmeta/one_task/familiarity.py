@@ -16,7 +16,7 @@ from ..networks.batch import rows_as_tensor
 from ..networks.body import Weights
 from ..networks.modules import WIDE
 from ..networks.network import Network
-from ..networks.runtime import own_autograd
+from ..networks.runtime import autograd_enabled
 
 _VALUES_PER_PASS = 2**20
 _ROWS_PER_PASS = 256
@@ -59,7 +59,7 @@ def features_of(
     body = network.body
     for start in range(0, n_rows, step):
         index = np.arange(start, min(start + step, n_rows))
-        with own_autograd(), torch.no_grad():
+        with autograd_enabled(), torch.no_grad():
             values = body.encode(rows_as_tensor(rows, index, network.like.device))
             features = body.shared(weights, values).cpu().double()
         yield index, features

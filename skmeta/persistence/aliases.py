@@ -50,6 +50,8 @@ RENAMED: dict[str, str | None] = {
     "baselines._mr_maml._LinearKL": None,
     "estimators.fitted.Blueprint": None,
     "estimators.fitted.Fitted": None,
+    "networks.copying.Unwrapped": "networks.copying.WrapperStandIn",
+    "networks.modules.Columns": "networks.modules.ScaledColumns",
     "nn.parcels._load_parcel": "networks.copying._load_wrapped",
     "nn.parcels.unpacked": "networks.copying.unwrapped",
 }

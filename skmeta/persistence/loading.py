@@ -30,7 +30,7 @@ from ..fitting.fitted import Fitted
 from ..fitting.plan import Plan
 from ..learners.head import HeadLearner
 from ..networks.probing import cast_floats, make_body
-from ..networks.runtime import PrivateRandomness, own_autograd
+from ..networks.runtime import PrivateRandomness, autograd_enabled
 from . import container, modules
 from .adapted import read_adapted
 from .grouped import read_grouped, read_grouped_of_format_2
@@ -71,7 +71,7 @@ def load(
             document = from_format_1(document)
         if document["format"] == 2:
             document = from_format_2(document)
-        with own_autograd():
+        with autograd_enabled():
             rebuild = _rebuild_wrapper if "wrapper" in document else _rebuild
             estimator = rebuild(document, module, base_learner, trusted)
         if "monitor" in document:

@@ -18,7 +18,7 @@ from ..estimators.record import FitRecord
 from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
 from ..fitting.document import FORMAT, Document, document_of
 from ..learners.head import HeadLearner
-from ..networks.runtime import own_autograd
+from ..networks.runtime import autograd_enabled
 from . import container, modules
 from .adapted import adapted_document
 from .grouped import grouped_document
@@ -127,7 +127,7 @@ def _document(record: FitRecord, estimator: BaseMetaEstimator) -> Document:
     module = None if recipe.module is None else modules.describe(recipe.module)
     if module and not container.can_hold(recipe.module_params):
         module["is_instance"] = True  # It cannot be built from its class and what is saved.
-    with own_autograd():
+    with autograd_enabled():
         document = document_of(fitted)
         return document | {
             "format": FORMAT,

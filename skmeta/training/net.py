@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.predictor import DivergenceError
 from ..networks.batch import Batch, Stage, cut_batches
-from ..networks.runtime import derive_seed, own_gpu
+from ..networks.runtime import derive_seed, gpu_of_this_process
 from ..tasks.packed import PackedTasks
 from .callbacks import Progress, replay_history, running_bound, stopped_early, watches_batches
 from .checkpoints import Origin, digest, load_checkpoint, saving_whole
@@ -43,7 +43,7 @@ class Processes:
         values = [value] * self.size
         if self.size > 1:
             # NCCL sends objects through the current GPU, which is at first the same for all.
-            own_device = torch.cuda.device(own_gpu()) if _needs_gpu() else nullcontext()
+            own_device = torch.cuda.device(gpu_of_this_process()) if _needs_gpu() else nullcontext()
             with own_device, _noticing_lost_workers():
                 dist.all_gather_object(values, value)
         return values
@@ -58,7 +58,7 @@ class Processes:
             yield batch, 1 / self.size
             return
         with _SharedBatchStatistics() if sync_norms else nullcontext():
-            yield batch.part(slice(self.rank, None, self.size)), 1.0
+            yield batch.take(slice(self.rank, None, self.size)), 1.0
 
 
 def _needs_gpu() -> bool:
@@ -81,7 +81,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
         if _needs_gpu() and not total.is_cuda:
-            total = total.to(torch.device("cuda", own_gpu()))
+            total = total.to(torch.device("cuda", gpu_of_this_process()))
         with _noticing_lost_workers():
             dist.all_reduce(total)
         return total.to(values.device)

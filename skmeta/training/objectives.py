@@ -11,7 +11,7 @@ from ..adaptation.model import MetaModel
 from ..learners.base import Adapted
 from ..learners.projected import ProjectedLearner
 from ..likelihoods import Likelihood, Outputs
-from ..networks.batch import PADDING, Batch, Rows, Support, targets_of
+from ..networks.batch import PADDING, Batch, PaddedRows, Support, targets_of
 from ..networks.body import Weights
 from ..networks.modules import MLP
 from ..networks.network import HEAD
@@ -83,7 +83,9 @@ class MLAPLoss(TaskLoss):
         return replace(outcome, loss=loss + self.kl_weight * complexity)
 
 
-def loss_and_error(likelihood: Likelihood, outputs: Outputs, rows: Rows) -> tuple[Tensor, Tensor]:
+def loss_and_error(
+    likelihood: Likelihood, outputs: Outputs, rows: PaddedRows
+) -> tuple[Tensor, Tensor]:
     """Each task's mean loss and mean error on these rows. Outputs may have more leading axes."""
     # With classes last, a softmax over a few of them is several times slower.
     values = outputs.values.mT.contiguous()
