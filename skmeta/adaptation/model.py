@@ -30,7 +30,7 @@ class MetaModel(nn.Module):
         super().__init__()
         self.network = network
         self.learner = learner
-        network.may_keep_sparse = getattr(learner, "takes_sparse_features", False)
+        network.may_keep_sparse = learner.takes_sparse_features
         self.target = target
         initial = network.body.initial_weights()
         if network.n_outputs is not None and learner.has_linear_head:

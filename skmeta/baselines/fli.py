@@ -9,12 +9,12 @@ from ..estimators.params import fixed
 from ..fitting.plan import Plan
 from ..networks.batch import Batch
 from ..networks.body import Weights
-from ..training.objectives import Outcome, TaskLoss, loss_and_error
+from ..training.objectives import TaskLoss, TaskLossResult, loss_and_error
 from .maml import MAMLClassifier
 
 
 class _DistanceToLastIterate(TaskLoss):
-    def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> Outcome:
+    def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> TaskLossResult:
         with torch.no_grad():
             support, adapted, outputs = model(weights, batch)
         squares = [
@@ -23,7 +23,7 @@ class _DistanceToLastIterate(TaskLoss):
         ]
         distance = sum(squares, torch.zeros_like(support.sizes)) / 2
         _, error = loss_and_error(model.network.likelihood, outputs, batch.query)
-        return Outcome(distance, error, support, adapted)
+        return TaskLossResult(distance, error, support, adapted)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -119,7 +119,7 @@ class Trainer:
             cause = "prior_std=0 leaves the posterior no room. Raise prior_std"
         elif not has_posterior:
             cause = "no task is left to train the posterior. Lower prior_size"
-        elif getattr(self.model.learner, "steps", None) == 0:
+        elif self.model.learner.inner_steps == 0:
             idle = [name for name in idle if name != "kl_weight"]
             cause = "inner_steps=0 takes no step that it could steady. Raise inner_steps"
         else:

@@ -153,7 +153,7 @@ def _choices(
     return {
         "prior_size": data.prior_share(),
         "head_init": blueprint.head_init,
-        "inner_lr": getattr(model.learner, "step_size", None),
+        "inner_lr": model.learner.inner_lr,
         "max_epochs": {phase: len(net.history) for phase, net in nets.items()},
         "prior_std": float(widths.mean()) if len(widths) else 0.0,
         "kl_weight": nets["posterior"].criterion_.kl_weight if "posterior" in nets else math.inf,

@@ -148,13 +148,13 @@ class FunctionPrior:
         rows: RowDescriptions,
         shortfalls: Tensor,
         weights: Tensor,
-        support_size_feature: Tensor,
+        relative_size: Tensor,
     ) -> Tensor:
         """Summarise what a whole support says about its task, as (members, tasks, 1, width)."""
         by_row = silu(rows.for_summary + self._layer("residual", shortfalls))
         summary = (by_row * (weights / (weights.sum(2, keepdim=True) + 1))).sum(2, keepdim=True)
-        support_size_feature = support_size_feature.expand(len(summary), -1, -1, -1)
-        return self._layer("context", torch.cat([summary, support_size_feature], dim=3))
+        relative_size = relative_size.expand(len(summary), -1, -1, -1)
+        return self._layer("context", torch.cat([summary, relative_size], dim=3))
 
     def mean(self, rows: RowDescriptions, context: Tensor) -> Tensor:
         """Return the prior's mean at the rows: their base, corrected by the task's context."""

@@ -1,4 +1,4 @@
-"""Bayesian inference on each support, by every member of an ensemble."""
+"""The Gaussian head: Bayesian inference on each support, by every member of an ensemble."""
 
 import math
 from dataclasses import dataclass
@@ -17,14 +17,16 @@ from ..networks.network import Network
 from .base import Adapted, Context, Learner
 
 N_MEMBERS = 4
-LONGEST_TRAINED = 4  # In typical supports.
+LONGEST_TRAINED = 4  # Training supports are at most so many times as long as a typical one.
 PREFIX = "learner."
 _MANY_TASKS = 128
-_STATE = "state."
+_STATE = "state."  # Starts the names under which adapted weights hold a posterior.
 
 
 @dataclass(frozen=True)
 class BayesLearner(Learner):
+    """Conditions an ensemble of learned Gaussian processes on each support, and mixes them."""
+
     n_members: int = N_MEMBERS
     width: int = 0
     typical_support: float = 1.0
@@ -50,37 +52,45 @@ class BayesLearner(Learner):
         return {PREFIX + name: value for name, value in parameters.items()}
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
-        rows = _as_rows(network, support.inputs, train)
-        prior = prior_of(network, weights, _precision(network, rows))
+        rows = _rows_for_members(network, support.inputs, train)
+        prior = _prior_of(network, weights, _inference_dtype(network, rows))
         state = self._posterior(network, prior, prior.describe(rows), support, train)
-        return Adapted(weights | {_STATE + k: value.transpose(0, 1) for k, value in state.items()})
+        # Weights have the tasks on their first axis, where the state has the members.
+        by_task = {_STATE + name: value.transpose(0, 1) for name, value in state.items()}
+        return Adapted(weights | by_task)
 
     def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
-        """The members' mixture."""
+        """Return the even mixture of the members' predictions."""
         state = {
             name.removeprefix(_STATE): value.transpose(0, 1)
             for name, value in weights.items()
             if name.startswith(_STATE)
         }
         dtype = state["coefficients"].dtype
-        rows = _as_rows(network, inputs, train=dtype != torch.float64)
-        prior = prior_of(network, weights, dtype)
+        # The queries use single precision if the support did.
+        rows = _rows_for_members(network, inputs, train=dtype != torch.float64)
+        prior = _prior_of(network, weights, dtype)
         members = _predictive(network, prior, prior.describe(rows), state)
         return network.likelihood.mixture(members)
 
     def train_members(
         self, network: Network, weights: Weights, support: Support, queries: Tensor
     ) -> Outputs:
-        """`adapt` and `predict` in one pass of the perceptron, with a first axis of members."""
-        rows = _as_rows(network, torch.cat([support.inputs, queries], dim=1), train=True)
-        prior = prior_of(network, weights, _precision(network, rows))
-        seen, asked = prior.describe(rows).split([support.inputs.shape[1], queries.shape[1]])
-        state = self._posterior(network, prior, seen, support, train=True)
-        return _predictive(network, prior, asked, state)
+        """Adapt and predict in one pass of the perceptron. The outputs' first axis is members."""
+        rows = _rows_for_members(network, torch.cat([support.inputs, queries], dim=1), train=True)
+        prior = _prior_of(network, weights, _inference_dtype(network, rows))
+        support_rows, query_rows = prior.describe(rows).split(
+            [support.inputs.shape[1], queries.shape[1]]
+        )
+        state = self._posterior(network, prior, support_rows, support, train=True)
+        return _predictive(network, prior, query_rows, state)
 
     def scales(self, network: Network, weights: Weights) -> dict[str, np.ndarray]:
-        """By name, as geometric means over the members, for standardised rows and targets."""
-        prior = prior_of(network, weights, torch.float64)
+        """Return the learned scales by name, for standardised rows and targets.
+
+        Each is a geometric mean over the members.
+        """
+        prior = _prior_of(network, weights, torch.float64)
         unused = {"noise"} - set(prior.noise)
         return {
             name: scale.log().mean((0, 1, 2)).exp().numpy()
@@ -96,23 +106,27 @@ class BayesLearner(Learner):
         support: Support,
         train: bool,
     ) -> dict[str, Tensor]:
-        """All that predicting needs of a support. Adapted models store it under these names."""
-        seen, context = self._observe(network, prior, rows, support)
+        """Return all that predicting needs of a support. Stored models keep these names."""
+        observed, context = self._observe(network, prior, rows, support)
         is_real = support.labels != PADDING
-        n_latents = np.full(len(is_real), seen.targets.shape[3])
+        n_latents = np.full(len(is_real), observed.targets.shape[3])
         if support.class_mask is not None:
             n_latents = support.labels.max(1) + 1
-        anchors, mode = infer(prior.kernel, rows.views, seen, is_real, n_latents, train)
-        state = anchors | vars(mode) | {"context": context}
+        anchors, mode = infer(prior.kernel, rows.views, observed, is_real, n_latents, train)
+        state = {**anchors, "coefficients": mode.coefficients}
+        if mode.explained is not None:
+            state["explained"] = mode.explained
+        if context is not None:
+            state["context"] = context
         if support.class_mask is not None:  # Padded classes must not sway the members' mixture.
             state["class_mask"] = support.class_mask.unsqueeze(0)
-        return {name: value for name, value in state.items() if value is not None}
+        return state
 
     def _observe(
         self, network: Network, prior: FunctionPrior, rows: RowDescriptions, support: Support
     ) -> tuple[Observations, Tensor | None]:
-        """The support beside the prior's mean for it, and the context that this mean depends on."""
-        likelihood = _likelihood(network)
+        """Return the support's observations, and the context that the prior's mean depends on."""
+        likelihood = _latent_likelihood(network)
         targets = likelihood.latent_targets(support.targets.to(prior.dtype).unsqueeze(0))
         weights = support.is_labelled.to(prior.dtype).unsqueeze(0)
         if support.sample_weights is not None:
@@ -121,45 +135,52 @@ class BayesLearner(Learner):
             mean = support.masked(torch.zeros_like(targets))
             return Observations(likelihood, targets, weights, mean, prior.noise), None
         count = weights.sum(2, keepdim=True).clamp_max(LONGEST_TRAINED * self.typical_support)
-        fullness = count.log1p() / math.log1p(self.typical_support)
-        summarised = likelihood.shortfalls(rows.base, targets), weights, fullness
-        context = prior.context(rows, *(part.to(rows.base) for part in summarised))
+        relative_size = count.log1p() / math.log1p(self.typical_support)  # 1 if it is typical.
+        shortfalls = likelihood.shortfalls(rows.base, targets)
+        context = prior.context(
+            rows, shortfalls.to(rows.base), weights.to(rows.base), relative_size.to(rows.base)
+        )
         mean = prior.mean(rows, context)
-        seen = Observations(likelihood, targets, weights, mean, prior.noise, prior.class_factor)
-        return seen, context
+        observed = Observations(likelihood, targets, weights, mean, prior.noise, prior.class_factor)
+        return observed, context
 
 
-def prior_of(network: Network, weights: Weights, dtype: torch.dtype) -> FunctionPrior:
+def _prior_of(network: Network, weights: Weights, dtype: torch.dtype) -> FunctionPrior:
     parameters = {name.removeprefix(PREFIX): value for name, value in weights.items()}
     return FunctionPrior(parameters, network.likelihood, dtype)
 
 
-def _likelihood(network: Network) -> Likelihood:
+def _latent_likelihood(network: Network) -> Likelihood:
     return network.likelihood.for_latents(network.n_outputs)
 
 
 def _predictive(
     network: Network, prior: FunctionPrior, rows: RowDescriptions, state: dict[str, Tensor]
 ) -> Outputs:
-    across = prior.kernel(rows.views, state)
-    latents = across @ state["coefficients"]
+    """Return each member's prediction for the rows, given the state of its posterior."""
+    rows_by_anchors = prior.kernel(rows.views, state)
+    latents = rows_by_anchors @ state["coefficients"]
     if prior.has_base:
         latents = latents + prior.mean(rows, state["context"])
     if "class_mask" in state:
         latents = latents + state["class_mask"]
     uncertainty = None
     if "explained" in state:
-        explained = (across @ state["explained"] * across).sum(3, keepdim=True)
+        explained = (rows_by_anchors @ state["explained"] * rows_by_anchors).sum(3, keepdim=True)
         uncertainty = (prior.kernel.diagonal(rows.views) - explained).clamp_min(0)
-    return _likelihood(network).predictive(latents, uncertainty, prior.noise)
+    return _latent_likelihood(network).predictive(latents, uncertainty, prior.noise)
 
 
-def _as_rows(network: Network, inputs: Tensor, train: bool) -> Tensor:
-    """Single precision is three times as fast, but lets a batch show in a task's sixth digit."""
+def _rows_for_members(network: Network, inputs: Tensor, train: bool) -> Tensor:
+    """Give the inputs an axis of members, and double precision where that is cheap.
+
+    Single precision is three times as fast, but lets the rest of a batch show in a task's sixth
+    digit.
+    """
     is_cheap = not train and inputs.is_cpu and len(inputs) < _MANY_TASKS
     return inputs.to(torch.float64 if is_cheap else network.like.dtype).unsqueeze(0)
 
 
-def _precision(network: Network, rows: Tensor) -> torch.dtype:
+def _inference_dtype(network: Network, rows: Tensor) -> torch.dtype:
     # In single precision, rounding makes the covariance indefinite by more than a small noise.
     return torch.float64 if network.likelihood.noise_scales else rows.dtype

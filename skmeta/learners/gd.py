@@ -10,17 +10,26 @@ from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
-from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
+from .base import Adapted, Context, Learner, along_tasks, mean_square_norm, new_settings, setting
 from .prototype import SHARPNESS, starting_head
 
-_STEP, _BIAS_STEP, _BODY_STEP = "learner.step", "learner.bias_step", "learner.body_step"
-_BODY_SHARE = 0.1  # With the whole loss, descent is stable but its meta-gradient is too rough.
+# The names of the meta-learned step sizes.
+_STEP = "learner.step"
+_BIAS_STEP = "learner.bias_step"
+_BODY_STEP = "learner.body_step"
+# The share of the loss that one step of the body may promise to remove. With the whole loss,
+# descent is stable but its meta-gradient is too rough.
+_BODY_SHARE = 0.1
 # A support that is fitted already has no slope, so training would let the step grow without end.
 _MOST_AFTER_SEPARATING = 4.0
+
+_StepSizes = dict[str, Tensor | float]  # For each weight that adapts.
 
 
 @dataclass(frozen=True)
 class GradientLearner(Learner):
+    """Adapts the head, or the whole network, by a few steps of gradient descent."""
+
     steps: int
     step_size: float | None  # None: meta-learned, and relative to the size of the features.
     first_order: bool = False
@@ -29,6 +38,14 @@ class GradientLearner(Learner):
 
     takes_sparse_features = True
     needs_float64 = False
+
+    @property
+    def inner_steps(self) -> int:
+        return self.steps
+
+    @property
+    def inner_lr(self) -> float | None:
+        return self.step_size
 
     @property
     def derivative_order(self) -> int:
@@ -44,7 +61,9 @@ class GradientLearner(Learner):
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         names = [SHARPNESS] if self.from_prototypes else []
         if self.step_size is None:
-            names += [_STEP, _BIAS_STEP] + [_BODY_STEP] * network.body_adapts
+            names += [_STEP, _BIAS_STEP]
+            if network.body_adapts:
+                names.append(_BODY_STEP)
         return new_settings(*names)
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
@@ -55,11 +74,12 @@ class GradientLearner(Learner):
             # Against what the shared head knows, one row should count for less than many.
             trust = 2 * support.sizes / (support.sizes + self.typical_support)
             support = replace(support, row_weights=support.row_weights * trust.view(-1, 1, 1))
-        descend = self._descend_network if network.body_adapts else self._descend_head
-        return Adapted(descend(network, weights, support, train))
+        if network.body_adapts:
+            return Adapted(self._descend_network(network, weights, support, train))
+        return Adapted(self._descend_head(network, weights, support))
 
     def project(self, weights: Weights) -> Weights:
-        """Applied at the start and after each step."""
+        """Constrain the weights, at the start and after each step. Plain descent does not."""
         return weights
 
     def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
@@ -67,10 +87,10 @@ class GradientLearner(Learner):
             return head_inputs.new_full((1, 1, 1), self.step_size * self.steps)
         return self.steps * 2 * setting(weights, _STEP) / mean_square_norm(head_inputs, support)
 
-    def _head_steps(
+    def _head_step_sizes(
         self, network: Network, weights: Weights, inputs: Tensor, support: Support
     ) -> Tensor | float:
-        """The step size for each column of the head."""
+        """Return the step size for each column of the head."""
         if self.step_size is not None:
             return self.step_size
         safe_step = 1 / network.likelihood.curvature
@@ -81,127 +101,159 @@ class GradientLearner(Learner):
         bias_step = (safe_step / 4 * setting(weights, _BIAS_STEP)).expand_as(step)
         return torch.cat([step.expand(-1, -1, inputs.shape[2] - 1), bias_step], dim=2)
 
-    def _descend_head(
-        self, network: Network, weights: Weights, support: Support, train: bool
-    ) -> Weights:
-        """The head's gradient has a closed form, which is much cheaper than asking autograd."""
+    def _descend_head(self, network: Network, weights: Weights, support: Support) -> Weights:
+        """Adapt the head alone. Its gradient has a closed form, much cheaper than autograd."""
         inputs = network.head_inputs(support.inputs)
-        steps = self._head_steps(network, weights, inputs, support)
-        if self.first_order and torch.is_grad_enabled():
-            start = weights[HEAD]
-            with torch.no_grad():
-                end = self._descend_head(network, weights, support, train)[HEAD].detach()
-            return weights | {HEAD: _first_order(start, end, steps, end - start.detach())}
+        step_sizes = self._head_step_sizes(network, weights, inputs, support)
+        if not (self.first_order and torch.is_grad_enabled()):
+            return self._take_head_steps(network, weights, support, inputs, step_sizes)
+        start = weights[HEAD]
+        with torch.no_grad():
+            end = self._take_head_steps(network, weights, support, inputs, step_sizes)[
+                HEAD
+            ].detach()
+        return weights | {HEAD: _first_order(start, end, step_sizes, end - start.detach())}
+
+    def _take_head_steps(
+        self,
+        network: Network,
+        weights: Weights,
+        support: Support,
+        inputs: Tensor,
+        step_sizes: Tensor | float,
+    ) -> Weights:
+        # A step adds to the head each row's residuals times that row's entry in `moves`.
         is_dense = isinstance(inputs, Tensor)
         if is_dense:
-            moves = inputs * (support.row_weights * steps)
+            moves = inputs * (support.row_weights * step_sizes)
         else:  # The product of the two factors would be dense.
-            moves = inputs * support.row_weights * torch.as_tensor(steps).reshape(1, 1, -1)
+            moves = inputs * support.row_weights * torch.as_tensor(step_sizes).reshape(1, 1, -1)
         # Classes come before rows: a softmax over a short last axis is several times slower.
         targets = support.targets.mT.contiguous()
         columns = inputs.mT
         mask = network.like if support.class_mask is None else support.class_mask.mT
 
-        def errors_of(logits: Tensor) -> Tensor:
-            return network.likelihood.residuals(logits, targets, dim=1)
-
         has_few_rows = is_dense and inputs.shape[1] <= inputs.shape[2]
         if self.bounds_weights or not self.steps or not has_few_rows:
             for _ in range(self.steps):
-                errors = errors_of(torch.baddbmm(mask, weights[HEAD], columns))
-                weights = self.project(
-                    weights | {HEAD: torch.baddbmm(weights[HEAD], errors, moves)}
-                )
+                logits = torch.baddbmm(mask, weights[HEAD], columns)
+                residuals = network.likelihood.residuals(logits, targets, dim=1)
+                head = torch.baddbmm(weights[HEAD], residuals, moves)
+                weights = self.project(weights | {HEAD: head})
             return weights
+
         # With few rows it is cheaper to follow their logits, and to build the head only once.
         logits = torch.baddbmm(mask, weights[HEAD], columns)
         kernel = moves @ columns
-        total = errors = errors_of(logits)
+        residuals = network.likelihood.residuals(logits, targets, dim=1)
+        total = residuals
         for _ in range(self.steps - 1):
-            logits = torch.baddbmm(logits, errors, kernel)
-            errors = errors_of(logits)
-            total = total + errors
+            logits = torch.baddbmm(logits, residuals, kernel)
+            residuals = network.likelihood.residuals(logits, targets, dim=1)
+            total = total + residuals
         return weights | {HEAD: torch.baddbmm(weights[HEAD], total, moves)}
 
     def _descend_network(
         self, network: Network, weights: Weights, support: Support, train: bool
     ) -> Weights:
-        names = network.adapted
+        """Adapt the head and the chosen weights of the body, with gradients from autograd."""
         n_tasks = len(support.targets)
-        steps = self._network_steps(network, weights, support)
-        weights = weights | {n: weights[n].expand(n_tasks, *weights[n].shape[1:]) for n in names}
-        if not (self.first_order and torch.is_grad_enabled()):
-            for _ in range(self.steps):
-                weights, _ = self._step_network(network, weights, support, steps, train)
-            return weights
-        end = weights
-        moves: dict[str, Any] = dict.fromkeys(names, 0.0)
+        step_sizes = self._network_step_sizes(network, weights, support)
+        weights = dict(weights)
+        for name in network.adapted:
+            weights[name] = weights[name].expand(n_tasks, *weights[name].shape[1:])
+        if self.first_order and torch.is_grad_enabled():
+            return self._descend_network_first_order(network, weights, support, step_sizes)
+        for _ in range(self.steps):
+            weights, _ = self._step_network(network, weights, support, step_sizes, train)
+        return weights
+
+    def _descend_network_first_order(
+        self, network: Network, start: Weights, support: Support, step_sizes: _StepSizes
+    ) -> Weights:
+        end = start
+        # How far each weight has moved in proportion to its learned step size.
+        moves: dict[str, Any] = dict.fromkeys(network.adapted, 0.0)
         with torch.no_grad():
             for _ in range(self.steps):
                 before = end
-                end, sizes = self._step_network(network, end, support, steps, keep_graph=False)
-                if self.step_size is None:  # A step that was shortened no longer follows its size.
-                    for n in names:
-                        moves[n] = moves[n] + (end[n] - before[n]) * (sizes[n] == steps[n])
-        return weights | {n: _first_order(weights[n], end[n], steps[n], moves[n]) for n in names}
+                end, taken = self._step_network(network, end, support, step_sizes, keep_graph=False)
+                if self.step_size is not None:
+                    continue
+                for name in network.adapted:
+                    is_full_step = taken[name] == step_sizes[name]
+                    moves[name] = moves[name] + (end[name] - before[name]) * is_full_step
+        return start | {
+            name: _first_order(start[name], end[name], step_sizes[name], moves[name])
+            for name in network.adapted
+        }
 
     def _step_network(
         self,
         network: Network,
         weights: Weights,
         support: Support,
-        steps: dict[str, Tensor | float],
+        step_sizes: _StepSizes,
         keep_graph: bool,
-    ) -> tuple[Weights, dict[str, Tensor | float]]:
-        """The weights after one step, and the sizes that it took."""
+    ) -> tuple[Weights, _StepSizes]:
+        """Return the weights after one step, and the step sizes that it really took."""
         names = network.adapted
-        # A view hides how the starting head depends on the body: this step must not see that.
-        points = {
-            n: w.view_as(w) if keep_graph and w.requires_grad else w.detach().requires_grad_()
-            for n, w in ((n, weights[n]) for n in names)
-        }
+        variables = {name: _as_variable(weights[name], keep_graph) for name in names}
         with torch.enable_grad():
-            outputs = network.outputs(weights | points, support.inputs)
+            outputs = network.outputs(weights | variables, support.inputs)
             losses = support.loss(network.likelihood, outputs)
-            found = torch.autograd.grad(
-                losses.sum(), [*points.values()], create_graph=keep_graph, materialize_grads=True
+            gradients = torch.autograd.grad(
+                losses.sum(), [*variables.values()], create_graph=keep_graph, materialize_grads=True
             )
-        slopes = dict(zip(names, found, strict=True))
-        sizes = steps
+        slopes = dict(zip(names, gradients, strict=True))
         if self.step_size is None:
-            sizes = _without_overshoot(steps, slopes, losses if keep_graph else losses.detach())
-        moved = {n: _step(weights[n], sizes[n], slopes[n]) for n in names}
-        return self.project(weights | moved), sizes
+            losses = losses if keep_graph else losses.detach()
+            step_sizes = _without_overshoot(step_sizes, slopes, losses)
+        moved = {name: _step(weights[name], step_sizes[name], slopes[name]) for name in names}
+        return self.project(weights | moved), step_sizes
 
-    def _network_steps(
+    def _network_step_sizes(
         self, network: Network, weights: Weights, support: Support
-    ) -> dict[str, Tensor | float]:
+    ) -> _StepSizes:
         if self.step_size is not None:
             return dict.fromkeys(network.adapted, self.step_size)
         inputs = network.head_inputs(network.features(weights, support.inputs))
-        step = 0.02 * setting(weights, _BODY_STEP)
-        body = {name: step.view(-1, *[1] * (weights[name].ndim - 1)) for name in network.adapted}
-        return {**body, HEAD: self._head_steps(network, weights, inputs, support)}
+        body_step = 0.02 * setting(weights, _BODY_STEP)
+        step_sizes: _StepSizes = {
+            name: along_tasks(body_step, weights[name]) for name in network.adapted
+        }
+        step_sizes[HEAD] = self._head_step_sizes(network, weights, inputs, support)
+        return step_sizes
 
 
-def _without_overshoot(steps: dict[str, Any], slopes: Weights, losses: Tensor) -> dict[str, Any]:
+def _as_variable(weight: Tensor, keep_graph: bool) -> Tensor:
+    """Return the weight as a tensor of its own, to differentiate with respect to."""
+    if keep_graph and weight.requires_grad:
+        # A view hides how the starting head depends on the body, which a step must not see.
+        return weight.view_as(weight)
+    return weight.detach().requires_grad_()
+
+
+def _without_overshoot(step_sizes: dict[str, Any], slopes: Weights, losses: Tensor) -> _StepSizes:
     """Shorten the body's step so that its slope promises at most a share of the loss (Polyak 1969).
 
     A head at the class means is steep where features are close, and a fixed step would diverge.
     """
     body = [name for name in slopes if name != HEAD]
     promised: Any = sum(
-        steps[n].flatten() * slopes[n].reshape(len(losses), -1).square().sum(1) for n in body
+        step_sizes[name].flatten() * slopes[name].reshape(len(losses), -1).square().sum(1)
+        for name in body
     )
     allowed = _BODY_SHARE * losses + 1e-6
     share = allowed / torch.maximum(promised, allowed)
-    return steps | {n: steps[n] * share.view(-1, *[1] * (slopes[n].ndim - 1)) for n in body}
+    return step_sizes | {name: step_sizes[name] * along_tasks(share, slopes[name]) for name in body}
 
 
 def _first_order(start: Tensor, end: Tensor, size: Tensor | float, move: Tensor) -> Tensor:
-    """``end``, which follows ``start``, and whose part ``move`` is in proportion to ``size``.
+    """Return ``end``, with the derivatives that first order keeps of a descent from ``start``.
 
-    That is all that first order keeps of a descent, so no step needs a graph of its own.
+    The result shifts along with ``start``, and its part ``move`` is in proportion to the step
+    size. So no step needs a graph of its own.
     """
     result = end.detach() + (start - start.detach())
     if isinstance(size, Tensor):

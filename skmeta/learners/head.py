@@ -1,7 +1,7 @@
 """The public interface for a user's own base learner, and the checks that it does not leak."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -34,7 +34,7 @@ class HeadLearner(BaseEstimator, ABC):
     """
 
     def initial_parameters(self, n_features: int, n_outputs: int | None) -> dict[str, Tensor]:
-        """Starting values of what is meta-learned besides the network, without the task axis.
+        """Return starting values, without the task axis, of anything else to meta-learn.
 
         ``n_outputs`` is the number of shared classes, 1 for a regressor, or None if each task
         has classes of its own. The certificate pays for these like for the network's weights.
@@ -56,7 +56,7 @@ class HeadLearner(BaseEstimator, ABC):
     def predict(
         self, parameters: dict[str, Tensor], state: dict[str, Tensor], features: Tensor
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Logits or standardised numbers, (tasks, rows, outputs), for the queries' features.
+        """Return logits or standardised numbers (tasks, rows, outputs) for the queries' features.
 
         A regressor may return a pair: the means, and the variances of the targets around them.
         """
@@ -64,6 +64,8 @@ class HeadLearner(BaseEstimator, ABC):
 
 @dataclass(frozen=True)
 class UsersLearner(Learner):
+    """Runs a user's `HeadLearner` as a `Learner`."""
+
     head: HeadLearner
     has_linear_head: ClassVar[bool] = False
 
@@ -79,14 +81,15 @@ class UsersLearner(Learner):
     def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
         parameters = _for_each_task(weights, _PARAMETER, len(inputs))
         state = _for_each_task(weights, _STATE, len(inputs))
-        return as_outputs(self.head.predict(parameters, state, inputs))
+        return _as_outputs(self.head.predict(parameters, state, inputs))
 
 
-def as_outputs(result: Any) -> Outputs:
+def _as_outputs(result: Any) -> Outputs:
     return Outputs(*result) if isinstance(result, tuple) else Outputs(result)
 
 
 def _for_each_task(weights: Mapping[str, Tensor], prefix: str, n_tasks: int) -> dict[str, Tensor]:
+    """Return the weights with this prefix, without it, and expanded to every task."""
     return {
         name.removeprefix(prefix): value.expand(n_tasks, *value.shape[1:])
         for name, value in weights.items()
@@ -94,7 +97,7 @@ def _for_each_task(weights: Mapping[str, Tensor], prefix: str, n_tasks: int) -> 
     }
 
 
-_OUTPUTS = {"per_task": None, "shared": 3, "numbers": 1}
+_N_OUTPUTS_BY_TARGET = {"per_task": None, "shared": 3, "numbers": 1}
 _N_TASKS = 3
 _N_SUPPORT = 7
 _N_QUERIES = 5
@@ -116,14 +119,16 @@ def check_learner(learner: HeadLearner, *, target: str = "per_task", n_features:
     """
     if not isinstance(learner, HeadLearner):
         raise TypeError(f"check_learner takes an instance of a HeadLearner; got {learner!r}.")
-    if target not in _OUTPUTS:
-        raise ValueError(f"target must be one of {list(_OUTPUTS)}; got {target!r}.")
+    if target not in _N_OUTPUTS_BY_TARGET:
+        raise ValueError(f"target must be one of {list(_N_OUTPUTS_BY_TARGET)}; got {target!r}.")
     with autograd_enabled(), PrivateRandomness(0):
-        _Trial(deepcopy(learner), target, n_features).run()
+        _LearnerCheck(deepcopy(learner), target, n_features).run()
 
 
 @dataclass(frozen=True)
-class _Tasks:
+class _MadeUpTasks:
+    """The arguments that a `HeadLearner` gets for a batch of tasks."""
+
     parameters: dict[str, Tensor]
     features: Tensor
     targets: Tensor
@@ -133,20 +138,29 @@ class _Tasks:
     def tensors(self) -> list[Tensor]:
         return [self.features, self.targets, self.mask, self.queries, *self.parameters.values()]
 
-    def map(self, change: Any) -> "_Tasks":
-        parameters = {name: change(value) for name, value in self.parameters.items()}
-        return _Tasks(parameters, *map(change, self.tensors()[:4]))
+    def map(self, change: Callable[[Tensor], Tensor]) -> "_MadeUpTasks":
+        """Return these tasks with ``change`` applied to every tensor."""
+        return _MadeUpTasks(
+            {name: change(value) for name, value in self.parameters.items()},
+            change(self.features),
+            change(self.targets),
+            change(self.mask),
+            change(self.queries),
+        )
 
 
-class _Trial:
+class _LearnerCheck:
+    """Tries a user's learner on made-up tasks, for the leaks that would void a certificate."""
+
     def __init__(self, learner: HeadLearner, target: str, n_features: int) -> None:
         self.learner = learner
         self.target = target
         self.n_features = n_features
-        self.n_outputs = _OUTPUTS[target] or 3
+        self.n_outputs = _N_OUTPUTS_BY_TARGET[target] or 3
         self.generator = torch.Generator().manual_seed(0)
 
     def run(self) -> None:
+        """Raise a ValueError that names the first fault found."""
         tasks = self._made_up_tasks()
         given = tasks.map(torch.clone)
         expected = self._answers(given)
@@ -172,8 +186,10 @@ class _Trial:
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32)
 
-    def _made_up_tasks(self) -> _Tasks:
-        initial = self.learner.initial_parameters(self.n_features, _OUTPUTS[self.target])
+    def _made_up_tasks(self) -> _MadeUpTasks:
+        initial = self.learner.initial_parameters(
+            self.n_features, _N_OUTPUTS_BY_TARGET[self.target]
+        )
         # A parameter that starts at zero could hide a leak until it is trained.
         parameters = {
             name: value.detach().cpu().float() + 0.1 * self._noise(_N_TASKS, *value.shape)
@@ -185,7 +201,7 @@ class _Trial:
             labels[:, : self.n_outputs] = torch.arange(self.n_outputs)
             targets = one_hot(labels).float()
         offsets = self._noise(_N_TASKS, 1, self.n_features)
-        return _Tasks(
+        return _MadeUpTasks(
             parameters,
             features=offsets + self._noise(_N_TASKS, _N_SUPPORT, self.n_features),
             targets=targets,
@@ -193,7 +209,8 @@ class _Trial:
             queries=offsets + self._noise(_N_TASKS, _N_QUERIES, self.n_features),
         )
 
-    def _state(self, tasks: _Tasks) -> dict[str, Tensor]:
+    def _state(self, tasks: _MadeUpTasks) -> dict[str, Tensor]:
+        """Adapt to the tasks, and check the form of the state."""
         state = self.learner.adapt(tasks.parameters, tasks.features, tasks.targets, tasks.mask)
         if not isinstance(state, dict) or not all(
             isinstance(value, Tensor) and value.shape[:1] == tasks.mask.shape[:1]
@@ -205,25 +222,28 @@ class _Trial:
             )
         return state
 
-    def _answers(self, tasks: _Tasks, state: dict[str, Tensor] | None = None) -> Tensor:
+    def _answers(self, tasks: _MadeUpTasks, state: dict[str, Tensor] | None = None) -> Tensor:
+        """Predict the queries, check the outputs, and return them in a comparable form."""
         state = self._state(tasks) if state is None else state
-        outputs = as_outputs(self.learner.predict(tasks.parameters, state, tasks.queries))
-        parts = [outputs.values] if outputs.variance is None else [outputs.values, outputs.variance]
+        outputs = _as_outputs(self.learner.predict(tasks.parameters, state, tasks.queries))
+        tensors = (
+            [outputs.values] if outputs.variance is None else [outputs.values, outputs.variance]
+        )
         shape = (*tasks.queries.shape[:2], tasks.targets.shape[2])
-        if any(getattr(part, "shape", None) != shape for part in parts):
+        if any(getattr(tensor, "shape", None) != shape for tensor in tensors):
             raise self._fault(
-                f"predicts the shape {tuple(getattr(parts[0], 'shape', ()))}",
+                f"predicts the shape {tuple(getattr(tensors[0], 'shape', ()))}",
                 f"It must be (tasks, rows, outputs), here {shape}.",
             )
-        if not all(part.isfinite().all() for part in parts):
+        if not all(tensor.isfinite().all() for tensor in tensors):
             raise self._fault(
                 "predicts NaN or infinity", "Guard its divisions: a class may have no row."
             )
         if self.target == "numbers":
-            return torch.cat(parts, dim=2)
+            return torch.cat(tensors, dim=2)
         return outputs.values[..., : self.n_outputs].log_softmax(2)
 
-    def _check_memory(self, tasks: _Tasks, expected: Tensor) -> None:
+    def _check_memory(self, tasks: _MadeUpTasks, expected: Tensor) -> None:
         state = self._state(tasks)
         self._answers(self._made_up_tasks())
         self._compare(
@@ -233,7 +253,7 @@ class _Trial:
             "Keep nothing on self; return it from adapt.",
         )
 
-    def _check_padding(self, tasks: _Tasks, expected: Tensor) -> None:
+    def _check_padding(self, tasks: _MadeUpTasks, expected: Tensor) -> None:
         junk = 3 * self._noise(_N_TASKS, 4, self.n_features)
         padded = replace(
             tasks,
@@ -255,7 +275,7 @@ class _Trial:
                 "Let a class without rows have no effect on the others.",
             )
 
-    def _check_gradients(self, tasks: _Tasks) -> None:
+    def _check_gradients(self, tasks: _MadeUpTasks) -> None:
         tasks = tasks.map(torch.clone)
         leaves = [tasks.features, tasks.queries, *tasks.parameters.values()]
         for leaf in leaves:
@@ -267,8 +287,8 @@ class _Trial:
         if not all(slope.isfinite().all() for slope in slopes):
             raise self._fault("has gradients that are not finite", "Guard its roots and norms.")
 
-    def _compare(self, expected: Tensor, found: Tensor, fault: str, remedy: str) -> None:
-        if (expected - found).abs().max() > 1e-3 * (1 + expected.abs().max()):
+    def _compare(self, expected: Tensor, actual: Tensor, fault: str, remedy: str) -> None:
+        if (expected - actual).abs().max() > 1e-3 * (1 + expected.abs().max()):
             raise self._fault(fault, remedy)
 
     def _fault(self, fault: str, remedy: str) -> ValueError:

@@ -20,7 +20,11 @@ _SHARPEST = 1e6  # Stands in for the infinite inverse temperature of a weight of
 
 @dataclass(frozen=True, kw_only=True)
 class ParticleLearner(StochasticLearner):
-    """Draws priors from the hyper-prior, and particles from each, with noise fixed at fit."""
+    """Weighs fixed random weights, the particles, by their error on the support, and picks one.
+
+    It draws priors from the hyper-prior, and particles from each, with noise that is fixed at
+    fit.
+    """
 
     n_priors: int
     particles_per_prior: int
@@ -42,21 +46,17 @@ class ParticleLearner(StochasticLearner):
         prior = TaskPrior(network, weights, support)
         centre = prior.start + prior.origin if self.hyper_prior == "zero" else prior.start
         offsets = torch.stack([self._offsets(prior, i) for i in range(self.n_priors)])
+        # The shape is (tasks, priors, particles).
         errors = torch.stack([self._errors(prior, centre + offset) for offset in offsets], dim=1)
 
-        sizes = support.sizes.cpu().double()
-        tau = sizes * min(_SHARPEST, 1 / (self.kl_weight or 1e-300))
-        rounds = self.meta_steps if self.hyper_prior == "adaptive" else min(1, self.meta_steps)
-        gamma = rounds * sizes * min(_SHARPEST, 1 / (self.hyper_kl_weight or 1e-300))
+        tau, gamma = self._inverse_temperatures(support)
         log_posteriors = (-tau[:, None, None] * errors).log_softmax(2)
         prior_losses = (log_posteriors.exp() * errors).sum(2)
         log_hyper = (-gamma[:, None] * prior_losses).log_softmax(1)
         log_joint = (log_hyper.unsqueeze(2) + log_posteriors).flatten(1)
+        chosen = self._draw_particles(log_joint, support)
 
-        uniforms = [np.random.default_rng(seed).random() for seed in self.draw_seeds(support)]
-        totals = log_joint.exp().cumsum(1)
-        chosen = torch.searchsorted(totals, totals.new_tensor(uniforms)[:, None] * totals[:, -1:])
-        log_ratios = log_joint + math.log(log_joint.shape[1])
+        log_ratios = log_joint + math.log(log_joint.shape[1])  # Over the uniform law.
         report = {
             "scored": torch.from_numpy(scored),
             "adapted_meta_loss": (log_hyper.exp() * prior_losses).sum(1).clamp(0, 1),
@@ -71,16 +71,36 @@ class ParticleLearner(StochasticLearner):
         point = centre + offsets.flatten(0, 1)[chosen.to(offsets.device)]
         return Adapted(prior.weights_at(point), report)
 
+    def _inverse_temperatures(self, support: Support) -> tuple[Tensor, Tensor]:
+        """Return each task's tau, which weighs the particles, and gamma, which weighs priors."""
+        sizes = support.sizes.cpu().double()
+        rounds = self.meta_steps if self.hyper_prior == "adaptive" else min(1, self.meta_steps)
+        return sizes * _sharpness(self.kl_weight), rounds * sizes * _sharpness(self.hyper_kl_weight)
+
+    def _draw_particles(self, log_probabilities: Tensor, support: Support) -> Tensor:
+        """Draw the number of one particle for each task, with shape (tasks, 1)."""
+        uniforms = [np.random.default_rng(seed).random() for seed in self.draw_seeds(support)]
+        totals = log_probabilities.exp().cumsum(1)
+        return torch.searchsorted(totals, totals.new_tensor(uniforms)[:, None] * totals[:, -1:])
+
     def _offsets(self, prior: TaskPrior, number: int) -> Tensor:
-        """Half of the learned variance lies between the priors, and half within each."""
+        """Return how far one prior's particles lie from the centre, as (particles, size).
+
+        Half of the learned variance lies between the priors, and half within each.
+        """
         noise = prior.noise(derive_seed(self.seed, 6, number), 1 + self.particles_per_prior)
         return (noise[:1] + noise[1:]) / math.sqrt(2)
 
     @staticmethod
     def _errors(prior: TaskPrior, points: Tensor) -> Tensor:
-        """(tasks, particles): the mean error on the rows to adapt to."""
+        """Return the mean error (tasks, particles) on the rows to adapt to."""
         support = prior.support
         targets = support.targets.mT.unsqueeze(1)
         errors = prior.network.likelihood.errors(prior.support_outputs(points), targets, dim=2)
         is_real = torch.from_numpy(support.labels != PADDING).unsqueeze(1)
         return (errors.cpu().double() * is_real).sum(2) / is_real.sum(2)
+
+
+def _sharpness(kl_weight: float) -> float:
+    """Return the inverse temperature for each row that a weight on the KL amounts to."""
+    return min(_SHARPEST, 1 / kl_weight) if kl_weight else _SHARPEST

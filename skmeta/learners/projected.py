@@ -11,7 +11,7 @@ from .. import bounds
 from ..networks.body import PREFIX, Weights
 from ..networks.network import HEAD, Network
 from ..networks.stacks import is_customized
-from .base import Context
+from .base import Context, along_tasks
 from .gd import GradientLearner
 
 # The head's input has norm 1, so the unscaled loss has curvature 1/2 at most.
@@ -21,17 +21,17 @@ _CURVATURES = {nn.ELU: 1.0, nn.Tanh: 0.77}
 
 @dataclass(frozen=True)
 class ProjectedLearner(GradientLearner):
-    """Keeps each layer, weights and bias together, in a Frobenius ball."""
+    """Gradient descent that keeps each layer, weights and bias together, in a Frobenius ball."""
 
-    layers: tuple[tuple[str, ...], ...] = ()
-    radius: float = 1.0
+    layers: tuple[tuple[str, ...], ...] = ()  # The names of each layer's weights.
+    radius: float = 1.0  # Every layer's ball has this radius.
     n_classes: int = 2
-    logit_norm: float = 1.0
-    curvature: float = 0.0
+    logit_norm: float = 1.0  # No row's logits can have a larger norm.
+    curvature: float = 0.0  # The largest second derivative of the activations.
     bounds_weights: ClassVar[bool] = True
 
     def prepared(self, context: Context) -> "ProjectedLearner":
-        """With balls that keep logits within ``logit_norm``."""
+        """Return this learner with balls that keep the logits within ``logit_norm``."""
         n_classes = max(2, context.network.n_outputs or 2)
         if not context.network.body_adapts:
             if (self.step_size or 0) > MAX_HEAD_STEP:
@@ -50,27 +50,29 @@ class ProjectedLearner(GradientLearner):
         return replace(self, layers=layers, radius=radius, n_classes=n_classes, curvature=curvature)
 
     def smoothness(self) -> float:
-        """Of the unscaled loss of a network with hidden layers."""
+        """Return the smoothness constant of the unscaled loss of a network with hidden layers."""
         radii = [self.radius] * len(self.layers)
         low, high = bounds.cross_entropy_range(self.n_classes, self.logit_norm)
         return bounds.mlp_constants(self.n_classes, 1.0, radii, self.curvature)[2] * (high - low)
 
     def project(self, weights: Weights) -> Weights:
+        """Shrink each task's layers back into their balls."""
         projected = dict(weights)
         for names in self.layers:
             by_name = [weights[name].flatten(1).square().sum(1) for name in names]
             squares = torch.stack(by_name).sum(0)
             shrink = self.radius * squares.clamp_min(self.radius**2).rsqrt()
             for name in names:
-                projected[name] = weights[name] * shrink.view(-1, *[1] * (weights[name].ndim - 1))
+                projected[name] = weights[name] * along_tasks(shrink, weights[name])
         return projected
 
     def scaled_loss(self, cross_entropy: torch.Tensor) -> torch.Tensor:
+        """Map the cross-entropy from the range that the balls allow onto [0, 1]."""
         low, high = bounds.cross_entropy_range(self.n_classes, self.logit_norm)
         return (cross_entropy - low) / (high - low)
 
     def beta(self, m: int) -> float:
-        """The most that replacing one of ``m`` support rows can change the scaled loss."""
+        """Return the most that replacing one of ``m`` support rows can change the scaled loss."""
         low, high = bounds.cross_entropy_range(self.n_classes, self.logit_norm)
         assert self.step_size is not None
         step = self.step_size * (high - low)  # The same step, taken on the scaled loss.
@@ -83,7 +85,10 @@ class ProjectedLearner(GradientLearner):
 
 
 def _smooth_layers(network: Network) -> tuple[tuple[tuple[str, ...], ...], float]:
-    """The parameter names of each layer, and the curvature of the activations between them."""
+    """Return the parameter names of each layer, and the curvature of the activations.
+
+    A module for which the stability bound has no constants is refused.
+    """
     module = network.body.module
     if network.adapted != [*network.body.names, HEAD]:
         raise ValueError("bound='stability' needs adapt_params='head' or 'all', not name patterns.")
@@ -91,18 +96,19 @@ def _smooth_layers(network: Network) -> tuple[tuple[tuple[str, ...], ...], float
         "Use an nn.Sequential of distinct, trainable Linear layers, each followed by at most one "
         "ELU or Tanh, or pass adapt_params='head'."
     )
-    if type(module) is not nn.Sequential or any(is_customized(part) for part in module.modules()):
+    if type(module) is not nn.Sequential or any(is_customized(layer) for layer in module.modules()):
         raise ValueError(f"bound='stability' cannot adapt a {type(module).__name__}. {remedy}")
     layers: list[tuple[str, ...]] = []
-    curvature, follows_linear = 0.0, False
-    for name, part in module._modules.items():
-        assert part is not None
-        names = tuple(f"{PREFIX}{name}.{own}" for own, _ in part.named_parameters())
-        if type(part) is nn.Linear and set(names) <= set(network.body.names):
+    curvature = 0.0
+    follows_linear = False
+    for name, layer in module._modules.items():
+        assert layer is not None
+        names = tuple(f"{PREFIX}{name}.{key}" for key, _ in layer.named_parameters())
+        if type(layer) is nn.Linear and set(names) <= set(network.body.names):
             layers.append(names)
-        elif type(part) in _CURVATURES and follows_linear and getattr(part, "alpha", 1) == 1:
-            curvature = max(curvature, _CURVATURES[type(part)])
-        elif type(part) not in (nn.Flatten, nn.Identity):
-            raise ValueError(f"bound='stability' has no constants for {part!r} here. {remedy}")
-        follows_linear = type(part) is nn.Linear
+        elif type(layer) in _CURVATURES and follows_linear and getattr(layer, "alpha", 1) == 1:
+            curvature = max(curvature, _CURVATURES[type(layer)])
+        elif type(layer) not in (nn.Flatten, nn.Identity):
+            raise ValueError(f"bound='stability' has no constants for {layer!r} here. {remedy}")
+        follows_linear = type(layer) is nn.Linear
     return (*layers, (HEAD,)), curvature

@@ -11,14 +11,16 @@ from .base import Adapted, Learner, mean_square_norm, new_settings, setting
 
 SHARPNESS = "learner.sharpness"
 _COSINE_SHARPNESS = 20
-# Of the descent that separates classes. A soft start leaves every row a say.
+# The descent that separates classes starts from a soft head, which leaves every row a say.
 _SOFT_SHARPNESS = 10
-_STEPS = 10
+_SEPARATING_STEPS = 10
 _LONGEST_STEP = 20
-_EVENING = 0.2
+_EVENING = 0.2  # A class's direction is divided by this power of the usual variance along it.
 
 
 class PrototypeLearner(Learner):
+    """Predicts the class whose mean in the support is nearest, with a learned sharpness."""
+
     takes_sparse_features = True
     needs_float64 = False
 
@@ -35,7 +37,7 @@ class PrototypeLearner(Learner):
 def starting_head(
     network: Network, weights: Weights, support: Support, may_separate: bool = False
 ) -> Tensor:
-    """The shared head, plus the class means' head if the weights have a sharpness for one."""
+    """Return the shared head, plus the class means' head if the weights hold its sharpness."""
     head = network.shared_head(weights, support)
     if SHARPNESS not in weights:
         return head
@@ -54,7 +56,10 @@ def starting_head(
 def _cosine_head(
     network: Network, weights: Weights, features: Tensor, support: Support, separates: bool
 ) -> Tensor:
-    """In many dimensions the mean of a few rows is long, and loses on distance for that alone."""
+    """Return a head that compares each row's direction with those of the class means.
+
+    In many dimensions the mean of a few rows is long, and would lose on distance for that alone.
+    """
     directions = nn.functional.normalize(support.targets.mT @ features, dim=2)
     length = mean_square_norm(features, support).sqrt()
     if separates:
@@ -65,7 +70,10 @@ def _cosine_head(
 
 
 def _evened(directions: Tensor, variances: Tensor | None, support: Support) -> Tensor:
-    """A mean that points where all sentences vary is near to many rows of other classes."""
+    """Shorten the class directions along which all embeddings vary much.
+
+    A mean that points that way is near to many rows of other classes.
+    """
     if variances is None:
         return directions
     has_rows = support.targets.amax(1).unsqueeze(2)
@@ -75,7 +83,7 @@ def _evened(directions: Tensor, variances: Tensor | None, support: Support) -> T
 
 
 def _separated(directions: Tensor, features: Tensor, support: Support) -> Tensor:
-    """Logistic regression from the class means, in which every class weighs alike.
+    """Move the class directions apart by logistic regression, in which every class weighs alike.
 
     Among many classes, what tells a class from its neighbours matters more than its mean does.
     """
@@ -83,7 +91,7 @@ def _separated(directions: Tensor, features: Tensor, support: Support) -> Tensor
     row_weights = (targets / targets.sum(2, keepdim=True).clamp_min(1)).sum(1, keepdim=True)
     head = _SOFT_SHARPNESS * directions
     logits = support.masked(features @ head.mT).mT
-    for _ in range(_STEPS):
+    for _ in range(_SEPARATING_STEPS):
         probabilities = logits.softmax(1)
         slope = ((targets - probabilities) * row_weights) @ features
         change = (features @ slope.mT).mT
@@ -100,6 +108,7 @@ def _separated(directions: Tensor, features: Tensor, support: Support) -> Tensor
 
 
 def _sharpness(weights: Weights, centred: Tensor, support: Support) -> Tensor:
+    """Return the factor on squared distances, with shape (tasks, 1, 1)."""
     # Distances are in units of the support's spread, so features of any scale work alike.
     spread = support.mean(centred.square().sum(2, keepdim=True))
     return 4 * setting(weights, SHARPNESS) / (spread + 1e-8)

@@ -11,12 +11,15 @@ from ..networks.body import Weights
 from ..networks.network import HEAD, Network
 from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
 
-_PENALTY, _GAIN = "learner.penalty", "learner.gain"
+_PENALTY = "learner.penalty"
+_GAIN = "learner.gain"
 
 
 @dataclass(frozen=True)
 class RidgeLearner(Learner):
-    gain: float = 1.0  # From a residual to an output.
+    """Corrects the shared head in closed form, with a meta-learned penalty and gain."""
+
+    gain: float = 1.0  # The factor from a fitted residual to an output.
 
     takes_sparse_features = True
 

@@ -95,7 +95,7 @@ class Body(nn.Module):
     @property
     def updates_norms(self) -> bool:
         """Whether a call to `shared` would update running statistics, such as a batch norm's."""
-        return self._has_live_norms and self._training_seed is not None
+        return self._has_running_statistics and self._training_seed is not None
 
     def trainable(self) -> dict[str, Tensor]:
         """Return the module's own trainable tensors, which each call swaps for other weights."""

@@ -23,19 +23,22 @@ from .net import MetaNet, Schedule, Step
 from .objectives import PriorObjective, TaskLoss, loss_and_error
 
 STEPS_PER_EPOCH = 25
-N_FOLDS = 4
+_LEAST_FOLDS = 4
 _VALIDATION_STEPS = 2
 _VALIDATION_TASKS = 96
-_LONG_EVERY = 5
+_LONG_EVERY = 5  # One step in so many has supports that are longer than usual.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FoldedSchedule(Schedule):
-    """The task at place ``i`` of a step comes from the fold ``i % len(folds)``."""
+    """The steps that train an ensemble: tasks from every fold, each cut anew.
 
-    folds: list[np.ndarray]  # Places in `positions`.
-    varies_support: bool
-    empty_share: float  # Of the tasks, whose supports are emptied.
+    The task at position ``i`` of a step comes from the fold ``i % len(folds)``.
+    """
+
+    folds: list[np.ndarray]  # Each fold's tasks, as indices into `positions`.
+    varies_support: bool  # Whether supports are cut to random sizes.
+    empty_share: float  # The share of the tasks whose supports are emptied.
     is_validation: bool = False
 
     def __len__(self) -> int:
@@ -54,17 +57,18 @@ class FoldedSchedule(Schedule):
         return [self._step(tasks, False, rng) for tasks in self._draw(_VALIDATION_TASKS, rng)]
 
     def _draw(self, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-        """(steps, tasks). Each fold deals its tasks as evenly as their weights allow."""
-        per_fold = -(-batch_size // len(self.folds))
+        """Draw (steps, tasks). Each fold deals its tasks as evenly as their weights allow."""
+        per_fold = math.ceil(batch_size / len(self.folds))
         count = per_fold * len(self)
         dealt = []
         for fold in map(rng.permutation, self.folds):
             ends = np.cumsum(self.weights[fold])
-            marks = (rng.permutation(count) + rng.random()) / count * ends[-1]
-            dealt.append(fold[ends.searchsorted(marks)])
+            points = (rng.permutation(count) + rng.random()) / count * ends[-1]
+            dealt.append(fold[ends.searchsorted(points)])
         return np.stack(dealt, axis=1).reshape(len(self), -1)
 
     def _step(self, tasks: np.ndarray, is_long: bool, rng: np.random.Generator) -> Step:
+        """Choose each task's support size, and cut the tasks anew."""
         packed = self.encoded.take_to_train(self.positions[tasks])
         sizes = packed.n_support
         if self.varies_support and is_long:
@@ -86,29 +90,32 @@ class FoldedSchedule(Schedule):
 
 
 def deal_folds(groups: np.ndarray, n_folds: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """The places of each fold's tasks. With fewer groups than folds, some are in several."""
+    """Return the indices of each fold's tasks. If groups are too few, some are in several."""
     numbers = np.unique(groups, return_inverse=True)[1]
     n_groups = numbers.max() + 1
     folds = rng.permutation(n_groups)[numbers] % n_folds
     return [np.flatnonzero(folds == fold % n_groups) for fold in range(n_folds)]
 
 
-_AVERAGING = 0.1
-_PATIENCE = 5
-_DECAY = 0.1  # For each input of a layer.
+_AVERAGING = 0.1  # How far each step moves the running average of the weights.
+_PATIENCE = 5  # A member stops after so many epochs without improving.
+_DECAY = 0.1  # A layer's weight decay is this much for each of its inputs.
 _POOLING = 0.5  # One fold's loss is noisy, so a member also heeds the others'.
 _REFIT_RATE = 0.12
 _SCALES = f"{PREFIX}scales"
 
 
 class EnsembleObjective(PriorObjective):
-    """Member ``i`` learns from every fold but the ``i``-th. Checkpoints hold its buffers."""
+    """The objective of an ensemble, whose member ``i`` learns from every fold but the ``i``-th.
+
+    It also keeps the state of early stopping, in buffers, so that checkpoints hold it.
+    """
 
     owners: Tensor  # The member that each coordinate belongs to.
-    average: Tensor
-    best: Tensor
-    best_losses: Tensor
-    misses: Tensor
+    average: Tensor  # The running average of the flat weights.
+    best: Tensor  # That average, with each member's coordinates as they were at its best epoch.
+    best_losses: Tensor  # (members,)
+    misses: Tensor  # (members,): the epochs since each one last improved.
 
     def __init__(self, model: MetaModel, n_groups: int, n_rows: int) -> None:
         learner = model.learner
@@ -125,7 +132,7 @@ class EnsembleObjective(PriorObjective):
                 fan_in = gaussian.shapes[name][1]
                 gaussian.named(decay)[name].fill_(max(1.0, _DECAY * fan_in) / n_rows)
         super().__init__(TaskLoss(), n_groups, decay / learner.n_members)
-        self.n_folds = max(N_FOLDS, learner.n_members)
+        self.n_folds = max(_LEAST_FOLDS, learner.n_members)
         self.register_buffer("owners", owners, persistent=False)
         self.register_buffer("average", start.clone())
         self.register_buffer("best", start.clone())
@@ -133,16 +140,17 @@ class EnsembleObjective(PriorObjective):
         self.register_buffer("misses", owners.new_zeros(learner.n_members))
 
     def forward(self, model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        losses, errors = member_losses(model, draws, batch)
+        losses, errors = _member_losses_and_errors(model, draws, batch)
         weights = (1 - self.is_held_out(batch, losses)) * self.n_folds / (self.n_folds - 1)
         return (losses * weights).mean(0), errors.mean(0)
 
     def is_held_out(self, batch: Batch, like: Tensor) -> Tensor:
-        """(members, tasks)."""
+        """Return (members, tasks): 1 where the task is in the member's own fold, and else 0."""
         folds = batch.tasks % self.n_folds
         return torch.from_numpy(folds == np.arange(len(self.misses))[:, None]).to(like)
 
     def keep_improved(self, losses: Tensor) -> None:
+        """Keep the average weights of the members that have improved and have not yet stopped."""
         losses = torch.lerp(losses, losses.mean(), _POOLING)
         is_better = (losses < self.best_losses) & (self.misses < _PATIENCE)
         self.best = torch.where(is_better[self.owners], self.average, self.best)
@@ -150,8 +158,10 @@ class EnsembleObjective(PriorObjective):
         self.misses = torch.where(is_better, 0, self.misses + 1)
 
 
-def member_losses(model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The loss and the error, each of shape (members, tasks)."""
+def _member_losses_and_errors(
+    model: MetaModel, draws: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """Return the loss and the error, each of shape (members, tasks)."""
     network = model.network
     learner = model.learner
     assert isinstance(learner, BayesLearner)
@@ -163,21 +173,27 @@ def member_losses(model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor
 
 
 class EnsembleNet(MetaNet):
-    """Ends with each member's running average of weights, as it was at its best epoch."""
+    """A net that ends with each member's running average of weights, as at its best epoch."""
 
-    _member_losses: tuple[Tensor, ...] = ()  # In this epoch's validation steps.
+    _validation_losses: tuple[Tensor, ...] = ()  # The members', from each of this epoch's steps.
 
     def get_default_callbacks(self) -> list[tuple[str, Any]]:
         callbacks = super().get_default_callbacks()
-        return callbacks if self.verbose else [*callbacks, ("progress", Progress(is_shy=True))]
+        return (
+            callbacks
+            if self.verbose
+            else [*callbacks, ("progress", Progress(only_in_long_fits=True))]
+        )
 
     def fit_loop(self, X: Any, y: None = None, epochs: int = 0, **fit_params: Any) -> NeuralNet:
+        """Run epochs until there are none left, or every member has stopped."""
         for _ in range(epochs):
             if not (self.history and self.history[-1].get("is_finished")):
                 super().fit_loop(X, y, epochs=1, **fit_params)
         return self
 
     def partial_fit(self, X: Any, y: None = None, classes: None = None, **_: Any) -> "MetaNet":
+        """Train, take each member's best weights, and then refit the scales."""
         super().partial_fit(X)
         with torch.no_grad():
             self.module_.gaussian.prior_mean.copy_(self.criterion_.best)
@@ -194,6 +210,7 @@ class EnsembleNet(MetaNet):
         start = model.gaussian.prior_mean.detach()
         sizes = scale_sizes(model.network.width, model.network.likelihood).values()
         kinds = torch.block_diag(*(start.new_ones(size) for size in sizes)) / SCALE_SPEED
+        # Each row of `directions` is the change of the flat weights that stretches one kind.
         directions = start.new_zeros(len(kinds), len(start))
         model.gaussian.named(directions)[_SCALES].copy_(kinds[:, None, None])
         stretches = start.new_zeros(1, len(kinds), requires_grad=True)
@@ -216,22 +233,22 @@ class EnsembleNet(MetaNet):
     @torch.no_grad()
     def validation_step(self, batch: Step, **_: Any) -> dict[str, Any]:
         losses = self._held_out_losses(self.criterion_.average.unsqueeze(0), batch)
-        self._member_losses += (losses,)
+        self._validation_losses += (losses,)
         return {"loss": losses.mean()}
 
     def _held_out_losses(self, weights: Tensor, step: Step) -> Tensor:
-        """Each member's, on the step's tasks from its own fold."""
+        """Return each member's loss on the step's tasks from its own fold."""
         model = self.module_
         objective = self.criterion_
         totals = torch.zeros_like(objective.best_losses)
         costs = model.costs(step.packed)
         for batch in cut_batches(step.packed, step.stage, costs, model.has_per_task_labels):
-            losses, _ = member_losses(model, weights, batch)
+            losses, _ = _member_losses_and_errors(model, weights, batch)
             totals = totals + (losses * objective.is_held_out(batch, losses)).sum(1)
         return totals * objective.n_folds / len(step)
 
     def _summary(self) -> dict[str, Tensor]:
         objective = self.criterion_
-        objective.keep_improved(torch.stack(self._member_losses).mean(0))
-        self._member_losses = ()
+        objective.keep_improved(torch.stack(self._validation_losses).mean(0))
+        self._validation_losses = ()
         return super()._summary() | {"is_finished": (objective.misses >= _PATIENCE).all()}

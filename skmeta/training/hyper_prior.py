@@ -1,4 +1,7 @@
-"""Meta-learning a family's hyper-prior, on the prior's tasks, once the network is trained."""
+"""Meta-learning a family's hyper-prior, on the prior's tasks, once the network is trained.
+
+`learners/family.py` explains the members of a family, its recipe and its kinds.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from ..adaptation.model import MetaModel
 from ..learners import family
-from ..learners.family import FamilyLearner, Members, apply_heads, mixture
+from ..learners.family import ClosedFormFits, FamilyLearner, apply_heads, mixture
 from ..likelihoods import Categorical
 from ..networks.batch import Batch, Stage, Support, cut_batches
 from ..networks.body import Weights
@@ -18,12 +21,12 @@ from ..networks.network import HEAD
 from ..networks.runtime import normal
 from ..tasks.packed import PackedTasks
 
-_QUERIES = 32
+_MOST_QUERIES = 32
 _MOST_OUTPUTS = 2**20
-_MOST_TRIALS = 96
-_STEPS = 15
+_MOST_TASKS = 96
+_TRUST_STEPS = 15
 _KIND_STEPS = 40
-_KIND_DEVIATION = 4.0  # Of an output, around the shared head's.
+_KIND_DEVIATION = 4.0  # How far a kind's outputs are expected to lie from the shared head's.
 # The network has seen these tasks, and none of them is shifted. So the hyper-prior pays for moving
 # however many they are, and keeps weight on priors that only other tasks will need.
 _PRICE_OF_MOVING = 0.02
@@ -31,15 +34,15 @@ _LEAST_LEAD = 0.1
 
 
 @dataclass(frozen=True, eq=False)
-class _Trial:
+class _MemberOutputs:
     """What the members make of a batch's queries. Outputs are (tasks, members, outputs, rows)."""
 
-    members: Members
+    fits: ClosedFormFits
     support: Support
     queries: Support
     recipe: Tensor
-    means: Tensor
-    moves: Tensor
+    means: Tensor  # The outputs of the closed forms' prior means.
+    moves: Tensor  # What fitting the support adds to those, before the gain.
 
 
 @torch.no_grad()
@@ -50,104 +53,118 @@ def learn_hyper_prior(model: MetaModel, tasks: PackedTasks, stage: Stage, seed: 
         if name.startswith("family."):  # A checkpoint may have brought earlier values.
             value.zero_()
     if family.KINDS not in weights:
-        _learn_trust(model, weights, list(_trials(model, weights, tasks, stage, seed)))
+        _learn_trust(model, weights, list(_member_outputs(model, weights, tasks, stage, seed)))
         return
     if len(tasks) < 2:
         return
-    # Kinds would look better than they are on the tasks that they were learned from.
-    first, second = (tasks.take(np.arange(start, len(tasks), 2)) for start in (0, 1))
+    # Kinds would compute_views better than they are on the tasks that they were learned from.
+    for_kinds = tasks.take(np.arange(0, len(tasks), 2))
+    for_trust = tasks.take(np.arange(1, len(tasks), 2))
     kinds = weights[family.KINDS]
-    _learn_kinds(model, weights, first, stage, seed, normal(seed, *kinds.shape, like=kinds) / 4)
-    _learn_trust(model, weights, list(_trials(model, weights, second, stage, seed)))
+    random_start = normal(seed, *kinds.shape, like=kinds) / 4
+    _learn_kinds(model, weights, for_kinds, stage, seed, random_start)
+    _learn_trust(model, weights, list(_member_outputs(model, weights, for_trust, stage, seed)))
     _learn_kinds(model, weights, tasks, stage, seed, None)
 
 
 def _batches(model: MetaModel, tasks: PackedTasks, stage: Stage, seed: int) -> Iterator[Batch]:
-    """No more than a bounded number of the members' outputs."""
+    """Return batches of the first tasks, few enough to keep the members' outputs in memory."""
     assert isinstance(model.learner, FamilyLearner)
-    rows = np.minimum(tasks.n_query, _QUERIES) + (tasks.n_support if model.learner.means else 0)
+    rows = np.minimum(tasks.n_query, _MOST_QUERIES)
+    if model.learner.means:  # Kinds are learned from the supports too.
+        rows = rows + tasks.n_support
     totals = np.cumsum(rows * tasks.n_classes) * len(model.learner.names)
     tasks = tasks.take(np.arange(max(1, int(np.searchsorted(totals, _MOST_OUTPUTS)))))
-    return cut_batches(tasks, stage, model.costs(tasks), model.has_per_task_labels, seed, _QUERIES)
+    return cut_batches(
+        tasks, stage, model.costs(tasks), model.has_per_task_labels, seed, _MOST_QUERIES
+    )
 
 
-def _both_parts(model: MetaModel, weights: Weights, batch: Batch) -> Iterator[Support]:
-    """The supports, and then the queries in the same form."""
+def _supports_and_queries(model: MetaModel, weights: Weights, batch: Batch) -> Iterator[Support]:
+    """Yield a batch's supports, and then its queries in the same form."""
     for rows in (batch.support, batch.query):
         (inputs,) = model.network.inputs(weights, batch, rows.index, as_rows=True)
         yield Support.of(replace(batch, support=rows), inputs, model.network.like)
 
 
-def _trials(
+def _member_outputs(
     model: MetaModel, weights: Weights, tasks: PackedTasks, stage: Stage, seed: int
-) -> Iterator[_Trial]:
+) -> Iterator[_MemberOutputs]:
+    """Adapt every member to the tasks, and yield their outputs batch by batch."""
     network = model.network
     assert isinstance(model.learner, FamilyLearner)
     # No task is certified here, so none needs rows kept out.
     learner = replace(model.learner, recipe=replace(model.learner.recipe, holdout=0.0))
     is_led_by_recipe = network.by_cosine and separates_classes(network.body.module)
-    n_trials = _MOST_TRIALS // 4 if is_led_by_recipe else _MOST_TRIALS
-    tasks = tasks.take(np.arange(min(len(tasks), n_trials)))
+    n_tasks = _MOST_TASKS // 4 if is_led_by_recipe else _MOST_TASKS
+    tasks = tasks.take(np.arange(min(len(tasks), n_tasks)))
     for batch in _batches(model, tasks, stage, seed):
-        support, queries = _both_parts(model, weights, batch)
-        views = learner.look(network, weights, support.inputs)
+        support, queries = _supports_and_queries(model, weights, batch)
+        views = learner.compute_views(network, weights, support.inputs)
         recipe = learner.adapt_recipe(network, weights, support, views).weights
-        members = learner.members(network, weights, support, views)
-        views = learner.look(network, weights, queries.inputs)
-        first = network.outputs(recipe, queries.inputs if network.body_adapts else views[0])
-        yield _Trial(
-            replace(members, means=[], moves=[]),
+        fits = learner.fit_closed_forms(network, weights, support, views)
+        views = learner.compute_views(network, weights, queries.inputs)
+        recipe_outputs = network.outputs(
+            recipe, queries.inputs if network.body_adapts else views[0]
+        )
+        yield _MemberOutputs(  # The large tensors that learning does not need are dropped.
+            replace(fits, means=[], moves=[]),
             replace(support, inputs=network.like),
             replace(queries, inputs=network.like),
-            first.mT.unsqueeze(1),
-            apply_heads(members.means, views),
-            apply_heads(members.moves, views),
+            recipe_outputs.mT.unsqueeze(1),
+            apply_heads(fits.means, views),
+            apply_heads(fits.moves, views),
         )
 
 
-def _learn_trust(model: MetaModel, weights: Weights, trials: list[_Trial]) -> None:
+def _learn_trust(model: MetaModel, weights: Weights, batches: list[_MemberOutputs]) -> None:
+    """Learn, in place, the members' prior weights, temperature and gains, and the usual lead."""
     network = model.network
     learner = model.learner
     assert isinstance(learner, FamilyLearner)
-    start = learner.log_hyper_prior(weights)
+    log_start = learner.log_hyper_prior(weights)
     names = (family.LOG_WEIGHTS, family.LOG_TEMPERATURE, family.LOG_GAINS)
-    own = {name: weights[name].clone() for name in names}
+    trained = {name: weights[name].clone() for name in names}
     common_gain = network.like.new_zeros(1)
 
-    def settings() -> Weights:
-        return own | {family.LOG_GAINS: own[family.LOG_GAINS] + common_gain}
+    def with_common_gain() -> Weights:
+        return trained | {family.LOG_GAINS: trained[family.LOG_GAINS] + common_gain}
 
-    def losses(trial: _Trial) -> Tensor:
-        gains = learner.gains(network, settings(), trial.support)
-        outputs = torch.cat([trial.recipe, torch.addcmul(trial.means, gains, trial.moves)], dim=1)
-        mixed = mixture(network, learner.log_trust(own, trial.members), outputs)
-        return trial.queries.loss(network.likelihood, mixed.mT)
+    def query_losses(batch: _MemberOutputs) -> Tensor:
+        gains = learner.gains(network, with_common_gain(), batch.support)
+        outputs = torch.cat([batch.recipe, torch.addcmul(batch.means, gains, batch.moves)], dim=1)
+        mixed = mixture(network, learner.log_trust(trained, batch.fits), outputs)
+        return batch.queries.loss(network.likelihood, mixed.mT)
 
     def objective() -> Tensor:
-        loss = torch.cat([losses(trial) for trial in trials]).mean()
+        loss = torch.cat([query_losses(batch) for batch in batches]).mean()
         if not isinstance(network.likelihood, Categorical):  # As nats, whatever the noise.
             loss = (loss + 1e-6).log() / 2
-        now = learner.log_hyper_prior(own)
-        if learner.means:  # Which kinds exist is for the tasks to say.
-            moved = _kl(_two_shares(start, learner), _two_shares(now, learner))
-            moved = moved + _kl(start, now) / 10
-        else:  # The last layer flatters the very classes that it was trained on.
-            moved = 10 * _kl(start, now)
-        moved = moved + own[family.LOG_TEMPERATURE].square().sum()
-        moved = moved + (own[family.LOG_GAINS].square().sum() + common_gain.square().sum()) / 8
+        moved = _distance_moved(log_start, learner.log_hyper_prior(trained), learner)
+        moved = moved + trained[family.LOG_TEMPERATURE].square().sum()
+        moved = moved + (trained[family.LOG_GAINS].square().sum() + common_gain.square().sum()) / 8
         return loss + _PRICE_OF_MOVING * moved
 
-    _minimise(objective, [*own.values(), common_gain], _STEPS)
-    for name, value in settings().items():
+    _minimise(objective, [*trained.values(), common_gain], _TRUST_STEPS)
+    for name, value in with_common_gain().items():
         weights[name].copy_(value)
-    leads = torch.cat([learner.lead_of_others(trial.members) for trial in trials])
+    leads = torch.cat([learner.lead_of_others(batch.fits) for batch in batches])
     weights[family.USUAL_LEAD].copy_(leads.quantile(0.95).clamp_min(_LEAST_LEAD))
 
 
+def _distance_moved(log_start: Tensor, log_now: Tensor, learner: FamilyLearner) -> Tensor:
+    """Return the weighted KL that the hyper-prior pays for having left its start."""
+    if not learner.means:  # The last layer flatters the very classes that it was trained on.
+        return 10 * _kl(log_start, log_now)
+    # Moving among the learned members is cheap: which kinds exist is for the tasks to say.
+    between = _kl(_two_shares(log_start, learner), _two_shares(log_now, learner))
+    return between + _kl(log_start, log_now) / 10
+
+
 def _two_shares(log_weights: Tensor, learner: FamilyLearner) -> Tensor:
-    """Of the learned members and of any others, as logarithms."""
-    parts = log_weights.tensor_split([learner.n_learned], dim=1)
-    return torch.stack([part.logsumexp(1) for part in parts if part.shape[1]], dim=1)
+    """Return the log of the learned members' total weight, and of any others'."""
+    groups = log_weights.tensor_split([learner.n_learned], dim=1)
+    return torch.stack([group.logsumexp(1) for group in groups if group.shape[1]], dim=1)
 
 
 def _kl(log_start: Tensor, log_now: Tensor) -> Tensor:
@@ -162,16 +179,22 @@ def _learn_kinds(
     seed: int,
     start: Tensor | None,
 ) -> None:
-    """A mixture of heads, one of which explains all rows of a task. None goes on from the last."""
+    """Learn, in place, a mixture of heads, one of which explains all rows of a task.
+
+    ``start`` holds the first offsets, for centred and scaled features. With None, learning goes
+    on from the present kinds.
+    """
     network = model.network
     learner = model.learner
     assert isinstance(learner, FamilyLearner)
     batches = []
     for batch in _batches(model, tasks, stage, seed):
-        parts = list(_both_parts(model, weights, batch))
-        features = torch.cat([learner.look(network, weights, p.inputs)[0] for p in parts], dim=1)
-        targets = torch.cat([part.targets for part in parts], dim=1).mT.unsqueeze(1)
-        is_labelled = torch.cat([part.is_labelled for part in parts], dim=1).mT
+        halves = list(_supports_and_queries(model, weights, batch))
+        features = torch.cat(
+            [learner.compute_views(network, weights, half.inputs)[0] for half in halves], dim=1
+        )
+        targets = torch.cat([half.targets for half in halves], dim=1).mT.unsqueeze(1)
+        is_labelled = torch.cat([half.is_labelled for half in halves], dim=1).mT
         batches.append((features, targets, is_labelled))
     rows = torch.cat([features.flatten(0, 1) for features, _, _ in batches])
     centre = rows.mean(0)
@@ -179,9 +202,8 @@ def _learn_kinds(
     unit = (rows - centre).square().sum(1).mean().clamp_min(1e-12).rsqrt()
     kinds = weights[family.KINDS]
     if start is None:
-        start = torch.cat(
-            [kinds[..., :-1] / unit, kinds[..., -1:] + kinds[..., :-1] @ centre[:, None]], 3
-        )
+        slopes = kinds[..., :-1]
+        start = torch.cat([slopes / unit, kinds[..., -1:] + slopes @ centre[:, None]], dim=3)
     log_noise = network.like.new_zeros(())
 
     def offsets() -> Tensor:
@@ -202,7 +224,7 @@ def _learn_kinds(
 
 
 def _minimise(objective: Callable[[], Tensor], values: list[Tensor], steps: int) -> None:
-    """In place. Values that do not stay finite are put back."""
+    """Minimise the objective over the values, in place. If any ends up not finite, undo it all."""
     before = [value.clone() for value in values]
     optimizer = torch.optim.LBFGS(
         [value.requires_grad_() for value in values], max_iter=steps, line_search_fn="strong_wolfe"

@@ -7,7 +7,10 @@ from tempfile import TemporaryDirectory
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Errors name ``path``, never the temporary file. A kill may leave a hidden folder behind."""
+    """Write the content to a temporary file, and then move that to ``path`` in one step.
+
+    Errors name ``path``, never the temporary file. A kill may leave a hidden folder behind.
+    """
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it first.")
     try:
