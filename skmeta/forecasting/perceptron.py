@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 
 from ..networks.runtime import resolve_device
 from ..training.callbacks import watches_batches
-from .examples import Examples
+from .history_reader import Examples
 from .links import Link
 
 _N_MEMBERS = 4

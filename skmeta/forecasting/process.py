@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 
 from .windows import Series, Windows
 
-WINDOW = 26
+PROCESS_WINDOW = 26
 _HIDDEN = 24
 _STEPS = 80
 _WINDOWS_PER_STEP = 32

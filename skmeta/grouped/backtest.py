@@ -5,7 +5,7 @@ from scipy import stats
 
 from ..data.hashing import hash_names, mix
 from ..evidence.record import Entries, Record
-from ..forecasting.naive import MovingMean
+from ..forecasting.windows import MovingMean
 from ..tables.history import Question, Rows
 from ..tables.labelled import LabelledTable
 from ..tables.periods import Calendar

@@ -16,7 +16,7 @@ from ..evidence.ladder import Ladder, Rung, Sample
 from ..evidence.record import Record
 from ..fitting.document import Document, evidence_document, read_evidence
 from ..forecasting.forecaster import Forecaster
-from ..forecasting.naive import MovingMean
+from ..forecasting.windows import MovingMean
 from ..tables.encoding import Levels, TableEncoder
 from ..tables.fields import Field
 from ..tables.history import MAX_ROWS_PER_ID, History, Rows, marks_of_encoded

@@ -10,8 +10,7 @@ import numpy as np
 from ..data.hashing import hash_names, mix
 from ..evidence.ladder import Ladder, Sample
 from ..evidence.record import Record
-from ..forecasting import naive
-from ..forecasting.naive import MovingMean
+from ..forecasting.windows import MOVING_MEAN_WINDOW, MovingMean
 from ..tables.columns import RawTable
 from ..tables.encoding import TableEncoder
 from ..tables.history import History, Panel, Question
@@ -45,7 +44,7 @@ class Branch:
         if cutoffs is None:
             cutoffs = table.times if self.history.is_in_time else np.full(len(table), np.inf)
         features = self.encoder.encode(table, self.has_trained)
-        window = max(self.answerer.window, naive.WINDOW, least_window)
+        window = max(self.answerer.window, MOVING_MEAN_WINDOW, least_window)
         return (history or self.history).ask(
             table.ids.keys, table.ids.of_row, features, table.times, cutoffs, window
         )
