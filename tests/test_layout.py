@@ -25,9 +25,9 @@ WITHOUT_SKORCH = [*WITHOUT_TORCH, "likelihoods", "networks", "gp", "learners", "
 LAYERS = [
     *WITHOUT_SKORCH,
     "training",
-    "forecasting",
     "evidence",
     "fitting",
+    "forecasting",
     "one_task",
     "grouped",
     "estimators",

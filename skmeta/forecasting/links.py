@@ -1,4 +1,4 @@
-"""All that differs between numbers, amounts and classes in a forecast.
+"""Links, which hold all that differs between numbers, amounts and classes in a forecast.
 
 A history is read as a *series*: the targets on a scale where steps are alike for all ids. Each
 member of the forecaster adds a step to a starting value, and the link turns the sum into a mean.
@@ -19,57 +19,61 @@ _FARTHEST_TRAINED = 20  # In deviations. One wild target could outweigh all othe
 
 
 class Link(ABC):
+    """A Link converts between a kind of target and the latent values that members predict."""
+
     n_outputs = 1
 
     @abstractmethod
     def series(self, y: np.ndarray) -> np.ndarray:
-        """(rows, outputs)."""
+        """Return the targets as a series, with shape (rows, outputs)."""
 
     @abstractmethod
     def start(self, level: np.ndarray) -> np.ndarray:
-        """The starting value, from the level that the series is expected at."""
+        """Return the starting latent value, given the level that the series is expected at."""
 
     @abstractmethod
     def labels(self, y: np.ndarray) -> np.ndarray:
-        """The targets as the members are trained on them."""
+        """Return the targets in the form that the members are trained on."""
 
     @abstractmethod
     def means(self, latents: np.ndarray) -> np.ndarray:
-        """Numbers in the target's units, or probabilities, along the last axis."""
+        """Turn latents into numbers in the target's units, or probabilities, on the last axis."""
 
     @abstractmethod
     def losses(self, latents: Tensor, labels: Tensor) -> Tensor:
-        """One for each row."""
+        """Return each row's training loss."""
 
     @property
     @abstractmethod
     def objective(self) -> dict[str, Any]:
-        """The same loss, as LightGBM's parameters."""
+        """LightGBM's parameters for the same loss as `losses`."""
 
     def averages(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Of the series, from (rows, kinds, window) weights. NaN where a kind has none."""
+        """Average the series under weights (rows, weightings, window). Zero weight gives NaN."""
         with np.errstate(invalid="ignore"):
             return weights @ values / weights.sum(2, keepdims=True)
 
     def step_size(self, labels: np.ndarray, starts: np.ndarray) -> float:
-        """Of a usual step."""
+        """Return the usual size of the step from a starting value to its label."""
         return 1.0
 
     def importance(self, levels: np.ndarray) -> np.ndarray:
-        """How much more than in its loss a row counts, by the target's expected level."""
+        """Return a factor on each row's weight in training, given its target's expected level."""
         return np.ones(len(levels))
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
-        """The inverse of `labels`."""
+        """Undo `labels`."""
         return labels
 
     def spread(self, means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        """A deviation of the series, in the target's units."""
+        """Convert deviations of the series, around these means, into the target's units."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Identity(Link):
+    """The link for plain numbers, which are only standardised."""
+
     centre: float
     scale: float
 
@@ -104,13 +108,14 @@ class Identity(Link):
 
 @dataclass(frozen=True)
 class Log(Link):
-    """For counts and amounts. The Poisson deviance makes predictions means, which add up."""
+    """The link for counts and amounts. Its Poisson deviance gives means, which add up."""
 
     unit: float  # A small amount above zero.
     mean: float
 
     @classmethod
     def of(cls, y: np.ndarray) -> "Log":
+        """Return the link that suits the size of these targets."""
         if not y.any():
             return cls(1.0, 1e-9)
         return cls(float(f"{np.quantile(y[y > 0], 0.02):.1g}"), float(y.mean()))
@@ -138,7 +143,7 @@ class Log(Link):
         return {"objective": "poisson", "poisson_max_delta_step": 0.1, "max_delta_step": 1.0}
 
     def averages(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Of the amounts themselves: a mean of logarithms would miss the rare large ones."""
+        """Average the amounts themselves: a mean of logarithms would miss the rare large ones."""
         return np.log1p(super().averages(weights, np.expm1(values)))
 
     def step_size(self, labels: np.ndarray, starts: np.ndarray) -> float:
@@ -146,7 +151,7 @@ class Log(Link):
         return float(np.clip(np.abs(labels - expected).sum() / expected.sum(), 1e-3, 1))
 
     def importance(self, levels: np.ndarray) -> np.ndarray:
-        """Halfway from the deviance to the squared error, by which forecasts are judged."""
+        """Weigh rows halfway from the deviance to the squared error, which judges forecasts."""
         return np.sqrt((levels + self.unit) / self.mean)
 
     def spread(self, means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
@@ -158,18 +163,19 @@ class Log(Link):
 
 @dataclass(frozen=True)
 class Logit(Link):
-    """``y`` holds places among the classes; -1 is one that the model lacks."""
+    """The link for classes. ``y`` holds class numbers, and -1 for a class that the model lacks."""
 
-    shares: tuple[float, ...]
+    shares: tuple[float, ...]  # Each class's share of the training rows.
 
     @classmethod
     def of(cls, y: np.ndarray, n_classes: int) -> "Logit":
+        """Return the link with these targets' shares of the classes, smoothed a little."""
         counts = np.bincount(y.astype(int), minlength=max(2, n_classes)) + 0.5
         return cls(tuple((counts / counts.sum()).tolist()))
 
     @property
     def n_outputs(self) -> int:  # type: ignore[override]
-        """Two classes have one latent value, the second's log-odds."""
+        """The number of latent values. Two classes have one, the second's log-odds."""
         return len(self.shares) if len(self.shares) > 2 else 1
 
     def series(self, y: np.ndarray) -> np.ndarray:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from .windows import Series, Windows
+from .windows import PaddedSeries, Windows
 
-PROCESS_WINDOW = 26
+PROCESS_WINDOW = 26  # The most labelled rows that the process looks at.
 _HIDDEN = 24
 _STEPS = 80
 _WINDOWS_PER_STEP = 32
-_VARIANCES = {
+_INITIAL_VARIANCES = {
     "level": 0.3,
     "short": 0.1,
     "long": 0.1,
@@ -26,14 +26,20 @@ _VARIANCES = {
     "moment": 0.01,
     "noise": 0.2,
 }
-_LENGTHS = {"short": 1.5, "long": 15.0, "trend": 15.0, "season": 60.0, "phase": 1.0}
+_INITIAL_LENGTHS = {"short": 1.5, "long": 15.0, "trend": 15.0, "season": 60.0, "phase": 1.0}
 
 
-class Process(nn.Module):
+class TimeProcess(nn.Module):
+    """A Gaussian process over each id's series, whose parameters all ids share.
+
+    The shared mean is linear in the inputs (``line``), plus a perceptron (``first``, ``bias``
+    and ``curve``). Both work on the series less ``centre``, in units of ``scale``.
+    """
+
     def __init__(
         self, varies: np.ndarray, n_outputs: int, season: int, rng: np.random.Generator
     ) -> None:
-        """``varies`` marks the inputs that change within ids."""
+        """Draw the starting parameters. ``varies`` marks the inputs that change within ids."""
         super().__init__()
         n_inputs = len(varies)
         # A curve through the other inputs would learn each id's level by heart.
@@ -44,60 +50,72 @@ class Process(nn.Module):
         self.bias = nn.Parameter(torch.linspace(-1.5, 1.5, _HIDDEN))
         self.curve = nn.Parameter(torch.zeros(_HIDDEN, n_outputs))
         self.line = nn.Parameter(torch.zeros(n_inputs, n_outputs))
-        self.log_variances = nn.Parameter(torch.tensor([*_VARIANCES.values()]).log())
-        self.log_lengths = nn.Parameter(torch.tensor([*_LENGTHS.values()]).log())
+        self.log_variances = nn.Parameter(torch.tensor([*_INITIAL_VARIANCES.values()]).log())
+        self.log_lengths = nn.Parameter(torch.tensor([*_INITIAL_LENGTHS.values()]).log())
         self.log_slopes = nn.Parameter(torch.full((n_inputs,), -2.5))
         self.centre = nn.Parameter(torch.zeros(n_outputs), requires_grad=False)
         self.scale = nn.Parameter(torch.ones(()), requires_grad=False)
 
-    def fit(self, series: Series, windows: Windows, n_ids: int, rng: np.random.Generator) -> None:
-        """By the marginal likelihood of the windows."""
-        values, inputs = series.values[:-1], series.inputs[:-1]
-        centre = values.mean(0)
-        scale = float((values - centre).std()) or 1.0
+    def fit(
+        self, series: PaddedSeries, windows: Windows, n_ids: int, rng: np.random.Generator
+    ) -> None:
+        """Learn the parameters by maximising the marginal likelihood of the windows."""
+        n_rows = len(series.values) - 1  # The last row is padding.
         # For an input that describes the id, each id is one sample.
-        shrinkage = np.where(self.varies.numpy(), 10 / len(inputs), 10 / n_ids)
-        gram = inputs.T @ inputs + len(inputs) * np.diag(shrinkage + 0.01)
+        shrinkage = np.where(self.varies.numpy(), 10 / n_rows, 10 / n_ids)
+        self._start_from_ridge(series.inputs[:n_rows], series.values[:n_rows], shrinkage)
         decay = torch.tensor(shrinkage[:, None], dtype=torch.float32) / windows.ages.shape[1]
-        line = np.linalg.solve(gram, inputs.T @ (values - centre) / scale)
-        with torch.no_grad():
-            self.centre.copy_(torch.from_numpy(centre))
-            self.scale.fill_(scale)
-            self.line.copy_(torch.from_numpy(line))
+
         means = [self.first, self.bias, self.curve, self.line]
         scales = [self.log_variances, self.log_lengths, self.log_slopes]
         optimizer = torch.optim.Adam([{"params": means}, {"params": scales}], betas=(0.8, 0.99))
-        parts = self._tensors(series.inputs[windows.index], windows)
+        tensors = self._window_tensors(series, windows)
         for step in range(_STEPS):
             for group, rate in zip(optimizer.param_groups, (0.02, 0.25), strict=True):
                 group["lr"] = rate * (1 - step / _STEPS)
-            chosen = torch.from_numpy(rng.integers(len(parts[0]), size=_WINDOWS_PER_STEP))
-            inputs_of_step, values_of_step, ages, weights = (part[chosen] for part in parts)
-            root, whitened = self._whitened(inputs_of_step, values_of_step, ages, weights)
-            volume = root.diagonal(dim1=1, dim2=2).log().sum() * whitened.shape[2]
-            loss = (whitened.square().sum() / 2 + volume) / (weights > 0).sum()
+            chosen = torch.from_numpy(rng.integers(len(windows.index), size=_WINDOWS_PER_STEP))
+            loss = self._loss(*(tensor[chosen] for tensor in tensors))
             penalty = 100 * self.curve.square().sum() + 5 * self.first.square().sum()
             optimizer.zero_grad()
-            (loss + penalty / len(values) + (decay * self.line.square()).sum()).backward()
+            (loss + penalty / n_rows + (decay * self.line.square()).sum()).backward()
             if nn.utils.clip_grad_norm_(self.parameters(), 3.0).isfinite():
                 optimizer.step()
         self.zero_grad()
         self.double()  # So that a row's answer does not follow the other rows of a call.
 
     @torch.no_grad()
+    def _start_from_ridge(
+        self, inputs: np.ndarray, values: np.ndarray, shrinkage: np.ndarray
+    ) -> None:
+        """Set the series' centre and scale, and start the line at a ridge regression."""
+        centre = values.mean(0)
+        scale = float((values - centre).std()) or 1.0
+        gram = inputs.T @ inputs + len(inputs) * np.diag(shrinkage + 0.01)
+        line = np.linalg.solve(gram, inputs.T @ (values - centre) / scale)
+        self.centre.copy_(torch.from_numpy(centre))
+        self.scale.fill_(scale)
+        self.line.copy_(torch.from_numpy(line))
+
+    def _loss(self, inputs: Tensor, values: Tensor, ages: Tensor, weights: Tensor) -> Tensor:
+        """Return minus the windows' log marginal likelihood, per labelled row."""
+        root, whitened = self._whitened(inputs, values, ages, weights)
+        log_volume = root.diagonal(dim1=1, dim2=2).log().sum() * whitened.shape[2]
+        return (whitened.square().sum() / 2 + log_volume) / (weights > 0).sum()
+
+    @torch.no_grad()
     def predict(
-        self, series: Series, windows: Windows, inputs: np.ndarray
+        self, series: PaddedSeries, windows: Windows, inputs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each row: the mean of all ids, the mean given its window, and the deviation."""
-        past, values, ages, weights = self._tensors(series.inputs[windows.index], windows)
-        own = torch.from_numpy(inputs).to(past)[:, None]
+        """Return each row's mean over all ids, its mean given its window, and its deviation."""
+        past, values, ages, weights = self._window_tensors(series, windows)
+        present = torch.from_numpy(inputs).to(past)[:, None]
         now = ages.new_zeros(len(ages), 1)
         root, whitened = self._whitened(past, values, ages, weights)
-        across = self._covariance(past, ages, own, now) * (weights > 0)[..., None]
+        across = self._covariance(past, ages, present, now) * (weights > 0)[..., None]
         across = torch.linalg.solve_triangular(root, across, upper=False)
-        common = self._mean(own)[:, 0]
-        left = self._covariance(own, now, own, now)[:, 0] - across.square().sum(1)
-        variance = left.clamp_min(0) + self._noise()
+        common = self._mean(present)[:, 0]
+        unexplained = self._covariance(present, now, present, now)[:, 0] - across.square().sum(1)
+        variance = unexplained.clamp_min(0) + self._noise()
         adapted = common + (across * whitened).sum(1)
         return (
             (self.centre + self.scale * common).numpy(),
@@ -105,11 +123,14 @@ class Process(nn.Module):
             (self.scale * variance.sqrt()).numpy(),
         )
 
-    def _tensors(self, inputs: np.ndarray, windows: Windows) -> list[Tensor]:
-        arrays = (inputs, windows.values, windows.ages, windows.weights)
-        parts = [torch.from_numpy(np.ascontiguousarray(array)).to(self.scale) for array in arrays]
-        parts[1] = (parts[1] - self.centre) / self.scale * (parts[3] > 0)[..., None]
-        return parts
+    def _window_tensors(self, series: PaddedSeries, windows: Windows) -> list[Tensor]:
+        """Return the windows' inputs, standardised values, ages and weights."""
+        arrays = (series.inputs[windows.index], windows.values, windows.ages, windows.weights)
+        inputs, values, ages, weights = (
+            torch.from_numpy(np.ascontiguousarray(array)).to(self.scale) for array in arrays
+        )
+        values = (values - self.centre) / self.scale * (weights > 0)[..., None]
+        return [inputs, values, ages, weights]
 
     def _mean(self, inputs: Tensor) -> Tensor:
         return (
@@ -123,7 +144,7 @@ class Process(nn.Module):
     def _whitened(
         self, inputs: Tensor, values: Tensor, ages: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The covariance's Cholesky factor, and the residuals divided by it."""
+        """Return the covariance's Cholesky factor, and the residuals divided by it."""
         mask = (weights > 0).to(values)[..., None]
         noise = torch.where(weights > 0, self._noise() / weights.clamp(1e-3, 1e2), 1)
         covariance = self._covariance(inputs, ages, inputs, ages) * (mask * mask.mT)
@@ -131,24 +152,28 @@ class Process(nn.Module):
         residuals = (values - self._mean(inputs)) * mask
         return root, torch.linalg.solve_triangular(root, residuals, upper=False)
 
-    def _covariance(self, first: Tensor, ages: Tensor, second: Tensor, others: Tensor) -> Tensor:
+    def _covariance(
+        self, first: Tensor, first_ages: Tensor, second: Tensor, second_ages: Tensor
+    ) -> Tensor:
+        """Return the covariance between two sets of rows, given their inputs and ages."""
         # On a regular grid there are few distinct gaps, and each is worked out once.
-        gaps = (ages[:, :, None] - others[:, None]).abs()
+        gaps = (first_ages[:, :, None] - second_ages[:, None]).abs()
         whole = gaps.round()
         if gaps.numel() and gaps.max() < 1000 and torch.equal(whole, gaps):
             grid = torch.arange(int(whole.max()) + 1).to(gaps)
-            in_time = self._in_time(grid).take(whole.long())
+            in_time = self._covariance_in_time(grid).take(whole.long())
         else:
-            in_time = self._in_time(gaps)
+            in_time = self._covariance_in_time(gaps)
         slopes = (2 * self.log_slopes).exp()
         return torch.baddbmm(in_time, first * slopes, second.mT)
 
-    def _in_time(self, gaps: Tensor) -> Tensor:
+    def _covariance_in_time(self, gaps: Tensor) -> Tensor:
+        """Return the covariance between an id's rows that lie so many periods apart."""
         level, short, long, trend, season, moment, _ = self.log_variances.exp()
-        rates = (-self.log_lengths).exp()
-        total = level + moment * (gaps == 0) + trend * (-(rates[2] * gaps).square()).exp()
-        total = total + short * (-rates[0] * gaps).exp() + long * (-rates[1] * gaps).exp()
+        short_rate, long_rate, trend_rate, season_rate, phase_rate = (-self.log_lengths).exp()
+        total = level + moment * (gaps == 0) + trend * (-(trend_rate * gaps).square()).exp()
+        total = total + short * (-short_rate * gaps).exp() + long * (-long_rate * gaps).exp()
         if not self.season:
             return total
         phases = (math.pi / self.season * gaps).sin().square()
-        return total + season * (-rates[3] * gaps - 2 * rates[4] * phases).exp()
+        return total + season * (-season_rate * gaps - 2 * phase_rate * phases).exp()

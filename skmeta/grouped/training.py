@@ -13,7 +13,6 @@ from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.scheme import Measured, Scheme
 from ..forecasting.forecaster import Forecaster
 from ..forecasting.links import Identity, Link, Log, Logit
-from ..forecasting.perceptron import Training
 from ..independence.census import SeenData
 from ..networks.runtime import autograd_enabled, torch_threads
 from ..tables.encoding import TableEncoder
@@ -173,12 +172,18 @@ def _forecasting(
         link = Log.of(y) if isinstance(target, Amounts) else Identity(target.centre, target.scale)
     assert plan.schema.order is not None
     calendar = Calendar.of(plan.schema.order, labelled.table, plan.period)
-    settings = {name: getattr(plan.tasks.training, name, None) for name in Training.__annotations__}
-    training = Training(**settings | {"device": plan.tasks.device})  # type: ignore[arg-type]
     time_column = next(iter(encoder.columns_of(plan.schema.order_column)), None)
     with autograd_enabled(), torch_threads():
         forecaster = Forecaster.fit(
-            panel, link, calendar, training, plan.seed, horizon, time_column, n_trees
+            panel,
+            link,
+            calendar,
+            plan.tasks.training,
+            plan.tasks.device,
+            plan.seed,
+            horizon,
+            time_column,
+            n_trees,
         )
     return Forecasting(forecaster, target, plan.classes)
 

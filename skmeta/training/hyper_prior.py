@@ -57,7 +57,7 @@ def learn_hyper_prior(model: MetaModel, tasks: PackedTasks, stage: Stage, seed: 
         return
     if len(tasks) < 2:
         return
-    # Kinds would compute_views better than they are on the tasks that they were learned from.
+    # Kinds would look better than they are on the tasks that they were learned from.
     for_kinds = tasks.take(np.arange(0, len(tasks), 2))
     for_trust = tasks.take(np.arange(1, len(tasks), 2))
     kinds = weights[family.KINDS]
