@@ -1,16 +1,19 @@
-"""One view of the files in a folder or an archive. Nothing is ever unpacked to disk."""
+"""Getting at a data set's files: downloading them, and reading them from a folder or archive."""
 
 import gzip
 import io
 import os
+import sys
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 from typing import IO, Any
 
 AnyPath = str | os.PathLike[str]
@@ -157,3 +160,44 @@ def _check_expansion(path: Path, size: int, most: int) -> None:
             f"{path} expands to at least {size:,} bytes; the limit for an archive of its kind and "
             f"size is {limit:,}. If you trust it, unpack it and pass the folder."
         )
+
+
+def fetch_files(
+    dataset: str,
+    checksums: Mapping[str, str],
+    base_url: str,
+    data_home: AnyPath | None,
+    download_if_missing: bool,
+) -> list[Path]:
+    """The paths of the named files, each present and with its MD5 checksum."""
+    pooch = require("pooch", "pooch")
+    folder = Path(pooch.os_cache("skmeta") if data_home is None else data_home).expanduser()
+    folder = folder.absolute() / dataset
+    urls = {
+        name: f"{base_url.rstrip('/')}/{name}"
+        for name, md5 in checksums.items()
+        if not ((folder / name).is_file() and pooch.file_hash(str(folder / name), "md5") == md5)
+    }
+    for name in list(urls):
+        state = "has the wrong checksum" if (folder / name).exists() else "is missing"
+        remedy = f"Save {' and '.join(urls.values())} unchanged in {folder}, and try again."
+        if not download_if_missing:
+            raise OSError(f"{folder / name} {state}, and download_if_missing is False. {remedy}")
+        try:
+            checksum = f"md5:{checksums[name]}"
+            pooch.retrieve(urls.pop(name), checksum, name, folder, progressbar=sys.stderr.isatty())
+        except (OSError, ValueError) as error:  # pooch reports a wrong checksum as a ValueError.
+            raise OSError(
+                f"{folder / name} {state}, and could not be downloaded. {remedy} Or pass a mirror "
+                f"as base_url. The cause: {error}"
+            ) from error
+    return [folder / name for name in checksums]
+
+
+def require(module: str, package: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f'This loader needs {package}. In the skmeta folder, run: pip install ".[datasets]"'
+        ) from error

@@ -8,8 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 from sklearn.utils import Bunch
 
-from .download import fetch_files
-from .files import AnyPath, File, open_files
+from .files import AnyPath, File, fetch_files, open_files
 from .images import read_images
 
 # MD5 checksums from torchvision/datasets/omniglot.py.

@@ -18,7 +18,7 @@ MOVED = {
     "baselines._variational": "baselines.variational",
     "bounds._certificate": "bounds.certificate",
     "bounds._evidence": "bounds.evidence",
-    "datasets._permuted": "datasets.permuted",
+    "datasets._permuted": "datasets.episodes",
     "losses._classes": "losses.classes",
     "losses._custom": "losses.custom",
     "losses._numbers": "losses.numbers",
