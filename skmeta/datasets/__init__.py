@@ -1,4 +1,4 @@
-"""Task makers and loaders."""
+"""Functions that make tasks and tables, and loaders of the papers' data sets."""
 
 from .episodes import (
     add_rotated_classes,

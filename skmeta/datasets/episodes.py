@@ -29,7 +29,7 @@ def make_permuted_label_tasks(
     holdout: float = 0.5,
     random_state: Any = None,
 ) -> list[Task]:
-    """Episodes whose classes are numbered 0 to ``n_ways - 1`` in a new random order each time.
+    """Make episodes whose classes are numbered 0 to ``n_ways - 1`` in a new random order each.
 
     Parameters
     ----------
@@ -46,7 +46,7 @@ def make_permuted_label_tasks(
     sizes = {"n_ways": n_ways, "n_shots": n_shots, "n_queries": n_queries}
     seed = as_seed(random_state)
     episodes = sample_tasks(X, y, n_tasks, **sizes, novel=novel, holdout=holdout, random_state=seed)
-    rng = separate_stream(seed)
+    rng = _separate_stream(seed)
     return [_relabel(episode, rng.permutation(n_ways)) for episode in episodes]
 
 
@@ -63,7 +63,7 @@ def make_shuffled_pixel_tasks(
     holdout: float = 0.5,
     random_state: Any = None,
 ) -> list[Task]:
-    """Episodes that each shuffle some pixel positions, alike in their support and queries.
+    """Make episodes that each shuffle some pixel positions, alike in their support and queries.
 
     Parameters
     ----------
@@ -92,15 +92,15 @@ def make_shuffled_pixel_tasks(
     sizes = {"n_ways": n_ways, "n_shots": n_shots, "n_queries": n_queries}
     seed = as_seed(random_state)
     episodes = sample_tasks(X, y, n_tasks, **sizes, novel=novel, holdout=holdout, random_state=seed)
-    rng = separate_stream(seed)
+    rng = _separate_stream(seed)
     return [
-        _shuffle(episode, pixels, rng.choice(len(pixels), n_pixels, replace=False))
+        _shuffle_pixels(episode, pixels, rng.choice(len(pixels), n_pixels, replace=False))
         for episode in episodes
     ]
 
 
-def separate_stream(seed: int) -> np.random.Generator:
-    """Random numbers that are independent of those that `sample_tasks` takes from this seed."""
+def _separate_stream(seed: int) -> np.random.Generator:
+    """Return a generator that is independent of the one that `sample_tasks` makes of this seed."""
     return np.random.default_rng(seed).spawn(1)[0]
 
 
@@ -111,7 +111,7 @@ def _relabel(episode: Task, new_labels: np.ndarray) -> Task:
 
 
 def _entries_by_pixel(X: np.ndarray) -> np.ndarray:
-    """Where each pixel's channels lie in a flattened image. Shape (n_pixels, n_channels)."""
+    """Return where each pixel's channels lie in a flattened image, as (n_pixels, n_channels)."""
     row_format = RowFormat.of(X)
     entries = np.arange(np.prod(row_format.shape))
     n_channels = row_format.shape[0] if len(row_format.shape) == 3 else 1
@@ -120,7 +120,7 @@ def _entries_by_pixel(X: np.ndarray) -> np.ndarray:
     return entries.reshape(n_channels, -1).T
 
 
-def _shuffle(episode: Task, pixels: np.ndarray, chosen: np.ndarray) -> Task:
+def _shuffle_pixels(episode: Task, pixels: np.ndarray, chosen: np.ndarray) -> Task:
     sources = np.arange(pixels.size)
     sources[pixels[np.sort(chosen)]] = pixels[chosen]  # `chosen` comes in a uniform random order.
 
@@ -141,10 +141,10 @@ def make_fixed_label_tasks(
     holdout: float = 0.5,
     random_state: Any = None,
 ) -> list[Task]:
-    """Episodes in which a class always has the same label, and each label has one class.
+    """Make episodes in which a class always has the same label, and each label has one class.
 
     The classes are dealt evenly and at random to the labels 0 to ``n_ways - 1``. A network can then
-    ignore the support and memorise them, which fails on new classes.
+    ignore the support and memorise them, which fails on new classes (Yin et al. 2020).
 
     Episodes are independent only given this pool and this deal. So they are marked as with
     ``novel="episodes"``, and a certificate says that it is about this pool alone. For one about new
@@ -167,19 +167,21 @@ def make_fixed_label_tasks(
     check_count(1, n_ways=n_ways, n_shots=n_shots, n_queries=n_queries)
     seed = as_seed(random_state)
     y = read_labels(y, count_rows(X))
-    labels = _deal_labels(y, n_ways, n_shots + n_queries, separate_stream(seed))
+    labels = _deal_labels(y, n_ways, n_shots + n_queries, _separate_stream(seed))
     sizes = {"n_ways": n_ways, "n_shots": n_shots, "n_queries": n_queries}
     # An episode takes one of the classes that `groups` ties together: here, one for each label.
     tasks = sample_tasks(
         X, y, n_tasks, **sizes, novel="episodes", holdout=holdout, groups=labels, random_state=seed
     )
     episodes = cast(list[Episode], tasks)
+    # The same episodes are cut again, from a pool that has the dealt labels in place of classes.
     pool = replace(episodes[0].deck.pool, y=labels)
     decks = {deck: replace(deck, pool=pool) for deck in {episode.deck for episode in episodes}}
     return [Episode.cut(decks[episode.deck], episode.number) for episode in episodes]
 
 
 def _deal_labels(y: np.ndarray, n_ways: int, needed: int, rng: np.random.Generator) -> np.ndarray:
+    """Deal the classes evenly to the labels, and return each row's label."""
     _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
     usable = np.flatnonzero(counts >= needed)  # `sample_tasks` skips the others, with a warning.
     if len(usable) < n_ways:
@@ -208,8 +210,9 @@ def add_rotated_classes(X: Any, y: Any) -> Bunch:
         class are not independent, so pass ``groups`` on to `skmeta.sample_tasks`.
     """
     X = to_numpy(X)
-    rows, columns = (2, 3) if X.ndim == 4 and not RowFormat.of(X).channels_last else (1, 2)
-    if X.ndim not in (3, 4) or X.shape[rows] != X.shape[columns]:
+    has_channels_first = X.ndim == 4 and not RowFormat.of(X).channels_last
+    height_axis, width_axis = (2, 3) if has_channels_first else (1, 2)
+    if X.ndim not in (3, 4) or X.shape[height_axis] != X.shape[width_axis]:
         raise ValueError(
             f"X has shape {X.shape}, but only square images can be turned. Reshape or resize them, "
             "for example to (n, 28, 28)."
@@ -217,7 +220,9 @@ def add_rotated_classes(X: Any, y: Any) -> Bunch:
     y = read_labels(y, len(X))
     ranks = np.unique(y, return_inverse=True)[1]
     return Bunch(
-        images=np.concatenate([np.rot90(X, turns, (rows, columns)) for turns in range(4)]),
+        images=np.concatenate(
+            [np.rot90(X, turns, (height_axis, width_axis)) for turns in range(4)]
+        ),
         target=np.concatenate([4 * ranks + turns for turns in range(4)]),
         groups=np.tile(y, 4),
     )

@@ -1,4 +1,7 @@
-"""Getting at a data set's files: downloading them, and reading them from a folder or archive."""
+"""Getting at a data set's files: downloading them, and reading them from a folder or archive.
+
+Nothing is ever unpacked to disk.
+"""
 
 import gzip
 import io
@@ -25,13 +28,15 @@ _MAX_TAR_BYTES = 2**31  # A tar.gz cannot be read out of order, so it is expande
 # Real images and text shrink far less than this. Small archives are harmless at any ratio.
 _MAX_EXPANSION = 100
 _HARMLESS_BYTES = 2**27
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
+_ERRORS_OF_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 
 
 @dataclass(frozen=True)
 class File:
+    """One file in a folder or an archive."""
+
     name: PurePosixPath  # Within the folder or archive.
-    root: Path
+    root: Path  # The folder or archive itself.
     size: int
     open: Callable[[], Any]
 
@@ -39,6 +44,7 @@ class File:
         return str(self.root / self.name)
 
     def read(self) -> bytes:
+        """Return the file's content, unless it is too large or cannot be unpacked."""
         if self.size > _MAX_FILE_BYTES:
             raise ValueError(
                 f"{self} has {self.size:,} bytes; the limit is {_MAX_FILE_BYTES:,}. Shrink or "
@@ -47,7 +53,7 @@ class File:
         try:
             with self.open() as stream:
                 return stream.read(self.size + 1)
-        except (*_DAMAGE, RuntimeError) as error:
+        except (*_ERRORS_OF_DAMAGE, RuntimeError) as error:
             raise ValueError(
                 f"{self} cannot be unpacked ({error}). Get the archive again, or unpack it "
                 "yourself and pass the folder."
@@ -56,7 +62,7 @@ class File:
 
 @contextmanager
 def open_files(path: AnyPath) -> Iterator[list[File]]:
-    """The visible files at any depth, in the same order for an archive and its unpacked copy."""
+    """Give the visible files at any depth, in one order for an archive and its unpacked copy."""
     root = Path(path).expanduser()
     if not root.exists():
         raise FileNotFoundError(f"{root} does not exist. Pass a folder, a zip or a tar.gz.")
@@ -66,30 +72,33 @@ def open_files(path: AnyPath) -> Iterator[list[File]]:
         return
     try:
         archive = zipfile.ZipFile(root) if zipfile.is_zipfile(root) else _expanded_tar(root)
-        members = _members(archive, root)
-    except (*_DAMAGE, NotImplementedError, UnicodeDecodeError):
+        members = _archive_members(archive, root)
+    except (*_ERRORS_OF_DAMAGE, NotImplementedError, UnicodeDecodeError):
         raise ValueError(
             f"{root} is neither a folder nor a complete zip or tar.gz archive. Get it again, or "
             "unpack it and pass the folder."
         ) from None
     with archive:
         files = {}
-        for spelled, size, opener in members:
-            name = PurePosixPath(spelled.replace("\\", "/").lstrip("/"))  # As Windows may write it.
+        for stored_name, size, opener in members:
+            # Windows may write backslashes.
+            name = PurePosixPath(stored_name.replace("\\", "/").lstrip("/"))
             if not any(map(_is_clutter, name.parts)):
                 files[name] = File(name, root, size, opener)
         yield [files[name] for name in sorted(files)]
 
 
 def read_lines(stream: IO[bytes], name: object) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, stripped, after its place in words for error messages."""
+    """Yield each line that is not blank, stripped, after its location for error messages."""
     label = str(name)
     with io.TextIOWrapper(stream, "utf-8-sig") as text:
         try:
-            for number, line in enumerate(iter(partial(text.readline, _MAX_LINE + 1), ""), start=1):
+            lines = iter(partial(text.readline, _MAX_LINE + 1), "")  # None can fill the memory.
+            for number, line in enumerate(lines, start=1):
                 if len(line) > _MAX_LINE or "\0" in line:
                     raise UnicodeError
-                if line := line.strip(" \t\n"):  # Other Unicode spaces may be words.
+                line = line.strip(" \t\n")  # Other Unicode spaces may be words.
+                if line:
                     yield f"{label}, line {number}", line
         except UnicodeError:
             raise ValueError(
@@ -103,18 +112,20 @@ def _size(path: Path) -> int:
 
 
 def _is_clutter(name: str) -> bool:
+    """Return whether a name is that of a hidden file, a backup or a system's own folder."""
     return name.startswith((".", "~$")) or name.endswith("~") or name == "__MACOSX"
 
 
-def _walk(folder: Path, prefix: PurePosixPath, above: set[Path]) -> Iterator[PurePosixPath]:
+def _walk(folder: Path, prefix: PurePosixPath, ancestors: set[Path]) -> Iterator[PurePosixPath]:
+    """Yield the names of the files under a folder, following links but never in a circle."""
     real = folder.resolve()
-    if real in above:  # A link that leads back up.
+    if real in ancestors:  # A link that leads back up.
         return
     for entry in folder.iterdir():
         if _is_clutter(entry.name):
             continue
         if entry.is_dir():
-            yield from _walk(entry, prefix / entry.name, above | {real})
+            yield from _walk(entry, prefix / entry.name, ancestors | {real})
         elif entry.is_file() or not entry.exists():
             yield prefix / entry.name
 
@@ -127,8 +138,10 @@ def _expanded_tar(path: Path) -> tarfile.TarFile:
     return tarfile.TarFile(fileobj=io.BytesIO(gzip.decompress(path.read_bytes())))
 
 
-def _members(archive: zipfile.ZipFile | tarfile.TarFile, path: Path) -> list[tuple[str, int, Any]]:
-    """Of each that is no folder: its name, its size, and a function that opens it."""
+def _archive_members(
+    archive: zipfile.ZipFile | tarfile.TarFile, path: Path
+) -> list[tuple[str, int, Any]]:
+    """Return each file's name, its size, and a function that opens it."""
     if isinstance(archive, tarfile.TarFile):
         entries = [entry for entry in archive if not entry.isdir()]
         return [
@@ -154,6 +167,7 @@ def _open_in_zip(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
 
 
 def _check_expansion(path: Path, size: int, most: int) -> None:
+    """Refuse an archive that expands to more than ``most`` bytes, or suspiciously far."""
     limit = min(most, max(_HARMLESS_BYTES, _MAX_EXPANSION * path.stat().st_size))
     if size > limit:
         raise ValueError(
@@ -169,15 +183,15 @@ def fetch_files(
     data_home: AnyPath | None,
     download_if_missing: bool,
 ) -> list[Path]:
-    """The paths of the named files, each present and with its MD5 checksum."""
+    """Return the paths of the named files, after downloading any that lack their MD5 checksum."""
     pooch = require("pooch", "pooch")
     folder = Path(pooch.os_cache("skmeta") if data_home is None else data_home).expanduser()
     folder = folder.absolute() / dataset
-    urls = {
-        name: f"{base_url.rstrip('/')}/{name}"
-        for name, md5 in checksums.items()
-        if not ((folder / name).is_file() and pooch.file_hash(str(folder / name), "md5") == md5)
-    }
+    urls = {}  # Those that are still to be downloaded.
+    for name, md5 in checksums.items():
+        path = folder / name
+        if not (path.is_file() and pooch.file_hash(str(path), "md5") == md5):
+            urls[name] = f"{base_url.rstrip('/')}/{name}"
     for name in list(urls):
         state = "has the wrong checksum" if (folder / name).exists() else "is missing"
         remedy = f"Save {' and '.join(urls.values())} unchanged in {folder}, and try again."
@@ -195,6 +209,7 @@ def fetch_files(
 
 
 def require(module: str, package: str) -> ModuleType:
+    """Import a module that only the loaders need, or say how to install its package."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -1,6 +1,5 @@
 """Decoding image files into one array, and loading a folder of them for each class."""
 
-import warnings
 from collections.abc import Sequence
 from io import BytesIO
 from numbers import Integral
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import Bunch
 
+from .._warnings import warn
 from .files import AnyPath, File, open_files, require
 
 
@@ -32,14 +32,15 @@ def load_image_folder(path: AnyPath, *, size: int | None = None, grayscale: bool
         ``target``, positions in the sorted ``target_names``; ``filenames``, relative to ``path``.
     """
     with open_files(path) as files:
-        found, classes = _classify(list(filter(is_image, files)), path)
-        images = read_images(found, size, grayscale)
+        image_files, classes = _images_with_classes(list(filter(is_image, files)), path)
+        images = read_images(image_files, size, grayscale)
     target_names, target = np.unique(classes, return_inverse=True)
-    filenames = np.array([str(file.name) for file in found])
+    filenames = np.array([str(file.name) for file in image_files])
     return Bunch(images=images, target=target, target_names=target_names, filenames=filenames)
 
 
-def _classify(images: list[File], path: AnyPath) -> tuple[list[File], list[str]]:
+def _images_with_classes(images: list[File], path: AnyPath) -> tuple[list[File], list[str]]:
+    """Return the images that lie in a class folder, and the name of each one's class."""
     folders = {file.name.parent for file in images}
     outer = {parent for folder in folders for parent in folder.parents}
     innermost = [folder for folder in folders - outer if folder.parts]
@@ -50,11 +51,11 @@ def _classify(images: list[File], path: AnyPath) -> tuple[list[File], list[str]]
         )
     shared = set.intersection(*(set(folder.parents) for folder in innermost))
     # A picture beside the class folders, such as a preview, belongs to no class.
-    if strays := [file.name for file in images if file.name.parent in shared]:
-        warnings.warn(
+    strays = [file.name for file in images if file.name.parent in shared]
+    if strays:
+        warn(
             f"Skipped {len(strays)} images in {path} that are in no class folder, such as "
-            f"{strays[0]}. Move them into one to keep them.",
-            stacklevel=3,
+            f"{strays[0]}. Move them into one to keep them."
         )
     top = max(shared, key=lambda folder: len(folder.parts))
     kept = [file for file in images if file.name.parent not in shared]
@@ -69,11 +70,12 @@ _MAX_BYTES = 2**33
 
 
 def is_image(file: File) -> bool:
+    """Return whether the file's name ends like that of an image."""
     return file.name.suffix.lower() in SUFFIXES
 
 
 def read_images(files: Sequence[File], size: int | None, grayscale: bool) -> np.ndarray:
-    """uint8 of shape (n, height, width), with a last axis of 3 for colour."""
+    """Decode the files into uint8 of shape (n, height, width), with a last axis of 3 for colour."""
     if size is not None and not (isinstance(size, Integral) and 1 <= size <= _MAX_PIXELS**0.5):
         raise ValueError(f"size must be None or a side of 1 to 8192 pixels; got {size!r}.")
     first = _read_image(files[0], size, grayscale)
@@ -95,7 +97,8 @@ def read_images(files: Sequence[File], size: int | None, grayscale: bool) -> np.
 
 
 def _read_image(file: File, size: int | None, grayscale: bool) -> np.ndarray:
-    pillow, content = require("PIL.Image", "Pillow"), file.read()
+    pillow = require("PIL.Image", "Pillow")
+    content = file.read()
     try:
         with pillow.open(BytesIO(content), formats=_FORMATS) as stored:
             if stored.width * stored.height > _MAX_PIXELS:
@@ -112,7 +115,10 @@ def _read_image(file: File, size: int | None, grayscale: bool) -> np.ndarray:
 
 
 def _as_displayed(image: Any, pillow: Any) -> Any:
-    """Upright, in 8 bits and on white. A plain `convert` would clip, and expose hidden pixels."""
+    """Return the image upright, in 8 bits and on a white background.
+
+    A plain `convert` would clip deep pixels, and expose transparent ones.
+    """
     image = require("PIL.ImageOps", "Pillow").exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)

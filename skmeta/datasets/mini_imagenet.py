@@ -38,27 +38,28 @@ def load_mini_imagenet(path: AnyPath, subset: str = "train", *, size: int | None
                 f"{path} holds {len(tables)} files named {subset}.csv. Put exactly one beside the "
                 "folder images."
             )
-        found, labels = _listed_images(tables[0], files)
-        images = read_images(found, size, grayscale=False)
+        image_files, labels = _listed_images(tables[0], files)
+        images = read_images(image_files, size, grayscale=False)
     target_names, target = np.unique(labels, return_inverse=True)
-    filenames = np.array([str(file.name) for file in found])
+    filenames = np.array([str(file.name) for file in image_files])
     return Bunch(images=images, target=target, target_names=target_names, filenames=filenames)
 
 
 def _listed_images(table: File, files: list[File]) -> tuple[list[File], list[str]]:
+    """Return the images that a split file lists, in its order, and their labels."""
     # Names are looked up among the files found, so a row cannot lead out of the folder.
     folder = table.name.parent / "images"
     present = {str(file.name).lower(): file for file in files if is_image(file)}
     labels: dict[str, str] = {}
-    for place, filename, label in _read_split(table):
+    for location, filename, label in _read_split(table):
         key = f"{folder}/{filename}".lower()
         if key not in present:
             raise FileNotFoundError(
-                f"{place} names {filename!r}, which is not an image in {table.root / folder}. Put "
-                "it there, or remove the line."
+                f"{location} names {filename!r}, which is not an image in {table.root / folder}. "
+                "Put it there, or remove the line."
             )
         if key in labels:
-            raise ValueError(f"{place} names {filename!r} a second time. Remove the line.")
+            raise ValueError(f"{location} names {filename!r} a second time. Remove the line.")
         labels[key] = label
     if not labels:
         raise ValueError(f"{table} lists no images. Expected lines of filename,label.")
@@ -66,20 +67,22 @@ def _listed_images(table: File, files: list[File]) -> tuple[list[File], list[str
 
 
 def _read_split(table: File) -> Iterator[tuple[str, str, str]]:
-    columns, dialect = (0, 1), None
-    for place, line in read_lines(BytesIO(table.read()), table):
+    """Yield the location, the file name and the label of each line of a split file."""
+    columns = (0, 1)  # Those of the file name and the label, unless a header says otherwise.
+    dialect = None
+    for location, line in read_lines(BytesIO(table.read()), table):
         try:
             dialect = dialect or csv.Sniffer().sniff(line, ",;\t")
             cells = [cell.strip() for cell in next(csv.reader([line], dialect))]
         except csv.Error as error:
-            raise ValueError(f"{place} is not CSV ({error}). Expected filename,label.") from None
+            raise ValueError(f"{location} is not CSV ({error}). Expected filename,label.") from None
         names = [cell.lower() for cell in cells]
         values = [cells[i] for i in columns if i < len(cells) and cells[i]]
         if "filename" in names and "label" in names:
             columns = names.index("filename"), names.index("label")
         elif len(values) == 2:
-            yield place, values[0], values[1]
+            yield location, values[0], values[1]
         elif any(cells) and names[0] != "sep=":  # Spreadsheets leave such lines.
             raise ValueError(
-                f"{place} is {line[:60]!r}; expected filename,label. Correct or remove the line."
+                f"{location} is {line[:60]!r}; expected filename,label. Correct or remove the line."
             )

@@ -1,7 +1,6 @@
-"""Mini-Wiki, in the layout of Khodak, Balcan and Talwalkar (2019)."""
+"""Mini-Wiki, as laid out by Khodak, Balcan and Talwalkar (2019), and word vectors for it."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from io import BytesIO
 from itertools import chain, compress
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.utils import Bunch, check_scalar
 
+from .._warnings import warn
 from ..tasks.task import Task
 from .files import AnyPath, File, open_files, read_lines
 
@@ -45,16 +45,19 @@ def load_mini_wiki(
     """
     check_scalar(min_characters, "min_characters", Integral, min_val=0)
     with open_files(path) as files:
-        found = _task_files(files, path)
-        texts, labels = zip(*(_read_task(file, min_characters) for file in found), strict=True)
+        task_files = _task_files(files, path)
+        texts, labels = zip(*(_read_task(file, min_characters) for file in task_files), strict=True)
     rows = texts if word_vectors is None else _embed(texts, word_vectors)
     tasks = [Task(X, y) for X, y in zip(rows, labels, strict=True)]
-    return Bunch(tasks=tasks, filenames=np.array([str(file.name) for file in found]))
+    return Bunch(tasks=tasks, filenames=np.array([str(file.name) for file in task_files]))
 
 
 def _task_files(files: list[File], path: AnyPath) -> list[File]:
+    """Return the files that hold tasks, in the order of their numbers."""
     numbered = [file for file in files if re.fullmatch(r"\d+(\.\w+)?", file.name.name)]
-    numbered = [file for file in numbered if file.name.parent.name.lower() == "raw"] or numbered
+    in_raw_folder = [file for file in numbered if file.name.parent.name.lower() == "raw"]
+    if in_raw_folder:
+        numbered = in_raw_folder
     folders = sorted({str(file.name.parent) for file in numbered})
     if not folders:
         raise ValueError(f"{path} holds no task files. Name them by number, as in raw/0.txt.")
@@ -65,19 +68,24 @@ def _task_files(files: list[File], path: AnyPath) -> list[File]:
         )
     tasks: dict[int, File] = {}
     for file in numbered:
-        if (other := tasks.setdefault(int(file.name.stem), file)) is not file:
-            raise ValueError(f"{other} and {file} have the same task number. Remove one of them.")
+        number = int(file.name.stem)
+        if number in tasks:
+            raise ValueError(
+                f"{tasks[number]} and {file} have the same task number. Remove one of them."
+            )
+        tasks[number] = file
     return [tasks[number] for number in sorted(tasks)]
 
 
 def _read_task(file: File, min_characters: int) -> tuple[list[str], np.ndarray]:
+    """Return a task's texts that are long enough, and their labels."""
     texts, labels = [], []
-    for place, line in read_lines(BytesIO(file.read()), file):
+    for location, line in read_lines(BytesIO(file.read()), file):
         match = _LINE.fullmatch(line)
         if match is None:
             raise ValueError(
-                f"{place} is {line[:60]!r}; expected an integer label, a tab and the text. Correct "
-                "or remove the line."
+                f"{location} is {line[:60]!r}; expected an integer label, a tab and the text. "
+                "Correct or remove the line."
             )
         labels.append(int(match["label"]))
         text = match["text"].replace('""', '"') if match["quote"] else match["text"]
@@ -94,23 +102,29 @@ def _read_task(file: File, min_characters: int) -> tuple[list[str], np.ndarray]:
 
 
 def _embed(texts: tuple[list[str], ...], path: AnyPath) -> list[np.ndarray]:
-    vectors = read_word_vectors(path, (text for task in texts for text in task))
-    rows = [mean_vectors(task, vectors) for task in texts]
-    if n_blank := sum(int((~X.any(axis=1)).sum()) for X in rows):
-        warnings.warn(
+    """Turn each task's texts into the means of their words' vectors."""
+    vectors = _read_word_vectors(path, (text for task in texts for text in task))
+    rows = [_mean_vectors(task, vectors) for task in texts]
+    n_blank = sum(int((~X.any(axis=1)).sum()) for X in rows)
+    if n_blank:
+        warn(
             f"{n_blank} of {sum(map(len, rows))} texts have no word that is in {path}, and became "
-            "zeros. Vectors with a larger vocabulary may cover them.",
-            stacklevel=3,
+            "zeros. Vectors with a larger vocabulary may cover them."
         )
     return rows
 
 
 _GAP = re.compile("[ \t]+")  # Unlike str.split, this keeps words that hold other Unicode spaces.
-_FORMAT = "Each line needs a word and then its numbers, with decimal points, separated by spaces."
+_VECTOR_FORMAT = (
+    "Each line needs a word and then its numbers, with decimal points, separated by spaces."
+)
 
 
-def read_word_vectors(path: AnyPath, texts: Iterable[str]) -> dict[str, np.ndarray]:
-    """The vectors that these texts can use. Other lines are passed over: files have millions."""
+def _read_word_vectors(path: AnyPath, texts: Iterable[str]) -> dict[str, np.ndarray]:
+    """Read the vectors that these texts can use, from a file in the text format of GloVe.
+
+    Other lines are not parsed, as files have millions of them.
+    """
     path = Path(path).expanduser()
     wanted = {word for text in texts for word in f"{text} {text.lower()}".split()}
     vectors: dict[str, np.ndarray] = {}
@@ -120,40 +134,49 @@ def read_word_vectors(path: AnyPath, texts: Iterable[str]) -> dict[str, np.ndarr
         if first and re.fullmatch(r"\d+[ \t]+\d+", first[1]):  # word2vec and fastText state sizes.
             first = next(lines, None)
         if first is None:
-            raise ValueError(f"{path} holds no vectors. {_FORMAT}")
-        width = len(_GAP.split(first[1])) - 1
-        _parse(*first, width)
-        for place, line in chain([first], lines):
+            raise ValueError(f"{path} holds no vectors. {_VECTOR_FORMAT}")
+        location, line = first
+        width = len(_GAP.split(line)) - 1
+        _parse_vector(location, line, width)  # This refuses a file in another format.
+        for location, line in chain([first], lines):
             word = _GAP.split(line, maxsplit=1)[0]
             if word in wanted and word not in vectors:
-                word, vector = _parse(place, line, width)
+                word, vector = _parse_vector(location, line, width)
                 vectors[word] = vector
-        _parse(place, line, width)  # A download that broke off ends in half a line.
+        _parse_vector(location, line, width)  # A download that broke off ends in half a line.
     if wanted.isdisjoint(vectors):
         raise ValueError(f"{path} has none of the texts' words. Use vectors of their language.")
     return vectors
 
 
-def mean_vectors(texts: list[str], vectors: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Each text's mean over its known words, or zeros. A word is also tried in lower case."""
+def _mean_vectors(texts: list[str], vectors: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Return each text's mean over its known words, or zeros. Lower case is tried too."""
     means = np.zeros((len(texts), len(next(iter(vectors.values())))), np.float32)
     for mean, text in zip(means, texts, strict=True):
         words = [word if word in vectors else word.lower() for word in text.split()]
-        if known := [vectors[word] for word in words if word in vectors]:
+        known = [vectors[word] for word in words if word in vectors]
+        if known:
             mean[:] = np.mean(known, axis=0)
     return means
 
 
-def _parse(place: str, line: str, width: int) -> tuple[str, np.ndarray]:
+def _parse_vector(location: str, line: str, width: int) -> tuple[str, np.ndarray]:
+    """Return the word on a line, and its vector of ``width`` numbers."""
     fields = _GAP.split(line)
-    words, numbers = fields[: len(fields) - width], fields[len(fields) - width :]
+    n_words = len(fields) - width
+    words = fields[:n_words]
+    numbers = fields[n_words:]
     # An entry may be several words, as in "at home 0.1 0.2", but a number there is one too many.
     if width == 0 or len(fields) <= width or (len(words) > 1 and _is_number(words[-1])):
         expected = f"the first line has {width}" if width else "a vector needs at least one"
-        raise ValueError(f"{place} has {len(fields) - 1} numbers, but {expected}. {_FORMAT}")
+        raise ValueError(
+            f"{location} has {len(fields) - 1} numbers, but {expected}. {_VECTOR_FORMAT}"
+        )
     for number in numbers:
         if not _is_number(number):
-            raise ValueError(f"{place} holds {number[:30]!r}, not a finite number. {_FORMAT}")
+            raise ValueError(
+                f"{location} holds {number[:30]!r}, not a finite number. {_VECTOR_FORMAT}"
+            )
     return " ".join(words), np.array(numbers, np.float32)
 
 

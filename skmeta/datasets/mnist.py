@@ -60,8 +60,8 @@ def fetch_mnist(
 
 _MAX_IDX_BYTES = 2**31
 _MAX_DIMENSIONS = 32
-_CHUNK = 2**20
-_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_CHUNK_BYTES = 2**20
+_IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
 def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
@@ -75,7 +75,7 @@ def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
     Returns
     -------
     ndarray
-        Of the shape and type that the file states, in native byte order.
+        It has the shape and type that the file states, in native byte order.
     """
     path = Path(path).expanduser()
     with path.open("rb") as file:
@@ -98,7 +98,10 @@ def _read_array(stream: BufferedIOBase, path: Path) -> np.ndarray:
         )
     # Memory follows the bytes that really arrive, not the header's claim.
     data = bytearray()
-    while len(data) < size and (chunk := stream.read(min(_CHUNK, size - len(data)))):
+    while len(data) < size:
+        chunk = stream.read(min(_CHUNK_BYTES, size - len(data)))
+        if not chunk:
+            break
         data += chunk
     if len(data) < size:
         raise ValueError(
@@ -111,15 +114,16 @@ def _read_array(stream: BufferedIOBase, path: Path) -> np.ndarray:
 
 
 def _read_header(stream: BufferedIOBase, path: Path) -> tuple[np.dtype, tuple[int, ...]]:
+    """Return the dtype and the shape that an IDX file states."""
     magic = stream.read(4)
     if len(magic) == 4:
         zeros, code, n_dimensions = struct.unpack(">HBB", magic)
-        if zeros or code not in _TYPES or not 1 <= n_dimensions <= _MAX_DIMENSIONS:
+        if zeros or code not in _IDX_DTYPES or not 1 <= n_dimensions <= _MAX_DIMENSIONS:
             raise ValueError(
                 f"{path} is not an IDX file: it starts with {magic!r}. Pass a file such as "
                 "t10k-images-idx3-ubyte.gz; a failed download may have saved a web page instead."
             )
         lengths = stream.read(4 * n_dimensions)
         if len(lengths) == 4 * n_dimensions:
-            return np.dtype(_TYPES[code]), struct.unpack(f">{n_dimensions}I", lengths)
+            return np.dtype(_IDX_DTYPES[code]), struct.unpack(f">{n_dimensions}I", lengths)
     raise ValueError(f"{path} is cut off within its header. Get it again.")

@@ -92,17 +92,21 @@ def load_omniglot(path: AnyPath | Sequence[AnyPath], *, size: int | None = 28) -
 def _add_drawings(
     drawings: dict[tuple[str, int], File], files: list[File], source: AnyPath
 ) -> None:
-    count = len(drawings)
+    """Add one source's drawings, each under its character's name and its drawer's number."""
+    n_before = len(drawings)
     for file in files:
-        if match := _DRAWING.fullmatch(str(file.name)):
-            key = f"{match[1]}/{match[2].lower()}", int(match[3])
-            if key in drawings:  # A copy could end up in both the support and the queries.
-                raise ValueError(
-                    f"{drawings[key]} and {file} are the same drawing. Load only one of them; the "
-                    "small sets are parts of images_background."
-                )
-            drawings[key] = file
-    if len(drawings) == count:
+        match = _DRAWING.fullmatch(str(file.name))
+        if match is None:
+            continue
+        alphabet, character, drawer = match.groups()
+        key = f"{alphabet}/{character.lower()}", int(drawer)
+        if key in drawings:  # A copy could end up in both the support and the queries.
+            raise ValueError(
+                f"{drawings[key]} and {file} are the same drawing. Load only one of them; the "
+                "small sets are parts of images_background."
+            )
+        drawings[key] = file
+    if len(drawings) == n_before:
         raise ValueError(
             f"{source} holds no <alphabet>/characterNN/<id>_<drawer>.png. Pass an archive such as "
             "images_background.zip itself, or the folder that it unpacks to."

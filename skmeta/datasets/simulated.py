@@ -18,7 +18,9 @@ _MAX_CIRCLE_ROWS = 200_000_000
 def make_circle_tasks(
     n_tasks: int, *, n_support: int = 10, n_queries: int = 250, random_state: Any = None
 ) -> list[Task]:
-    """Tasks that ask whether a point of the unit disc lies outside (1) or inside (0) a circle.
+    """Make tasks that ask if a point of the unit disc lies outside (1) or inside (0) a circle.
+
+    This is the Circles problem of Farid and Majumdar (2021).
 
     A task's circle has its centre at distance U[0.1, 0.4] and angle U[0, pi], and its radius is
     U[0.1, 1 - distance]. Points lie at distance U[0, 1], at any angle. With ``n_queries=0`` the
@@ -33,9 +35,9 @@ def make_circle_tasks(
         )
     rng = np.random.default_rng(as_seed(random_state))
     distances = rng.uniform(0.1, 0.4, (n_tasks, 1))
-    centres = _points(distances, rng.uniform(0, np.pi, (n_tasks, 1)))
+    centres = _from_polar(distances, rng.uniform(0, np.pi, (n_tasks, 1)))
     radii = rng.uniform(0.1, 1 - distances)
-    X = _points(rng.random((n_tasks, n_rows)), rng.uniform(0, 2 * np.pi, (n_tasks, n_rows)))
+    X = _from_polar(rng.random((n_tasks, n_rows)), rng.uniform(0, 2 * np.pi, (n_tasks, n_rows)))
     y = (np.linalg.norm(X - centres, axis=2) > radii).astype(np.int64)
     if n_queries == 0:
         return [Task(rows, labels) for rows, labels in zip(X, y, strict=True)]
@@ -45,7 +47,7 @@ def make_circle_tasks(
     ]
 
 
-def _points(distances: np.ndarray, angles: np.ndarray) -> np.ndarray:
+def _from_polar(distances: np.ndarray, angles: np.ndarray) -> np.ndarray:
     return np.stack([distances * np.cos(angles), distances * np.sin(angles)], 2).astype(np.float32)
 
 
@@ -114,8 +116,8 @@ def make_sales(
     are_counts = all(isinstance(n, Integral) and n >= 1 for n in (n_shops, n_months))
     if not are_counts or n_shops * n_months > _MAX_SALES_ROWS or n_months > 2400:
         raise ValueError(
-            f"n_shops and n_months must be counts, with at most 2,400 months and {_MAX_SALES_ROWS:,} "
-            f"rows; got {n_shops!r} and {n_months!r}."
+            f"n_shops and n_months must be counts, with at most 2,400 months and "
+            f"{_MAX_SALES_ROWS:,} rows; got {n_shops!r} and {n_months!r}."
         )
     rng = np.random.default_rng(as_seed(random_state))
     shape = (n_months, n_shops)
@@ -125,14 +127,16 @@ def make_sales(
     season = rng.uniform(0.1, 0.5, n_shops) * np.cos(2 * np.pi * (months - 4 * region - 2) / 12)
     season += 0.3 * (months % 12 == 11)
     drift = lfilter([0.04], [1, -0.97], rng.normal(size=shape), axis=0)
-    logs = (
-        rng.normal(4.5, 1.1, n_shops) + season + drift + rng.normal(0.3, 0.1, n_shops) * promotion
-    )
-    logs += 0.03 * rng.normal(size=(n_months, 1)) + 0.06 * rng.normal(size=shape)
+    log_sizes = rng.normal(4.5, 1.1, n_shops)
+    promotion_effects = rng.normal(0.3, 0.1, n_shops)
+    common_shocks = 0.03 * rng.normal(size=(n_months, 1))
+    noise = 0.06 * rng.normal(size=shape)
+    log_means = log_sizes + season + drift + promotion_effects * promotion
+    log_means += common_shocks + noise
     sales = {
         "shop": np.tile([f"shop {number + 1}" for number in range(n_shops)], n_months),
         "month": pd.date_range("2019-01-01", periods=n_months, freq="MS").repeat(n_shops),
         "region": np.tile(np.array(["north", "south", "west"])[region], n_months),
         "promotion": promotion.ravel(),
     }
-    return pd.DataFrame(sales), rng.poisson(np.exp(logs)).ravel()
+    return pd.DataFrame(sales), rng.poisson(np.exp(log_means)).ravel()

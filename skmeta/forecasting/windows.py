@@ -173,9 +173,8 @@ class MovingMean:
             cls(half_life, overall, n_classes is not None) for half_life in _CANDIDATE_HALF_LIVES
         ]
         truth = candidates[0]._values(y[positions])
-        return min(
-            candidates, key=lambda c: np.square(c.predict(asked_rows, calendar) - truth).sum()
-        )
+        errors = [np.square(c.predict(asked_rows, calendar) - truth).sum() for c in candidates]
+        return candidates[errors.index(min(errors))]
 
     def predict(self, asked_rows: Question, calendar: Calendar) -> np.ndarray:
         """Return each row's moving mean, with one column for a number, or one for each class."""

@@ -262,7 +262,7 @@ def _refuse_untrainable(body: Body) -> None:
         if value.is_complex() or value.is_sparse:
             raise ValueError(
                 f"The parameter {name.removeprefix(PREFIX)!r} is complex or sparse, but trained "
-                "weights must be dense and real. Keep its layers as real parameters, or freeze it."
+                "weights must be dense and real. Keep its parts as real parameters, or freeze it."
             )
     for name, layer in body.module.named_modules(prefix=PREFIX.rstrip(".")):
         if not isinstance(layer, torch.jit.ScriptModule):
@@ -378,7 +378,7 @@ class _StrayWeightGuard(TorchFunctionMode):
             raise ValueError(
                 f"The module uses a trainable parameter of shape {tuple(tensor.shape)} that is not "
                 "among its copy's parameters(), so it would never train. A closure, a global or a "
-                "plain list may hold it. Make its layer an attribute or layer of an nn.ModuleList, "
+                "plain list may hold it. Make its layer an attribute or part of an nn.ModuleList, "
                 "or freeze it with requires_grad_(False)."
             )
         if tensor.requires_grad and _is_inside_checkpoint():
