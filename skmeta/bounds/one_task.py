@@ -18,7 +18,7 @@ def task_linear_bound(empirical: float, kl: float, m: int, delta: float, lam: fl
     ``kl`` is the hyper-posterior's KL plus the mean KL from posterior to prior. ``lam`` must be
     fixed before the rows are seen.
     """
-    _check(empirical, kl, m, delta, lam)
+    _check_one_task(empirical, kl, m, delta, lam)
     return min(1.0, empirical + (kl - math.log(delta)) / lam + lam / (8 * m))
 
 
@@ -51,7 +51,7 @@ def meta_adaptation_bound(
     Theorem 3.2 of Friedman and Meir (2023) for the Gibbs learner, with `gibbs_log_moment`. Only
     the hyper-posterior's KL is paid. ``lam`` and ``tau`` must be fixed in advance.
     """
-    _check(empirical, hyper_kl, m, delta, lam)
+    _check_one_task(empirical, hyper_kl, m, delta, lam)
     return min(1.0, empirical + (hyper_kl + gibbs_log_moment(m, lam, tau) - math.log(delta)) / lam)
 
 
@@ -84,7 +84,7 @@ def gibbs_hyper_posterior_bound(
     return meta_adaptation_bound(adapted_loss, hyper_kl, m, delta, lam, tau)
 
 
-def _check(empirical: float, kl: float, m: int, delta: float, lam: float) -> None:
+def _check_one_task(empirical: float, kl: float, m: int, delta: float, lam: float) -> None:
     check_unit(empirical=empirical)
     check_at_least(0, kl=kl)
     check_count(1, m=m)

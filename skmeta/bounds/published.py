@@ -15,7 +15,7 @@ def mcallester_bound(empirical: float, kl: float, n: int, delta: float) -> float
     It bounds the mean loss of every posterior at once, with probability ``1 - delta``, for ``n``
     i.i.d. losses in [0, 1] and a prior chosen without them. `pac_bayes_kl_bound` is never looser.
     """
-    _check(empirical, kl, delta)
+    _check_published(empirical, kl, delta)
     check_count(2, n=n)
     return empirical + math.sqrt((kl + math.log(n / delta)) / (2 * (n - 1)))
 
@@ -25,7 +25,7 @@ def square_root_bound(empirical: float, kl: float, n: int, delta: float) -> floa
 
     The assumptions of `pac_bayes_kl_bound`, loosened by Pinsker's inequality.
     """
-    _check(empirical, kl, delta)
+    _check_published(empirical, kl, delta)
     check_count(1, n=n)
     return empirical + math.sqrt((kl + math.log(2 * math.sqrt(n) / delta)) / (2 * n))
 
@@ -51,7 +51,7 @@ def mr_maml_bound(empirical: float, kl: float, n: int, n_queries: int, delta: fl
 
     `pac_bayes_kl_bound` holds under the same assumptions and is tighter.
     """
-    _check(empirical, kl, delta)
+    _check_published(empirical, kl, delta)
     check_count(2, n=n, n_queries=n_queries)
     rate = math.sqrt(1 / (2 * (n_queries - 1))) + math.sqrt(1 / (2 * (n - 1)))
     return empirical + rate * math.sqrt(kl + math.log(n * (n_queries + 1) / delta))
@@ -89,7 +89,7 @@ def mlap_hyper_kl(mean: ArrayLike, std: float, prior_std: float) -> float:
     return gaussian_kl(mean, std, 0.0, prior_std)
 
 
-def _check(empirical: float, kl: float, delta: float) -> None:
+def _check_published(empirical: float, kl: float, delta: float) -> None:
     check_unit(empirical=empirical)
     check_at_least(0, kl=kl)
     check_delta(delta)
@@ -99,7 +99,7 @@ def _check_mlap(
     empirical: float, hyper_kl: float, task_kls: ArrayLike, m: int, delta: float
 ) -> np.ndarray:
     kls = np.ravel(np.asarray(task_kls, dtype=np.float64))
-    _check(empirical, hyper_kl, delta)
+    _check_published(empirical, hyper_kl, delta)
     check_count(2, n_tasks=len(kls), m=m)
     check_at_least(0, task_kls=float(kls.min()))
     return kls

@@ -15,7 +15,7 @@ from ..estimators.grouped_base import BaseGrouped
 from ..estimators.wrappers import unwrap
 from ..tables.columns import RawTable
 from ..tables.ids import read_ids
-from ..tables.labelled import read_targets
+from ..tables.labelled import read_table_targets
 from ..tables.schema import find_id_columns
 from ..tasks.splitting import as_seed, number_tasks
 from ..tasks.task import as_sequence, holds_tasks
@@ -111,7 +111,7 @@ def _table_folds(
     estimator: BaseGrouped, X: Any, y: Any, cv: int, rng: np.random.Generator
 ) -> Iterator[tuple[Any, Any]]:
     raw = RawTable.of(X)
-    is_given, targets = read_targets(X, y, len(raw), is_classifier(estimator))
+    is_given, targets = read_table_targets(X, y, len(raw), is_classifier(estimator))
     positions = np.flatnonzero(is_given)
     id_columns = {name: raw.columns[name] for name in find_id_columns(raw, estimator.group)}
     ids = read_ids(id_columns).take(positions)

@@ -8,7 +8,7 @@ from sklearn.base import is_classifier
 from ..bounds.checks import check_count
 from ..data.labels import check_scored_labels
 from ..data.rows import count_rows
-from ..tables.labelled import read_targets
+from ..tables.labelled import read_table_targets
 from ..tasks.task import holds_tasks
 from .canvas import GREY, as_percent, literal, panel
 from .display import Display
@@ -64,7 +64,7 @@ def plot_calibration(
 
 
 def _pairs(fitted: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray, str]:
-    rows, truth = read_targets(X, y, count_rows(X), is_classifier(fitted))
+    rows, truth = read_table_targets(X, y, count_rows(X), is_classifier(fitted))
     if not rows.any():
         raise ValueError("Every target in y is missing. Give some rows one.")
     if not is_classifier(fitted):

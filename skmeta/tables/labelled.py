@@ -32,7 +32,7 @@ class LabelledTable:
         cls, schema: Schema, raw: RawTable, X: Any, y: Any, sample_weight: Any, are_classes: bool
     ) -> "LabelledTable":
         """``raw`` is ``X`` under the schema's names."""
-        is_given, targets = read_targets(X, y, len(raw), are_classes)
+        is_given, targets = read_table_targets(X, y, len(raw), are_classes)
         weights = read_weights(X, sample_weight, len(raw))
         is_used = is_given & (weights > 0)
         rows = np.flatnonzero(is_used)
@@ -66,7 +66,7 @@ class LabelledTable:
         )
 
 
-def read_targets(X: Any, y: Any, n_rows: int, are_classes: bool) -> tuple[np.ndarray, np.ndarray]:
+def read_table_targets(X: Any, y: Any, n_rows: int, are_classes: bool) -> tuple[np.ndarray, np.ndarray]:
     """A mask of the rows that have a target, and those targets."""
     if y is None:
         raise ValueError("This requires y to be passed, but the target y is None.")
