@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.metrics import average_precision_score, jaccard_score, matthews_corrcoef
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from .bounds.checks import check_delta
+from .bounds.base import check_delta
 from .certification.held_out import certify
 from .certification.own import is_own
 from .certification.scoring import task_predictions

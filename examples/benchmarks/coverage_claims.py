@@ -10,10 +10,9 @@ from common import options, remembered
 from scipy import optimize, stats
 
 from skmeta import bounds
-from skmeta.bounds.alarm import alarm_wealth, first_alarm
-from skmeta.bounds.betting import Betting
+from skmeta.bounds.betting import Betting, alarm_wealth, first_alarm
 from skmeta.bounds.dirichlet import Dirichlet
-from skmeta.bounds.shift import kl_shift_bound
+from skmeta.bounds.kl import kl_shift_bound
 from skmeta.bounds.thresholds import certified_level_count, marginal_threshold, pac_threshold
 from skmeta.losses import classes as losses
 from skmeta.tasks.outcomes import outcomes_of

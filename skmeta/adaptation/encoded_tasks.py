@@ -7,7 +7,7 @@ import numpy as np
 from ..networks.batch import Stage, rows_as_tensor
 from ..networks.runtime import full_precision
 from ..tasks.packed import PackedTasks
-from ..tasks.store import TaskStore
+from ..tasks.packing import TaskStore
 from .model import MetaModel
 
 _KEPT_VALUES = 2**29

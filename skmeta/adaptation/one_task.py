@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.rows import RowFormat
+from ..data.row_format import RowFormat
 from ..networks.body import Weights
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Packer

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.hashing import hash_rows, mix
+from ..data.fingerprints import hash_rows, mix
 from ..learners.base import Adapted
 from ..likelihoods import Outputs
 from ..networks.batch import PADDING, VALUES_PER_BATCH, Batch, Rows, Stage, cut_batches

@@ -1,35 +1,35 @@
 """Every bound as a plain function of numbers. Logarithms are natural."""
 
-from .betting import weighted_betting_bound
+from .betting import betting_bound, weighted_betting_bound
 from .certificate import Certificate, CertificateWarning
 from .dirichlet import dirichlet_bound
-from .held_out import betting_bound, binomial_bound, held_out_bound
-from .kl import binary_kl, gaussian_kl, kl_inverse, kl_moment
-from .one_task import (
+from .kl import binary_kl, binomial_bound, gaussian_kl, held_out_bound, kl_inverse, kl_moment
+from .pac_bayes import (
     gibbs_hyper_posterior_bound,
     gibbs_log_moment,
+    log_form_bound,
+    mcallester_bound,
     meta_adaptation_bound,
     meta_testing_bound,
-    task_kl_bound,
-    task_linear_bound,
-)
-from .pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget, pac_bayes_kl_bound
-from .planning import tasks_needed
-from .published import (
-    mcallester_bound,
     mlap_bound,
     mlap_hyper_kl,
     mlap_kl_bound,
+    monte_carlo_bounds,
     mr_maml_bound,
-    nonconvex_sgd_stability,
+    pac_bayes_budget,
+    pac_bayes_kl_bound,
     square_root_bound,
+    task_kl_bound,
+    task_linear_bound,
 )
+from .planning import tasks_needed
 from .stability import (
     convex_stability,
     cross_entropy_range,
     error_from_scaled_loss,
     linear_constants,
     mlp_constants,
+    nonconvex_sgd_stability,
     smooth_stability,
     stability_term,
 )

@@ -3,6 +3,11 @@
 If losses in [0, 1] have mean ``p``, each factor ``(b - loss) / (b - p)`` with ``b > 1`` has mean 1.
 A gambler who multiplies them therefore reaches a wealth of ``1 / delta`` with probability at most
 ``delta``, and the wealth rises with ``p``.
+
+Each sample adds one unit to each of five gamblers, who bet that the loss exceeds the level. While
+each sample's risk given the past is at most the level, their mean wealth grows by at most 1 a
+sample on average. By Ville's inequality it reaches ``horizon / alpha`` within ``horizon`` samples
+with probability at most ``alpha``. Without the added unit, a long good run would delay the alarm.
 """
 
 import math
@@ -12,10 +17,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .checks import as_losses, check_at_least, check_delta
-from .held_out import BETS
-from .inequality import Inequality
-from .kl import ROUNDING
+from .base import (
+    Inequality,
+    as_losses,
+    check_at_least,
+    check_count,
+    check_delta,
+    check_positive,
+)
+from .kl import ROUNDING, first_above
+
+BETS = 1 + np.array([0.01, 0.1, 0.3, 1, 3, 10, 30])
 
 
 @dataclass(frozen=True)
@@ -111,3 +123,50 @@ def weighted_betting_bound(losses: ArrayLike, delta: float, *, divergence: float
     0.1225
     """
     return Betting(divergence).bound(losses, delta)
+
+
+_RATES = np.array([0.05, 0.1, 0.2, 0.4, 0.8])
+_LOG_CAP = 700.0  # Keeps the wealth finite. Lowering it can only delay an alarm.
+
+
+def alarm_wealth(losses: ArrayLike, level: float, start: ArrayLike = 0.0) -> np.ndarray:
+    """Shape ``(n, 5)``: ``S = (S + 1) (1 + rate (loss / level - 1))`` after each loss.
+
+    To go on with a stream, pass its last row as ``start``.
+    """
+    values = as_losses(losses)
+    check_positive(level=level)
+    log_products = np.log1p(_RATES * (values[:, None] / level - 1)).cumsum(axis=0)
+    # S_t is the sum, over the units added so far, of the product of the factors since then.
+    first_unit = np.log1p(np.broadcast_to(start, (1, len(_RATES))))
+    log_units = np.logaddexp.accumulate(np.concatenate([first_unit, -log_products[:-1]]))
+    return np.exp(np.minimum(log_products + log_units, _LOG_CAP))
+
+
+def first_alarm(wealth: np.ndarray, horizon: int, alpha: float) -> int | None:
+    """How many rows of `alarm_wealth` it took for the alarm to sound, or None."""
+    check_count(1, horizon=horizon)
+    check_delta(alpha)
+    sounding = np.flatnonzero(wealth.mean(axis=1) >= horizon / alpha)
+    return int(sounding[0]) + 1 if len(sounding) else None
+
+
+def betting_bound(losses: ArrayLike, delta: float) -> float:
+    """Bound the expected loss from independent losses, gaining from a small spread.
+
+    If the true mean is ``p``, the wealth ``prod_i (b - loss_i) / (b - p)`` has mean at most 1 for
+    each ``b > 1``. The bound is the ``p`` at which the average wealth of seven fixed ``b`` reaches
+    ``1 / delta``. The order of the losses does not matter. For i.i.d. losses the wealth is a
+    martingale, so the bound also holds when a stopping rule set their number.
+
+    Choose between this and `held_out_bound` before looking: their minimum is not a bound.
+    """
+    values = as_losses(losses)
+    check_delta(delta)
+    mean_logs = np.array([np.log(b - values).mean() for b in BETS])
+    needed = math.log(len(BETS)) - math.log(delta)
+
+    def rejects(p: float) -> bool:
+        return bool(np.logaddexp.reduce(len(values) * (mean_logs - np.log(BETS - p))) >= needed)
+
+    return first_above(rejects, float(values.mean()), 1.0)

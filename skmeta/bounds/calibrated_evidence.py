@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .calibrated import calibration_factor, calibration_factor_of_means
+from .base import check_count, check_delta
 from .certificate import Certificate, CertificateWarning
-from .checks import check_count, check_delta
+from .thresholds import calibration_factor, calibration_factor_of_means
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from html import escape
 from typing import Any
 
-from .shift import kl_shift_bound
+from .kl import kl_shift_bound
 from .wording import Form, sentence
 
 

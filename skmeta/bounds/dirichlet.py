@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
+from .base import Inequality
 from .betting import Betting
-from .inequality import Inequality
 
 MOST_SAMPLES = 5000  # The time is quadratic: about a third of a second here.
 _ROUNDING = 1e-10  # Far above the relative error of `chance_of_positive_sum`.

@@ -7,15 +7,13 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
+from .base import Inequality, check_count, check_delta
 from .betting import even_betting
 from .certificate import Certificate, CertificateWarning
-from .checks import check_count, check_delta
-from .choice import choose_inequality
 from .dirichlet import MOST_SAMPLES
-from .held_out import binomial_bound, held_out_bound
-from .inequality import Inequality
-from .kl import kl_inverse
+from .kl import binomial_bound, held_out_bound, kl_inverse
 from .pac_bayes import log_form_bound, monte_carlo_bounds, pac_bayes_budget
+from .planning import choose_inequality
 from .stability import cross_entropy_range, error_from_scaled_loss
 from .wording import SCALED_LOSS, Form
 

@@ -1,4 +1,8 @@
-"""The KL divergences, and the inverse of the binary one that most bounds end in."""
+"""Doc.
+
+Each holds with probability at least ``1 - delta``. Losses lie in [0, 1] and are independent. Where
+their distributions differ, the bound is on the average of their means.
+"""
 
 import math
 import threading
@@ -7,9 +11,9 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import gammaln, logsumexp, xlogy
+from scipy.special import betainccinv, gammaln, logsumexp, xlogy
 
-from .checks import check_at_least, check_count, check_unit
+from .base import check_at_least, check_count, check_delta, check_unit
 
 # Covers the rounding error of evaluating a bound's defining condition in float64.
 ROUNDING = 1e-14
@@ -127,3 +131,41 @@ def kl_moment(n: int) -> float:
     j = np.arange(n + 1)
     log_choose = gammaln(n + 1) - gammaln(j + 1) - gammaln(n - j + 1)
     return float(np.exp(logsumexp(log_choose + xlogy(j, j / n) + xlogy(n - j, 1 - j / n))))
+
+
+def held_out_bound(empirical: float, n: int, delta: float) -> float:
+    """Bound the expected loss from the mean of ``n`` independent losses (Hoeffding 1963).
+
+    ``kl_inverse(empirical, log(1 / delta) / n)``. It also bounds a mean over posterior draws from
+    ``n`` evaluations that each used a new draw.
+    """
+    check_count(1, n=n)
+    check_delta(delta)
+    return kl_inverse(empirical, -math.log(delta) / n)
+
+
+def binomial_bound(n_events: int, n: int, delta: float) -> float:
+    """Bound the chance of an event seen ``n_events`` times in ``n`` i.i.d. trials.
+
+    The exact limit of Clopper and Pearson (1934). It does not hold for fractional losses.
+    """
+    check_count(0, n_events=n_events)
+    check_count(max(1, n_events), n=n)
+    check_delta(delta)
+    return 1.0 if n_events == n else float(betainccinv(n_events + 1, n - n_events, delta))
+
+
+def kl_shift_bound(bound: float, kl: float) -> float:
+    """The largest ``q`` with ``binary_kl(q, bound) <= kl``.
+
+    If the old risk is at most ``bound`` and ``KL(new tasks || old tasks) <= kl``, this bounds the
+    new risk, by data processing. It holds for every ``kl`` at once. `kl_inverse` is for the
+    divergence the other way round.
+    """
+    check_unit(bound=bound)
+    check_at_least(0, kl=kl)
+    if kl == 0:
+        return float(bound)
+    if kl == math.inf:
+        return 1.0
+    return first_above(lambda q: binary_kl(q, bound) >= kl, float(bound), 1.0)

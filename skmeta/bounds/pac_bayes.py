@@ -7,6 +7,11 @@ i.i.d., and the prior was chosen without them. ``divergence`` is one of two thin
   predictor that draws new weights for each task.
 - ``log(posterior(w) / prior(w))`` at one draw ``w``, made after all training. The loss and the
   claim are then those of ``w``, and the probability covers the draw too.
+
+Each holds with probability at least ``1 - delta``, for a loss in [0, 1]. The hyper-prior, a
+distribution over priors, was chosen without the rows. Losses are means over priors from the
+hyper-posterior and hypotheses from their posteriors. If the rows fill a quota per class, the claim
+is about the loss under that mix of classes.
 """
 
 import math
@@ -15,9 +20,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import minimize_scalar
 
-from .checks import as_losses, check_at_least, check_count, check_delta
-from .held_out import BETS
-from .kl import ROUNDING, bisect_kl_inverse, kl_inverse, kl_moment
+from .base import as_losses, check_at_least, check_count, check_delta, check_positive, check_unit
+from .betting import BETS
+from .kl import ROUNDING, bisect_kl_inverse, gaussian_kl, kl_inverse, kl_moment
 
 
 def pac_bayes_budget(divergence: float, n: int, delta: float, *, stopped: bool = False) -> float:
@@ -84,3 +89,163 @@ def monte_carlo_bounds(losses: ArrayLike, budget: float, delta: float) -> tuple[
         return -b * math.expm1(-mean_log - budget)
 
     return kl_inverse(raised(values, 2), budget), min(1.0, min(map(log_form, BETS)) + ROUNDING)
+
+
+def task_linear_bound(empirical: float, kl: float, m: int, delta: float, lam: float) -> float:
+    """``empirical + (kl + log(1 / delta)) / lam + lam / (8 m)`` (Friedman and Meir 2023, Eq. 4).
+
+    ``kl`` is the hyper-posterior's KL plus the mean KL from posterior to prior. ``lam`` must be
+    fixed before the rows are seen.
+    """
+    _check_one_task(empirical, kl, m, delta, lam)
+    return min(1.0, empirical + (kl - math.log(delta)) / lam + lam / (8 * m))
+
+
+def task_kl_bound(empirical: float, divergence: float, m: int, delta: float) -> float:
+    """`pac_bayes_kl_bound` with rows as the samples. It has no parameter to fix in advance.
+
+    ``divergence`` is as ``kl`` in `task_linear_bound`, or the log density ratio at one draw.
+    """
+    return pac_bayes_kl_bound(empirical, divergence, m, delta)
+
+
+def gibbs_log_moment(m: int, lam: float, tau: float) -> float:
+    """Bound ``log E exp(lam (true loss - empirical loss))`` by ``(lam + 2 tau)^2 / (8 m)``.
+
+    The posterior must be the exact Gibbs rule ``prior(h) exp(-tau empirical(h))``, on the same
+    loss, with ``tau`` fixed in advance. Compare it with the Gibbs rule of the true loss by Jensen's
+    inequality, then apply Hoeffding's lemma to a row's term, whose range is ``lam + 2 tau``.
+    """
+    check_count(1, m=m)
+    check_positive(lam=lam)
+    check_at_least(0, tau=tau)
+    return (lam + 2 * tau) ** 2 / (8 * m)
+
+
+def meta_adaptation_bound(
+    empirical: float, hyper_kl: float, m: int, delta: float, lam: float, tau: float
+) -> float:
+    """``empirical + (hyper_kl + log moment + log(1 / delta)) / lam``, for all hyper-posteriors.
+
+    Theorem 3.2 of Friedman and Meir (2023) for the Gibbs learner, with `gibbs_log_moment`. Only
+    the hyper-posterior's KL is paid. ``lam`` and ``tau`` must be fixed in advance.
+    """
+    _check_one_task(empirical, hyper_kl, m, delta, lam)
+    return min(1.0, empirical + (hyper_kl + gibbs_log_moment(m, lam, tau) - math.log(delta)) / lam)
+
+
+def meta_testing_bound(standard_loss: float, m: int, delta: float, lam: float, tau: float) -> float:
+    """`meta_adaptation_bound` when the hyper-prior is not adapted.
+
+    Corollary A.3 of Friedman and Meir (2023).
+    """
+    return meta_adaptation_bound(standard_loss, 0.0, m, delta, lam, tau)
+
+
+def gibbs_hyper_posterior_bound(
+    adapted_loss: float,
+    standard_loss: float,
+    m: int,
+    delta: float,
+    lam: float,
+    tau: float,
+    gamma: float,
+) -> float:
+    """`meta_adaptation_bound` for priors weighted by ``exp(-gamma loss)``.
+
+    Corollary 3.3 of Friedman and Meir (2023). The KL is replaced by its upper bound
+    ``gamma (standard_loss - adapted_loss)``, the two losses being means under the hyper-prior and
+    the hyper-posterior. The KL itself is never worse.
+    """
+    check_unit(standard_loss=standard_loss)
+    check_at_least(0, gamma=gamma)
+    hyper_kl = gamma * max(0.0, standard_loss - adapted_loss)
+    return meta_adaptation_bound(adapted_loss, hyper_kl, m, delta, lam, tau)
+
+
+def _check_one_task(empirical: float, kl: float, m: int, delta: float, lam: float) -> None:
+    check_unit(empirical=empirical)
+    check_at_least(0, kl=kl)
+    check_count(1, m=m)
+    check_delta(delta)
+    check_positive(lam=lam)
+
+
+def mcallester_bound(empirical: float, kl: float, n: int, delta: float) -> float:
+    """``empirical + sqrt((kl + log(n / delta)) / (2 (n - 1)))`` (McAllester 2003).
+
+    It bounds the mean loss of every posterior at once, with probability ``1 - delta``, for ``n``
+    i.i.d. losses in [0, 1] and a prior chosen without them. `pac_bayes_kl_bound` is never looser.
+    """
+    _check_published(empirical, kl, delta)
+    check_count(2, n=n)
+    return empirical + math.sqrt((kl + math.log(n / delta)) / (2 * (n - 1)))
+
+
+def square_root_bound(empirical: float, kl: float, n: int, delta: float) -> float:
+    """``empirical + sqrt((kl + log(2 sqrt(n) / delta)) / (2 n))`` (Farid and Majumdar 2021).
+
+    The assumptions of `pac_bayes_kl_bound`, loosened by Pinsker's inequality.
+    """
+    _check_published(empirical, kl, delta)
+    check_count(1, n=n)
+    return empirical + math.sqrt((kl + math.log(2 * math.sqrt(n) / delta)) / (2 * n))
+
+
+def mr_maml_bound(empirical: float, kl: float, n: int, n_queries: int, delta: float) -> float:
+    """Bound a new task's loss from the mean query loss of ``n`` i.i.d. tasks (Yin et al. 2020).
+
+    `pac_bayes_kl_bound` holds under the same assumptions and is tighter.
+    """
+    _check_published(empirical, kl, delta)
+    check_count(2, n=n, n_queries=n_queries)
+    rate = math.sqrt(1 / (2 * (n_queries - 1))) + math.sqrt(1 / (2 * (n - 1)))
+    return empirical + rate * math.sqrt(kl + math.log(n * (n_queries + 1) / delta))
+
+
+def mlap_bound(
+    empirical: float, hyper_kl: float, task_kls: ArrayLike, m: int, delta: float
+) -> float:
+    """Bound a new task's loss from support rows alone (Amit and Meir 2018).
+
+    The tasks are i.i.d. with ``m`` rows each, and the hyper-prior ignores them all. ``empirical``
+    (the mean support loss) and ``task_kls`` (one KL from posterior to prior per task) are exact
+    means over the hyper-posterior, for the learning rule that will be deployed.
+    """
+    kls = _check_mlap(empirical, hyper_kl, task_kls, m, delta)
+    n = len(kls)
+    between = math.sqrt((hyper_kl + math.log(2 * n / delta)) / (2 * (n - 1)))
+    within = np.sqrt((hyper_kl + kls + math.log(2 * n * m / delta)) / (2 * (m - 1)))
+    return empirical + between + float(within.mean())
+
+
+def mlap_kl_bound(
+    empirical: float, hyper_kl: float, task_kls: ArrayLike, m: int, delta: float
+) -> float:
+    """`mlap_bound` as two kl-inverses, over rows and then over tasks. Usually tighter."""
+    kls = _check_mlap(empirical, hyper_kl, task_kls, m, delta)
+    n = len(kls)
+    within = (hyper_kl + float(kls.sum()) + math.log(2 * kl_moment(n * m) / delta)) / (n * m)
+    between = (hyper_kl + math.log(2 * kl_moment(n) / delta)) / n
+    return kl_inverse(kl_inverse(empirical, within), between)
+
+
+def mlap_hyper_kl(mean: ArrayLike, std: float, prior_std: float) -> float:
+    """KL from ``N(mean, std^2 I)`` to ``N(0, prior_std^2 I)``. Every dimension pays for width."""
+    return gaussian_kl(mean, std, 0.0, prior_std)
+
+
+def _check_published(empirical: float, kl: float, delta: float) -> None:
+    check_unit(empirical=empirical)
+    check_at_least(0, kl=kl)
+    check_delta(delta)
+
+
+def _check_mlap(
+    empirical: float, hyper_kl: float, task_kls: ArrayLike, m: int, delta: float
+) -> np.ndarray:
+    kls = np.ravel(np.asarray(task_kls, dtype=np.float64))
+    _check_published(empirical, hyper_kl, delta)
+    check_count(2, n_tasks=len(kls), m=m)
+    check_at_least(0, task_kls=float(kls.min()))
+    return kls

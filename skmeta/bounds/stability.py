@@ -8,7 +8,7 @@ most ``beta``. Its loss on those rows is then, on average, at most ``beta`` belo
 import math
 from collections.abc import Sequence
 
-from .checks import check_at_least, check_count, check_positive, check_unit
+from .base import check_at_least, check_count, check_positive, check_unit
 
 
 def cross_entropy_range(n_classes: int, logit_norm: float) -> tuple[float, float]:
@@ -116,3 +116,19 @@ def error_from_scaled_loss(loss: float, n_classes: int, logit_norm: float) -> fl
     check_unit(loss=loss)
     low, high = cross_entropy_range(n_classes, logit_norm)
     return min(1.0, loss * (high - low) / (math.log(2) - low)) if low < math.log(2) else 1.0
+
+
+def nonconvex_sgd_stability(
+    lipschitz: float, smoothness: float, step: float, steps: int, m: int
+) -> float:
+    """Stability of SGD on a smooth loss in [0, 1] (Hardt, Recht and Singer 2016).
+
+    With ``a = smoothness step``, it is
+    ``(1 + 1/a) / (m - 1) (2 step lipschitz^2)^(1 / (a+1)) steps^(a / (a+1))``. Rows must be visited
+    in random order, and step ``t`` must be at most ``step / t``. It does not cover full batches.
+    """
+    check_positive(lipschitz=lipschitz, smoothness=smoothness, step=step)
+    check_count(1, steps=steps)
+    check_count(2, m=m)
+    a = smoothness * step
+    return (1 + 1 / a) / (m - 1) * (2 * step * lipschitz**2 * steps**a) ** (1 / (a + 1))

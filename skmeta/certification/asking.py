@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
+from ..data.containers import count_rows, to_numpy, unshared
 from ..data.labels import join_labels, read_labels, read_numbers, read_targets
-from ..data.rows import count_rows, to_numpy, unshared
 from ..tasks.predictions import ClassPredictions, NumberPredictions, Predictions
 from ..tasks.task import Task
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..bounds import Certificate
-from ..bounds.checks import check_count, check_delta
+from ..bounds.base import check_count, check_delta
 from ..bounds.evidence import Evidence
 from ..estimators.wrappers import unwrap
 from ..evidence.claims import proviso_of

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone, is_classifier
 
-from ..bounds.checks import check_count, check_delta
+from ..bounds.base import check_count, check_delta
 from ..bounds.evidence import Evidence
 from ..bounds.wording import sentence
-from ..data.rows import indexable, take_rows
+from ..data.containers import indexable, take_rows
+from ..data.ids import read_ids
 from ..estimators.grouped_base import BaseGrouped
 from ..estimators.wrappers import unwrap
 from ..tables.columns import RawTable
-from ..tables.ids import read_ids
 from ..tables.labelled import read_table_targets
 from ..tables.schema import find_id_columns
 from ..tasks.splitting import as_seed, number_tasks

@@ -11,8 +11,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 
 from ..bounds.evidence import Evidence
+from ..data.containers import count_rows
 from ..data.labels import read_targets
-from ..data.rows import count_rows
 from ..estimators.few_shot import BaseFewShot
 from ..evidence.claims import task_evidence, with_proviso
 from ..evidence.kept import Mapper

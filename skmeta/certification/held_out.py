@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..bounds import Certificate
-from ..bounds.checks import check_count, check_delta
+from ..bounds.base import check_count, check_delta
 from ..bounds.evidence import Evidence
 from ..estimators.few_shot import BaseFewShot
 from ..estimators.wrappers import unwrap, unwrap_fitted

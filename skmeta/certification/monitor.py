@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..bounds import Certificate, CertificateWarning
-from ..bounds.alarm import alarm_wealth, first_alarm
-from ..bounds.checks import check_count, check_delta
+from ..bounds.base import check_count, check_delta
+from ..bounds.betting import alarm_wealth, first_alarm
 from ..bounds.evidence import Evidence, Refusal
 from ..bounds.wording import SCALED_LOSS
 from ..estimators.few_shot import BaseFewShot

@@ -14,7 +14,7 @@ from ..evidence.claims import task_evidence, with_frozen_weights
 from ..evidence.kept import Mapper
 from ..fitting.fitted import Fitted
 from ..fitting.training_set import Reading
-from ..independence.census import Census
+from ..independence.summary import Census
 from ..tasks.splitting import number_tasks
 from .frozen import with_frozen_steps
 from .trial import Trial

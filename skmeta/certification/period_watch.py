@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..bounds.alarm import alarm_wealth, first_alarm
+from ..bounds.betting import alarm_wealth, first_alarm
 from ..bounds.tracking import next_loss_bound
 from ..grouped.model import TableModel
 from ..tables.labelled import LabelledTable

@@ -11,7 +11,7 @@ from sklearn import model_selection
 from sklearn.pipeline import Pipeline
 
 from ..bounds import Certificate
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
 from ..bounds.evidence import Evidence, Refusal
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.pacbus import PACBUSSettings

@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from ..data.hashing import hash_name, hash_rows
+from ..data.containers import check_holds_rows, count_rows, indexable, take_rows, to_numpy
+from ..data.fingerprints import hash_name, hash_rows
 from ..data.labels import read_targets
-from ..data.rows import check_holds_rows, count_rows, indexable, take_rows, to_numpy
-from ..tasks.format_survey import refine_format
-from ..tasks.packing import Packer, naming_task
+from ..tasks.packing import Packer, naming_task, refine_format, row_format_of
 from ..tasks.splitting import blind_order, salt_of, support_count
-from ..tasks.store import row_format_of
-from ..tasks.table_tasks import is_pair, peek
-from ..tasks.task import Task, TracedTask, as_task, origin_of
+from ..tasks.task import Task, TracedTask, as_task, is_pair, origin_of, peek
 
 
 @dataclass(frozen=True, eq=False)

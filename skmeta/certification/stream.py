@@ -8,8 +8,8 @@ import numpy as np
 from ..bounds.evidence import Evidence
 from ..evidence.claims import proviso_of
 from ..fitting.document import evidence_document, read_evidence
-from ..independence.census import Census, SeenData
-from ..independence.repeats import chance_of_matches
+from ..independence.seen import SeenData, chance_of_matches
+from ..independence.summary import Census
 
 _RECENT_TASKS = 2**16  # Those that a task is known again among.
 _RECENT_WARNINGS = 3

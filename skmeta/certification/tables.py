@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..bounds.evidence import Evidence
-from ..data.hashing import hash_name
+from ..data.containers import count_rows
+from ..data.fingerprints import hash_name
 from ..data.labels import join_labels, read_targets
-from ..data.rows import count_rows
 from ..estimators.wrappers import Unwrapped
 from ..evidence.claims import task_evidence, with_frozen_weights, with_proviso
 from ..evidence.kept import Mapper

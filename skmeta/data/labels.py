@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .ids import canonical_id
-from .rows import to_numpy
+from .containers import to_numpy
+from .fingerprints import canonical_id
 
 
 def read_labels(y: Any, n_rows: int, name: str = "y") -> np.ndarray:

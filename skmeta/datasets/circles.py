@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
 from ..tasks.splitting import as_seed
 from ..tasks.task import Task
 

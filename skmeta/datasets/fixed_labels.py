@@ -5,13 +5,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
+from ..data.containers import count_rows
 from ..data.labels import read_labels
-from ..data.rows import count_rows
-from ..tasks.pools import Episode
 from ..tasks.sampling import sample_tasks
 from ..tasks.splitting import as_seed
-from ..tasks.task import Task
+from ..tasks.task import Episode, Task
 from .permuted import separate_stream
 
 

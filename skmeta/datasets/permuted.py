@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from ..data.rows import RowFormat, to_numpy
+from ..data.containers import to_numpy
+from ..data.row_format import RowFormat
 from ..tasks.sampling import sample_tasks
 from ..tasks.splitting import as_seed
 from ..tasks.task import Task

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.utils import Bunch
 
+from ..data.containers import to_numpy
 from ..data.labels import read_labels
-from ..data.rows import RowFormat, to_numpy
+from ..data.row_format import RowFormat
 
 
 def add_rotated_classes(X: Any, y: Any) -> Bunch:

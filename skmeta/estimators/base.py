@@ -18,7 +18,7 @@ from ..fitting.fitted import Fitted, NewTasks
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
 from ..learners.bayes import BayesLearner
 from ..networks.pickling import picklable, unwrapped
-from ..steps.plain_rows import validate_rows
+from ..steps.layout import validate_rows
 from ..tasks.packing import Purpose
 from ..tasks.predictions import TaskPredictions
 from ..tasks.targets import Target

@@ -12,8 +12,8 @@ from ..data.labels import check_scored_labels
 from ..losses import ErrorRate
 from ..one_task.sizes import size_mismatch
 from ..tasks.packed import PackedTasks
+from ..tasks.packing import TaskStore
 from ..tasks.predictions import group_mean, over_classes
-from ..tasks.store import TaskStore
 from ..tasks.targets import Classes, Target
 from ..tasks.task import as_sequence, holds_tasks
 from .base import BaseMetaEstimator, object_array

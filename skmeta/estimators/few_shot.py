@@ -16,11 +16,11 @@ from sklearn.utils.validation import check_is_fitted
 from ..adaptation.one_task import pack_support, predict_rows
 from ..adaptation.predictor import Predictor
 from ..bounds import Certificate, CertificateWarning
-from ..bounds.checks import check_count, check_delta
+from ..bounds.base import check_count, check_delta
 from ..bounds.evidence import Refusal
-from ..data.hashing import hash_rows
+from ..data.containers import count_rows
+from ..data.fingerprints import hash_rows
 from ..data.labels import are_renumbered, check_known_labels, check_scored_labels, join_labels
-from ..data.rows import count_rows
 from ..evidence.claims import with_frozen_weights
 from ..fitting.document import Document, as_arrays, as_tensors, evidence_document, read_evidence
 from ..fitting.fitted import Fitted

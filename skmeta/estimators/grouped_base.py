@@ -13,8 +13,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..bounds import Certificate, CertificateWarning
 from ..bounds.evidence import Evidence, Refusal
-from ..data.frames import is_table
-from ..data.rows import take_rows
+from ..data.containers import is_table, take_rows
+from ..data.ids import listed_ids
 from ..evidence.record import Record
 from ..grouped.answering import Adapting
 from ..grouped.calibrating import Calibrator
@@ -25,13 +25,12 @@ from ..grouped.model import TableModel
 from ..grouped.report import id_report
 from ..grouped.training import TablePlan
 from ..losses import Cost
-from ..steps.enclosing import learning_step_before
+from ..steps.pipeline import learning_step_before
 from ..tables.columns import RawTable
-from ..tables.ids import listed_ids
 from ..tables.labelled import LabelledTable, class_codes, classes_of
 from ..tables.periods import UNITS
 from ..tables.schema import Schema, Table
-from ..tables.words import Words
+from ..tables.target_encoding import Words
 from ..tasks.predictions import task_weights
 from ..tasks.task import Task
 from .base import BaseMetaEstimator, fitted_attributes

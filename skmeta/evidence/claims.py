@@ -7,8 +7,8 @@ import numpy as np
 
 from ..adaptation.predictor import Predictor
 from ..bounds.evidence import Evidence, Kind, Refusal
-from ..independence.census import Census, SeenData
-from ..independence.repeats import repeated_share
+from ..independence.seen import SeenData
+from ..independence.summary import Census, repeated_share
 from ..tasks.predictions import Predictions, group_mean
 from .measuring import DefaultLoss
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..bounds import Certificate
-from ..bounds.checks import check_count, check_delta
+from ..bounds.base import check_count, check_delta
 from ..bounds.tracking import WINDOW, Tracker, fewest_samples, loss_window, next_loss_bound
 from ..tables.periods import Calendar
 from .sets import Rule, Uncalibrated, check_rate, shifted

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..bounds import CertificateWarning
-from ..bounds.checks import check_count, check_delta
+from ..bounds.base import check_count, check_delta
 from ..bounds.evidence import Evidence, Refusal
 from ..bounds.thresholds import (
     certified_level_count,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adaptation.model import MetaModel
-from ..independence.census import Census
+from ..independence.summary import Census
 from ..learners.base import Learner
 from ..learners.family import FamilyLearner
 from ..learners.particles import ParticleLearner
@@ -20,7 +20,7 @@ from ..learners.variational import VariationalLearner
 from ..networks.modules import CNN, MLP
 from ..networks.network import HEAD
 from ..networks.weight_distribution import GaussianWeights
-from ..tasks.label_space import labels_look_shared
+from ..tasks.class_labels import labels_look_shared
 from .training_set import TrainingSet
 
 # For each phase: the optimizer steps to aim for, and the most epochs.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adaptation.model import MetaModel
-from ..data.rows import RowFormat
+from ..data.row_format import RowFormat
 from ..learners.base import Context
 from ..learners.bayes import BayesLearner
 from ..learners.head import UsersLearner

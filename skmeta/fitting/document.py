@@ -12,9 +12,9 @@ from ..adaptation.model import MetaModel
 from ..adaptation.predictor import Predictor
 from ..bounds.calibrated_evidence import CalibratedEvidence
 from ..bounds.evidence import Evidence, Refusal
-from ..data.rows import RowFormat
+from ..data.row_format import RowFormat
 from ..evidence.kept import kept_document, read_kept
-from ..independence.census import SeenData
+from ..independence.seen import SeenData
 from ..networks.body import PREFIX, Body, InputForm
 from ..tasks.targets import TARGETS, Amounts, Classes, Numbers
 from ..training.net import MetaNet

@@ -14,15 +14,14 @@ from ..adaptation.running import Runner
 from ..bounds import CertificateWarning
 from ..bounds.evidence import Evidence, Refusal
 from ..data.labels import check_known_labels
-from ..data.rows import first_non_finite_row
+from ..data.row_format import first_non_finite_row
 from ..evidence.measuring import DefaultLoss
-from ..independence.census import SeenData
+from ..independence.seen import SeenData
 from ..networks.runtime import own_autograd
 from ..tasks.packed import PackedTasks
-from ..tasks.packing import NOT_FINITE, Packer, Purpose
+from ..tasks.packing import NOT_FINITE, Packer, Purpose, TaskStore
 from ..tasks.predictions import Predictions
 from ..tasks.splitting import GroupNumbers
-from ..tasks.store import TaskStore
 from ..tasks.targets import Classes
 from ..tasks.task import Task, as_sequence
 from ..training.net import MetaNet

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import ConstantLR
 from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.model import MetaModel
 from ..adaptation.predictor import DivergenceError
-from ..data.digests import stable_digest
+from ..data.fingerprints import stable_digest
 from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.splitting import reserve_groups
 from ..training.callbacks import for_phase, needs_validation

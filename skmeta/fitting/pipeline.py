@@ -13,7 +13,7 @@ from ..adaptation.model import MetaModel
 from ..adaptation.predictor import Predictor
 from ..adaptation.running import Runner
 from ..bounds.evidence import Kind
-from ..independence.census import SeenData
+from ..independence.seen import SeenData
 from ..networks.probing import dtype_of
 from ..networks.runtime import (
     SeedUse,
@@ -23,10 +23,8 @@ from ..networks.runtime import (
     own_autograd,
     torch_threads,
 )
-from ..tasks.format_survey import refine_format
-from ..tasks.packing import Packer
+from ..tasks.packing import Packer, refine_format, row_format_of
 from ..tasks.splitting import as_seed
-from ..tasks.store import row_format_of
 from ..tasks.targets import Target
 from ..tasks.task import as_sequence
 from ..training.distributed import Processes

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..adaptation.one_task import pack_support, predict_rows, with_truth
-from ..data.hashing import hash_rows
-from ..data.rows import take_rows
+from ..data.containers import take_rows
+from ..data.fingerprints import hash_rows
 from ..evidence.claims import EARLIER_STEPS, repeated_rows, row_evidence, with_frozen_weights
 from ..evidence.kept import keep_rows
 from ..evidence.other_losses import with_best_constant
-from ..tasks.pools import Episode, Pool
 from ..tasks.splitting import support_count
 from ..tasks.targets import Classes
-from ..tasks.task import Task
+from ..tasks.task import Episode, Pool, Task
 from . import auto
 from .scheme import Measured, Scheme, Trained, default_loss_of
 from .training_set import Reading, TrainingSet

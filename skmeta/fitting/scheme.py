@@ -10,7 +10,7 @@ import numpy as np
 from ..adaptation.running import Runner
 from ..bounds.calibrated_evidence import CalibratedEvidence
 from ..bounds.evidence import Evidence, Kind, Refusal
-from ..data.rows import RowFormat
+from ..data.row_format import RowFormat
 from ..evidence.claims import task_evidence, with_frozen_weights
 from ..evidence.kept import NOTHING_KEPT, KeptOutcomes, score_and_keep
 from ..evidence.measuring import DefaultLoss

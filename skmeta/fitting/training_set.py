@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..data.labels import join_labels
-from ..data.rows import RowFormat
-from ..independence.census import Census, CensusTaker
+from ..data.row_format import RowFormat
+from ..independence.summary import Census, CensusTaker
 from ..tasks.packed import PackedTasks
-from ..tasks.packing import Packer
-from ..tasks.store import TaskStore
+from ..tasks.packing import Packer, TaskStore
 
 _SAMPLE_TASKS = 256
 _SAMPLE_VALUES = 2**23

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..adaptation.one_task import predict_rows
-from ..data.hashing import hash_rows, mix
+from ..data.fingerprints import hash_rows, mix
 from ..forecasting.forecaster import Forecaster
 from ..networks.runtime import torch_threads
 from ..tables.history import Question

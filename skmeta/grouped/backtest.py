@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import stats
 
-from ..data.hashing import hash_names, mix
+from ..data.fingerprints import hash_names, mix
 from ..evidence.record import Entries, Record
 from ..forecasting.naive import MovingMean
 from ..tables.history import Question, Rows

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ..data.frames import is_table
-from ..data.hashing import hash_rows, mix
-from ..data.rows import RowFormat, take_rows
+from ..data.containers import is_table, take_rows
+from ..data.fingerprints import hash_rows, mix
+from ..data.row_format import RowFormat
 from ..fitting.training_set import Reading
 from ..tables.encoding import TableEncoder
 from ..tables.history import History, Panel, Rows
 from ..tables.labelled import LabelledTable
 from ..tasks.packing import Packer
-from ..tasks.table_tasks import TableTask
 from ..tasks.targets import Classes, Numbers
-from ..tasks.task import Task, TracedTask
+from ..tasks.task import TableTask, Task, TracedTask
 
 _QUERIES_PER_TASK = 512
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..bounds.evidence import Evidence
-from ..data.ids import id_fingerprint
+from ..data.fingerprints import id_fingerprint
+from ..data.ids import Spellings
 from ..evidence.kept import kept_document, read_kept
 from ..evidence.ladder import Ladder, Rung, Sample
 from ..evidence.record import Record
@@ -20,7 +21,6 @@ from ..forecasting.naive import MovingMean
 from ..tables.encoding import Levels, TableEncoder
 from ..tables.fields import Field
 from ..tables.history import MAX_ROWS_PER_ID, History, Rows, marks_of_encoded
-from ..tables.ids import Spellings
 from ..tables.schema import Schema
 from ..tasks.targets import TARGETS
 from .answering import Adapting, Answerer, Forecasting

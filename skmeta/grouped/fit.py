@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..data.ids import Spellings
 from ..networks.runtime import SeedUse, derive_seed
 from ..tables.history import History, Panel
-from ..tables.ids import Spellings
 from ..tables.labelled import LabelledTable
 from ..tasks.splitting import reserve_groups
 from .backtest import backtest

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data.hashing import hash_names, mix
+from ..data.fingerprints import hash_names, mix
+from ..data.ids import Ids, Spellings
 from ..evidence.ladder import Ladder, Sample
 from ..evidence.record import Record
 from ..forecasting import naive
@@ -15,7 +16,6 @@ from ..forecasting.naive import MovingMean
 from ..tables.columns import RawTable
 from ..tables.encoding import TableEncoder
 from ..tables.history import History, Panel, Question
-from ..tables.ids import Ids, Spellings
 from ..tables.labelled import LabelledTable, class_codes
 from ..tables.schema import Schema, Table
 from .answering import Answerer, Answers

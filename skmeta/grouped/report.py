@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ..bounds.calibrated import calibration_factor, calibration_factor_of_means
-from ..bounds.checks import check_delta
+from ..bounds.base import check_delta
+from ..bounds.thresholds import calibration_factor, calibration_factor_of_means
 from ..tables.history import Rows
 from ..tables.labelled import LabelledTable
 from .model import TableModel

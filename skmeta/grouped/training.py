@@ -14,7 +14,7 @@ from ..fitting.scheme import Measured, Scheme
 from ..forecasting.forecaster import Forecaster
 from ..forecasting.links import Identity, Link, Log, Logit
 from ..forecasting.perceptron import Training
-from ..independence.census import SeenData
+from ..independence.seen import SeenData
 from ..networks.runtime import own_autograd, torch_threads
 from ..tables.encoding import TableEncoder
 from ..tables.history import MAX_ROWS_PER_ID, Panel

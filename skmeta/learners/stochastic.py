@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.hashing import mix
+from ..data.fingerprints import mix
 from ..networks.batch import PADDING
 from ..networks.body import Weights
 from ..networks.network import HEAD, Network

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..bounds.checks import check_at_least, check_positive
+from ..bounds.base import check_at_least, check_positive
 from ..tasks.outcomes import Outcomes
 from .base import Guess, Loss
 

@@ -10,7 +10,7 @@ import torch
 from scipy.sparse import issparse
 from torch import Tensor
 
-from ..data.hashing import mix
+from ..data.fingerprints import mix
 from ..tasks.packed import PackedTasks
 
 PADDING = -2

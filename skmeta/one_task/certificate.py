@@ -8,7 +8,7 @@ from ..bounds.calibrated_evidence import CalibratedEvidence
 from ..bounds.evidence import Evidence, Refusal
 from ..evidence.claims import repeated_rows, row_evidence, with_frozen_weights
 from ..fitting.fitted import Fitted
-from ..independence.repeats import rows_are_distinctive
+from ..independence.summary import rows_are_distinctive
 from ..learners.base import Adapted
 from ..tasks.packed import PackedTasks
 from .calibration import for_task

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..bounds import CertificateWarning, binomial_bound
-from ..bounds.checks import check_count, check_delta
+from ..bounds.base import check_count, check_delta
 from ..bounds.evidence import Evidence
 from ..bounds.thresholds import ANSWERED_SHARES, confidence_levels
 from ..tasks.outcomes import surprise_of

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..data.hashing import hash_rows
+from ..data.containers import stack_rows
+from ..data.fingerprints import hash_rows
 from ..data.labels import join_labels
-from ..data.rows import stack_rows
 from ..evidence.claims import repeated_rows
 from ..fitting.fitted import Fitted
-from ..independence.repeats import repeated_share, rows_are_distinctive
+from ..independence.summary import repeated_share, rows_are_distinctive
 from ..networks.scaling import WIDE
 from ..tasks.packed import PackedTasks
 

@@ -13,8 +13,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from torch import Tensor
 
-from ..data.frames import column_names, in_column_order, is_table, spelled
-from ..data.rows import to_numpy
+from ..data.containers import column_names, in_column_order, is_table, spelled, to_numpy
 
 _PENALTIES = (1.0, 3.0, 0.3, 10.0, 0.1)  # With no row to judge by, the first is taken.
 # Until rows say otherwise, a row gets its best label and any that is nearly as good.

@@ -18,7 +18,10 @@ MOVED = {
     "baselines._variational": "baselines.variational",
     "bounds._certificate": "bounds.certificate",
     "bounds._evidence": "bounds.evidence",
+    "bounds.inequality": "bounds.base",
+    "data.rows": "data.row_format",
     "datasets._permuted": "datasets.permuted",
+    "independence.census": "independence.seen",
     "losses._classes": "losses.classes",
     "losses._custom": "losses.custom",
     "losses._numbers": "losses.numbers",
@@ -37,10 +40,14 @@ MOVED = {
     "nn.parcels": "networks.pickling",
     "nn.predictor": "adaptation.predictor",
     "nn.stacks": "networks.stacks",
-    "tasks.census": "independence.census",
+    "tables.ids": "data.ids",
+    "tables.words": "tables.target_encoding",
+    "tasks.census": "independence.seen",
     "tasks.layout": "steps.layout",
     "tasks.pipeline": "steps.pipeline",
-    "tasks.rows": "data.rows",
+    "tasks.pools": "tasks.task",
+    "tasks.rows": "data.row_format",
+    "tasks.table_tasks": "tasks.task",
 }
 # Single names. None stands for a class that is gone, of which only the attributes are read.
 RENAMED: dict[str, str | None] = {

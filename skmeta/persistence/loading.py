@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..data.rows import MAX_ROW_SIZE
+from ..data.row_format import MAX_ROW_SIZE
 from ..estimators.base import BaseMetaEstimator
 from ..estimators.params import check_params
 from ..estimators.record import FitRecord

@@ -7,7 +7,7 @@ import torch
 
 from .. import baselines
 from ..adaptation.model import MetaModel
-from ..data.hashing import mix
+from ..data.fingerprints import mix
 from ..estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from ..estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
 from ..fitting.building import Blueprint

@@ -7,9 +7,9 @@ import torch
 from sklearn.base import is_regressor
 
 from ..adaptation.one_task import predict_rows
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
+from ..data.containers import to_numpy
 from ..data.labels import join_labels, read_labels, read_numbers
-from ..data.rows import to_numpy
 from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegressor
 from ..estimators.wrappers import unwrap_fitted
 from ..learners.gd import GradientLearner

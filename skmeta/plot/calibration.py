@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
+from ..data.containers import count_rows
 from ..data.labels import check_scored_labels
-from ..data.rows import count_rows
 from ..tables.labelled import read_table_targets
 from ..tasks.task import holds_tasks
 from .canvas import GREY, as_percent, literal, panel

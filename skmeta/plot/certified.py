@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..bounds import Certificate
+from ..bounds.base import check_count
 from ..bounds.calibrated_evidence import CalibratedEvidence
-from ..bounds.checks import check_count
 from ..bounds.evidence import Evidence, Refusal
 from ..bounds.wording import is_rate
 from ..certification.held_out import held_out_evidence

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
 from ..bounds.evidence import Evidence
 from ..certification.selection import get_certificate
 from ..estimators.grouped_base import BaseGrouped

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from ..data.rows import take_rows
-from ..tables.ids import listed_ids
+from ..data.containers import take_rows
+from ..data.ids import listed_ids
 from .canvas import BLUE, GREY, ORANGE, as_percent, from_zero, literal, panel, panels, require
 from .display import Display
 from .ids import grouped_inside

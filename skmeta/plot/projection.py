@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
 from ..bounds.evidence import Evidence
 from .canvas import from_zero, literal, panel
 from .certified import evidence_of, label_bound_axis

@@ -6,9 +6,22 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from sklearn.utils.validation import validate_data
 
-from ..data.frames import column_names, column_values, in_column_order, is_table, spelled
-from ..data.times import as_seconds, holds_times
+from ..data.containers import (
+    as_seconds,
+    check_holds_rows,
+    check_same_rows,
+    column_names,
+    column_values,
+    holds_times,
+    in_column_order,
+    indexable,
+    is_table,
+    spelled,
+    time_columns,
+    to_numpy,
+)
 
 
 @dataclass(frozen=True)
@@ -106,3 +119,27 @@ def _no_times(column: Any) -> ValueError:
         f"Column {column.name!r} holds {column.dtype}, but held dates or durations in fit. "
         "Convert it."
     )
+
+
+def validate_rows(estimator: Any, X: Any, y: Any, **checks: Any) -> Any:
+    """As ``validate_data``, but a table stays one if an array would lose its dates or its names."""
+    check_holds_rows(X)
+    check_same_rows(X, y=y)
+    if nw.dependencies.is_pyarrow_chunked_array(y):
+        y = to_numpy(y)
+    if np.ma.is_masked(X) or np.ma.is_masked(y):
+        raise ValueError(
+            "X or y has masked cells, which are gaps. Drop those rows, or impute them."
+        )
+    X, y = (indexable(values) if hasattr(type(values), "detach") else values for values in (X, y))
+    X, y = (to_numpy(values) if hasattr(type(values), "detach") else values for values in (X, y))
+    if getattr(getattr(y, "dtype", None), "kind", "") == "T":
+        y = y.astype(object)
+    checks |= {"accept_sparse": "csr", "allow_nd": True}
+    times = time_columns(X) if is_table(X) else ()
+    names = column_names(X)
+    has_other_names = not all(isinstance(name, str) for name in names)
+    if not times and not has_other_names:
+        return validate_data(estimator, X, y, **checks)
+    checked = validate_data(estimator, TableLayout.of(X, times).arrange(X), y, **checks)
+    return (X, checked[1]) if isinstance(checked, tuple) else X

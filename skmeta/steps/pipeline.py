@@ -1,5 +1,6 @@
 """Row transformers applied to tasks, without voiding the certificate."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -13,26 +14,35 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import Tags, TransformerTags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from ..data.frames import column_names, in_column_order, spelled
-from ..data.hashing import hash_name
-from ..data.ids import id_fingerprint, possible_fingerprints
-from ..data.labels import read_targets
-from ..data.rows import (
+from ..data.containers import (
     check_holds_rows,
+    column_names,
     count_rows,
+    in_column_order,
     indexable,
+    spelled,
     stack_rows,
     take_rows,
     to_numpy,
     unshared,
 )
+from ..data.fingerprints import hash_name, id_fingerprint, possible_fingerprints
+from ..data.labels import read_targets
 from ..tasks.packing import naming_task
-from ..tasks.pools import Pool, deck_of
 from ..tasks.splitting import as_seed, group_name, number_tasks, reserve_groups
-from ..tasks.table_tasks import gather_rows, table_of
-from ..tasks.task import PoolPart, Task, as_sequence, as_task, holds_tasks
+from ..tasks.task import (
+    Pool,
+    PoolPart,
+    Task,
+    as_sequence,
+    as_task,
+    deck_of,
+    gather_rows,
+    holds_tasks,
+    table_of,
+)
+from .known_transformers import dates_read_as_numbers, pin_selectors
 from .layout import TableLayout
-from .stock import dates_read_as_numbers, pin_selectors
 from .transforming import RowStep, TransformedTasks, row_parts
 
 
@@ -271,3 +281,32 @@ def _check_row_wise(transformer: Any, rows: Any) -> None:
             f"{type(transformer).__name__} gives a row another result alone than among others, so "
             "tasks would leak into each other. Learn such statistics in fit, as scalers do."
         )
+
+
+def learning_step_before(estimator: Any) -> str | None:
+    """The name of such a step, in any pipeline whose ``fit`` is running this estimator's.
+
+    scikit-learn tells a step nothing of its pipeline, so this looks up the stack of calls.
+    Otherwise ``pipeline[-1]`` would hand out the guarantees that the pipeline is refused.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_fit = frame.f_code.co_name.startswith("fit")
+        caller = frame.f_locals.get("self") if is_fit else None
+        if isinstance(caller, Pipeline) and _ends_in(caller, type(estimator)):
+            for _, step in caller.steps[:-1]:
+                if learns(step):
+                    return type(step).__name__
+        frame = frame.f_back
+    return None
+
+
+def _ends_in(model: Any, kind: type) -> bool:
+    """A search fits clones, so it is the kind that tells."""
+    while not isinstance(model, kind):
+        model = (
+            model.steps[-1][1] if isinstance(model, Pipeline) else getattr(model, "estimator", None)
+        )
+        if model is None:
+            return False
+    return True

@@ -11,14 +11,23 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from scipy.sparse import issparse
 
-from ..data.frames import column_names, is_table, spelled
-from ..data.rows import count_rows, stack_rows, unshared
+from ..data.containers import column_names, count_rows, is_table, spelled, stack_rows, unshared
 from ..tasks.packing import naming_task
-from ..tasks.pools import Deck, Episode, Pool, deck_of
-from ..tasks.table_tasks import TableTask, gather_rows, other_fields, table_of
-from ..tasks.task import Task, TracedTask, as_task
+from ..tasks.task import (
+    Deck,
+    Episode,
+    Pool,
+    TableTask,
+    Task,
+    TracedTask,
+    as_task,
+    deck_of,
+    gather_rows,
+    other_fields,
+    table_of,
+)
+from .known_transformers import is_projection, is_same_in_bulk, project_parts
 from .layout import TableLayout
-from .stock import is_projection, is_same_in_bulk, project_parts
 
 _VALUES_IN_BULK = 2**23
 

@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 
-from ..data.frames import as_pandas, column_names, is_table, spelled
-from ..data.rows import check_holds_rows, to_numpy
+from ..data.containers import as_pandas, check_holds_rows, column_names, is_table, spelled, to_numpy
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,15 +84,3 @@ class RawTable:
                 "features as input. Pass the columns that fit got."
             )
         return RawTable(dict(zip(names, self.columns.values(), strict=True)), had_names)
-
-
-def distinct_values(name: str, column: pd.Series) -> tuple[list[Any], np.ndarray]:
-    """A column's distinct values, and each row's place among them: -1 for a null."""
-    try:
-        codes, values = pd.factorize(column)
-    except TypeError as error:
-        raise TypeError(
-            f"Column {name!r} holds nested values ({error}). Each argument must be a string, a "
-            "date or a number: flatten the column, or drop it."
-        ) from None
-    return values.tolist(), codes

@@ -12,10 +12,9 @@ import numpy as np
 import pandas as pd
 
 from .fields import GAP, Values, level_key
-from .level_means import ALL_FOLDS, LevelTargets, folds_of
 from .parsing import GAPS, TRUTHS
 from .schema import Schema, Table
-from .words import Words, is_free_text
+from .target_encoding import ALL_FOLDS, LevelTargets, Words, folds_of, is_free_text
 
 MAX_WIDTH = 5000
 MAX_VALUES = 2**30

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.ids import canonical_id
-from ..data.times import as_seconds
-from .columns import distinct_values
+from ..data.containers import as_seconds, distinct_values
+from ..data.fingerprints import canonical_id
 from .parsing import (
     GAPS,
     Parsed,

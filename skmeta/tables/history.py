@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.hashing import hash_names, hash_rows, mix
+from ..data.fingerprints import hash_names, hash_rows, mix
 
 MAX_ROWS_PER_ID = 20_000
 

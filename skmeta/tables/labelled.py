@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import column_or_1d
 
-from ..data.frames import check_same_rows
+from ..data.containers import check_same_rows, to_numpy
 from ..data.labels import label_key, read_labels
-from ..data.rows import to_numpy
 from .columns import RawTable
 from .encoding import TableEncoder
 from .fields import Field
@@ -66,7 +65,9 @@ class LabelledTable:
         )
 
 
-def read_table_targets(X: Any, y: Any, n_rows: int, are_classes: bool) -> tuple[np.ndarray, np.ndarray]:
+def read_table_targets(
+    X: Any, y: Any, n_rows: int, are_classes: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """A mask of the rows that have a target, and those targets."""
     if y is None:
         raise ValueError("This requires y to be passed, but the target y is None.")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.hashing import hash_name, mix
+from ..data.fingerprints import hash_name, mix
+from ..data.ids import Ids, read_ids
 from .columns import RawTable
 from .fields import Field, Values, level_key
-from .ids import Ids, read_ids
 
 _ORDERED_KINDS = ("number", "duration", "time", "rank")
 

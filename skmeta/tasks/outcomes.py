@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.hashing import mix
+from ..data.fingerprints import mix
 from .predictions import ClassPredictions, NumberPredictions, Predictions
 
 _MEASURES = ("surprise", "confidence", "brier", "second", "is_second", "deviations")

@@ -9,16 +9,12 @@ import numpy as np
 from scipy.sparse import coo_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
-from ..data.digests import stable_digest
-from ..data.frames import check_same_rows
-from ..data.hashing import hash_rows
+from ..data.containers import check_same_rows, count_rows, indexable, take_rows, to_numpy
+from ..data.fingerprints import hash_rows, stable_digest
+from ..data.ids import number_groups
 from ..data.labels import read_labels, read_targets, warn_of_spellings
-from ..data.rows import count_rows, indexable, take_rows, to_numpy
-from .groups import number_groups
-from .pools import Deck, Episode, Pool
 from .splitting import as_seed, check_support_size, support_count
-from .table_tasks import TableTask
-from .task import PoolPart, Task
+from .task import Deck, Episode, Pool, PoolPart, TableTask, Task
 
 MAX_TASKS = 10_000_000
 Families = list[list[np.ndarray]]

@@ -5,11 +5,10 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.model_selection import BaseCrossValidator
 
-from ..data.hashing import mix
-from ..data.ids import canonical_id, id_fingerprint
+from ..data.fingerprints import canonical_id, id_fingerprint, mix
+from ..data.ids import is_nan, untensored
 from .task import Task, as_sequence, as_task
 
 
@@ -25,12 +24,6 @@ def as_seed(random_state: Any) -> int:
         "random_state must be None, a non-negative integer, a RandomState or a Generator; got "
         f"{random_state!r}."
     )
-
-
-def is_nan(value: Any) -> bool:
-    if isinstance(value, Real | np.datetime64 | np.timedelta64):
-        return bool(value != value)
-    return value is pd.NA or value is pd.NaT
 
 
 def check_support_size(size: Any) -> None:
@@ -72,13 +65,6 @@ def group_name(task: Task, position: int) -> Hashable:
             "None for a group of its own."
         )
     return name
-
-
-def untensored(name: Any) -> Any:
-    # Tensors hash by identity, which would make every task a group of its own.
-    if isinstance(name, tuple):
-        return tuple(map(untensored, name))
-    return name.tolist() if hasattr(name, "detach") else name
 
 
 class GroupNumbers:

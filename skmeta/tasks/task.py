@@ -1,7 +1,8 @@
 """The `Task`, and the other forms in which users may write one."""
 
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any, NoReturn
@@ -9,8 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 from scipy.sparse import issparse
 
-from ..data.frames import is_table
-from ..data.rows import is_groupby
+from ..data.containers import is_groupby, is_table, take_rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -206,3 +206,157 @@ def _peek(value: Any) -> tuple[tuple[int, ...], Any]:
 
 def _is_torch_dataset(item: Any) -> bool:
     return any(base.__module__ == "torch.utils.data.dataset" for base in type(item).__mro__)
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray | None = None  # How likely each row is to be drawn, within its class.
+
+
+@dataclass(frozen=True, eq=False)
+class Deck:
+    """The part of a pool that a run of episodes is dealt from."""
+
+    pool: Pool
+    families: list[list[np.ndarray]]  # Rows by class; an episode takes one class of a family.
+    n_ways: int
+    n_shots: int
+    n_queries: int
+    seed: int
+    origin: PoolPart
+    group: Hashable
+    certifiable: bool
+    # If these are given, `n_ways` and `n_shots` are the most, and each episode draws its own.
+    least_ways: int | None = None
+    least_shots: int | None = None
+
+    def deal(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The support and query rows of one episode, the same at every call."""
+        rng = np.random.default_rng([self.seed, number])
+        n_ways = _between(self.least_ways, self.n_ways, rng)
+        n_shots = _between(self.least_shots, self.n_shots, rng)
+        hands = np.empty((n_ways, n_shots + self.n_queries), np.int64)
+        chosen = rng.choice(len(self.families), n_ways, replace=False)
+        for hand, family in zip(hands, (self.families[i] for i in chosen), strict=True):
+            rows = family[rng.integers(len(family)) if family[1:] else 0]
+            hand[:] = self._draw(rows, len(hand), rng)
+        return hands[:, :n_shots].ravel(), hands[:, n_shots:].ravel()
+
+    def _draw(self, rows: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+        # A block of rows was drawn by weight already; weighing again would favour some as shots.
+        if self.pool.weights is not None and self.group is None:
+            weights = self.pool.weights[rows]
+            return rng.choice(rows, size, replace=False, p=weights / weights.sum())
+        if len(rows) <= 256:  # Three times as fast as `choice` at this size.
+            return rng.permutation(rows)[:size]
+        return rng.choice(rows, size, replace=False)
+
+
+def _between(least: int | None, most: int, rng: np.random.Generator) -> int:
+    return most if least in (None, most) else int(rng.integers(least, most + 1))
+
+
+class _Dealt:
+    """A field that is looked up in the pool whenever it is read."""
+
+    def __init__(self, column: str, part: int) -> None:
+        self.column, self.part = column, part
+
+    def __get__(self, episode: "Episode | None", owner: type) -> Any:
+        if episode is None:
+            return self
+        values = getattr(episode.deck.pool, self.column)
+        return take_rows(values, episode.deck.deal(episode.number)[self.part])
+
+
+class Episode(TracedTask):
+    """A task that takes constant memory. `dataclasses.replace` gives a copy with real rows."""
+
+    deck: Deck
+    number: int
+    X_support, y_support = _Dealt("X", 0), _Dealt("y", 0)
+    X_query, y_query = _Dealt("X", 1), _Dealt("y", 1)
+
+    @classmethod
+    def cut(cls, deck: Deck, number: int) -> "Episode":
+        episode = object.__new__(cls)
+        for name in ("group", "certifiable", "origin"):
+            object.__setattr__(episode, name, getattr(deck, name))
+        object.__setattr__(episode, "deck", deck)
+        object.__setattr__(episode, "number", number)
+        return episode
+
+
+def deck_of(task: Task) -> Deck | None:
+    return getattr(task, "deck", None)
+
+
+_FIELDS = tuple(field.name for field in fields(TracedTask))
+
+
+class TableTask(TracedTask):
+    """Cuts its rows from the table when they are first asked for, and from then on holds them.
+
+    The table is a private copy. Cutting a small frame costs more than all else about a task.
+    """
+
+    table: Any
+    span: tuple[int, int, int]  # Where the support starts, and where it and the queries end.
+
+    @classmethod
+    def cut(cls, table: Any, start: int, middle: int, end: int, others: dict[str, Any]) -> Task:
+        """``others`` are its fields but for the rows."""
+        task = object.__new__(cls)
+        vars(task).update(others, table=table, span=(start, middle, end))
+        return task
+
+    @cached_property
+    def X_support(self) -> Any:
+        return take_rows(self.table, np.arange(*self.span[:2]))
+
+    @cached_property
+    def X_query(self) -> Any:
+        _, middle, end = self.span
+        return take_rows(self.table, np.arange(middle, end)) if middle < end else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle or a copy of one task must not carry the whole table.
+        twin = object.__new__(TableTask)
+        vars(twin).update(vars(self))
+        return object.__new__, (TracedTask,), {name: getattr(twin, name) for name in _FIELDS}
+
+
+def table_of(task: Task) -> Any:
+    """The table that still has the task's rows. None once the user may have changed them."""
+    state = vars(task)
+    is_uncut = type(task) is TableTask and "X_support" not in state and "X_query" not in state
+    return state["table"] if is_uncut else None
+
+
+def peek(task: Task) -> Task:
+    """The task, for a look at its rows that leaves them in their table."""
+    return task if table_of(task) is None else copy(task)
+
+
+def is_pair(task: Any) -> bool:
+    """Whether a task has no queries of its own. It cuts no rows to find out."""
+    if table_of(task) is not None:
+        return task.span[1] == task.span[2]
+    return deck_of(task) is None and task.X_query is None
+
+
+def gather_rows(tasks: Sequence[Any]) -> tuple[Any, np.ndarray]:
+    """The rows of tasks of one table, end to end, and the sizes of each one's two parts."""
+    spans = np.array([task.span for task in tasks])
+    sizes = spans[:, 2] - spans[:, 0]
+    offsets = spans[:, 0] - (np.cumsum(sizes) - sizes)
+    positions = np.repeat(offsets, sizes) + np.arange(sizes.sum())
+    return take_rows(tasks[0].table, positions), np.diff(spans, axis=1)
+
+
+def other_fields(task: Task) -> dict[str, Any]:
+    """The fields of one of this package's tasks, but for the rows."""
+    state = vars(task)
+    return {name: state[name] for name in _FIELDS[1:] if name in state and name != "X_query"}

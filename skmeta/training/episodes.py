@@ -8,7 +8,7 @@ import numpy as np
 
 from ..learners.bayes import LONGEST_TRAINED
 from ..networks.runtime import derive_seed
-from ..tasks.recutting import longest_supports, recut
+from ..tasks.packed import longest_supports, recut
 from .net import Schedule, Step
 
 STEPS_PER_EPOCH = 25

@@ -16,7 +16,7 @@ from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.predictor import DivergenceError
 from ..networks.batch import Stage, cut_batches
 from ..networks.runtime import derive_seed
-from ..tasks.packing import PackedTasks
+from ..tasks.packed import PackedTasks
 from .callbacks import Progress, replay_history, running_bound, stopped_early, watches_batches
 from .checkpoints import load_checkpoint, saving_whole
 from .distributed import Processes

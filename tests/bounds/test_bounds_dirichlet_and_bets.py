@@ -13,8 +13,8 @@ from scipy.stats import multinomial
 
 from skmeta import bounds
 from skmeta.bounds.betting import Betting, even_betting
-from skmeta.bounds.choice import choose_inequality
 from skmeta.bounds.dirichlet import Dirichlet, chance_of_positive_sum
+from skmeta.bounds.planning import choose_inequality
 
 LOSSES = np.tile([0, 0.05, 0.1, 0.1, 0.2], 20)
 BOTH = pytest.mark.parametrize("inequality", [Dirichlet(), Betting()], ids=lambda each: each.name)

@@ -7,12 +7,11 @@ import pytest
 from scipy.stats import binom
 
 from skmeta import bounds
-from skmeta.bounds.alarm import alarm_wealth, first_alarm
-from skmeta.bounds.betting import Betting
-from skmeta.bounds.calibrated import calibration_factor
+from skmeta.bounds.betting import Betting, alarm_wealth, first_alarm
 from skmeta.bounds.dirichlet import Dirichlet
-from skmeta.bounds.shift import kl_shift_bound
+from skmeta.bounds.kl import kl_shift_bound
 from skmeta.bounds.thresholds import (
+    calibration_factor,
     certified_level_count,
     confidence_levels,
     marginal_threshold,

@@ -29,7 +29,7 @@ from skmeta import (
     sample_tasks,
     tasks_from_groups,
 )
-from skmeta.data.hashing import hash_name
+from skmeta.data.fingerprints import hash_name
 
 both = pytest.mark.parametrize("kind", [PACBUSMetaClassifier, PACBUSMetaRegressor])
 

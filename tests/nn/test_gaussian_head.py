@@ -11,13 +11,13 @@ from toys import assert_same, blob_tasks, line_pairs, number_pairs, quick, ragge
 
 import skmeta
 from skmeta import PACBUSMetaRegressor, Task
-from skmeta.data.rows import RowFormat
+from skmeta.data.row_format import RowFormat
 from skmeta.gp import inference, newton
 from skmeta.gp.observations import Observations
 from skmeta.likelihoods import Bernoulli, Categorical, Gaussian
 from skmeta.networks.batch import Stage, cut_batches
+from skmeta.tasks.packed import recut
 from skmeta.tasks.packing import Packer
-from skmeta.tasks.recutting import recut
 from skmeta.tasks.task import TracedTask
 from skmeta.training.losses import TaskLoss
 

@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from toys import blob_tasks, quick
 
 import skmeta
-from skmeta.data.digests import stable_digest
+from skmeta.data.fingerprints import stable_digest
 from skmeta.fitting import document
 from skmeta.networks.body import InputForm
 

@@ -7,7 +7,7 @@ from toys import ESTIMATORS, assert_same, blob_tasks, quick
 from skmeta import Task, certify, sample_tasks
 from skmeta.adaptation import encoded_tasks, predictor
 from skmeta.datasets import make_circle_tasks
-from skmeta.tasks import store
+from skmeta.tasks import packing
 
 
 class Lazy:
@@ -34,8 +34,8 @@ class Lazy:
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(store, "_KEPT_BYTES_IF_LAZY", 0)
-    monkeypatch.setattr(store, "_CHUNK_TASKS", 16)
+    monkeypatch.setattr(packing, "_KEPT_BYTES_IF_LAZY", 0)
+    monkeypatch.setattr(packing, "_CHUNK_TASKS", 16)
     monkeypatch.setattr(encoded_tasks, "_CHUNK_VALUES", 2**10)
 
 
@@ -60,7 +60,7 @@ def test_episodes_dealt_again_on_demand_give_the_same_model(monkeypatch):
     X, y = np.random.default_rng(0).normal(size=(800, 4)), np.arange(800) % 40
     episodes = sample_tasks(X, y, 60, random_state=0)
     expected = quick().fit(episodes).certificate_()
-    monkeypatch.setattr(store, "_KEPT_ENTRIES", 0)
+    monkeypatch.setattr(packing, "_KEPT_ENTRIES", 0)
     assert quick().fit(episodes).certificate_() == pytest.approx(expected)
 
 

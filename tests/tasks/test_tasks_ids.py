@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from skmeta.data.ids import canonical_id
+from skmeta.data.fingerprints import canonical_id
 
 NOON = "2024-03-01T12:00"
 SPELLINGS = [

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, quick
 
 from skmeta import Task, TaskKFold
-from skmeta.data.rows import RowFormat
+from skmeta.data.row_format import RowFormat
 from skmeta.tasks.packing import Packer
 
 both = pytest.mark.parametrize("kind", ESTIMATORS)

@@ -30,7 +30,7 @@ from skmeta import (
     save,
     tasks_from_groups,
 )
-from skmeta.data.rows import RowFormat
+from skmeta.data.row_format import RowFormat
 from skmeta.networks.scaling import Standardize
 
 RNG = np.random.default_rng(0)

@@ -11,7 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.utils import check_array
 
-from ..data.frames import column_names, is_table, time_columns
+from ..data.containers import column_names, is_table, time_columns
 
 _SCALERS = {
     preprocessing.Binarizer,

@@ -1,27 +1,153 @@
-"""What one pass over the tasks finds out: their sizes, and which of them are independent."""
+"""Doc."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_matrix
+from scipy.sparse import coo_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
-from ..data.ids import id_fingerprint, possible_fingerprints
+from ..data.fingerprints import id_fingerprint, mix
+from ..tasks.class_labels import ClassNames, Reuse
 from ..tasks.packed import PackedTasks
 from ..tasks.splitting import GroupNumbers
-from ..tasks.table_tasks import is_pair
-from ..tasks.task import PoolPart, Task, origin_of
-from .class_names import ClassNames, Reuse
-from .repeats import (
-    RepeatsWithin,
-    RowSketch,
-    chance_of_matches,
-    repeated_share,
-    repeats_within,
-    rows_are_distinctive,
-    targets_are_distinctive,
-)
+from ..tasks.task import PoolPart, Task, is_pair, origin_of
+
+_SKETCH_SIZE = 2**16
+_DISTINCTIVE_BITS = 30
+
+
+def rows_are_distinctive(packed: PackedTasks, derived_columns: tuple[int, ...] = ()) -> bool:
+    """Whether two independent rows would hardly ever be equal: true of images, not of surveys."""
+    entries = slice(0, 2**15)
+    hashes = packed.hashes[entries]
+    codes = _target_hashes(packed)[entries]
+    task = np.repeat(np.arange(len(packed)), packed.sizes)[entries]
+    order = np.lexsort((codes, hashes, task))
+    same_row = (np.diff(hashes[order]) == 0) & (np.diff(task[order]) == 0)
+    # No pool holds one row under two labels, but answers to the same question do differ.
+    if np.mean(np.append(same_row & (np.diff(codes[order]) != 0), False)) > 0.01:
+        return False
+    rows = packed.rows[packed.index[np.unique(hashes, return_index=True)[1][:512]]]
+    if issparse(rows):
+        rows = rows[:, np.argsort(-rows.getnnz(axis=0))[:2048]].toarray()
+    columns = np.delete(rows.reshape(len(rows), -1), list(derived_columns), axis=1)
+    return _collision_bits(columns[:, :: max(1, columns.shape[1] // 2048)]) > _DISTINCTIVE_BITS
+
+
+def _collision_bits(columns: np.ndarray) -> float:
+    """Minus the log chance that two rows agree, if the columns were independent."""
+    n = len(columns)
+    ordered = np.sort(columns.astype(np.float64), axis=0)
+    places = np.arange(n)[:, None]
+    is_new = np.diff(ordered, axis=0, prepend=np.nan) != 0
+    equal_pairs = (places - np.maximum.accumulate(places * is_new, axis=0)).sum(axis=0)
+    chance = equal_pairs / max(1, n * (n - 1) / 2)
+    is_whole = (ordered == np.round(ordered)).all(axis=0)
+    chance = np.maximum(chance, is_whole / (ordered[-1] - ordered[0] + 1))
+    chance = np.maximum(chance, _chance_on_grid(ordered))
+    return float(-np.log2(np.maximum(chance, 1e-300)).sum())
+
+
+def _chance_on_grid(ordered: np.ndarray) -> np.ndarray:
+    """One over its number of levels for a column of rescaled integers, and 0 for any other."""
+    gaps = np.diff(ordered, axis=0)
+    steps = gaps / np.where(gaps > 0, gaps, np.inf).min(axis=0, initial=np.inf)
+    is_grid = (np.abs(steps - np.round(steps)) < 1e-3).all(axis=0)
+    return (is_grid & ((gaps > 0).sum(axis=0) >= 3)) / (steps.sum(axis=0) + 1)
+
+
+class RowSketch:
+    """Which owner held which row, for a bounded sample of rows: those of small hash."""
+
+    def __init__(self) -> None:
+        self.limit = np.iinfo(np.uint64).max
+        self.hashes, self.owners = np.empty(0, np.uint64), np.empty(0, np.int64)
+
+    def add(self, hashes: np.ndarray, owners: np.ndarray) -> None:
+        kept = hashes <= self.limit
+        self.hashes = np.concatenate([self.hashes, hashes[kept]])
+        self.owners = np.concatenate([self.owners, owners[kept]])
+        if len(self.hashes) > 2 * _SKETCH_SIZE:
+            self.hashes, self.owners = _distinct_pairs(self.hashes, self.owners)
+            if len(self.hashes) > _SKETCH_SIZE:
+                self.limit = int(self.hashes[_SKETCH_SIZE])
+                self.hashes, self.owners = self.hashes[:_SKETCH_SIZE], self.owners[:_SKETCH_SIZE]
+
+    def shared_share(self, group_of_owner: np.ndarray, in_bound: np.ndarray) -> float:
+        """The share of the bound groups' rows that another group has too. Owner -1 is no group."""
+        hashes, groups = _distinct_pairs(self.hashes, np.append(group_of_owner, -1)[self.owners])
+        _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+        own = places[np.append(in_bound, False)[groups]]
+        return repeated_share(own, counts[own] > 1)
+
+
+def repeated_share(rows: np.ndarray, is_repeated: np.ndarray) -> float:
+    """The share of rows that repeat. Unless that is large, each distinct row counts once.
+
+    A few rows that recur everywhere, as imputed ones do, are no sign of reuse.
+    """
+    if len(rows) == 0:
+        return 0.0
+    share = float(is_repeated.mean())
+    return share if share > 0.25 else len(np.unique(rows[is_repeated])) / len(np.unique(rows))
+
+
+def _distinct_pairs(hashes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.lexsort((owners, hashes))
+    hashes, owners = hashes[order], owners[order]
+    is_first = np.ones(len(hashes), dtype=bool)
+    is_first[1:] = (hashes[1:] != hashes[:-1]) | (owners[1:] != owners[:-1])
+    return hashes[is_first], owners[is_first]
+
+
+class RepeatsWithin(NamedTuple):
+    """One entry for each task."""
+
+    known_queries: np.ndarray  # Queries that, with their target, are also in the support.
+    is_fanned_out: np.ndarray  # Every row comes twice, or three times..., as after a bad join.
+    n_distinct: np.ndarray  # Rows, by their features alone.
+
+
+def repeats_within(packed: PackedTasks) -> RepeatsWithin:
+    task = np.repeat(np.arange(len(packed)), packed.sizes)
+    rows = packed.hashes + mix(task)
+    _, first, kind, counts = np.unique(
+        mix(rows) + _target_hashes(packed),
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
+    )
+    is_query = np.arange(len(task)) >= (packed.starts + packed.n_support)[task]
+    # A task's support comes first, so a row that is in it occurs there first.
+    is_known = is_query & ~is_query[first][kind]
+    n_kinds = np.bincount(task[first], minlength=len(packed))
+    distinct = first[np.unique(rows[first], return_index=True)[1]]
+    return RepeatsWithin(
+        np.bincount(task[is_known], minlength=len(packed)),
+        (np.gcd.reduceat(counts[kind], packed.starts) > 1) & (n_kinds >= 4),
+        np.bincount(task[distinct], minlength=len(packed)),
+    )
+
+
+def targets_are_distinctive(packed: PackedTasks) -> bool:
+    """Whether a task's different rows hardly ever have the same target, as with measurements."""
+    if packed.numbers is None:
+        return False
+    task = np.repeat(np.arange(len(packed)), packed.sizes)
+    targets = _target_hashes(packed) + mix(task)
+    distinct = np.unique(mix(targets) + packed.hashes, return_index=True)[1]
+    # With few rows to a task, even ratings seldom tie within one. Across tasks they do.
+    has_many_values = len(np.unique(packed.numbers)) > 0.5 * len(distinct)
+    return has_many_values and len(np.unique(targets)) > 0.99 * len(distinct)
+
+
+def _target_hashes(packed: PackedTasks) -> np.ndarray:
+    if packed.numbers is None:
+        return mix(packed.codes)
+    return mix((packed.numbers + 0.0).view(np.uint64))
+
 
 _NOTABLE_SHARE = 0.01
 _FEWEST_TASKS = 5  # To speak of a pattern.
@@ -97,7 +223,7 @@ class Census:
                 )
         return doubts + self._doubts_of_repeats(tasks) + self._doubts_of_splits(tasks)
 
-    def reused_classes(self, tasks: np.ndarray, seen: "SeenData | None") -> Reuse:
+    def reused_classes(self, tasks: np.ndarray, seen: Any) -> Reuse:
         """Classes that these tasks call unseen, though other groups or a fit have their labels."""
         groups = np.flatnonzero(np.isin(self.merged, self.groups[tasks]))
         found = [self.class_names.reuse_within(groups)]
@@ -105,7 +231,7 @@ class Census:
             found.append(self.class_names.reuse_of(groups, seen.class_names, seen.class_means))
         return max(found, key=lambda reuse: (reuse.is_borne_out, len(reuse.labels)))
 
-    def doubts_of_classes(self, tasks: np.ndarray, seen: "SeenData | None") -> list[str]:
+    def doubts_of_classes(self, tasks: np.ndarray, seen: Any) -> list[str]:
         reuse = self.reused_classes(tasks, seen)
         if not reuse.is_borne_out:
             return []
@@ -267,88 +393,3 @@ def _check_blocks(parts: dict[PoolPart, bool]) -> None:
                 "overlaps another's rows or classes, so they are not independent. Use one call, or "
                 "split the pool first."
             )
-
-
-@dataclass(frozen=True, eq=False)
-class SeenData:
-    """Fingerprints of what a fit saw, so that it is not passed off as held out. Holds no rows."""
-
-    fingerprints: np.ndarray
-    group_names: np.ndarray
-    row_hashes: np.ndarray  # Empty unless rows are distinctive.
-    row_hash_limit: int
-    pool_rows: dict[str, np.ndarray]
-    distinctive: bool
-    class_names: np.ndarray | None = None  # The first release kept neither.
-    class_means: np.ndarray | None = None
-
-    @classmethod
-    def nothing(cls) -> "SeenData":
-        none = np.zeros(0, np.uint64)
-        return cls(np.zeros((0, 2), np.uint64), none, none, 0, {}, False)
-
-    @classmethod
-    def of(cls, census: Census) -> "SeenData":
-        hashes = np.unique(census.sketch.hashes if census.distinctive else np.empty(0, np.uint64))
-        return cls(
-            census.fingerprints,
-            census.group_names,
-            hashes,
-            int(census.sketch.limit),
-            _rows_by_pool(census.parts),
-            census.distinctive,
-            census.class_names.fingerprints(),
-            census.class_names.means(),
-        )
-
-    def overlap(self, new: Census) -> str | None:
-        """What the new tasks have in common with the seen ones, beyond chance."""
-        if in_both := self.seen_ids(new.group_ids):
-            return f"{len(in_both)} of their groups were seen in fit, such as {in_both[0]!r}"
-        blocks = _rows_by_pool(part for part, is_block in new.parts.items() if is_block)
-        if any(np.isin(rows, self.pool_rows.get(pool, [])).any() for pool, rows in blocks.items()):
-            return "their blocks overlap rows or classes of the same pool that were seen in fit"
-        matches = np.isin(new.fingerprints[:, 1], self.fingerprints[:, 1])
-        if matches.any() and not self._may_match_by_chance(new, bool(matches.all())):
-            return f"task {int(matches.argmax())} was seen in fit"
-        return None
-
-    def seen_ids(self, ids: Iterable[Hashable]) -> list[Hashable]:
-        """Those of the ids that fit saw, in any spelling."""
-        seen = set(self.group_names.tolist())
-        return [name for name in ids if not seen.isdisjoint(possible_fingerprints(name))]
-
-    def _may_match_by_chance(self, new: Census, all_match: bool) -> bool:
-        if self.distinctive and not new.novelties.any():
-            return False
-        seen, own = self.fingerprints[:, 1], new.fingerprints[:, 1]
-        if len(own) >= _FEWEST_TASKS and np.array_equal(np.sort(seen), np.sort(own)):
-            return False
-        return chance_of_matches(seen, own) > (0.02 if all_match else 1e-3)
-
-    def saw_support(self, packed: PackedTasks) -> bool:
-        """Whether one task's labelled rows were seen, beyond what chance explains."""
-        fingerprint = packed.fingerprints()[:, 0]
-        if self.distinctive:
-            return self.seen_share(packed.hashes) > 0.5 or fingerprint in self.fingerprints
-        return any(chance_of_matches(seen, fingerprint) < 0.05 for seen in self.fingerprints.T)
-
-    def seen_share(self, hashes: np.ndarray) -> float:
-        sampled = hashes[hashes < self.row_hash_limit]
-        return repeated_share(sampled, np.isin(sampled, self.row_hashes))
-
-    def doubts(self, hashes: np.ndarray) -> list[str]:
-        share = self.seen_share(hashes)
-        if share <= _NOTABLE_SHARE:
-            return []
-        return [
-            f"{share:.0%} of these rows were seen in fit, so the certificate is about this pool "
-            "only. Use rows that fit never saw; skmeta.sample_tasks keeps them apart."
-        ]
-
-
-def _rows_by_pool(parts: Iterable[PoolPart]) -> dict[str, np.ndarray]:
-    rows: dict[str, list[np.ndarray]] = {}
-    for part in parts:
-        rows.setdefault(part.pool, []).append(part.rows)
-    return {pool: np.unique(np.concatenate(pieces)) for pool, pieces in rows.items()}

@@ -1,7 +1,6 @@
 """Rows as users hold them, and their conversion to the numeric arrays that networks take."""
 
-from collections.abc import Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,135 +9,23 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from .frames import (
+from .containers import (
+    as_seconds,
+    check_holds_rows,
     column_names,
     columns_of,
+    count_rows,
+    holds_times,
     in_column_order,
+    indexable,
     is_table,
     spelled,
     time_columns,
+    to_numpy,
     zoned_columns,
 )
-from .times import as_seconds, holds_times
 
 MAX_ROW_SIZE = 2**26
-
-
-def count_rows(X: Any) -> int:
-    if isinstance(X, np.ndarray) and X.ndim:
-        return len(X)
-    check_holds_rows(X)
-    if hasattr(X, "shape") and len(X.shape) > 0:
-        return int(X.shape[0])
-    if isinstance(X, str) or not hasattr(X, "__len__"):
-        raise ValueError(f"Expected rows, such as an array or a list; got {type(X).__name__}.")
-    return len(X)
-
-
-def check_holds_rows(X: Any) -> None:
-    """Refuse, with its remedy, what often stands in for rows and is none."""
-    if isinstance(X, Mapping) and not sparse.issparse(X):
-        raise ValueError(
-            f"X is a dict, with the keys {list(X)[:5]}; expected one array or table. For named "
-            "columns, make a DataFrame. For a tokenizer's output, pass X['input_ids'] and let the "
-            "module find the padding, or stack the arrays along axis 1."
-        )
-    if is_groupby(X):
-        raise ValueError("X is a groupby. Pass the table and its ids to skmeta.tasks_from_groups.")
-    is_pandas = isinstance(X, pd.DataFrame)  # Small ones come by the thousand.
-    if (
-        is_table(X)
-        and not is_pandas
-        and isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame)
-    ):
-        raise ValueError(
-            f"X is a lazy table ({type(X).__name__}). Load it, with X.collect() or X.compute()."
-        )
-
-
-def is_groupby(X: Any) -> bool:
-    return type(X).__name__.endswith("GroupBy")
-
-
-def indexable(X: Any) -> Any:
-    """Sparse rows, of scipy or of torch, in a form from which rows can be taken."""
-    if hasattr(X, "detach") and "sparse" in str(X.layout):
-        if X.ndim != 2 or X.dense_dim():
-            return X.to_dense()
-        cells = X.detach().to_sparse_coo().coalesce()
-        places = tuple(to_numpy(cells.indices()))
-        return sparse.csr_matrix((to_numpy(cells.values()), places), shape=tuple(X.shape))
-    return X.tocsr() if sparse.issparse(X) else X
-
-
-def take_rows(X: Any, positions: np.ndarray | slice) -> Any:
-    if isinstance(X, np.ndarray):
-        return X[positions]
-    if hasattr(X, "iloc"):
-        return X.iloc[positions]
-    if isinstance(X, list | tuple) and isinstance(positions, np.ndarray):
-        return [X[i] for i in positions]
-    if hasattr(X, "take") and hasattr(X, "slice") and isinstance(positions, np.ndarray):
-        return X.take(positions)  # pyarrow
-    return indexable(X)[positions]
-
-
-def stack_rows(parts: Sequence[Any]) -> Any:
-    """A new container with the rows of all parts. Tables must have their columns in one order."""
-    parts = [indexable(part) if hasattr(part, "detach") else part for part in parts]
-    first = parts[0]
-    if any(sparse.issparse(part) for part in parts):
-        return sparse.vstack([sparse.csr_matrix(part) for part in parts], format="csr")
-    if hasattr(first, "iloc"):
-        return pd.concat(parts, ignore_index=True)
-    if is_table(first):
-        return nw.concat([nw.from_native(part, eager_only=True) for part in parts]).to_native()
-    if isinstance(first, list | tuple) and len(first) > 0 and isinstance(first[0], str):
-        return [text for part in parts for text in part]
-    return np.concatenate([to_numpy(part) for part in parts])
-
-
-def unshared(X: Any) -> Any:
-    """A copy to hand to a transformer, which with ``copy=False`` would write into the original."""
-    if isinstance(X, np.ma.MaskedArray):
-        return to_numpy(X).copy()
-    return X.copy() if hasattr(X, "copy") else deepcopy(indexable(X))
-
-
-def to_numpy(values: Any) -> np.ndarray:
-    """An array, in which a masked cell is a gap: NaN or NaT."""
-    if type(values) is np.ndarray:
-        return values
-    if np.ma.is_masked(values):
-        return _with_gaps(values)
-    if hasattr(type(values), "detach"):
-        values = values.detach().cpu().to_dense()
-        return (values.float() if "bfloat" in str(values.dtype) else values).numpy()
-    if isinstance(values, list | tuple) and len(values) > 0 and _needs_converting(values[0]):
-        return np.array([to_numpy(value) for value in values])
-    if nw.dependencies.is_pyarrow_table(values):
-        columns = columns_of(values)
-        are_numbers = all(column.dtype.kind in "biuf" for column in columns)
-        return np.column_stack([c if are_numbers else c.astype(object) for c in columns])
-    if type(values).__module__ == "pyarrow.lib":  # An array, whose nulls numpy may not see.
-        return np.asarray(values.to_pandas())
-    try:
-        return np.asarray(values)
-    except ValueError:
-        raise ValueError("The rows differ in length. Pad them to one shape.") from None
-
-
-def _needs_converting(row: Any) -> bool:
-    return hasattr(row, "detach") or isinstance(row, np.ma.MaskedArray)
-
-
-def _with_gaps(masked: Any) -> np.ndarray:
-    kind = masked.dtype.kind
-    if kind in "mM":
-        return masked.filled(masked.dtype.type("NaT"))
-    if kind in "biuf":
-        return masked.astype(masked.dtype if kind == "f" else np.float64).filled(np.nan)
-    return np.where(masked.mask, np.nan, masked.data.astype(object))
 
 
 @dataclass(frozen=True)
