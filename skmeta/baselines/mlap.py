@@ -31,7 +31,7 @@ class _WithPublishedTerms(Scheme):
             "empirical": float(errors.mean()),
             "hyper_kl": trained.runner.predictor.model.gaussian.exact_kl(),
             "task_kls": kls,
-            "m": int(data.census.n_support[data.bound].min()),
+            "m": int(data.summary.n_support[data.bound].min()),
         }
         return replace(evidence, published=terms)
 

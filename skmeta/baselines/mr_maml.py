@@ -57,7 +57,7 @@ class _WithPublishedTerms(Scheme):
             "empirical": float(evidence.group_means(evidence.losses).mean()),
             "kl": evidence.divergence,
             "n": data.n_samples,
-            "n_queries": int(data.census.n_query[data.bound].min()),
+            "n_queries": int(data.summary.n_query[data.bound].min()),
         }
         return replace(evidence, published=terms)
 

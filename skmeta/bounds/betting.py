@@ -2,7 +2,12 @@
 
 If losses in [0, 1] have mean ``p``, each factor ``(b - loss) / (b - p)`` with ``b > 1`` has mean 1.
 A gambler who multiplies them therefore reaches a wealth of ``1 / delta`` with probability at most
-``delta``, and the wealth rises with ``p``.
+``delta``, and the wealth rises with ``p``. Each bound here holds with probability at least
+``1 - delta``, for independent losses. Where their distributions differ, it is on the average of
+their means. Unless a divergence is log_numerators, the predictor was chosen without the samples.
+
+The same bets give an alarm for a stream whose risk has risen above a level (Shin, Ramdas and
+Rinaldo's e-detector).
 
 Each sample adds one unit to each of five gamblers, who bet that the loss exceeds the level. While
 each sample's risk given the past is at most the level, their mean wealth grows by at most 1 a
@@ -27,12 +32,12 @@ from .base import (
 )
 from .kl import ROUNDING, first_above
 
-BETS = 1 + np.array([0.01, 0.1, 0.3, 1, 3, 10, 30])
+BETS = 1 + np.array([0.01, 0.1, 0.3, 1, 3, 10, 30])  # The seven values of b that get even stakes.
 
 
 @dataclass(frozen=True)
 class Betting(Inequality):
-    """The wealth of a gambler who divides one unit among several ``b`` and lets each part ride.
+    """This inequality's gambler divides one unit among several ``b``, and lets each part ride.
 
     It holds for independent samples of unequal means, for a count set by a stopping rule, and for
     a model that changes between samples: the claim is then about the average of their means.
@@ -49,30 +54,34 @@ class Betting(Inequality):
         check_at_least(-math.inf, divergence=self.divergence)
 
     def log_wealth(self, log_gains: np.ndarray) -> np.ndarray:
-        """From the log gain of each bet, along the last axis, to the log of the whole wealth."""
+        """Return the log of the whole wealth, from each bet's log gain along the last axis."""
         return np.logaddexp.reduce(log_gains + np.log(self.stakes), axis=-1)
 
     def log_goal(self, delta: float) -> float:
+        """Return the log of the wealth that proves a level."""
         return max(0.0, self.divergence - math.log(delta))
 
     def margin(
         self, losses: np.ndarray, totals: np.ndarray | None, delta: float
     ) -> Callable[[float], float]:
+        """Return the function that gives, for a level, the log wealth less the log goal."""
         bets = np.array(self.bets)
         goal = self.log_goal(delta)
         if totals is None:  # One pass over the losses then serves every level.
-            paid = np.array([np.log(b - losses).sum() for b in bets])
-            return lambda level: self.log_wealth(paid - len(losses) * np.log(bets - level)) - goal
+            log_numerators = np.array([np.log(b - losses).sum() for b in bets])
+            return lambda level: (
+                self.log_wealth(log_numerators - len(losses) * np.log(bets - level)) - goal
+            )
 
-        def at(level: float) -> float:
+        def margin_at(level: float) -> float:
             shortfalls = level * totals - losses
             gains = np.array([np.log1p(shortfalls / (b - level)).sum() for b in bets])
             return self.log_wealth(gains) - goal
 
-        return at
+        return margin_at
 
     def running_bounds(self, losses: ArrayLike, delta: float) -> np.ndarray:
-        """The bound after each sample. By Ville's inequality they all hold at once.
+        """Return the bound after each sample. By Ville's inequality they all hold at once.
 
         Each is about the average risk of the samples so far. If those are i.i.d., the running
         minimum is a bound too; under drift it is not.
@@ -81,12 +90,12 @@ class Betting(Inequality):
         check_delta(delta)
         bets = np.array(self.bets)
         counts = np.arange(1, len(values) + 1)
-        paid = np.log(bets - values[:, None]).cumsum(axis=0)
+        log_numerators = np.log(bets - values[:, None]).cumsum(axis=0)
         low = values.cumsum() / counts
         high = np.ones(len(values))
-        for _ in range(42):
+        for _ in range(42):  # Bisect for all the counts at once.
             middle = (low + high) / 2
-            gains = paid - counts[:, None] * np.log(bets - middle[:, None])
+            gains = log_numerators - counts[:, None] * np.log(bets - middle[:, None])
             proved = self.log_wealth(gains) >= self.log_goal(delta)
             low = np.where(proved, low, middle)
             high = np.where(proved, middle, high)
@@ -94,7 +103,7 @@ class Betting(Inequality):
 
 
 def even_betting(divergence: float = 0.0) -> Betting:
-    """The seven even stakes of `betting_bound`. Its milder bets suit many thousands of samples."""
+    """Return the inequality of `betting_bound`. Its milder bets suit many thousands of samples."""
     stakes = (1 / len(BETS),) * len(BETS)
     return Betting(divergence, tuple(BETS.tolist()), stakes, "betting")
 
@@ -125,26 +134,32 @@ def weighted_betting_bound(losses: ArrayLike, delta: float, *, divergence: float
     return Betting(divergence).bound(losses, delta)
 
 
-_RATES = np.array([0.05, 0.1, 0.2, 0.4, 0.8])
+_ALARM_RATES = np.array([0.05, 0.1, 0.2, 0.4, 0.8])
 _LOG_CAP = 700.0  # Keeps the wealth finite. Lowering it can only delay an alarm.
 
 
 def alarm_wealth(losses: ArrayLike, level: float, start: ArrayLike = 0.0) -> np.ndarray:
-    """Shape ``(n, 5)``: ``S = (S + 1) (1 + rate (loss / level - 1))`` after each loss.
+    """Return the wealth of the alarm's five gamblers after each loss, with shape ``(n, 5)``.
+
+    Each sample adds one unit to each gambler, who bets that the loss exceeds the level: ``S = (S +
+    1) (1 + rate (loss / level - 1))``. While each sample's risk given the past is at most the
+    level, their mean wealth grows by at most 1 a sample on average. By Ville's inequality it
+    reaches ``horizon / alpha`` within ``horizon`` samples with probability at most ``alpha``.
+    Without the added unit, a long good run would delay the alarm.
 
     To go on with a stream, pass its last row as ``start``.
     """
     values = as_losses(losses)
     check_positive(level=level)
-    log_products = np.log1p(_RATES * (values[:, None] / level - 1)).cumsum(axis=0)
+    log_products = np.log1p(_ALARM_RATES * (values[:, None] / level - 1)).cumsum(axis=0)
     # S_t is the sum, over the units added so far, of the product of the factors since then.
-    first_unit = np.log1p(np.broadcast_to(start, (1, len(_RATES))))
+    first_unit = np.log1p(np.broadcast_to(start, (1, len(_ALARM_RATES))))
     log_units = np.logaddexp.accumulate(np.concatenate([first_unit, -log_products[:-1]]))
     return np.exp(np.minimum(log_products + log_units, _LOG_CAP))
 
 
 def first_alarm(wealth: np.ndarray, horizon: int, alpha: float) -> int | None:
-    """How many rows of `alarm_wealth` it took for the alarm to sound, or None."""
+    """Return how many rows of `alarm_wealth` it took for the alarm to sound, or None."""
     check_count(1, horizon=horizon)
     check_delta(alpha)
     sounding = np.flatnonzero(wealth.mean(axis=1) >= horizon / alpha)

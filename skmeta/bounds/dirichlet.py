@@ -18,20 +18,22 @@ _ROUNDING = 1e-10  # Far above the relative error of `chance_of_positive_sum`.
 
 
 class Dirichlet(Inequality):
-    """For a number of i.i.d. samples, fixed in advance, that the model was chosen without."""
+    """This inequality needs i.i.d. samples, fixed in number, that the model was chosen without."""
 
     name = "Dirichlet"
 
     def margin(
         self, losses: np.ndarray, totals: np.ndarray | None, delta: float
     ) -> Callable[[float], float]:
-        def at(level: float) -> float:
+        """Return the function that compares, for a level, ``delta`` with the chance above it."""
+
+        def margin_at(level: float) -> float:
             excesses = losses - (level if totals is None else level * totals)
             chance = chance_of_positive_sum(np.append(excesses, 1 - level)) * (1 + _ROUNDING)
             # In normal scores the margin is nearly linear, which halves the search.
             return float(ndtri(delta) - ndtri(np.clip(chance, 1e-300, 1 - 1e-16)))
 
-        return at
+        return margin_at
 
     def _ceiling(self, losses: np.ndarray, totals: np.ndarray | None, delta: float) -> float:
         # By Chernoff's inequality, the chance above is at most one over any bet's gain.
@@ -39,7 +41,7 @@ class Dirichlet(Inequality):
 
 
 def chance_of_positive_sum(coefficients: np.ndarray) -> float:
-    """The chance that ``sum_i coefficients_i E_i > 0``, for independent standard exponentials.
+    """Return the chance that ``sum_i coefficients_i E_i > 0``, for i.i.d. exponentials ``E_i``.
 
     The positive terms race the negative ones, one pair at a time. Of sizes ``a`` and ``c``, the
     first outlasts the second with probability ``a / (a + c)``, and having no memory starts afresh.

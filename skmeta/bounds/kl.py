@@ -1,7 +1,9 @@
-"""Doc.
+"""KL divergences, the inverse of the binary one, and the simplest bounds that follow from it.
 
-Each holds with probability at least ``1 - delta``. Losses lie in [0, 1] and are independent. Where
-their distributions differ, the bound is on the average of their means.
+`held_out_bound` and its exact form `binomial_bound` are for a predictor that was chosen without
+the samples that score it. Each holds with probability at least ``1 - delta``. Losses lie in [0, 1]
+and are independent. Where their distributions differ, `held_out_bound` is on the average of their
+means. `kl_shift_bound` carries a bound over to tasks that are distributed differently.
 """
 
 import math
@@ -11,7 +13,8 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import betainccinv, gammaln, logsumexp, xlogy
+from scipy.special import betainccinv
+from scipy.stats import binom
 
 from .base import check_at_least, check_count, check_delta, check_unit
 
@@ -21,7 +24,7 @@ _SOLVER_TOLERANCE = 1e-6
 
 
 def binary_kl(q: float, p: float) -> float:
-    """KL divergence from a coin of bias ``q`` to one of bias ``p``, in nats."""
+    """Return the KL divergence from a coin of bias ``q`` to one of bias ``p``, in nats."""
     check_unit(q=q, p=p)
     if q == p:
         return 0.0
@@ -32,7 +35,7 @@ def binary_kl(q: float, p: float) -> float:
 
 
 def _weighted_log_ratio(a: float, b: float, gap: float) -> float:
-    """``a log(a / b)``, where ``gap = b - a``."""
+    """Return ``a log(a / b)``, given also ``gap = b - a``."""
     if a == 0:
         return 0.0
     return -a * math.log1p(gap / a) if abs(gap) < a / 2 else a * (math.log(a) - math.log(b))
@@ -41,7 +44,10 @@ def _weighted_log_ratio(a: float, b: float, gap: float) -> float:
 def gaussian_kl(
     mean: ArrayLike, std: ArrayLike, prior_mean: ArrayLike, prior_std: ArrayLike
 ) -> float:
-    """KL divergence from one diagonal Gaussian to another, in nats. Arguments broadcast."""
+    """Return the KL divergence from one diagonal Gaussian to another, in nats.
+
+    The arguments broadcast.
+    """
     std, prior_std = np.asarray(std, np.float64), np.asarray(prior_std, np.float64)
     if not (np.all(std > 0) and np.all(prior_std > 0)):
         raise ValueError("Standard deviations must be positive.")
@@ -51,7 +57,7 @@ def gaussian_kl(
 
 
 def kl_inverse(q: float, c: float) -> float:
-    """The largest ``p`` in ``[q, 1]`` with ``binary_kl(q, p) <= c``, never below the truth.
+    """Return the largest ``p`` in ``[q, 1]`` with ``binary_kl(q, p) <= c``, rounded up.
 
     CVXPY solves the convex program. A conic solver may land a little low, or fail, so its answer
     is checked against the definition, refined by bisection and rounded up.
@@ -75,22 +81,26 @@ def kl_inverse(q: float, c: float) -> float:
         return bisect_kl_inverse(q, c)
     guess = _solve_with_cvxpy(q, c)
     if guess is not None:
-        low, high = (min(1.0, max(q, guess + side * _SOLVER_TOLERANCE)) for side in (-1, 1))
+        low = min(1.0, max(q, guess - _SOLVER_TOLERANCE))
+        high = min(1.0, max(q, guess + _SOLVER_TOLERANCE))
         if binary_kl(q, low) < c <= binary_kl(q, high):
             return first_above(lambda p: binary_kl(q, p) >= c, low, high)
     return bisect_kl_inverse(q, c)
 
 
 def bisect_kl_inverse(q: float, c: float) -> float:
-    """`kl_inverse` without the solver, for loops that need thousands of values."""
+    """Return `kl_inverse` without the solver, for loops that need thousands of values."""
     return q if c == 0 else first_above(lambda p: binary_kl(q, p) >= c, q, 1.0)
 
 
 def first_above(holds: Callable[[float], bool], low: float, high: float) -> float:
-    """Where a monotone condition turns true in ``[low, high]``, rounded up and capped at 1."""
+    """Return where a monotone condition turns true in ``[low, high]``, rounded up, at most 1."""
     while high - low > ROUNDING / 16:
         middle = (low + high) / 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
+        if holds(middle):
+            high = middle
+        else:
+            low = middle
     return min(1.0, high + ROUNDING)
 
 
@@ -99,6 +109,7 @@ _per_thread = threading.local()  # A problem's parameters are set in place.
 
 @lru_cache(maxsize=4096)
 def _solve_with_cvxpy(q: float, c: float) -> float | None:
+    """Return the solver's estimate of the kl-inverse, or None if it fails."""
     import cvxpy as cp  # Takes a second to import, and only certificates need it.
 
     if not hasattr(_per_thread, "program"):  # Compiling takes five times as long as solving.
@@ -120,7 +131,7 @@ def _solve_with_cvxpy(q: float, c: float) -> float | None:
 
 @lru_cache(maxsize=256)
 def kl_moment(n: int) -> float:
-    """The largest mean that ``exp(n kl(sample mean, true mean))`` can have, for losses in [0, 1].
+    """Return the largest mean of ``exp(n kl(sample mean, true mean))``, for losses in [0, 1].
 
     It is ``sum_j C(n, j) (j/n)^j (1 - j/n)^(n-j)``, at most ``2 sqrt(n)`` (Maurer 2004). Past a
     million samples, Stirling's upper estimate ``exp(1/12n) sqrt(pi n / 2) + 2`` stands in.
@@ -129,8 +140,7 @@ def kl_moment(n: int) -> float:
     if n > 1_000_000:
         return math.exp(1 / (12 * n)) * math.sqrt(math.pi * n / 2) + 2
     j = np.arange(n + 1)
-    log_choose = gammaln(n + 1) - gammaln(j + 1) - gammaln(n - j + 1)
-    return float(np.exp(logsumexp(log_choose + xlogy(j, j / n) + xlogy(n - j, 1 - j / n))))
+    return float(binom.pmf(j, n, j / n).sum())
 
 
 def held_out_bound(empirical: float, n: int, delta: float) -> float:
@@ -156,7 +166,7 @@ def binomial_bound(n_events: int, n: int, delta: float) -> float:
 
 
 def kl_shift_bound(bound: float, kl: float) -> float:
-    """The largest ``q`` with ``binary_kl(q, bound) <= kl``.
+    """Bound the risk on shifted tasks by the largest ``q`` with ``binary_kl(q, bound) <= kl``.
 
     If the old risk is at most ``bound`` and ``KL(new tasks || old tasks) <= kl``, this bounds the
     new risk, by data processing. It holds for every ``kl`` at once. `kl_inverse` is for the

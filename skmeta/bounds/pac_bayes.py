@@ -1,17 +1,22 @@
-"""Bounds for a predictor that was trained on the tasks that score it.
+"""PAC-Bayes bounds, for a predictor that was trained on the samples that score it.
 
-Each holds with probability at least ``1 - delta``. Losses lie in [0, 1], the ``n`` tasks are
-i.i.d., and the prior was chosen without them. ``divergence`` is one of two things:
+Each holds with probability at least ``1 - delta``, for losses in [0, 1]. They come in three groups.
+
+**Bounds for a new task.** The ``n`` tasks are i.i.d., and the prior was chosen without them.
+``divergence`` is one of two things:
 
 - ``KL(posterior || prior)``. The loss is then a mean over the posterior, and the claim is about a
   predictor that draws new weights for each task.
 - ``log(posterior(w) / prior(w))`` at one draw ``w``, made after all training. The loss and the
   claim are then those of ``w``, and the probability covers the draw too.
 
-Each holds with probability at least ``1 - delta``, for a loss in [0, 1]. The hyper-prior, a
-distribution over priors, was chosen without the rows. Losses are means over priors from the
-hyper-posterior and hypotheses from their posteriors. If the rows fill a quota per class, the claim
-is about the loss under that mix of classes.
+**Bounds for one given task**, from its ``m`` independent labelled rows, begin at
+`task_linear_bound`. The hyper-prior, a distribution over priors, was chosen without the rows.
+Losses are means over priors from the hyper-posterior and hypotheses from their posteriors. If the
+rows fill a quota per class, the claim is about the loss under that mix of classes.
+
+**The papers' own forms**, kept for comparison, begin at `mcallester_bound`. Those with a square
+root are not capped at 1.
 """
 
 import math
@@ -26,7 +31,9 @@ from .kl import ROUNDING, bisect_kl_inverse, gaussian_kl, kl_inverse, kl_moment
 
 
 def pac_bayes_budget(divergence: float, n: int, delta: float, *, stopped: bool = False) -> float:
-    """The nats per task that a bound pays: ``max(0, divergence + log(kl_moment(n) / delta)) / n``.
+    """Return the nats that a bound pays for each task.
+
+    They are ``max(0, divergence + log(kl_moment(n) / delta)) / n``.
 
     Pass ``stopped=True`` if a stopping rule set ``n``. The moment is then ``2 sqrt(n)``, which
     bounds the ratio of the best bet in hindsight to a martingale, the universal portfolio of Cover
@@ -57,18 +64,19 @@ def log_form_bound(losses: ArrayLike, budget: float) -> float:
     values = as_losses(losses)
     check_at_least(0, budget=budget)
 
-    def at(log_gap: float) -> float:
+    def bound_at(log_gap: float) -> float:
         b = 1 + math.exp(log_gap)
         return -b * math.expm1(float(np.log1p(-values / b).mean()) - budget)
 
     # Every b gives a bound, so a search that misses the minimum costs only tightness.
-    start = min(range(-20, 9, 2), key=at)
-    refined = minimize_scalar(at, bounds=(max(-20, start - 2), min(8, start + 2)))
-    return min(1.0, max(float(values.mean()), min(at(start), float(refined.fun))) + ROUNDING)
+    start = min(range(-20, 9, 2), key=bound_at)
+    refined = minimize_scalar(bound_at, bounds=(max(-20, start - 2), min(8, start + 2)))
+    least = min(bound_at(start), float(refined.fun))
+    return min(1.0, max(float(values.mean()), least) + ROUNDING)
 
 
 def monte_carlo_bounds(losses: ArrayLike, budget: float, delta: float) -> tuple[float, float]:
-    """The kl and the log-form bound on a posterior's mean loss, from sampled weights.
+    """Return the kl and the log-form bound on a posterior's mean loss, from sampled weights.
 
     ``losses`` has shape ``(n_passes, n_tasks)``, and each entry used a draw of its own. Half of
     ``delta`` bounds the mean loss over the posterior; the other half is shared by seven fixed
@@ -79,20 +87,25 @@ def monte_carlo_bounds(losses: ArrayLike, budget: float, delta: float) -> tuple[
     check_at_least(0, budget=budget)
     check_delta(delta)
 
-    def raised(samples: np.ndarray, shares: int) -> float:
-        slack = (math.log(shares) - math.log(delta)) / samples.size
+    def bound_on_mean(samples: np.ndarray, n_shares: int) -> float:
+        """Bound the mean of samples in [0, 1], spending ``delta / n_shares``."""
+        slack = (math.log(n_shares) - math.log(delta)) / samples.size
         return bisect_kl_inverse(min(1.0, float(samples.mean())), slack)
 
     def log_form(b: float) -> float:
         span = math.log(b / (b - 1))
-        mean_log = span * raised(-np.log1p(-values / b) / span, 2 * len(BETS))
+        mean_log = span * bound_on_mean(-np.log1p(-values / b) / span, 2 * len(BETS))
         return -b * math.expm1(-mean_log - budget)
 
-    return kl_inverse(raised(values, 2), budget), min(1.0, min(map(log_form, BETS)) + ROUNDING)
+    kl_bound = kl_inverse(bound_on_mean(values, 2), budget)
+    least_log_form = min(log_form(b) for b in BETS)
+    return kl_bound, min(1.0, least_log_form + ROUNDING)
 
 
 def task_linear_bound(empirical: float, kl: float, m: int, delta: float, lam: float) -> float:
-    """``empirical + (kl + log(1 / delta)) / lam + lam / (8 m)`` (Friedman and Meir 2023, Eq. 4).
+    """Bound one task's loss linearly in the KL (Friedman and Meir 2023, Eq. 4).
+
+    The bound is ``empirical + (kl + log(1 / delta)) / lam + lam / (8 m)``.
 
     ``kl`` is the hyper-posterior's KL plus the mean KL from posterior to prior. ``lam`` must be
     fixed before the rows are seen.
@@ -102,7 +115,9 @@ def task_linear_bound(empirical: float, kl: float, m: int, delta: float, lam: fl
 
 
 def task_kl_bound(empirical: float, divergence: float, m: int, delta: float) -> float:
-    """`pac_bayes_kl_bound` with rows as the samples. It has no parameter to fix in advance.
+    """Bound one task's loss by `pac_bayes_kl_bound`, with its rows as the samples.
+
+    It has no parameter to fix in advance.
 
     ``divergence`` is as ``kl`` in `task_linear_bound`, or the log density ratio at one draw.
     """
@@ -125,7 +140,9 @@ def gibbs_log_moment(m: int, lam: float, tau: float) -> float:
 def meta_adaptation_bound(
     empirical: float, hyper_kl: float, m: int, delta: float, lam: float, tau: float
 ) -> float:
-    """``empirical + (hyper_kl + log moment + log(1 / delta)) / lam``, for all hyper-posteriors.
+    """Bound one task's loss, for all hyper-posteriors at once.
+
+    The bound is ``empirical + (hyper_kl + log moment + log(1 / delta)) / lam``.
 
     Theorem 3.2 of Friedman and Meir (2023) for the Gibbs learner, with `gibbs_log_moment`. Only
     the hyper-posterior's KL is paid. ``lam`` and ``tau`` must be fixed in advance.
@@ -135,7 +152,7 @@ def meta_adaptation_bound(
 
 
 def meta_testing_bound(standard_loss: float, m: int, delta: float, lam: float, tau: float) -> float:
-    """`meta_adaptation_bound` when the hyper-prior is not adapted.
+    """Return `meta_adaptation_bound` for a hyper-prior that is not adapted.
 
     Corollary A.3 of Friedman and Meir (2023).
     """
@@ -151,7 +168,7 @@ def gibbs_hyper_posterior_bound(
     tau: float,
     gamma: float,
 ) -> float:
-    """`meta_adaptation_bound` for priors weighted by ``exp(-gamma loss)``.
+    """Return `meta_adaptation_bound` for priors weighted by ``exp(-gamma loss)``.
 
     Corollary 3.3 of Friedman and Meir (2023). The KL is replaced by its upper bound
     ``gamma (standard_loss - adapted_loss)``, the two losses being means under the hyper-prior and
@@ -172,7 +189,7 @@ def _check_one_task(empirical: float, kl: float, m: int, delta: float, lam: floa
 
 
 def mcallester_bound(empirical: float, kl: float, n: int, delta: float) -> float:
-    """``empirical + sqrt((kl + log(n / delta)) / (2 (n - 1)))`` (McAllester 2003).
+    """Return ``empirical + sqrt((kl + log(n / delta)) / (2 (n - 1)))`` (McAllester 2003).
 
     It bounds the mean loss of every posterior at once, with probability ``1 - delta``, for ``n``
     i.i.d. losses in [0, 1] and a prior chosen without them. `pac_bayes_kl_bound` is never looser.
@@ -183,9 +200,10 @@ def mcallester_bound(empirical: float, kl: float, n: int, delta: float) -> float
 
 
 def square_root_bound(empirical: float, kl: float, n: int, delta: float) -> float:
-    """``empirical + sqrt((kl + log(2 sqrt(n) / delta)) / (2 n))`` (Farid and Majumdar 2021).
+    """Return the square-root bound of Farid and Majumdar (2021).
 
-    The assumptions of `pac_bayes_kl_bound`, loosened by Pinsker's inequality.
+    It is ``empirical + sqrt((kl + log(2 sqrt(n) / delta)) / (2 n))``: `pac_bayes_kl_bound` loosened
+    by Pinsker's inequality, under the same assumptions.
     """
     _check_published(empirical, kl, delta)
     check_count(1, n=n)
@@ -222,7 +240,7 @@ def mlap_bound(
 def mlap_kl_bound(
     empirical: float, hyper_kl: float, task_kls: ArrayLike, m: int, delta: float
 ) -> float:
-    """`mlap_bound` as two kl-inverses, over rows and then over tasks. Usually tighter."""
+    """Return `mlap_bound` as two kl-inverses, over rows and then tasks. It is usually tighter."""
     kls = _check_mlap(empirical, hyper_kl, task_kls, m, delta)
     n = len(kls)
     within = (hyper_kl + float(kls.sum()) + math.log(2 * kl_moment(n * m) / delta)) / (n * m)
@@ -231,7 +249,10 @@ def mlap_kl_bound(
 
 
 def mlap_hyper_kl(mean: ArrayLike, std: float, prior_std: float) -> float:
-    """KL from ``N(mean, std^2 I)`` to ``N(0, prior_std^2 I)``. Every dimension pays for width."""
+    """Return the KL from ``N(mean, std^2 I)`` to ``N(0, prior_std^2 I)``.
+
+    Every dimension pays for the difference in width.
+    """
     return gaussian_kl(mean, std, 0.0, prior_std)
 
 

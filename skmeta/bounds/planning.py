@@ -1,4 +1,4 @@
-"""Doc."""
+"""Choices made before any loss is seen: which inequality to use, and how many tasks it takes."""
 
 from bisect import bisect_left
 
@@ -20,12 +20,20 @@ def choose_inequality(
     divergence: float | None = None,
     elementary: bool = False,
 ) -> Inequality:
-    """The tightest inequality that holds for ``n`` independent samples.
+    """Return the tightest inequality that holds for ``n`` independent samples.
 
-    ``stopped``: a stopping rule set ``n``. ``identical``: the samples' losses have one
-    distribution, which is not so for stages or for rows in class quotas. ``divergence``: the log
-    density ratio at one draw, if a posterior was trained on the samples. ``elementary``: use
-    nothing that rests on a preprint.
+    The choice never depends on the losses.
+
+    Parameters
+    ----------
+    stopped : bool
+        A stopping rule set ``n``.
+    identical : bool
+        The losses have one distribution, which is not so for stages or for rows in class quotas.
+    divergence : float, optional
+        The log density ratio at one draw, if a posterior was trained on the samples.
+    elementary : bool
+        Use nothing that rests on a preprint.
     """
     nats = 0.0 if divergence is None else float(divergence)
     if stopped:  # Switching by a stopped count would give the samples two chances to mislead.
@@ -46,7 +54,7 @@ def tasks_needed(
     kl: float | None = None,
     elementary: bool = False,
 ) -> int:
-    """How many independent tasks a certificate of ``target`` will take, besides the prior's.
+    """Return how many independent tasks a certificate of ``target`` takes, besides the prior's.
 
     This is a plan, not a bound: the count suffices if the tasks show the mean and spread given.
 
@@ -77,21 +85,23 @@ def tasks_needed(
         check_at_least(0, kl=kl)
     if spread is not None:
         check_at_least(0, spread=spread)
-    most = error * (1 - error)
-    variance = most if spread is None else min(spread**2, most)
+    largest_variance = error * (1 - error)
+    variance = largest_variance if spread is None else min(spread**2, largest_variance)
     # Of all losses with this mean and variance, those on {low, 1} are the hardest to bet on.
     low = error - variance / (1 - error)
     share_of_ones = (error - low) / (1 - low)
 
     def growth(b: np.ndarray) -> np.ndarray:
+        """Return the mean log gain, for one task, of each bet against the target."""
         mean_log = share_of_ones * np.log(b - 1) + (1 - share_of_ones) * np.log(b - low)
         return mean_log - np.log(b - target)
 
-    best = max(binary_kl(error, target), growth(1 + np.exp(np.linspace(-20, 8, 561))).max())
+    all_bets = 1 + np.exp(np.linspace(-20, 8, 561))
+    best_growth = max(binary_kl(error, target), growth(all_bets).max())
 
     def suffices(n: int) -> bool:
         if kl is not None and n > MOST_SAMPLES:
-            return bool(pac_bayes_budget(kl, n, delta) <= best)
+            return bool(pac_bayes_budget(kl, n, delta) <= best_growth)
         inequality = choose_inequality(n, divergence=kl, elementary=elementary)
         if isinstance(inequality, Betting):
             gains = n * growth(np.array(inequality.bets))

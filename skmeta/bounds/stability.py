@@ -12,14 +12,15 @@ from .base import check_at_least, check_count, check_positive, check_unit
 
 
 def cross_entropy_range(n_classes: int, logit_norm: float) -> tuple[float, float]:
-    """Least and greatest cross-entropy of logits whose Euclidean norm is at most ``logit_norm``.
+    """Return the least and greatest cross-entropy of logits of Euclidean norm up to ``logit_norm``.
 
     The scaled loss is ``(cross_entropy - low) / (high - low)``. ``low`` is always attained;
     ``high`` is attained for two classes and is an upper bound for more.
     """
     check_count(2, n_classes=n_classes)
     check_positive(logit_norm=logit_norm)
-    others, widest = n_classes - 1, math.sqrt(2) * logit_norm
+    others = n_classes - 1
+    widest = math.sqrt(2) * logit_norm  # The largest gap between two logits.
     low = math.log1p(others * math.exp(-logit_norm * math.sqrt(n_classes / others)))
     return low, widest + math.log(others + math.exp(-widest))
 
@@ -27,7 +28,7 @@ def cross_entropy_range(n_classes: int, logit_norm: float) -> tuple[float, float
 def linear_constants(
     n_classes: int, feature_norm: float, weight_norm: float
 ) -> tuple[float, float]:
-    """Lipschitz and smoothness constants, in the weights, of a linear head's scaled loss.
+    """Return the Lipschitz and smoothness constants of a linear head's scaled loss, in its weights.
 
     Every possible feature vector, with a 1 appended if there is a bias, has norm at most
     ``feature_norm``. The weights stay in a Frobenius ball of radius ``weight_norm``. In the logits,
@@ -41,7 +42,9 @@ def linear_constants(
 def mlp_constants(
     n_classes: int, input_norm: float, layer_norms: Sequence[float], curvature: float = 1.0
 ) -> tuple[float, float, float]:
-    """Logit norm, and Lipschitz and smoothness constants of a small network's scaled loss.
+    """Return the logit norm, and the Lipschitz and smoothness constants, of a small network.
+
+    The constants are those of its scaled loss.
 
     Layer ``i`` keeps its weights and bias together in a Frobenius ball of radius
     ``layer_norms[i]``. The activation is 0 at 0, its slope is at most 1 in size, and that slope is
@@ -66,7 +69,9 @@ def mlp_constants(
 
 
 def convex_stability(lipschitz: float, smoothness: float, step: float, steps: int, m: int) -> float:
-    """``beta = 2 lipschitz^2 step steps / m``, for a convex loss (Hardt, Recht and Singer 2016).
+    """Return ``beta = 2 lipschitz^2 step steps / m``, the stability of descent on a convex loss.
+
+    The source is Hardt, Recht and Singer (2016).
 
     Holds for projected full-batch descent, and in expectation for SGD on uniformly drawn rows,
     from a start that ignores the rows. It needs ``step <= 2 / smoothness``, which makes each step
@@ -79,7 +84,7 @@ def convex_stability(lipschitz: float, smoothness: float, step: float, steps: in
 
 
 def smooth_stability(lipschitz: float, smoothness: float, step: float, steps: int, m: int) -> float:
-    """``beta = 2 lipschitz^2 ((1 + step smoothness)^steps - 1) / (m smoothness)``.
+    """Return ``beta = 2 lipschitz^2 ((1 + step smoothness)^steps - 1) / (m smoothness)``.
 
     Holds for projected full-batch descent on any smooth loss, with any step: each step stretches
     the gap between two runs by at most ``1 + step smoothness``.
@@ -96,7 +101,7 @@ def _check_descent(lipschitz: float, smoothness: float, step: float, steps: int,
 
 
 def stability_term(beta: float, m: int, n_queries: int) -> float:
-    """What a bound adds for scoring support rows too: ``m beta / (m + n_queries)``.
+    """Return what a bound adds for scoring support rows too: ``m beta / (m + n_queries)``.
 
     A task's loss must be the plain mean over its ``m + n_queries`` i.i.d. rows (Farid and Majumdar
     2021). Add the result to any bound on the mean of those losses.
@@ -121,7 +126,7 @@ def error_from_scaled_loss(loss: float, n_classes: int, logit_norm: float) -> fl
 def nonconvex_sgd_stability(
     lipschitz: float, smoothness: float, step: float, steps: int, m: int
 ) -> float:
-    """Stability of SGD on a smooth loss in [0, 1] (Hardt, Recht and Singer 2016).
+    """Return the stability of SGD on a smooth loss in [0, 1] (Hardt, Recht and Singer 2016).
 
     With ``a = smoothness step``, it is
     ``(1 + 1/a) / (m - 1) (2 step lipschitz^2)^(1 / (a+1)) steps^(a / (a+1))``. Rows must be visited

@@ -4,6 +4,8 @@ A row's ``score`` says how badly the model fits its true answer, and a set holds
 scores at most the threshold. ``groups`` numbers each row's independent sample 0, 1, ... Groups
 count alike; within one, rows count by ``weights``, or alike. A score of infinity is never covered.
 A threshold of infinity means that no observed score meets the rule.
+
+`calibration_factor` is such a threshold too, on whole tasks: it bounds one new task's error.
 """
 
 import math
@@ -29,7 +31,7 @@ def marginal_threshold(
     weights: ArrayLike | None = None,
     totals: np.ndarray | None = None,
 ) -> float:
-    """The least score ``t`` with ``(1 + sum_i m_i(t)) / (n + 1) <= alpha``.
+    """Return the least score ``t`` with ``(1 + sum_i m_i(t)) / (n + 1) <= alpha``.
 
     ``m_i(t)`` is the share of group ``i`` that scores above ``t``. A row of a new group is then
     missed with probability at most ``alpha``, on average over calibrations: all ``n + 1``
@@ -59,7 +61,7 @@ def pac_threshold(
     bad_share: float | None = None,
     totals: np.ndarray | None = None,
 ) -> float:
-    """The least score ``t`` at which ``inequality`` bounds the mean of ``m(t)`` by ``alpha``.
+    """Return the least ``t`` at which ``inequality`` bounds the mean of ``m(t)`` by ``alpha``.
 
     With probability ``1 - delta``, this threshold misses at most ``alpha`` of a new group's rows.
     The search is free: ``m`` falls with ``t``, so any failure is one just below the true threshold.
@@ -67,24 +69,22 @@ def pac_threshold(
     """
     _check_rate(alpha=alpha)
     check_delta(delta)
-    if bad_share is None:
-        sizes = 1.0 if totals is None else totals
-        return _least_score(
-            scores, groups, weights, lambda m: inequality.proves(sizes * m, alpha, delta, totals)
-        )
-    _check_rate(bad_share=bad_share)
-    return _least_score(
-        scores,
-        groups,
-        weights,
-        lambda missed: inequality.proves(missed > alpha + _TIE, bad_share, delta),
-    )
+    if bad_share is not None:
+        _check_rate(bad_share=bad_share)
+
+    def suffices(missed: np.ndarray) -> bool:
+        if bad_share is not None:
+            return inequality.proves(missed > alpha + _TIE, bad_share, delta)
+        losses = missed if totals is None else totals * missed
+        return inequality.proves(losses, alpha, delta, totals)
+
+    return _least_score(scores, groups, weights, suffices)
 
 
 def confidence_levels(
     confidences: ArrayLike, groups: ArrayLike, *, weights: ArrayLike | None = None
 ) -> np.ndarray:
-    """Falling levels, at or above which lie 50%, 60%, ..., 100% of the rows.
+    """Return falling levels of confidence, at or above which lie 50%, 60%, ..., 100% of the rows.
 
     The rows must not be those that `certified_level_count` is then given. The last level is minus
     infinity, so that it answers every future row too.
@@ -97,7 +97,7 @@ def confidence_levels(
 def certified_level_count(
     wrong: ArrayLike, answered: ArrayLike, alpha: float, delta: float, inequality: Inequality
 ) -> int:
-    """How many levels, tried in their fixed order, keep the error among answers within ``alpha``.
+    """Count the levels, tried in their fixed order, whose error among answers is within ``alpha``.
 
     ``wrong`` and ``answered`` have shape ``(levels, groups)``, and are shares of a group's rows.
     Answer at the last level counted; at 0, always abstain. With probability ``1 - delta`` every
@@ -119,7 +119,10 @@ def _least_score(
     weights: ArrayLike | None,
     suffices: Callable[[np.ndarray], bool],
 ) -> float:
-    """Bisect the observed scores, for a rule that stays met as the missed shares fall."""
+    """Return the least observed score at which the groups' missed shares suffice, or infinity.
+
+    It bisects, so the rule must stay met as the missed shares fall.
+    """
     values, owners, shares = _rows(scores, groups, weights)
 
     def meets_rule(threshold: float) -> bool:
@@ -134,7 +137,7 @@ def _least_score(
 def _rows(
     scores: ArrayLike, groups: ArrayLike, weights: ArrayLike | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's score, its group, and its share of that group."""
+    """Check the arguments, and return each row's score, its group, and its share of that group."""
     values = np.asarray(scores, dtype=np.float64)
     owners = np.asarray(groups)
     sizes = np.ones(values.shape) if weights is None else np.asarray(weights, dtype=np.float64)
@@ -162,7 +165,7 @@ def calibration_factor(
     *,
     quotas: bool = False,
 ) -> float:
-    """A new task's true error is at most this factor times its difficulty, but for ``delta``.
+    """Return a factor that, times a new task's difficulty, bounds its true error but for ``delta``.
 
     Each entry is one held-out task, of a group of its own. Its difficulty is any positive function
     of its support, fixed in advance. Let ``u`` be the median of ``Beta(errors + 1, queries -
@@ -194,7 +197,7 @@ def calibration_factor(
 def calibration_factor_of_means(
     means: np.ndarray, n_queries: np.ndarray, difficulties: np.ndarray, delta: float
 ) -> float:
-    """As `calibration_factor`, for each task's mean of independent losses in [0, 1].
+    """Return `calibration_factor` for each task's mean of independent losses in [0, 1].
 
     Here ``u`` is the kl-inverse of the mean at ``log(2) / queries``, which by Hoeffding (1963) is
     at least the true mean half the time.
@@ -206,6 +209,7 @@ def calibration_factor_of_means(
 
 
 def _factor(limits: np.ndarray, scales: np.ndarray, delta: float) -> float:
+    """Return the ``ceil((n + 1)(1 - delta / 2))``-th least ``limit / scale``, or infinity."""
     if not np.all((scales > 0) & (scales < math.inf)):
         raise ValueError("Every difficulty must be positive and finite.")
     n_above = math.floor((len(limits) + 1) * delta / 2 + 1e-9)  # 40 * 0.05 / 2 must count as 1.

@@ -19,7 +19,7 @@ _LARGEST_LOG = 50.0
 
 @dataclass(eq=False)
 class Tracker:
-    """A threshold that a share ``alpha`` of the scores exceed, in the long run, whatever they are.
+    """A Tracker issues thresholds that a share ``alpha`` of any scores exceed, in the long run.
 
     It is a recent quantile times ``exp(theta)``. Each settled period adds ``w (missed - alpha) /
     horizon`` to ``theta``, which stays at least 0; ``w`` is its size over the usual one, at most 1.
@@ -29,8 +29,8 @@ class Tracker:
     """
 
     alpha: float
-    horizon: int
-    usual_size: float
+    horizon: int  # How many periods ahead a threshold is issued.
+    usual_size: float  # The number of scores in a usual period.
     is_signed: bool = False
     # For each settled period:
     periods: list[int] = field(default_factory=list)
@@ -39,7 +39,10 @@ class Tracker:
     quantiles: list[float] = field(default_factory=list)
 
     def threshold(self, period: int) -> float:
-        """As it was issued: from the periods at least ``horizon`` before. Infinite with too few."""
+        """Return a period's threshold as it was issued, from those at least ``horizon`` before.
+
+        It is infinite if they had too few scores.
+        """
         last = bisect_right(self.periods, period - self.horizon) - 1
         if last < 0:
             return math.inf
@@ -49,15 +52,17 @@ class Tracker:
         return max(self.quantiles[last], _LEAST_THRESHOLD) * stretch
 
     def settle(self, period: int, scores: list[np.ndarray], weights: list[np.ndarray]) -> None:
-        """The lists are of the latest `WINDOW` periods, of which this one is the last."""
+        """Record a period whose scores are complete, and move ``theta`` by the share missed.
+
+        ``scores`` and ``weights`` hold the latest `WINDOW` periods, of which this one is the last.
+        """
         threshold = self.threshold(period)
         theta = self.thetas[-1] if self.thetas else 0.0
         missed = math.nan
         if threshold < math.inf and len(scores[-1]):
             missed = float(np.average(scores[-1] > threshold, weights=weights[-1]))
-            step = (
-                min(1.0, len(scores[-1]) / self.usual_size) * (missed - self.alpha) / self.horizon
-            )
+            period_weight = min(1.0, len(scores[-1]) / self.usual_size)
+            step = period_weight * (missed - self.alpha) / self.horizon
             theta = theta + _SIGNED_RATE * step if self.is_signed else max(0.0, theta + step)
         self.periods.append(period)
         self.missed.append(missed)
@@ -74,12 +79,12 @@ class Tracker:
 
 
 def fewest_samples(alpha: float) -> int:
-    """For a next one to exceed the largest with probability at most ``alpha``."""
+    """Return how many samples it takes for the next to exceed them all with chance <= ``alpha``."""
     return math.ceil(1 / alpha - 1 - 1e-9)
 
 
 def next_loss_bound(losses: np.ndarray, delta: float) -> float:
-    """A bound on the next of these non-negative losses; infinite if they are too few.
+    """Bound the next of these non-negative losses. The bound is infinite if they are too few.
 
     If it and the latest ones are exchangeable, its rank among them is uniform, so it exceeds their
     ``ceil((n + 1) (1 - delta))``-th smallest with probability at most ``delta``. Real losses drift,
@@ -97,10 +102,12 @@ def next_loss_bound(losses: np.ndarray, delta: float) -> float:
 
 
 def loss_window(delta: float) -> int:
+    """Return how many of the latest losses `next_loss_bound` ranks."""
     return max(39, int(2 / delta))
 
 
 def _quantile(scores: np.ndarray, weights: np.ndarray, alpha: float) -> float:
+    """Return the weighted conformal quantile of the scores, or infinity if they are too few."""
     if len(scores) < max(1, fewest_samples(alpha)):
         return math.inf
     level = min(1.0, (1 - alpha) * (len(scores) + 1) / len(scores))

@@ -57,7 +57,7 @@ class ForeignTrial(Trial):
             takes_empty_support=not _is_refitted(model),
         )
         reading = Reading.of(numeric, packer)
-        is_certifiable = reading.census.certifiable[reading.census.groups]
+        is_certifiable = reading.summary.certifiable[reading.summary.groups]
         split = with_pairs_split(tasks, packer)
         return cls(reading, is_certifiable, target, None, model, split, n_jobs)
 
@@ -90,7 +90,7 @@ class ForeignTrial(Trial):
         return map_over_tasks
 
     def _stated(self, positions: np.ndarray, losses: np.ndarray) -> Evidence:
-        evidence = task_evidence("held-out", self.reading.census, positions, losses=losses)
+        evidence = task_evidence("held-out", self.reading.summary, positions, losses=losses)
         if not _is_estimator(self.model):
             return with_proviso(evidence, "the function")
         if _is_refitted(self.model):

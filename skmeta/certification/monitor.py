@@ -151,9 +151,9 @@ class Monitor:
         return PeriodWatch.start(self._fit, self.delta, self.loss, level, first)
 
     def _follow(self, trial: Trial) -> Self:
-        census = trial.reading.census
+        summary = trial.reading.summary
         seen = self._fit.fitted.seen if isinstance(self._fit, FitRecord) else None
-        self._stream.check_new(census, seen)
+        self._stream.check_new(summary, seen)
         loss = self._chosen_loss(trial)
         evidence = trial.evidence(loss, trial.positions)
         for text in evidence.warnings:  # The alarm is as doubtful as the certificate.
@@ -164,9 +164,9 @@ class Monitor:
 
         if self.alarm_ is None and sounded is not None:
             self.alarm_ = self.n_tasks_ + int((evidence.groups < sounded).sum())
-        is_known = bool(seen and seen.seen_ids(census.group_ids))
+        is_known = bool(seen and seen.seen_ids(summary.group_ids))
         is_known |= isinstance(trial, TableTrial) and trial.has_fitted_ids
-        self._stream = self._stream.followed_by(evidence, census, is_known)
+        self._stream = self._stream.followed_by(evidence, summary, is_known)
         self._wealth = wealth[-1]
         self.loss = loss
         self.pos_label = None

@@ -14,7 +14,7 @@ from ..evidence.claims import task_evidence, with_frozen_weights
 from ..evidence.kept import Mapper
 from ..fitting.fitted import Fitted
 from ..fitting.training_set import Reading
-from ..independence.summary import Census
+from ..independence.summary import TaskSummary
 from ..tasks.splitting import number_tasks
 from .frozen import with_frozen_steps
 from .trial import Trial
@@ -41,9 +41,9 @@ class OwnTrial(Trial):
         found = unwrap_fitted(model, "certify")
         fitted = found.estimator._fitted
         reading = Reading.of(found.transform(tasks), fitted.packer("score", support_size))
-        is_certifiable = _check_held_out(found, tasks, reading.census, takes_known_groups)
+        is_certifiable = _check_held_out(found, tasks, reading.summary, takes_known_groups)
         if takes_known_groups:
-            fitted.warn_if_uncertified(reading.census.n_support, reading.census.n_classes.max())
+            fitted.warn_if_uncertified(reading.summary.n_support, reading.summary.n_classes.max())
         cap = fitted.measured.error_cap
         target = "classes" if cap is None else "numbers"
         n_jobs = n_jobs or found.estimator.n_jobs
@@ -58,20 +58,20 @@ class OwnTrial(Trial):
         return super().labels() if shared is None else shared.tolist()
 
     def mapper(self, positions: np.ndarray, needs_probabilities: bool = False) -> Mapper:
-        census = self.reading.census
+        summary = self.reading.summary
         device = self.found.estimator.device
         store = self.reading.store
-        runner = self.fitted.runner(store, census.sizes, census.n_classes, device, self.n_jobs)
+        runner = self.fitted.runner(store, summary.sizes, summary.n_classes, device, self.n_jobs)
         return partial(runner.map, positions=positions)
 
     def _stated(self, positions: np.ndarray, losses: np.ndarray) -> Evidence:
-        census = self.reading.census
+        summary = self.reading.summary
         seen = self.fitted.seen
         doubts = []
-        if "episodes" not in census.novel(positions):  # Those are about the seen pool on purpose.
+        if "episodes" not in summary.novel(positions):  # Those are about the seen pool on purpose.
             doubts = seen.doubts(self._rows_that_must_be_new(positions))
         evidence = task_evidence(
-            "held-out", census, positions, warnings=tuple(doubts), seen=seen, losses=losses
+            "held-out", summary, positions, warnings=tuple(doubts), seen=seen, losses=losses
         )
         evidence = with_frozen_weights(evidence, self.fitted.predictor)
         return with_frozen_steps(evidence, self.found.steps)
@@ -79,24 +79,24 @@ class OwnTrial(Trial):
     def _rows_that_must_be_new(self, positions: np.ndarray) -> np.ndarray:
         """Their hashes. A known group's support may well be old rows."""
         if not self.takes_known_groups:
-            sketch = self.reading.census.sketch
+            sketch = self.reading.summary.sketch
             return sketch.hashes[sketch.owners >= 0]
         packs = self.packs(positions)
         return np.concatenate([packed.hashes[packed.query_entries()] for packed in packs])
 
 
 def _check_held_out(
-    found: Unwrapped, tasks: Any, census: Census, takes_known_groups: bool
+    found: Unwrapped, tasks: Any, summary: TaskSummary, takes_known_groups: bool
 ) -> np.ndarray:
     """A mask of the tasks to certify. A stream, which takes known groups, checks for itself."""
     seen = found.estimator._fitted.seen
-    overlap = None if takes_known_groups else seen.overlap(census)
-    is_certifiable = census.certifiable[census.groups]
+    overlap = None if takes_known_groups else seen.overlap(summary)
+    is_certifiable = summary.certifiable[summary.groups]
     if found.steps and not overlap:
         groups, numbers = number_tasks(tasks)
         newly_marked = np.array(numbers.certifiable)[groups] & ~is_certifiable
         # A task that resembles one of the fit has just been judged to do so by chance: it stays.
-        is_chance = np.isin(census.fingerprints[newly_marked, 0], seen.fingerprints).all()
+        is_chance = np.isin(summary.fingerprints[newly_marked, 0], seen.fingerprints).all()
         if not (is_chance or takes_known_groups):
             overlap = "a step of the pipeline learned from some of them"
         is_certifiable |= newly_marked

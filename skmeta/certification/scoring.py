@@ -40,14 +40,14 @@ def task_predictions(
         read = found.estimator._read(found.transform(tasks), "score")
         return read.predictions(), read.groups
     trial = trial_of(model, as_sequence(tasks), None, takes_known_groups=True)
-    groups = trial.reading.census.groups
+    groups = trial.reading.summary.groups
     return trial.mapper(np.arange(len(groups)), needs_probabilities)(_as_they_are), groups
 
 
 def task_scores(model: Any, tasks: Any, loss: Any, pos_label: Any) -> Scores:
     trial = trial_of(model, as_sequence(tasks), loss, takes_known_groups=True, takes_all=True)
     chosen = choose_loss([trial], loss, pos_label)[0]
-    groups = trial.reading.census.groups
+    groups = trial.reading.summary.groups
     mapper = trial.mapper(np.arange(len(groups)), chosen._needs_probabilities)
     losses, totals = np.hstack(mapper(lambda chunk: [chosen(chunk), chosen._totals(chunk)]))
     return Scores(chosen, losses, totals, groups)

@@ -9,7 +9,7 @@ from ..bounds.evidence import Evidence
 from ..evidence.claims import proviso_of
 from ..fitting.document import evidence_document, read_evidence
 from ..independence.seen import SeenData, chance_of_matches
-from ..independence.summary import Census
+from ..independence.summary import TaskSummary
 
 _RECENT_TASKS = 2**16  # Those that a task is known again among.
 _RECENT_WARNINGS = 3
@@ -31,12 +31,12 @@ class Stream:
     fingerprints: np.ndarray = field(default_factory=_no_hashes)
     group_names: np.ndarray | None = field(default_factory=_no_hashes)  # None once one recurs.
 
-    def check_new(self, census: Census, seen: SeenData | None) -> None:
-        new = census.fingerprints[:, 1]
+    def check_new(self, summary: TaskSummary, seen: SeenData | None) -> None:
+        new = summary.fingerprints[:, 1]
         sources = {"an earlier update": self.fingerprints}
         if seen is not None:
             sources["fit"] = seen.fingerprints[:, 1]
-        never_by_chance = census.distinctive and not census.novelties.any()
+        never_by_chance = summary.distinctive and not summary.novelties.any()
         for source, old in sources.items():
             matches = np.isin(new, old)
             # Small discrete tasks recur by chance, and a stream asks this question many times.
@@ -47,16 +47,16 @@ class Stream:
                     "queries that are new."
                 )
 
-    def followed_by(self, new: Evidence, census: Census, has_fitted_groups: bool) -> "Stream":
+    def followed_by(self, new: Evidence, summary: TaskSummary, has_fitted_groups: bool) -> "Stream":
         counts = np.append(self.counts, np.bincount(new.groups))
         names = self.group_names
         if names is not None:
-            recurs = np.isin(census.group_names, names).any()
-            names = None if recurs or has_fitted_groups else np.append(names, census.group_names)
+            recurs = np.isin(summary.group_names, names).any()
+            names = None if recurs or has_fitted_groups else np.append(names, summary.group_names)
         return Stream(
             _worded(_joined(self.evidence, new), counts, are_new=names is not None),
             counts,
-            np.append(self.fingerprints, census.fingerprints[:, 1])[-_RECENT_TASKS:],
+            np.append(self.fingerprints, summary.fingerprints[:, 1])[-_RECENT_TASKS:],
             names,
         )
 

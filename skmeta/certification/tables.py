@@ -116,9 +116,9 @@ class TableTrial(Trial):
     ) -> "TableTrial":
         model = found.estimator._model
         reading = reading_of(tasks, model.new.encoder, model.classes is not None)
-        census = reading.census
+        summary = reading.summary
         doubts: tuple[str, ...] = ()
-        if census.distinctive and not has_fitted_ids:
+        if summary.distinctive and not has_fitted_ids:
             fitted = [queries.marks[:0], *map(Rows.outcomes, model.known.history.by_key.values())]
             if (
                 share := np.isin(queries.outcomes(), np.concatenate(fitted)).mean()
@@ -128,7 +128,7 @@ class TableTrial(Trial):
                     "Use rows that fit never saw.",
                 )
         target = "numbers" if model.classes is None else "classes"
-        is_certifiable = census.certifiable[census.groups]
+        is_certifiable = summary.certifiable[summary.groups]
         cap = model.ladder.at(int(model.ladder.reached(counts.min()))).cap
         return cls(
             reading,
@@ -149,7 +149,7 @@ class TableTrial(Trial):
 
     @property
     def task_of_row(self) -> np.ndarray:
-        n_query = self.reading.census.n_query
+        n_query = self.reading.summary.n_query
         return np.repeat(np.arange(len(n_query)), n_query)
 
     def labels(self) -> list[Any]:
@@ -157,7 +157,7 @@ class TableTrial(Trial):
 
     def mapper(self, positions: np.ndarray, needs_probabilities: bool = False) -> Mapper:
         rows = np.flatnonzero(np.isin(self.task_of_row, positions))
-        sizes = self.reading.census.n_query[positions]
+        sizes = self.reading.summary.n_query[positions]
         predictions = self.answers.take(rows).scored(sizes, self.y[rows], self.model.classes)
 
         def map_once(job: Callable[..., Any], *notes: np.ndarray) -> list[Any]:
@@ -168,7 +168,7 @@ class TableTrial(Trial):
     def _stated(self, positions: np.ndarray, losses: np.ndarray) -> Evidence:
         model = self.model
         evidence = task_evidence(
-            "held-out", self.reading.census, positions, warnings=self.doubts, losses=losses
+            "held-out", self.reading.summary, positions, warnings=self.doubts, losses=losses
         )
         if model.schema.order is not None:
             remark = "That is a mean over all its later rows, on dates like these tasks' own."
@@ -212,8 +212,10 @@ def _doubts_of_labelled(
     model: TableModel, labelled: LabelledTable, trial: TableTrial
 ) -> tuple[str, ...]:
     share = model.share_held(labelled)
-    census = trial.reading.census
-    is_unlikely = census.distinctive or census.distinctive_targets or model.schema.order is not None
+    summary = trial.reading.summary
+    is_unlikely = (
+        summary.distinctive or summary.distinctive_targets or model.schema.order is not None
+    )
     if share <= (2 * _NOTABLE_SHARE if is_unlikely else 0.999):
         return ()
     return (

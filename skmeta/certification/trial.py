@@ -72,12 +72,12 @@ class Trial(ABC):
         """What is claimed and assumed of the model on these tasks. ``losses`` lie in [0, 1]."""
 
     def evidence(self, loss: Loss, positions: np.ndarray) -> Evidence:
-        census = self.reading.census
+        summary = self.reading.summary
         (losses, totals), kept = score_and_keep(
             self.mapper(positions, loss._needs_probabilities),
             [loss, loss._totals],
-            census.groups[positions],
-            census.n_labels[positions],
+            summary.groups[positions],
+            summary.n_labels[positions],
             seed=0,  # The sample serves only remarks; the losses are of all rows.
         )
         self._check_answers(kept.outcomes)
@@ -98,7 +98,7 @@ def choose_loss(trials: list[Trial], loss: Any, pos_label: Any) -> tuple[Loss, n
 
 def _set_aside_for_cap(trial: Trial, positions: np.ndarray) -> tuple[float, np.ndarray]:
     """A cap that followed the certified errors would bias their mean."""
-    groups = trial.reading.census.groups
+    groups = trial.reading.summary.groups
     spare = np.setdiff1d(groups, groups[positions])
     if len(spare) == 0:
         spare = np.random.default_rng(0).permutation(np.unique(groups))

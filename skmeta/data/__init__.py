@@ -1,1 +1,1 @@
-"""Rows, labels, ids and frames as users hold them. Knows no tasks."""
+"""Reading rows, labels, ids and frames as users hold them. Nothing here knows of tasks."""

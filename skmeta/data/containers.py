@@ -1,4 +1,8 @@
-"""Whatever holds a user's rows."""
+"""Uniform access to whatever holds a user's rows.
+
+That may be an array, a tensor, a sparse matrix, a list, or a table of pandas, polars or pyarrow.
+The functions read dates as seconds, inspect a table's columns, and count, take and stack rows.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,13 +21,14 @@ _SECOND = np.timedelta64(1, "s")
 
 
 def holds_times(values: np.ndarray) -> bool:
+    """Return whether an array holds dates, clock times or durations."""
     if values.dtype.kind == "O":
         return any(issubclass(kind, _TIME_TYPES) for kind in set(map(type, values.flat)))
     return values.dtype.kind in "mM"
 
 
 def as_seconds(values: np.ndarray) -> np.ndarray:
-    """Durations in seconds, and dates in seconds since 1970 in UTC. NaT becomes NaN.
+    """Return durations in seconds, and dates in seconds since 1970 in UTC. NaT becomes NaN.
 
     A date without a zone is taken to be in UTC. Among objects, those that are no times stay.
     """
@@ -39,7 +44,7 @@ def as_seconds(values: np.ndarray) -> np.ndarray:
 def _object_as_seconds(value: Any) -> Any:
     if not isinstance(value, _TIME_TYPES):
         return value
-    if value != value:
+    if value != value:  # Only NaT differs from itself.
         return np.nan
     if isinstance(value, time):
         return 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6
@@ -51,52 +56,58 @@ def _object_as_seconds(value: Any) -> Any:
 
 
 def is_table(X: Any) -> bool:
-    """Also true of a lazy one."""
+    """Return whether ``X`` is a dataframe of any library, even a lazy one."""
     return hasattr(type(X), "columns")
 
 
 def column_names(X: Any) -> tuple[Any, ...]:
-    """Empty for what is no table. In pandas, names may be numbers or tuples."""
+    """Return a table's column names, which in pandas may be numbers or tuples; else ``()``."""
     if not is_table(X):
         return ()
     return tuple(X.column_names if nw.dependencies.is_pyarrow_table(X) else X.columns)
 
 
 def spelled(names: Sequence[Any]) -> tuple[str, ...]:
-    """Column names as text, so that 2024 and the "2024" of a CSV file are one name."""
+    """Return column names as text, so that 2024 and the "2024" of a CSV file are one name."""
     return tuple(str(spelled(name) if isinstance(name, tuple) else name) for name in names)
 
 
 def in_column_order(X: Any, expected: tuple[str, ...]) -> Any:
-    """A table with its columns in the order of the ``expected`` names.
+    """Return a table with its columns in the order of the ``expected`` names.
 
-    Arrays go by position. So do tables that differ if either has pandas' default names, 0, 1, 2...
+    Arrays go by position. So does a table whose names differ from those expected, if either side
+    has pandas' default names, 0, 1, 2... Any other difference is an error.
     """
     names = spelled(column_names(X))
     if not names or not expected or names == expected:
         return X
     if sorted(names) == sorted(expected) and len(set(names)) == len(names):
-        places = {name: place for place, name in enumerate(names)}
-        return nw.from_native(X, eager_only=True)[:, [places[n] for n in expected]].to_native()
-    if _are_positions(names) or _are_positions(expected):
+        position_of = {name: position for position, name in enumerate(names)}
+        order = [position_of[name] for name in expected]
+        return nw.from_native(X, eager_only=True)[:, order].to_native()
+    if are_default_names(names) or are_default_names(expected):
         return X
     if set(names) == set(expected):
-        repeated = [
-            name for name, count in (Counter(names) | Counter(expected)).items() if count > 1
-        ]
-        raise ValueError(f"Several columns share the names {repeated}. Give each its own.")
+        counts = Counter(names) | Counter(expected)
+        raise repeated_names_error([name for name, count in counts.items() if count > 1])
     raise ValueError(
         f"Columns {sorted(set(expected) - set(names))} are missing and "
         f"{sorted(set(names) - set(expected))} are new. Give all tasks the same."
     )
 
 
-def _are_positions(names: tuple[str, ...]) -> bool:
+def are_default_names(names: tuple[str, ...]) -> bool:
+    """Return whether column names are just their positions, as in a frame made from an array."""
     return names == spelled(range(len(names)))
 
 
+def repeated_names_error(repeated: list[str]) -> ValueError:
+    """Return the error for a table in which several columns have one name."""
+    return ValueError(f"Several columns share the names {repeated}. Give each its own.")
+
+
 def as_pandas(column: nw.Series) -> pd.Series:
-    """With its type, zone and nulls."""
+    """Return a column of any library as a pandas Series, keeping its type, zone and nulls."""
     native = column.to_native()
     if column.implementation.is_pyarrow():
         return native.to_pandas()
@@ -116,7 +127,10 @@ def as_pandas(column: nw.Series) -> pd.Series:
 
 
 def column_values(column: nw.Series) -> np.ndarray:
-    """An array of the column's own type. Dates with a zone come in UTC, periods as their start."""
+    """Return a column as an array of its own type.
+
+    Dates with a zone come in UTC, and periods as their start.
+    """
     if column.dtype == nw.Categorical:  # pyarrow's own array turns a null into another level.
         return np.asarray(as_pandas(column))
     if isinstance(getattr(column.to_native(), "dtype", None), pd.PeriodDtype):
@@ -125,18 +139,20 @@ def column_values(column: nw.Series) -> np.ndarray:
 
 
 def columns_of(X: Any) -> list[np.ndarray]:
+    """Return each column of a table as an array of its own type."""
     return [column_values(column) for column in nw.from_native(X, eager_only=True).iter_columns()]
 
 
 def check_same_rows(X: Any, **beside: Any) -> None:
-    """Refuse a pandas column that has the index labels of ``X`` in another order."""
+    """Refuse a pandas column, such as ``y``, that has the index of ``X`` in another order."""
+    if not isinstance(X, pd.DataFrame | pd.Series):
+        return
     for name, values in beside.items():
-        if not all(isinstance(part, pd.DataFrame | pd.Series) for part in (X, values)):
+        if not isinstance(values, pd.DataFrame | pd.Series):
             continue
-        first, second = X.index, values.index
-        if len(first) != len(second) or first.equals(second):
+        if len(X.index) != len(values.index) or X.index.equals(values.index):
             continue
-        if first.isin(second).all() and second.isin(first).all():
+        if X.index.isin(values.index).all() and values.index.isin(X.index).all():
             raise ValueError(
                 f"{name} has the index labels of X in another order, so it is unclear which value "
                 f"belongs to which row. Pass {name}.loc[X.index] to match them by index, or "
@@ -144,27 +160,48 @@ def check_same_rows(X: Any, **beside: Any) -> None:
             )
 
 
-def zoned_columns(X: Any) -> tuple[int, ...]:
-    """The positions of the dates whose zone is not UTC, and whose clock is thus not their time."""
+def column_zones(X: Any) -> list[str | None]:
+    """Return the time zone of each column of a table, or None for a column without one."""
     dtypes = nw.from_native(X, eager_only=True).schema.dtypes()
-    zones = [getattr(dtype, "time_zone", None) for dtype in dtypes]
-    return tuple(place for place, zone in enumerate(zones) if zone not in (None, "UTC"))
+    return [getattr(dtype, "time_zone", None) for dtype in dtypes]
+
+
+def lost_zone_error(column: Any, zone: str | None = None, example: str | None = None) -> ValueError:
+    """Return the error for a column of dates that had a time zone in ``fit``, and has lost it."""
+    former_zone = "a time zone" if zone is None else f"the zone {zone}"
+    as_in = "" if example is None else f", as in {example!r}"
+    return ValueError(
+        f"Column {column!r} had {former_zone} in fit, and now has none{as_in}. Say which its clock "
+        "shows, with .dt.tz_localize(...)."
+    )
 
 
 def time_columns(X: Any) -> tuple[int, ...]:
-    """The positions of a table's dates and durations."""
+    """Return the positions of a table's dates and durations, or ``()`` if ``X`` is no table."""
+    if not is_table(X):
+        return ()
     if hasattr(X, "iloc") and all(dtype.kind in "biuf" for dtype in X.dtypes.tolist()):
-        return ()  # Several times as quick, and small tables come by the thousand.
+        return ()  # This test is several times as quick, and small tables come by the thousand.
     table = nw.from_native(X, eager_only=True)
-    return tuple(
-        place
-        for place, dtype in enumerate(table.schema.dtypes())
-        if dtype.is_temporal()
-        or (dtype in (nw.Object, nw.Unknown) and holds_times(column_values(table[:, place])))
+    positions = []
+    for position, dtype in enumerate(table.schema.dtypes()):
+        holds_objects = dtype in (nw.Object, nw.Unknown)
+        if dtype.is_temporal() or (
+            holds_objects and holds_times(column_values(table[:, position]))
+        ):
+            positions.append(position)
+    return tuple(positions)
+
+
+def stack_columns(columns: list[np.ndarray]) -> np.ndarray:
+    """Return columns side by side, as objects unless all are numbers."""
+    return np.column_stack(
+        [column if column.dtype.kind in "biuf" else column.astype(object) for column in columns]
     )
 
 
 def count_rows(X: Any) -> int:
+    """Return the number of rows in ``X``, and refuse what holds no rows."""
     if isinstance(X, np.ndarray) and X.ndim:
         return len(X)
     check_holds_rows(X)
@@ -176,7 +213,7 @@ def count_rows(X: Any) -> int:
 
 
 def check_holds_rows(X: Any) -> None:
-    """Refuse, with its remedy, what often stands in for rows and is none."""
+    """Refuse a dict, a groupby or a lazy table in place of rows, and give the remedy."""
     if isinstance(X, Mapping) and not sparse.issparse(X):
         raise ValueError(
             f"X is a dict, with the keys {list(X)[:5]}; expected one array or table. For named "
@@ -185,23 +222,24 @@ def check_holds_rows(X: Any) -> None:
         )
     if is_groupby(X):
         raise ValueError("X is a groupby. Pass the table and its ids to skmeta.tasks_from_groups.")
-    is_pandas = isinstance(X, pd.DataFrame)  # Small ones come by the thousand.
-    if (
-        is_table(X)
-        and not is_pandas
-        and isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame)
-    ):
+    if not is_table(X) or isinstance(X, pd.DataFrame):
+        return  # A pandas frame is never lazy, and small ones come by the thousand.
+    if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
         raise ValueError(
             f"X is a lazy table ({type(X).__name__}). Load it, with X.collect() or X.compute()."
         )
 
 
 def is_groupby(X: Any) -> bool:
+    """Return whether ``X`` is the result of grouping a table, in any library."""
     return type(X).__name__.endswith("GroupBy")
 
 
 def indexable(X: Any) -> Any:
-    """Sparse rows, of scipy or of torch, in a form from which rows can be taken."""
+    """Return sparse rows, of scipy or torch, in a form from which rows can be taken.
+
+    Other containers are returned as they are.
+    """
     if hasattr(X, "detach") and "sparse" in str(X.layout):
         if X.ndim != 2 or X.dense_dim():
             return X.to_dense()
@@ -212,6 +250,7 @@ def indexable(X: Any) -> Any:
 
 
 def take_rows(X: Any, positions: np.ndarray | slice) -> Any:
+    """Return the rows of ``X`` at these positions, in the same kind of container."""
     if isinstance(X, np.ndarray):
         return X[positions]
     if hasattr(X, "iloc"):
@@ -223,30 +262,30 @@ def take_rows(X: Any, positions: np.ndarray | slice) -> Any:
     return indexable(X)[positions]
 
 
-def stack_rows(parts: Sequence[Any]) -> Any:
-    """A new container with the rows of all parts. Tables must have their columns in one order."""
-    parts = [indexable(part) if hasattr(part, "detach") else part for part in parts]
-    first = parts[0]
-    if any(sparse.issparse(part) for part in parts):
-        return sparse.vstack([sparse.csr_matrix(part) for part in parts], format="csr")
+def stack_rows(blocks: Sequence[Any]) -> Any:
+    """Return a new container with the rows of all blocks. Tables must share a column order."""
+    blocks = [indexable(block) if hasattr(block, "detach") else block for block in blocks]
+    first = blocks[0]
+    if any(sparse.issparse(block) for block in blocks):
+        return sparse.vstack([sparse.csr_matrix(block) for block in blocks], format="csr")
     if hasattr(first, "iloc"):
-        return pd.concat(parts, ignore_index=True)
+        return pd.concat(blocks, ignore_index=True)
     if is_table(first):
-        return nw.concat([nw.from_native(part, eager_only=True) for part in parts]).to_native()
+        return nw.concat([nw.from_native(block, eager_only=True) for block in blocks]).to_native()
     if isinstance(first, list | tuple) and len(first) > 0 and isinstance(first[0], str):
-        return [text for part in parts for text in part]
-    return np.concatenate([to_numpy(part) for part in parts])
+        return [text for block in blocks for text in block]
+    return np.concatenate([to_numpy(block) for block in blocks])
 
 
 def unshared(X: Any) -> Any:
-    """A copy to hand to a transformer, which with ``copy=False`` would write into the original."""
+    """Return a copy for a transformer, which with ``copy=False`` would write into the original."""
     if isinstance(X, np.ma.MaskedArray):
         return to_numpy(X).copy()
     return X.copy() if hasattr(X, "copy") else deepcopy(indexable(X))
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """An array, in which a masked cell is a gap: NaN or NaT."""
+    """Return any dense container as an array. A masked cell becomes a gap: NaN or NaT."""
     if type(values) is np.ndarray:
         return values
     if np.ma.is_masked(values):
@@ -257,9 +296,7 @@ def to_numpy(values: Any) -> np.ndarray:
     if isinstance(values, list | tuple) and len(values) > 0 and _needs_converting(values[0]):
         return np.array([to_numpy(value) for value in values])
     if nw.dependencies.is_pyarrow_table(values):
-        columns = columns_of(values)
-        are_numbers = all(column.dtype.kind in "biuf" for column in columns)
-        return np.column_stack([c if are_numbers else c.astype(object) for c in columns])
+        return stack_columns(columns_of(values))
     if type(values).__module__ == "pyarrow.lib":  # An array, whose nulls numpy may not see.
         return np.asarray(values.to_pandas())
     try:
@@ -269,10 +306,12 @@ def to_numpy(values: Any) -> np.ndarray:
 
 
 def _needs_converting(row: Any) -> bool:
+    """Return whether numpy would misread a list of such rows: tensors, or masked arrays."""
     return hasattr(row, "detach") or isinstance(row, np.ma.MaskedArray)
 
 
 def _with_gaps(masked: Any) -> np.ndarray:
+    """Return a masked array as a plain one, with NaN or NaT in its masked cells."""
     kind = masked.dtype.kind
     if kind in "mM":
         return masked.filled(masked.dtype.type("NaT"))
@@ -282,7 +321,7 @@ def _with_gaps(masked: Any) -> np.ndarray:
 
 
 def distinct_values(name: str, column: pd.Series) -> tuple[list[Any], np.ndarray]:
-    """A column's distinct values, and each row's place among them: -1 for a null."""
+    """Return a column's distinct values, and each row's position among them (-1 for a null)."""
     try:
         codes, values = pd.factorize(column)
     except TypeError as error:

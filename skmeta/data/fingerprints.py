@@ -1,13 +1,13 @@
-"""Fingerprints of rows, labels and groups that are the same in every process.
+"""Keys and hashes by which rows, labels and ids are recognised, in any process and at any time.
 
-Saved models hold such fingerprints, and pairs are split by them, so these functions must not
-change.
+Saved models hold these values, and (X, y) pairs are split by them, so no function here may change
+its result.
 """
 
 import pickle
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -33,20 +33,24 @@ def mix(values: np.ndarray) -> np.ndarray:
 
 
 def hash_rows(rows: Any) -> np.ndarray:
-    """One number per row, the same whether it is sparse or dense, integer or float."""
+    """Return one uint64 for each row, the same whether it is sparse or dense, integer or float."""
     if issparse(rows):
-        terms = _bits(rows.data) * (mix(rows.indices) | np.uint64(1))
+        terms = _float_bits(rows.data) * (mix(rows.indices) | np.uint64(1))
         totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])
         return mix(totals[rows.indptr[1:]] - totals[rows.indptr[:-1]])
     width = int(np.prod(rows.shape[1:]))
-    weights, step = mix(np.arange(width)) | np.uint64(1), max(1, _VALUES_PER_PASS // width)
+    weights = mix(np.arange(width)) | np.uint64(1)
+    step = max(1, _VALUES_PER_PASS // width)
     sums = np.empty(len(rows), np.uint64)
     for start in range(0, len(rows), step):
-        sums[start : start + step] = _bits(rows[start : start + step]).reshape(-1, width) @ weights
+        sums[start : start + step] = (
+            _float_bits(rows[start : start + step]).reshape(-1, width) @ weights
+        )
     return mix(sums)
 
 
-def _bits(values: np.ndarray) -> np.ndarray:
+def _float_bits(values: np.ndarray) -> np.ndarray:
+    """Return the bits of each value as a float32."""
     # Adding zero turns -0.0 into 0.0. Round numbers have only high bits, so fold those down.
     bits = (values.astype(np.float32) + np.float32(0)).view(np.uint32)
     return (bits ^ (bits >> np.uint32(16))).astype(np.uint64)
@@ -54,28 +58,34 @@ def _bits(values: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=2**14)
 def hash_name(name: Any) -> int:
-    """A label's or group's fingerprint. Values that compare equal, as 1 and 1.0 do, share one."""
-    return int.from_bytes(blake2b(repr(_plain(name)).encode(), digest_size=8).digest(), "little")
+    """Return the hash of a label or group. Values that compare equal, as 1 and 1.0, share one."""
+    return int.from_bytes(
+        blake2b(repr(_as_python_value(name)).encode(), digest_size=8).digest(), "little"
+    )
 
 
 def hash_names(names: Iterable[Hashable]) -> np.ndarray:
+    """Return the `hash_name` of each name, as a uint64 array."""
     return np.array([hash_name(name) for name in names], np.uint64)
 
 
-def _plain(name: Any) -> Any:
+def _as_python_value(name: Any) -> Any:
+    """Turn numpy's scalars into Python's, and whole floats and booleans into integers."""
     if isinstance(name, tuple):
-        return tuple(map(_plain, name))
+        return tuple(map(_as_python_value, name))
     name = name.item() if isinstance(name, np.generic) else name
     return int(name) if isinstance(name, bool | float) and float(name).is_integer() else name
 
 
 def segment_sums(hashes: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A fingerprint of each run of hashes that ignores their order."""
+    """Return the sum of each run of hashes, which is a fingerprint that ignores their order."""
     totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(hashes)])
     return totals[starts + sizes] - totals[starts]
 
 
-class _Hasher(NumpyHasher):
+class _FixedProtocolHasher(NumpyHasher):
+    """This is joblib's hasher, but it always pickles a dtype with protocol 4."""
+
     def save(self, value: Any) -> None:
         if isinstance(value, np.dtype):  # joblib takes the default protocol, which 3.14 raises.
             self._hash.update(b"_HASHED_DTYPE" + pickle.dumps(value, protocol=4))
@@ -84,22 +94,22 @@ class _Hasher(NumpyHasher):
 
 
 def stable_digest(value: Any) -> str:
-    """What ``joblib.hash`` gives up to Python 3.13, which released models hold."""
-    return _Hasher().hash(value)
+    """Return what ``joblib.hash`` gives up to Python 3.13, under any version of Python."""
+    return _FixedProtocolHasher().hash(value)
 
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(\.0*)?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:|$)")
 _BLANKS = re.compile(r"[\s\u200b\ufeff]+")
-# Between digits a space tells "1 23" from "12 3".
+# Spaces that mean nothing. One between digits tells "1 23" from "12 3", and stays.
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
 def canonical_id(name: Any) -> Hashable:
-    """The same key for ids that differ only in letter case, spaces, type, or unit of time.
+    """Return one key for all ids that differ only in letter case, spaces, type or unit of time.
 
     Text, numbers and times give a string, and a tuple of them a tuple of strings. Any other id is
-    its own key. Saved models hold these keys, so they must not change.
+    its own key.
     """
     if hasattr(name, "detach"):  # Tensors hash by identity.
         name = name.tolist()
@@ -122,7 +132,7 @@ def canonical_id(name: Any) -> Hashable:
 
 
 def exact_id(name: Any) -> Hashable:
-    """The same key for ids that differ only in outer spaces, in type (7, 7.0, "7") or in unit."""
+    """Return one key for ids that differ only in outer spaces, type (7, 7.0, "7") or unit."""
     if isinstance(name, tuple):
         keys = tuple(map(exact_id, name))
         return keys[0] if len(keys) == 1 else keys
@@ -138,22 +148,37 @@ def exact_id(name: Any) -> Hashable:
 
 
 def id_fingerprint(name: Any) -> int:
-    """What a model keeps of an id, to know it again."""
+    """Return the hash that a model keeps of an id, to recognise it later in any spelling."""
     return hash_name(canonical_id(name))
 
 
 def possible_fingerprints(name: Any) -> set[int]:
-    """`id_fingerprint`, and those that the first release kept: of the id as it was written."""
+    """Return every hash under which a stored model may hold this id.
+
+    Besides `id_fingerprint`, a model may hold the hash of the id as it was written, or as a number.
+    """
     key = canonical_id(name)
-    found = {hash_name(key), hash_name(name)}
+    fingerprints = {hash_name(key), hash_name(name)}
     if isinstance(key, str) and _WHOLE_NUMBER.fullmatch(key):
-        found.add(hash_name(int(key)))
-    return found
+        fingerprints.add(hash_name(int(key)))
+    return fingerprints
+
+
+def first_lookalikes(names: Iterable[Any], key: Callable[[Any], Any]) -> tuple[Any, Any] | None:
+    """Return the first two names that differ although their ``key`` is the same, or None."""
+    first_by_key: dict[Any, Any] = {}
+    for name in names:
+        first = first_by_key.setdefault(key(name), name)
+        if first != name:
+            return first, name
+    return None
 
 
 def _text_key(text: str) -> str:
+    """Return the key of the number or date that a text spells, or else the tidied text."""
     text = _BLANKS.sub(" ", unicodedata.normalize("NFKC", text)).strip()
-    if number := _WHOLE_NUMBER.fullmatch(text):
+    number = _WHOLE_NUMBER.fullmatch(text)
+    if number:
         return str(int(number[1]))
     if _ISO_DATE.match(text):
         with suppress(ValueError, OverflowError):
@@ -162,7 +187,7 @@ def _text_key(text: str) -> str:
 
 
 def _moment_key(moment: Any) -> str:
-    """A moment without a zone is taken to be in UTC, as numpy does."""
+    """Return a date as ISO text in UTC. One without a zone is taken to be in UTC already."""
     if hasattr(moment, "to_datetime64"):  # Keeps the nanoseconds of pandas.
         moment = moment.to_datetime64()
     elif getattr(moment, "tzinfo", None):

@@ -1,4 +1,9 @@
-"""Reading ids."""
+"""Reading the ids that say whose each row is, and telling a new id from a misspelled one.
+
+There are two readers. `number_groups` keeps ids as they were written, in order of first
+appearance, because they become the groups of tasks. `read_ids` turns the id columns of a table into
+sorted keys, because a model stores them.
+"""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -9,36 +14,47 @@ import numpy as np
 import pandas as pd
 
 from .containers import check_holds_rows, columns_of, distinct_values, is_table, to_numpy
-from .fingerprints import canonical_id, exact_id
+from .fingerprints import canonical_id, exact_id, first_lookalikes
 
 
 def number_groups(
     groups: Any, n_rows: int, exact_ids: bool | None = None
 ) -> tuple[list[Any], np.ndarray]:
-    """Group ids in order of first appearance, and each row's place among them.
+    """Return the distinct ids in order of first appearance, and each row's position among them.
 
-    Ids that differ only in outer spaces or type are one group, under the first of them. Those that
-    merely look alike are refused, kept apart with ``exact_ids``, or with None joined.
+    Ids that differ only in outer spaces or type are one group, under the first of them. For ids
+    that merely look alike, ``exact_ids`` decides: False refuses them, True keeps them apart, and
+    None joins them.
     """
-    ids = _read_ids(groups, n_rows)
+    ids = _ids_as_list(groups, n_rows)
     if len(ids) != n_rows:
         raise ValueError(f"groups has {len(ids)} entries for {n_rows} rows. Give one per row.")
-    places: dict[Any, int] = {}
     try:
-        codes = np.array([places.setdefault(name, len(places)) for name in ids], dtype=np.int64)
+        names, codes = _factorize(ids)
     except TypeError as error:
         raise ValueError(f"Ids must be strings, numbers, dates or tuples ({error}).") from None
-    for name, place in places.items():
+    for code, name in enumerate(names):
         if _is_missing(name):
-            row = int(np.argmax(codes == place))
+            row = int(np.argmax(codes == code))
             raise ValueError(f"Row {row} has no group id ({name!r}). Drop it, or give it one.")
-    if all(type(name) is int for name in places):
-        return list(places), codes
-    names, merged = _merge_spellings(list(places), exact_ids)
-    return names, merged[codes]
+    if all(type(name) is int for name in names):  # An integer has only one spelling.
+        return names, codes
+    names, merged_codes = _merge_spellings(names, exact_ids)
+    return names, merged_codes[codes]
 
 
-def _read_ids(groups: Any, n_rows: int) -> list[Any]:
+def _factorize(values: list[Any]) -> tuple[list[Any], np.ndarray]:
+    """Return the distinct values, and each one's code.
+
+    Unlike ``pandas.factorize``, this keeps None and NaN as they were written, for error messages.
+    """
+    code_of: dict[Any, int] = {}
+    codes = [code_of.setdefault(value, len(code_of)) for value in values]
+    return list(code_of), np.array(codes, dtype=np.int64)
+
+
+def _ids_as_list(groups: Any, n_rows: int) -> list[Any]:
+    """Return one id for each row. Several columns of ids give tuples."""
     if isinstance(groups, str):
         raise ValueError(f"groups is the name {groups!r}. Pass the column itself, one id per row.")
     check_holds_rows(groups)
@@ -48,19 +64,19 @@ def _read_ids(groups: Any, n_rows: int) -> list[Any]:
         values = to_numpy(groups)
         is_matrix = values.ndim == 2 and len(values) == n_rows
         columns = list(values.T) if is_matrix else [values.ravel()]
-    elif len(groups) != n_rows and all(np.shape(part) == (n_rows,) for part in groups):
-        columns = [to_numpy(part) for part in groups]  # A list of columns, as for a groupby.
+    elif len(groups) != n_rows and all(np.shape(column) == (n_rows,) for column in groups):
+        columns = [to_numpy(column) for column in groups]  # A list of columns, as for a groupby.
     else:
         return [untensored(tuple(name) if isinstance(name, list) else name) for name in groups]
-    ids = [_as_list(column) for column in columns]
+    ids = [_column_as_list(column) for column in columns]
     return ids[0] if len(ids) == 1 else list(zip(*ids, strict=True))
 
 
-def _as_list(column: np.ndarray) -> list[Any]:
+def _column_as_list(column: np.ndarray) -> list[Any]:
     ids = column.tolist()
     # `tolist` turns nanoseconds into bare integers.
-    is_lost = column.dtype.kind in "mM" and any(isinstance(name, int) for name in ids)
-    return list(column) if is_lost else ids
+    has_lost_type = column.dtype.kind in "mM" and any(isinstance(name, int) for name in ids)
+    return list(column) if has_lost_type else ids
 
 
 def _is_missing(name: Any) -> bool:
@@ -70,15 +86,15 @@ def _is_missing(name: Any) -> bool:
 
 
 def _merge_spellings(names: list[Any], exact_ids: bool | None) -> tuple[list[Any], np.ndarray]:
+    """Return the first spelling of each id, and each name's position among those."""
     keys = [canonical_id(name) if exact_ids is None else exact_id(name) for name in names]
     if exact_ids is False:
-        met: dict[Any, Any] = {}
-        for key in keys:
-            if (other := met.setdefault(canonical_id(key), key)) != key:
-                raise ambiguous_ids(other, key)
-    numbers: dict[Any, int] = {}
-    merged = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-    return [names[i] for i in np.unique(merged, return_index=True)[1]], merged
+        lookalikes = first_lookalikes(keys, canonical_id)
+        if lookalikes is not None:
+            raise ambiguous_ids(*lookalikes)
+    _, codes = _factorize(keys)
+    _, first_spellings = np.unique(codes, return_index=True)
+    return [names[i] for i in first_spellings], codes
 
 
 _LARGEST_EXACT_FLOAT = 2**53
@@ -86,43 +102,52 @@ _LARGEST_EXACT_FLOAT = 2**53
 
 @dataclass(frozen=True, eq=False)
 class Ids:
+    """The distinct ids of a table, and which of them each row has."""
+
     keys: list[Hashable]  # Distinct, and sorted, so that the order of the rows does not count.
-    of_row: np.ndarray
+    of_row: np.ndarray  # Each row's position in `keys`.
 
     @classmethod
     def of(cls, keys: list[Hashable], codes: np.ndarray) -> "Ids":
-        """``keys`` may repeat."""
+        """Return the ids of rows whose ``codes`` point into ``keys``, which may repeat."""
         distinct = sorted(set(keys), key=str)
-        places = {key: place for place, key in enumerate(distinct)}
-        return cls(distinct, np.array([places[key] for key in keys], np.int64)[codes])
+        position_of = {key: position for position, key in enumerate(distinct)}
+        return cls(distinct, np.array([position_of[key] for key in keys], np.int64)[codes])
 
     def take(self, rows: np.ndarray) -> "Ids":
+        """Return the ids of these rows only."""
         used, of_row = np.unique(self.of_row[rows], return_inverse=True)
-        return Ids([self.keys[place] for place in used], of_row)
+        return Ids([self.keys[position] for position in used], of_row)
 
     def first_rows(self) -> np.ndarray:
+        """Return the position of each id's first row."""
         return np.unique(self.of_row, return_index=True)[1]
 
 
 def read_ids(columns: dict[str, pd.Series]) -> Ids:
-    """Several columns make one id, a tuple."""
-    parts = [_read_column(name, column) for name, column in columns.items()]
-    if len(parts) == 1:
-        return parts[0]
-    pairs, codes = np.unique([part.of_row for part in parts], axis=1, return_inverse=True)
-    keys = [[part.keys[i] for i in places] for part, places in zip(parts, pairs, strict=True)]
-    return Ids.of(list(zip(*keys, strict=True)), codes.ravel())
+    """Return the ids in a table's id columns. Several columns make one id, a tuple."""
+    by_column = [_read_id_column(name, column) for name, column in columns.items()]
+    if len(by_column) == 1:
+        return by_column[0]
+    combinations, codes = np.unique([ids.of_row for ids in by_column], axis=1, return_inverse=True)
+    keys_by_column = []
+    for ids, positions in zip(by_column, combinations, strict=True):
+        keys_by_column.append([ids.keys[i] for i in positions])
+    return Ids.of(list(zip(*keys_by_column, strict=True)), codes.ravel())
 
 
-def _read_column(name: str, column: pd.Series) -> Ids:
+def _read_id_column(name: str, column: pd.Series) -> Ids:
     values, codes = distinct_values(name, column)
-    if rounded := [v for v in values if isinstance(v, float) and abs(v) > _LARGEST_EXACT_FLOAT]:
-        raise ValueError(
-            f"Column {name!r} holds the id {rounded[0]!r}, which is infinite or has lost its last "
-            "digits as a float. Read the column as text."
-        )
+    for value in values:
+        if isinstance(value, float) and abs(value) > _LARGEST_EXACT_FLOAT:
+            raise ValueError(
+                f"Column {name!r} holds the id {value!r}, which is infinite or has lost its last "
+                "digits as a float. Read the column as text."
+            )
     keys = [exact_id(value) for value in values]
-    if (is_missing := np.array([*(key == "" for key in keys), True])[codes]).any():
+    empty_codes = [code for code, key in enumerate(keys) if key == ""]
+    is_missing = (codes < 0) | np.isin(codes, empty_codes)
+    if is_missing.any():
         raise ValueError(
             f"Row {is_missing.argmax()} has no id: {name!r} is empty or NaN there. Drop the row, "
             "or give it one."
@@ -131,7 +156,7 @@ def _read_column(name: str, column: pd.Series) -> Ids:
 
 
 def listed_ids(ids: Any, id_columns: list[str]) -> Ids:
-    """One id or several, as a user writes them."""
+    """Return the ids that a user passed as an argument: one alone, or a collection of them."""
     if isinstance(ids, set | frozenset) or (isinstance(ids, tuple) and len(id_columns) == 1):
         ids = list(ids)
     if not isinstance(ids, list):
@@ -180,19 +205,24 @@ class Spellings:
 
 
 def is_nan(value: Any) -> bool:
+    """Return whether a single value is NaN, NaT or pandas' NA."""
     if isinstance(value, Real | np.datetime64 | np.timedelta64):
         return bool(value != value)
     return value is pd.NA or value is pd.NaT
 
 
 def untensored(name: Any) -> Any:
-    # Tensors hash by identity, which would make every task a group of its own.
+    """Return an id with its tensors as plain values.
+
+    Tensors hash by identity, which would make every task a group of its own.
+    """
     if isinstance(name, tuple):
         return tuple(map(untensored, name))
     return name.tolist() if hasattr(name, "detach") else name
 
 
 def ambiguous_ids(first: Any, second: Any) -> ValueError:
+    """Return the error for two ids that may or may not be the same."""
     return ValueError(
         f"The ids {first!r} and {second!r} differ only in letter case, spaces or leading zeros. If "
         "they are one id, spell it one way. If they are two, pass exact_ids=True."

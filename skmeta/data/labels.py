@@ -1,28 +1,30 @@
-"""The user's own labels or numbers: checking them, and numbering labels within a task."""
+"""Reading a user's labels or numeric targets, and checking labels against a model's classes."""
 
-import warnings
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from .._warnings import warn
 from .containers import to_numpy
 from .fingerprints import canonical_id
 
 
 def read_labels(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
-    """Class labels: strings, booleans or whole numbers, in the type that they came in."""
+    """Return class labels (strings, booleans or whole numbers) in the type that they came in."""
     labels = read_targets(y, n_rows, name)
-    if labels.dtype.kind == "f" and (is_fraction := labels != np.round(labels)).any():
-        raise ValueError(
-            f"{name} is continuous (it holds {labels[is_fraction][0]}); expected class labels. "
-            "Bin the values into classes, or use a regressor."
-        )
+    if labels.dtype.kind == "f":
+        fractions = labels[labels != np.round(labels)]
+        if len(fractions):
+            raise ValueError(
+                f"{name} is continuous (it holds {fractions[0]}); expected class labels. "
+                "Bin the values into classes, or use a regressor."
+            )
     return labels
 
 
 def read_numbers(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
-    """A regression's targets, as finite float64."""
+    """Return a regression's targets as finite float64."""
     targets = read_targets(y, n_rows, name)
     if targets.dtype.kind in "UO" and n_rows:
         raise ValueError(
@@ -33,7 +35,10 @@ def read_numbers(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
 
 
 def read_targets(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
-    """Labels or numbers, whichever they are: one for each row, of one type, and none missing."""
+    """Return labels or numbers, checked to be one for each row, of one type, and none missing.
+
+    ``name`` is what an error calls them.
+    """
     if y is None:
         raise ValueError(f"{name} is missing. Give one label for each of the {n_rows} rows.")
     targets = to_numpy(y)
@@ -58,6 +63,7 @@ def read_targets(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
 
 
 def _of_one_type(values: list[Any], labels: np.ndarray, name: str) -> np.ndarray:
+    """Return ``labels`` if the values are all strings, or an array of them if all are numbers."""
     if all(isinstance(value, str) for value in values):
         return labels
     if all(isinstance(value, int | float | np.number | np.bool_ | Decimal) for value in values):
@@ -70,7 +76,7 @@ def _of_one_type(values: list[Any], labels: np.ndarray, name: str) -> np.ndarray
 
 
 def number_labels(labels: np.ndarray, n_support: int) -> tuple[np.ndarray, int, np.ndarray]:
-    """A task's distinct labels, how many are in its support, and each row's place among them.
+    """Return a task's distinct labels, how many its support has, and each row's code among them.
 
     The support's labels come first, sorted. Labels that only the queries have follow.
     """
@@ -85,16 +91,16 @@ def number_labels(labels: np.ndarray, n_support: int) -> tuple[np.ndarray, int, 
     return distinct[order], int(in_support.sum()), np.argsort(order)[codes]
 
 
-def join_labels(parts: list[np.ndarray]) -> np.ndarray:
+def join_labels(arrays: list[np.ndarray]) -> np.ndarray:
     """Concatenate labels. Unlike numpy, refuse to turn numbers into strings."""
-    parts = [part for part in parts if len(part)]
-    if len({part.dtype.kind in "UO" for part in parts}) > 1:
+    arrays = [labels for labels in arrays if len(labels)]
+    if len({labels.dtype.kind in "UO" for labels in arrays}) > 1:
         raise ValueError("Some labels are strings and others are numbers. Use one type.")
-    return np.concatenate(parts)
+    return np.concatenate(arrays)
 
 
 def label_key(label: Any) -> Any:
-    """One key for the spellings of a label. Single letters keep their case: "a" is not "A"."""
+    """Return one key for all spellings of a label. A single letter keeps its case."""
     is_letter = isinstance(label, str) and len(label.strip()) == 1
     return label.strip() if is_letter else canonical_id(label)
 
@@ -106,40 +112,43 @@ def warn_of_spellings(distinct: np.ndarray) -> None:
     spellings: dict[Any, list[Any]] = {}
     for label in distinct.tolist():
         spellings.setdefault(label_key(label), []).append(label)
-    if alike := [labels for labels in spellings.values() if len(labels) > 1]:
-        warnings.warn(
+    alike = [labels for labels in spellings.values() if len(labels) > 1]
+    if alike:
+        warn(
             f"The labels {', '.join(map(str, alike[:3]))} differ only in letter case, spaces or "
-            "zeros, and count as different classes. If they are the same, spell them one way.",
-            stacklevel=3,
+            "zeros, and count as different classes. If they are the same, spell them one way."
         )
 
 
 def check_known_labels(labels: Any, known: np.ndarray, remedy: str = "") -> None:
     """Warn of labels that a model can never answer with. If all are such, refuse them."""
-    found = set(labels)
-    unknown = sorted(found - set(known.tolist()), key=str)
+    given = set(labels)
+    unknown = sorted(given - set(known.tolist()), key=str)
     if not unknown:
         return
     problem = f"The labels {unknown[:10]} are not among the model's labels {known[:10].tolist()}"
     known_keys = set(map(label_key, known.tolist()))
     if any(label_key(label) in known_keys for label in unknown):
         remedy = "They differ only in type or spelling: write them as they were in fit."
-    if len(unknown) == len(found):
+    if len(unknown) == len(given):
         raise ValueError(f"{problem}. {remedy}".strip())
-    warnings.warn(f"{problem}, and will never be predicted. {remedy}".strip(), stacklevel=3)
+    warn(f"{problem}, and will never be predicted. {remedy}".strip())
 
 
 def check_scored_labels(y: Any, known: np.ndarray) -> None:
-    """For ``score`` on rows, where a class that is simply new is an error like any other."""
-    found = set(np.ravel(to_numpy(y)).tolist())
+    """Check the labels given to ``score`` for a wrong spelling or a wholly different set.
+
+    A class that is simply new passes: its rows count as errors, like any others.
+    """
+    given = set(np.ravel(to_numpy(y)).tolist())
     names = set(known.tolist())
     keys = set(map(label_key, names))
-    is_respelled = any(label_key(label) in keys for label in found - names)
-    if is_respelled or (len(found) > 1 and found.isdisjoint(names)):
-        check_known_labels(found, known)
+    is_respelled = any(label_key(label) in keys for label in given - names)
+    if is_respelled or (len(given) > 1 and given.isdisjoint(names)):
+        check_known_labels(given, known)
 
 
 def are_renumbered(labels: np.ndarray, known: np.ndarray) -> bool:
-    """Whether distinct labels are the places 0..k-1 of the k known ones, as LabelEncoder gives."""
+    """Return whether distinct labels are LabelEncoder's codes 0..k-1 for the k known ones."""
     is_range = labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(known)))
     return is_range and labels.tolist() != known.tolist()

@@ -1,10 +1,9 @@
-"""Rows as users hold them, and their conversion to the numeric arrays that networks take."""
+"""The format that all rows of a model share, and reading rows into arrays of that format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -13,16 +12,18 @@ from .containers import (
     as_seconds,
     check_holds_rows,
     column_names,
+    column_zones,
     columns_of,
     count_rows,
     holds_times,
     in_column_order,
     indexable,
     is_table,
+    lost_zone_error,
     spelled,
+    stack_columns,
     time_columns,
     to_numpy,
-    zoned_columns,
 )
 
 MAX_ROW_SIZE = 2**26
@@ -30,71 +31,90 @@ MAX_ROW_SIZE = 2**26
 
 @dataclass(frozen=True)
 class RowFormat:
-    """The shape and column names that all rows must have. Images are kept channels first.
+    """A RowFormat holds the shape and column names that all rows of a model must have.
 
-    The defaults of the later fields read rows as models from the first release need them.
+    Images are kept channels first. Each field's default switches its feature off, so a stored
+    format that lacks the field reads rows as its model learned them.
     """
 
-    shape: tuple[int, ...]
-    columns: tuple[str, ...] | None = None
+    shape: tuple[int, ...]  # Of one row.
+    columns: tuple[str, ...] | None = None  # The column names, if all are strings.
     channels_last: bool = False  # How the first rows came, which a user's module may expect.
     dtype: str = "float32"
-    other_names: tuple[str, ...] | None = None  # As text, if not all columns are named by strings.
-    times: tuple[int, ...] | None = None  # Columns read in seconds. None leaves each its own unit.
+    other_names: tuple[str, ...] | None = None  # The names as text, if not all are strings.
+    # The positions of the dates and durations, which are read in seconds. With None, a date is
+    # read in the ticks of its column's own unit.
+    times: tuple[int, ...] | None = None
     offsets: tuple[float, ...] | None = None  # Taken off each column before it is rounded.
-    split_by_group: bool = False  # A pair's group joins its features in deciding its split.
+    split_by_group: bool = False  # An (X, y) pair's group joins its features in deciding its split.
     derived: tuple[int, ...] = ()  # Columns made from others, which tell no more rows apart.
-    zoned: tuple[int, ...] | None = None  # Those of `times` with a zone. None checks nothing.
+    # The positions of the dates whose zone is not UTC, so that their clock is not their time.
+    # They must keep a zone. With None, nothing is checked.
+    zoned: tuple[int, ...] | None = None
 
     @classmethod
     def of(cls, X: Any, dtype: str = "float32") -> "RowFormat":
+        """Return the format of the rows ``X``, for a network whose floats have this ``dtype``."""
         check_holds_rows(X)
-        times = time_columns(X) if is_table(X) else ()
-        shape = _numeric(X, times).shape[1:]
+        times = time_columns(X)
+        shape = _as_numeric_rows(X, times).shape[1:]
         if not 0 < np.prod(shape) <= MAX_ROW_SIZE:
             raise ValueError(f"Rows have shape {shape}; expected 1 to {MAX_ROW_SIZE:,} values.")
         channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0]
         if channels_last:
             shape = (shape[2], shape[0], shape[1])
+        zoned = None
+        if times:
+            zoned = tuple(i for i, zone in enumerate(column_zones(X)) if zone not in (None, "UTC"))
         names = column_names(X)
-        zoned = zoned_columns(X) if times else None
         if all(isinstance(name, str) for name in names):
             columns = spelled(names) or None
             return cls(shape, columns, channels_last, dtype, times=times, zoned=zoned)
         return cls(shape, None, channels_last, dtype, spelled(names), times, zoned=zoned)
 
     def numbers(self, X: Any) -> Any:
-        """An array or CSR matrix of this shape and order of columns, in full precision."""
+        """Return ``X`` as an array or CSR matrix in this format, but in its full precision."""
         if count_rows(X) == 0:
             return np.empty((0, *self.shape), np.uint8)
         if is_table(X):
             X = in_column_order(X, self.columns or self.other_names or ())
-            self._check_times(X)
-        rows = _numeric(X, self.times)
-        return rows if rows.shape[1:] == self.shape else self._rearranged(rows)
+            self._check_time_columns(X)
+            self._check_zones(X)
+        rows = _as_numeric_rows(X, self.times)
+        return rows if rows.shape[1:] == self.shape else self._reshaped(rows)
 
     def read(self, X: Any) -> Any:
-        """The rows as the network takes them. Integers stay integers, for embeddings."""
+        """Return ``X`` as the network takes it. Integers stay integers, for embeddings."""
         rows = self.numbers(X)
         if self.offsets is not None:
             rows = (rows.toarray() if sparse.issparse(rows) else rows) - np.array(self.offsets)
         if rows.dtype.kind == "f" and rows.dtype != self.dtype:
-            with np.errstate(over="ignore"):  # Reported, with the task, as an infinite value.
+            with np.errstate(over="ignore"):  # It is reported later, as a task's infinite value.
                 return rows.astype(self.dtype)
         return rows
 
-    def _check_times(self, X: Any) -> None:
-        names = column_names(X)
-        if self.times is not None and (found := time_columns(X)) != self.times:
-            changed = [names[i] for i in sorted({*found} ^ {*self.times}) if i < len(names)]
+    def _check_time_columns(self, X: Any) -> None:
+        if self.times is None:
+            return
+        differing = sorted(set(time_columns(X)) ^ set(self.times))
+        if differing:
+            names = column_names(X)
+            changed = [names[i] for i in differing if i < len(names)]
             raise ValueError(
                 f"Columns {changed} hold dates or durations in some tasks, and not in others. Give "
                 "each column one type."
             )
-        if self.zoned is not None:
-            check_zones(X, self.zoned)
 
-    def _rearranged(self, rows: Any) -> Any:
+    def _check_zones(self, X: Any) -> None:
+        """Refuse dates that have lost their zone since ``fit``."""
+        if not self.zoned:
+            return
+        for position, zone in enumerate(column_zones(X)):
+            if position in self.zoned and not zone:
+                raise lost_zone_error(column_names(X)[position])
+
+    def _reshaped(self, rows: Any) -> Any:
+        """Move channels first, or add or drop axes of length 1. Refuse any other shape."""
         shape = rows.shape[1:]
         if len(shape) == 3 and (shape[2], shape[0], shape[1]) == self.shape:
             return rows.transpose(0, 3, 1, 2)
@@ -112,17 +132,8 @@ class RowFormat:
         raise ValueError(f"Rows have shape {shape}, but {self.shape} is expected. {remedy}")
 
 
-def check_zones(X: Any, zoned: tuple[int, ...]) -> None:
-    """Refuse times that have lost their zone since `fit`."""
-    dtypes = nw.from_native(X, eager_only=True).schema.dtypes()
-    if lost := [i for i in zoned if i < len(dtypes) and not getattr(dtypes[i], "time_zone", None)]:
-        raise ValueError(
-            f"Column {column_names(X)[lost[0]]!r} had a time zone in fit, and now has none. Say "
-            "which its clock shows, with .dt.tz_localize(...)."
-        )
-
-
 def first_non_finite_row(rows: Any) -> int | None:
+    """Return the position of the first row that holds NaN or infinity, or None."""
     if rows.dtype.kind != "f":
         return None
     values = rows.data if sparse.issparse(rows) else rows
@@ -135,7 +146,8 @@ def first_non_finite_row(rows: Any) -> int | None:
     return first // rows[0].size
 
 
-def _numeric(X: Any, times: tuple[int, ...] | None) -> Any:
+def _as_numeric_rows(X: Any, times: tuple[int, ...] | None) -> Any:
+    """Return ``X`` as an array or CSR matrix of numbers. See `RowFormat.times` for ``times``."""
     X = indexable(X)
     if sparse.issparse(X):
         rows = sparse.csr_matrix(X)
@@ -163,7 +175,7 @@ def _numeric(X: Any, times: tuple[int, ...] | None) -> Any:
 
 
 def _table_with_ticks(X: Any, objects: np.ndarray) -> np.ndarray:
-    """Dates in their column's own unit, as the first release's models learned them."""
+    """Return a frame as floats, with each date in its column's own unit; or else ``objects``."""
     if any(isinstance(value, str) for value in objects.flat):
         return objects
     try:
@@ -173,13 +185,15 @@ def _table_with_ticks(X: Any, objects: np.ndarray) -> np.ndarray:
 
 
 def _table_with_seconds(X: Any, times: tuple[int, ...]) -> np.ndarray:
+    """Return a table as an array, with the columns at ``times`` in seconds."""
     columns = columns_of(X)
-    for place in times:
-        columns[place] = as_seconds(columns[place])
-    return np.column_stack([c if c.dtype.kind in "biuf" else c.astype(object) for c in columns])
+    for position in times:
+        columns[position] = as_seconds(columns[position])
+    return stack_columns(columns)
 
 
 def _objects_as_numbers(rows: np.ndarray, names: tuple[Any, ...]) -> np.ndarray:
+    """Return an array of objects as floats. Unnamed text is left for the caller to refuse."""
     is_text = np.frompyfunc(lambda value: isinstance(value, str), 1, 1)(rows).astype(bool)
     if is_text.any():
         if not names:
@@ -195,10 +209,10 @@ def _objects_as_numbers(rows: np.ndarray, names: tuple[Any, ...]) -> np.ndarray:
             "DictVectorizer in front with skmeta.make_task_pipeline."
         )
     try:
-        return np.frompyfunc(_as_number, 1, 1)(rows).astype(np.float64)
+        return np.frompyfunc(_nan_for_missing, 1, 1)(rows).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"X holds objects that are not numbers ({error}). Encode them.") from None
 
 
-def _as_number(value: Any) -> Any:
+def _nan_for_missing(value: Any) -> Any:
     return np.nan if value is pd.NA else value

@@ -7,8 +7,9 @@ import numpy as np
 
 from ..adaptation.predictor import Predictor
 from ..bounds.evidence import Evidence, Kind, Refusal
+from ..independence.doubts import class_doubts, independence_doubts, level_doubts, reused_classes
 from ..independence.seen import SeenData
-from ..independence.summary import Census, repeated_share
+from ..independence.summary import TaskSummary, repeated_share
 from ..tasks.predictions import Predictions, group_mean
 from .measuring import DefaultLoss
 
@@ -32,7 +33,7 @@ NO_LEAK = "Nothing that made the features or the starting network learned from t
 
 def task_evidence(
     kind: Kind,
-    census: Census,
+    summary: TaskSummary,
     positions: np.ndarray,
     *,
     assumptions: tuple[str, ...] = (),
@@ -44,8 +45,8 @@ def task_evidence(
 
     ``seen`` is what the model's fit saw, if these tasks came later.
     """
-    groups = np.unique(census.groups[positions], return_inverse=True)[1]
-    novel, doubts = census.novel(positions), census.doubts(positions)
+    groups = np.unique(summary.groups[positions], return_inverse=True)[1]
+    novel, doubts = summary.novel(positions), independence_doubts(summary, positions)
     if len(novel) > 1:
         doubts.append(
             "The certified tasks were sampled in different ways. Certify each kind apart."
@@ -57,36 +58,36 @@ def task_evidence(
     subject += " with {}"
     sampling = f"These {unit} and future ones are drawn independently from one distribution."
     subject = _SUBJECTS.get(novelty or "", subject)
-    if reused_classes := census.doubts_of_classes(positions, seen):
+    if doubts_of_classes := class_doubts(summary, positions, seen):
         subject = "a new task with {} (of classes that may have been seen)"
-    elif census.reused_classes(positions, seen).labels:
+    elif reused_classes(summary, positions, seen).labels:
         subject = "a new task with {} (unseen classes, if those that share a number are others)"
-    guessing = 1 - 1 / np.maximum(2, census.n_labels[positions])
+    guessing = 1 - 1 / np.maximum(2, summary.n_labels[positions])
     details.setdefault("chance", group_mean(guessing, groups))
     return Evidence(
         kind,
         groups=groups,
-        about=subject.format(_supports(census, positions)),
-        queries=_counted(census.n_query[positions], "query row"),
-        level_warnings=census.doubts_of_levels(positions),
+        about=subject.format(_supports(summary, positions)),
+        queries=_counted(summary.n_query[positions], "query row"),
+        level_warnings=level_doubts(summary, positions),
         assumptions=(
             _SAMPLING.get(novelty or "", sampling),
             "A future task's support is sized and chosen as theirs were.",
             NO_LEAK,
             *assumptions,
         ),
-        warnings=(*doubts, *reused_classes, *warnings),
+        warnings=(*doubts, *doubts_of_classes, *warnings),
         stopped="rows" in novel,
         **details,
     )
 
 
-def _supports(census: Census, positions: np.ndarray) -> str:
-    sizes = census.n_support[positions]
+def _supports(summary: TaskSummary, positions: np.ndarray) -> str:
+    sizes = summary.n_support[positions]
     rows = _counted(sizes, "labelled row")
-    if census.have_one_support(positions):
+    if summary.have_one_support(positions):
         return f"the same {rows} as these"
-    if census.is_shuffled[positions].all() and sizes.any():
+    if summary.is_shuffled[positions].all() and sizes.any():
         rows += " picked at random"
     if sizes.min() < sizes.max():
         rows += f" (averaged over the sizes in these tasks, typically {int(np.median(sizes))})"

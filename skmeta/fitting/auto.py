@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adaptation.model import MetaModel
-from ..independence.summary import Census
+from ..independence.summary import TaskSummary
 from ..learners.base import Learner
 from ..learners.family import FamilyLearner
 from ..learners.particles import ParticleLearner
@@ -31,12 +31,12 @@ _EMBEDDING_TASKS = 2000
 _POSTERIOR_SAMPLES = 1000  # Below this, PAC-Bayes costs a trained prior more than it wins.
 
 
-def prior_size(given: float | str, census: Census) -> float:
+def prior_size(given: float | str, summary: TaskSummary) -> float:
     """The share of groups to top the prior's up to."""
     if not isinstance(given, str):
         return given
     # `sample_tasks` has made this choice already, and its blocks are few.
-    is_chosen = census.novelties.any() and not census.certifiable.all()
+    is_chosen = summary.novelties.any() and not summary.certifiable.all()
     return 0.0 if is_chosen else 0.5
 
 
@@ -47,7 +47,7 @@ def prior_size_of_rows(given: float | str) -> float:
 def label_space(given: str, data: TrainingSet) -> str:
     if given != "auto":
         return given
-    if len(data.prior) == 0 or "classes" in data.census.novel(data.prior):
+    if len(data.prior) == 0 or "classes" in data.summary.novel(data.prior):
         return "per_task"
     return "shared" if labels_look_shared(data.sample()) else "per_task"
 
@@ -99,7 +99,7 @@ def max_epochs_of_wide_rows(
     if not isinstance(given, str):
         return n_epochs
     module = model.network.body.module
-    has_new_classes = "classes" in data.census.novel(data.prior)
+    has_new_classes = "classes" in data.summary.novel(data.prior)
     if isinstance(module, CNN) and isinstance(model.learner, FamilyLearner) and not has_new_classes:
         return min(n_epochs, _IMAGE_EPOCHS)
     # What more passes learn is the prior's own classes, which says nothing of new ones.
@@ -116,7 +116,7 @@ def pilot_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: Meta
 
     It takes many passes over few tasks of a table to learn their own labels by heart.
     """
-    is_table = len(data.row_format.shape) == 1 and data.census.novel(data.prior) == {None}
+    is_table = len(data.row_format.shape) == 1 and data.summary.novel(data.prior) == {None}
     is_at_risk = is_table and not model.has_per_task_labels and len(model.gaussian) > 0
     has_room = n_epochs >= 20 and data.n_groups(data.prior) >= 10
     return n_epochs // 4 if isinstance(given, str) and is_at_risk and has_room else 0
@@ -155,7 +155,7 @@ def kl_weight(given: float | str, usual: float, data: TrainingSet, is_asked_for:
     if not isinstance(given, str):
         return given
     # The count of row blocks is random, so the kind of bound must not follow it.
-    is_large = data.n_samples >= _POSTERIOR_SAMPLES and "rows" not in data.census.novel(data.bound)
+    is_large = data.n_samples >= _POSTERIOR_SAMPLES and "rows" not in data.summary.novel(data.bound)
     return usual if is_asked_for or is_large or len(data.prior) == 0 else math.inf
 
 

@@ -138,7 +138,7 @@ class Trainer:
             if name not in _MAY_CHANGE_ON_RESUMING and isinstance(value, str | int | float | None)
         }
         data = self.data
-        facts = (repr(settings), self.seed, data.census.fingerprints, data.prior, data.bound)
+        facts = (repr(settings), self.seed, data.summary.fingerprints, data.prior, data.bound)
         signature = int(stable_digest(facts)[:15], 16) + 1
         if len(set(self.processes.gather(signature))) > 1:
             raise ValueError(
@@ -154,7 +154,7 @@ class Trainer:
             if name not in _MAY_CHANGE_ON_RESUMING
         }
         origin["random_state"] = digest(self.seed)
-        origin["tasks"] = digest(self.data.census.fingerprints)
+        origin["tasks"] = digest(self.data.summary.fingerprints)
         # An edited `forward` shows in no setting and no weight.
         weights = self.model.gaussian.named(self.model.gaussian.prior_mean)
         first_task = self.encoded.take(np.zeros(1, int))
@@ -165,7 +165,7 @@ class Trainer:
 
     def _prior_objective(self) -> PriorObjective:
         data = self.data
-        task_loss = self.plan.task_loss.for_tasks(len(data.census.groups))
+        task_loss = self.plan.task_loss.for_tasks(len(data.summary.groups))
         n_rows = max(1, data.n_prior_rows())
         decay = None
         if self.plan.network.module is None and len(data.prior):
@@ -193,7 +193,7 @@ class Trainer:
         if kl_weight == math.inf or plan.prior_std == 0:
             return None
         return posterior.objective(
-            plan.task_loss.for_tasks(len(self.data.census.groups)),
+            plan.task_loss.for_tasks(len(self.data.summary.groups)),
             self.data.n_samples,
             kl_weight,
             posterior.stability_weight,
@@ -242,14 +242,14 @@ class Trainer:
         return auto.max_epochs_after_pilot(n_epochs, n_trial, losses)
 
     def _schedule_with_validation(self, positions: np.ndarray, seed: int) -> Schedule:
-        groups = np.unique(self.data.census.groups[positions], return_inverse=True)[1]
+        groups = np.unique(self.data.summary.groups[positions], return_inverse=True)[1]
         everyone = np.ones(groups.max() + 1, bool)
         aside = reserve_groups(everyone, _VALIDATION_SHARE, np.random.default_rng(seed))[groups]
         validation = self._schedule(positions[aside] if aside.any() else positions, seed, None)
         return self._schedule(positions[~aside], seed, validation)
 
     def _schedule(self, positions: np.ndarray, seed: int, validation: Schedule | None) -> Schedule:
-        groups = self.data.census.groups[positions]
+        groups = self.data.summary.groups[positions]
         weights = 1 / np.bincount(groups)[groups]
         weights *= len(weights) / (weights.sum() or 1)
         training = self.plan.training
@@ -277,7 +277,7 @@ class EnsembleTrainer(Trainer):
     ) -> tuple[Schedule, int]:
         if not (isinstance(objective, EnsembleObjective) and len(positions)):
             return super()._schedule_and_epochs(objective, positions, seed)
-        groups = self.data.census.groups[positions]
+        groups = self.data.summary.groups[positions]
         schedule = FoldedSchedule(
             **vars(self._schedule(positions, seed, None)),
             folds=deal_folds(groups, objective.n_folds, np.random.default_rng(seed)),

@@ -53,7 +53,7 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             reading = _read(plan, as_sequence(X), module)
             data = plan.scheme.divide(reading, plan.prior_size, plan.label_space == "shared", rng)
             model, module, blueprint = build(plan, module, data, _learn_target(plan, data), seed)
-        rows_per_step = plan.training.batch_size * int(np.median(data.census.sizes))
+        rows_per_step = plan.training.batch_size * int(np.median(data.summary.sizes))
         with torch_threads(model.is_small_work(data.row_format.shape, rows_per_step)):
             encoded = EncodedTasks(data.store, model.to(device))
             trainer = trainer_of(model)(plan, model, encoded, data, seed, processes)
@@ -64,7 +64,7 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             predictor = _on_cpu(trained.runner.predictor, nets)
             choices = _choices(model, blueprint, data, nets)
     plan = replace(plan, scheme=Scheme())  # A scheme may hold rows, which a fitted model must not.
-    seen = SeenData.of(data.census)
+    seen = SeenData.of(data.summary)
     return Fitted(plan, blueprint, module, predictor, measured, seen, nets, choices)
 
 
@@ -108,16 +108,16 @@ def _finish(trainer: Trainer, has_posterior: bool) -> Trained:
     """Fix the weights that will predict."""
     plan = trainer.plan
     data = trainer.data
-    census = data.census
+    summary = data.summary
     # Shapes tell a search's refit from its candidates. Contents would let the draw, which must be
     # independent of the tasks, depend on them.
-    shapes = len(census.groups), census.n_support.sum(), census.n_query.sum()
+    shapes = len(summary.groups), summary.n_support.sum(), summary.n_query.sum()
     seed = derive_seed(trainer.seed, SeedUse.FINAL_DRAW, *shapes, *data.row_format.shape)
     choice = plan.posterior.predictor if has_posterior else "prior"
     weights, kind, divergence = _final_weights(trainer.model, choice, seed)
     predictor = Predictor(trainer.model, weights, seed)
     runner = Runner(
-        predictor, trainer.encoded, census.sizes, int(census.n_classes.max()), plan.n_jobs
+        predictor, trainer.encoded, summary.sizes, int(summary.n_classes.max()), plan.n_jobs
     )
     return Trained(runner, kind, divergence, data, plan.refusal)
 

@@ -90,9 +90,9 @@ class RowScheme(Scheme):
         rng: np.random.Generator,
     ) -> TrainingSet:
         """As the episodes are marked."""
-        is_held = reading.census.certifiable
-        prior = reading.census.tasks_of(~is_held)
-        bound = reading.census.tasks_of(is_held)
+        is_held = reading.summary.certifiable
+        prior = reading.summary.tasks_of(~is_held)
+        bound = reading.summary.tasks_of(is_held)
         n_samples = len(self.bound_rows)
         return TrainingSet(
             **vars(reading), prior=prior, bound=bound, known=prior, n_samples=n_samples
@@ -125,7 +125,7 @@ class RowScheme(Scheme):
             ),
             warnings=(
                 EARLIER_STEPS,
-                *repeated_rows(hash_rows(rows), trained.data.census.distinctive),
+                *repeated_rows(hash_rows(rows), trained.data.summary.distinctive),
             ),
             divergence=trained.divergence,
             n_classes=len(np.unique(y)),

@@ -50,15 +50,15 @@ class Trained:
     def scored(self, default_loss: DefaultLoss) -> tuple[np.ndarray, KeptOutcomes]:
         """Of the bound's tasks, from one pass: the default losses, and a sample of the rows."""
         if default_loss.cap not in self._scored:
-            census = self.data.census
+            summary = self.data.summary
             bound = self.data.bound
             self._scored[default_loss.cap] = score_and_keep(
                 partial(self.runner.map, positions=bound, seeds=seeds_of_passes(self)[0]),
                 default_loss.losses(),
-                census.groups[bound],
-                census.n_labels[bound],
+                summary.groups[bound],
+                summary.n_labels[bound],
                 derive_seed(self.runner.predictor.seed, SeedUse.KEPT_ROWS),
-                stopped="rows" in census.novel(bound),
+                stopped="rows" in summary.novel(bound),
             )
         return self._scored[default_loss.cap]
 
@@ -118,16 +118,16 @@ class Scheme:
         rng: np.random.Generator,
     ) -> TrainingSet:
         """Blind to the groups' contents. ``needs_targets``: labels or a scale must be learned."""
-        census = reading.census
-        known = reserve_groups(census.certifiable, auto.prior_size(prior_size, census), rng)
+        summary = reading.summary
+        known = reserve_groups(summary.certifiable, auto.prior_size(prior_size, summary), rng)
         if needs_targets and not known.any():  # So even a data-free prior costs a few groups.
             share = 1.0 if len(known) == 1 else min(0.1, _NAMING_GROUPS / len(known))
-            known = reserve_groups(census.certifiable, share, rng)
+            known = reserve_groups(summary.certifiable, share, rng)
         return TrainingSet(
             **vars(reading),
-            prior=census.tasks_of(known & (prior_size != 0)),
-            bound=census.tasks_of(~known),
-            known=census.tasks_of(known),
+            prior=summary.tasks_of(known & (prior_size != 0)),
+            bound=summary.tasks_of(~known),
+            known=summary.tasks_of(known),
             n_samples=int((~known).sum()),
         )
 
@@ -148,9 +148,9 @@ class Scheme:
         return Measured(
             with_frozen_weights(evidence, trained.runner.predictor),
             default_loss.cap,
-            least_support=int(data.census.n_support[data.bound].min()),
-            most_classes=int(data.census.n_classes[data.bound].max()),
-            typical_support=int(np.median(data.census.n_support[data.bound])),
+            least_support=int(data.summary.n_support[data.bound].min()),
+            most_classes=int(data.summary.n_classes[data.bound].max()),
+            typical_support=int(np.median(data.summary.n_support[data.bound])),
             kept=kept,
         )
 
@@ -166,7 +166,7 @@ class Scheme:
             measured.append(trained.runner.losses(default_loss.losses(), data.bound, seeds))
         return task_evidence(
             trained.kind,
-            data.census,
+            data.summary,
             data.bound,
             warnings=doubts_about_draws(trained),
             divergence=trained.divergence,
@@ -178,7 +178,7 @@ def _refusal(trained: Trained) -> Refusal | None:
     data = trained.data
     if len(data.bound) == 0:
         return NO_BOUND_TASKS
-    if trained.kind == "gibbs" and not data.census.n_support[data.bound].any():
+    if trained.kind == "gibbs" and not data.summary.n_support[data.bound].any():
         return Refusal(
             "A task's support picks its draw, so all tasks without one share a draw, which this "
             "bound does not cover. Fit with predictor='draw'."
@@ -203,7 +203,7 @@ def seeds_of_passes(trained: Trained) -> list[Any]:
     data = trained.data
     if trained.kind != "gibbs":
         return [None]
-    groups = np.unique(data.census.groups[data.bound], return_inverse=True)[1]
+    groups = np.unique(data.summary.groups[data.bound], return_inverse=True)[1]
     n_passes = min(_MONTE_CARLO_PASSES, math.ceil(_MONTE_CARLO_DRAWS / len(groups)))
     rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, SeedUse.MONTE_CARLO))
     return list(rng.integers(2**63, size=(n_passes, groups.max() + 1))[:, groups])
@@ -211,7 +211,7 @@ def seeds_of_passes(trained: Trained) -> list[Any]:
 
 def doubts_about_draws(trained: Trained) -> tuple[str, ...]:
     data = trained.data
-    counts = np.unique(data.census.support_hashes[data.bound], return_counts=True)[1]
+    counts = np.unique(data.summary.support_hashes[data.bound], return_counts=True)[1]
     # Tasks that share a draw move the error together. Allow that less spread than sampling has.
     are_distinct = (counts * (counts - 1)).sum() <= len(data.bound) / 4
     if are_distinct or trained.kind != "gibbs":

@@ -37,10 +37,10 @@ class StabilityScheme(Scheme):
         term = stability_term(learner.beta(smallest), smallest, 0)
         doubts = doubts_about_draws(trained) + _drift((on_queries - on_all_rows).mean(0), term)
         # Tasks smaller than any of the prior's may occur, seen or not: they count as lost.
-        on_all_rows[:, data.census.sizes[data.bound] < smallest] = 1.0
+        on_all_rows[:, data.summary.sizes[data.bound] < smallest] = 1.0
         return task_evidence(
             trained.kind,
-            data.census,
+            data.summary,
             data.bound,
             losses=on_all_rows,
             assumptions=("Within a task, all rows are drawn independently and alike.",),

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..data.labels import join_labels
 from ..data.row_format import RowFormat
-from ..independence.summary import Census, CensusTaker
+from ..independence.summary import TaskSummary, TaskSummaryBuilder
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Packer, TaskStore
 
@@ -20,14 +20,14 @@ class Reading:
     """Tasks that have been checked and counted."""
 
     store: TaskStore
-    census: Census
+    summary: TaskSummary
     row_format: RowFormat
 
     @classmethod
     def of(cls, tasks: Any, packer: Packer) -> "Reading":
-        taker = CensusTaker(packer.row_format.derived)
-        store = TaskStore(tasks, packer, taker)
-        return cls(store, taker.finish(), packer.row_format)
+        builder = TaskSummaryBuilder(packer.row_format.derived)
+        store = TaskStore(tasks, packer, builder)
+        return cls(store, builder.finish(), packer.row_format)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +39,13 @@ class TrainingSet(Reading):
     n_samples: int  # The independent ones that the bound will have.
 
     def typical_support(self) -> float | None:
-        return float(np.median(self.census.n_support[self.known])) if len(self.known) else None
+        return float(np.median(self.summary.n_support[self.known])) if len(self.known) else None
 
     def sample_positions(self) -> np.ndarray:
         """Some of the known tasks, spread over the list and of bounded size."""
         positions = np.random.default_rng(0).permutation(self.known)[:_SAMPLE_TASKS]
         width = min(4096, int(np.prod(self.row_format.shape)))
-        count = np.searchsorted(np.cumsum(self.census.sizes[positions]) * width, _SAMPLE_VALUES)
+        count = np.searchsorted(np.cumsum(self.summary.sizes[positions]) * width, _SAMPLE_VALUES)
         return np.sort(positions[: max(count, min(len(positions), 8))])
 
     def sample(self) -> PackedTasks:
@@ -64,26 +64,28 @@ class TrainingSet(Reading):
 
     def n_prior_rows(self) -> int:
         """Rows that a pool deals again and again count once."""
-        dealt = int(self.census.sizes[self.prior].sum())
-        pooled = sum(len(part.rows) for part, is_block in self.census.parts.items() if not is_block)
+        dealt = int(self.summary.sizes[self.prior].sum())
+        pooled = sum(
+            len(part.rows) for part, is_block in self.summary.parts.items() if not is_block
+        )
         if self.store.packed is not None:
             dealt = min(dealt, self.store.packed.rows.shape[0])
         return min(dealt, pooled or dealt)
 
     def smallest_task(self) -> int:
         """In rows, among the known tasks and the sizes that blocks of rows were ordered in."""
-        sizes = self.census.sizes[self.known].tolist()
-        parts = [part for part in self.census.parts if part.novel == "rows"]
+        sizes = self.summary.sizes[self.known].tolist()
+        parts = [part for part in self.summary.parts if part.novel == "rows"]
         if len({part.pool for part in parts}) == 1:  # With many pools, sizes are part of the data.
             sizes += [part.task_size for part in parts]
         return min(sizes, default=0)
 
     def has_same_classes(self) -> bool:
         """Whether future tasks are known to have the very classes of the prior's."""
-        return self.census.novel(self.prior) <= {"rows", "episodes"}
+        return self.summary.novel(self.prior) <= {"rows", "episodes"}
 
     def prior_share(self) -> float:
-        return self.n_groups(self.prior) / len(self.census.certifiable)
+        return self.n_groups(self.prior) / len(self.summary.certifiable)
 
     def n_groups(self, positions: np.ndarray) -> int:
-        return len(np.unique(self.census.groups[positions]))
+        return len(np.unique(self.summary.groups[positions]))

@@ -13,6 +13,7 @@ from ..evidence.ladder import Ladder, Rung, Sample
 from ..evidence.other_losses import about_loss
 from ..evidence.sets import abstention_levels
 from ..fitting import auto
+from ..independence.doubts import independence_doubts
 from ..losses import AbsoluteError, ErrorRate
 from ..tables.history import Panel, Question
 from ..tables.labelled import LabelledTable
@@ -79,15 +80,15 @@ def _independent_ids(
     both = training.followed_by(certified)
     is_held = np.arange(len(both.keys)) >= len(training.keys)
     tasks = training_tasks(both, size, 0, is_held, plan.schema.order is not None, plan.classes)
-    census = reading_of(tasks, trained.encoder, plan.classes is not None).census
+    summary = reading_of(tasks, trained.encoder, plan.classes is not None).summary
     owners = np.array([task.group for task in tasks])
-    firsts = np.unique(census.groups, return_index=True)[1]
+    firsts = np.unique(summary.groups, return_index=True)[1]
     is_kept = np.zeros(len(both.keys), bool)
-    is_kept[owners[firsts[census.certifiable]]] = True
+    is_kept[owners[firsts[summary.certifiable]]] = True
     if not is_kept.any():
         return None, ()
     kept = certified.take(is_kept[len(training.keys) :][certified.owners])
-    return kept, tuple(census.doubts(census.tasks_of(census.certifiable)))
+    return kept, tuple(independence_doubts(summary, summary.tasks_of(summary.certifiable)))
 
 
 def rows_of_rung(

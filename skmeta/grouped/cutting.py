@@ -83,7 +83,7 @@ def as_task(support: Rows, queries: Rows, classes: Any, group: Hashable, **marks
 
 
 def reading_of(tasks: list[Task], encoder: TableEncoder, are_classes: bool) -> Reading:
-    """With what a census finds of copies among these encoded tasks."""
+    """With what a summary finds of copies among these encoded tasks."""
     derived = encoder.derived_columns() if _could_be_copies(tasks) else tuple(range(encoder.width))
     row_format = RowFormat((encoder.width,), derived=derived)
     target = Classes() if are_classes else Numbers()

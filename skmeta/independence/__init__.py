@@ -1,1 +1,1 @@
-"""What counts as one independent sample, and the signs that samples are not."""
+"""Finding out which tasks are independent samples, and whether a fit has seen them."""

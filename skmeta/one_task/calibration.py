@@ -61,22 +61,22 @@ def calibrate(
         return _NOT_HELD_OUT
     if evidence.stopped:
         return _STOPPED
-    census = trained.data.census
+    summary = trained.data.summary
     rng = np.random.default_rng(derive_seed(trained.runner.predictor.seed, SeedUse.MONTE_CARLO))
     shuffled = rng.permutation(trained.data.bound)
-    chosen = np.sort(shuffled[np.unique(census.groups[shuffled], return_index=True)[1]])
+    chosen = np.sort(shuffled[np.unique(summary.groups[shuffled], return_index=True)[1]])
     if skips_split_tasks:
-        chosen = chosen[~is_worth_splitting(census.n_support[chosen], census.n_classes[chosen])]
+        chosen = chosen[~is_worth_splitting(summary.n_support[chosen], summary.n_classes[chosen])]
         chosen = np.sort(rng.permutation(chosen)[:_MOST_TASKS])
     if len(chosen) == 0:
         return _ALL_WERE_SPLIT
-    losses = np.zeros(len(census.groups))
+    losses = np.zeros(len(summary.groups))
     losses[trained.data.bound] = evidence.losses[0]
-    totals = losses[chosen] * census.n_query[chosen]
+    totals = losses[chosen] * summary.n_query[chosen]
     return CalibratedEvidence(
         totals.round() if evidence.cap is None else totals,
-        census.n_query[chosen],
-        census.n_support[chosen],
+        summary.n_query[chosen],
+        summary.n_support[chosen],
         np.concatenate(trained.runner.run(_difficulties, chosen)),
         chance=evidence.chance,
         cap=evidence.cap,

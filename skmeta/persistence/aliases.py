@@ -56,6 +56,7 @@ RENAMED: dict[str, str | None] = {
     "estimators.fitted.Fitted": None,
     "nn.parcels._load_parcel": "networks.pickling._load_wrapped",
     "nn.parcels.unpacked": "networks.pickling.unwrapped",
+    "steps.pipeline._Marks": "steps.pipeline._LearnedTasks",
 }
 
 

@@ -1,1 +1,1 @@
-"""scikit-learn's transformers as steps of a pipeline of tasks."""
+"""Running scikit-learn's row transformers on tasks, as steps of a pipeline."""

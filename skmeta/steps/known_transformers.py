@@ -1,4 +1,7 @@
-"""What is known of scikit-learn's own transformers. A subclass may differ, so types must match."""
+"""What is known of scikit-learn's own transformers: which can work in bulk, and which take dates.
+
+A subclass may behave differently, so types must match exactly.
+"""
 
 from typing import Any
 
@@ -48,9 +51,16 @@ _TAKE_NUMBERS = _SCALERS | {
     decomposition.PCA,
 }
 
+# The attribute in which each composite transformer lists its fitted steps.
+_INNER_STEPS = {
+    Pipeline: "steps",
+    FeatureUnion: "transformer_list",
+    ColumnTransformer: "transformers_",
+}
+
 
 def is_same_in_bulk(fitted: Any) -> bool:
-    """Whether a row's result is the same, to the last bit, whichever rows come with it.
+    """Return whether a row's result is the same, to the last bit, whichever rows come with it.
 
     That is false of a matrix product, as in PCA, and cannot be known of a user's function.
     """
@@ -61,22 +71,18 @@ def is_same_in_bulk(fitted: Any) -> bool:
         return is_same_in_bulk(fitted.estimator)
     if kind is preprocessing.FunctionTransformer:
         return fitted.func is None
-    parts = {
-        Pipeline: "steps",
-        FeatureUnion: "transformer_list",
-        ColumnTransformer: "transformers_",
-    }
-    if kind in parts:
-        return all(is_same_in_bulk(part[1]) for part in getattr(fitted, parts[kind]))
+    if kind in _INNER_STEPS:
+        return all(is_same_in_bulk(step) for _, step, *_ in getattr(fitted, _INNER_STEPS[kind]))
     return kind in _SAME_IN_BULK
 
 
 def is_projection(fitted: Any) -> bool:
+    """Return whether `project_runs` can stand in for this transformer."""
     return type(fitted) is decomposition.PCA
 
 
-def project_parts(pca: Any, X: Any, sizes: np.ndarray) -> np.ndarray:
-    """``pca.transform`` of each run of rows, with the matrix product that it would get alone.
+def project_runs(pca: Any, X: Any, sizes: np.ndarray) -> np.ndarray:
+    """Return ``pca.transform`` of runs of rows, each with the product that it would get alone.
 
     Raises TypeError for sparse rows, and for a PCA that answers with a table.
     """
@@ -88,10 +94,10 @@ def project_parts(pca: Any, X: Any, sizes: np.ndarray) -> np.ndarray:
     starts = np.cumsum(sizes) - sizes
     for size in np.unique(sizes[sizes > 0]):
         rows = starts[sizes == size, None] + np.arange(size)
-        parts = np.ascontiguousarray(values[rows])
-        if is_table(X):  # Alone, a table's part would lie column by column.
-            parts = np.ascontiguousarray(parts.mT).mT
-        result[rows] = parts @ directions
+        runs = np.ascontiguousarray(values[rows])
+        if is_table(X):  # Alone, a table's run would lie column by column.
+            runs = np.ascontiguousarray(runs.mT).mT
+        result[rows] = runs @ directions
     result -= pca.mean_[None] @ directions
     if pca.whiten:
         scale = np.sqrt(pca.explained_variance_)
@@ -111,30 +117,42 @@ def pin_selectors(transformer: Any, X: Any) -> None:
 
 
 def dates_read_as_numbers(transformer: Any, X: Any) -> set[int]:
-    """The columns of dates or durations that go to none but steps for numbers.
+    """Return the positions of the dates and durations that go only to steps for numbers.
 
-    Those would take a date's ticks, whatever its unit, and NaT for the earliest date there is.
+    Those steps would take a date's ticks, whatever its unit, and NaT as the earliest date there is.
     """
     if isinstance(X, np.ndarray) and X.dtype.kind in "mM" and X.ndim == 2:
         return _columns_read_as_numbers(transformer, X, tuple(range(X.shape[1])))
-    times = set(time_columns(X) if is_table(X) else ())
-    return times and times & _columns_read_as_numbers(transformer, X, column_names(X))
+    times = set(time_columns(X))
+    if not times:
+        return set()
+    return times & _columns_read_as_numbers(transformer, X, column_names(X))
 
 
 def _columns_read_as_numbers(transformer: Any, X: Any, names: tuple[Any, ...]) -> set[int]:
-    every = set(range(len(names)))
+    """Return the positions of the columns that go only to steps for numbers."""
+    all_columns = set(range(len(names)))
     if type(transformer) is Pipeline:
         return _columns_read_as_numbers(transformer.steps[0][1], X, names)
     if type(transformer) is not ColumnTransformer:
-        return every if _takes_numbers(transformer) else set()
-    uses = [
-        (step, _positions(columns(X) if callable(columns) else columns, names))
-        for _, step, columns in transformer.transformers
-    ]
-    uses.append((transformer.remainder, every.difference(*(places for _, places in uses))))
-    as_numbers = [places for step, places in uses if _takes_numbers(step)]
-    otherwise = [places for step, places in uses if not _takes_numbers(step) and step != "drop"]
-    return set().union(*as_numbers).difference(*otherwise)
+        return all_columns if _takes_numbers(transformer) else set()
+
+    steps_and_columns = []
+    remaining = set(all_columns)
+    for _, step, selection in transformer.transformers:
+        columns = _selected_positions(selection(X) if callable(selection) else selection, names)
+        steps_and_columns.append((step, columns))
+        remaining -= columns
+    steps_and_columns.append((transformer.remainder, remaining))
+
+    as_numbers: set[int] = set()
+    otherwise: set[int] = set()
+    for step, columns in steps_and_columns:
+        if _takes_numbers(step):
+            as_numbers |= columns
+        elif step != "drop":
+            otherwise |= columns
+    return as_numbers - otherwise
 
 
 def _takes_numbers(step: Any) -> bool:
@@ -143,16 +161,18 @@ def _takes_numbers(step: Any) -> bool:
     return type(step) in _TAKE_NUMBERS
 
 
-def _positions(columns: Any, names: tuple[Any, ...]) -> set[int]:
-    """Faulty choices are left for the ColumnTransformer to explain."""
-    places = {name: place for place, name in enumerate(names) if isinstance(name, str)}
+def _selected_positions(columns: Any, names: tuple[Any, ...]) -> set[int]:
+    """Return the positions that a ColumnTransformer selects. It explains a faulty choice itself."""
+    positions = {name: position for position, name in enumerate(names) if isinstance(name, str)}
     if isinstance(columns, slice):
-        start = places.get(columns.start) if isinstance(columns.start, str) else columns.start
-        stop = places.get(columns.stop, -1) + 1 if isinstance(columns.stop, str) else columns.stop
+        start = positions.get(columns.start) if isinstance(columns.start, str) else columns.start
+        stop = (
+            positions.get(columns.stop, -1) + 1 if isinstance(columns.stop, str) else columns.stop
+        )
         return set(range(len(names))[start : stop : columns.step])
     chosen = np.atleast_1d(columns)
     if chosen.dtype.kind == "b":
         return set(np.flatnonzero(chosen).tolist())
     if chosen.dtype.kind in "iu":
         return set((chosen % len(names)).tolist())
-    return {places[name] for name in chosen.tolist() if name in places}
+    return {positions[name] for name in chosen.tolist() if name in positions}

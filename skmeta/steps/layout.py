@@ -1,4 +1,4 @@
-"""Giving a fitted transformer its tables as they were written in its fit."""
+"""Handing tables to scikit-learn in the column order and time units that it was fitted on."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from ..data.containers import (
     in_column_order,
     indexable,
     is_table,
+    lost_zone_error,
     spelled,
     time_columns,
     to_numpy,
@@ -26,18 +27,19 @@ from ..data.containers import (
 
 @dataclass(frozen=True)
 class TableLayout:
-    """The columns that a transformer was fitted on, and how it was given their dates."""
+    """A TableLayout records the columns of a transformer's fit, and the units of its dates."""
 
     names: tuple[str, ...] = ()
     named_by_strings: bool = True  # scikit-learn sees no other names.
     library: str = "pandas"  # The dataframe package of the fit's table, such as polars.
     units: tuple[tuple[str, str, str | None], ...] = ()  # A column's name, unit and zone.
     in_seconds: tuple[str, ...] = ()  # Dates and durations that it takes as plain numbers.
-    is_numeric: bool = True
-    array_in_seconds: bool = False
+    is_numeric: bool = True  # All columns are, so a later array can be given the fit's names.
+    array_in_seconds: bool = False  # The fit got an array of dates, and took it as seconds.
 
     @classmethod
     def of(cls, X: Any, in_seconds_at: Collection[int] = ()) -> "TableLayout":
+        """Return the layout of ``X``. The dates at ``in_seconds_at`` will be given as seconds."""
         if isinstance(X, np.ndarray):
             return cls(array_in_seconds=bool(in_seconds_at))
         names = spelled(column_names(X))
@@ -61,7 +63,7 @@ class TableLayout:
         )
 
     def arrange(self, X: Any) -> Any:
-        """``X`` in the fit's order and units. Missing columns are the transformer's to judge."""
+        """Return ``X`` in the fit's order and units. The transformer judges missing columns."""
         if isinstance(X, np.ndarray):
             return self._arrange_array(X)
         if not is_table(X) or not self.names:
@@ -72,11 +74,16 @@ class TableLayout:
             return X
         table = nw.from_native(X, eager_only=True)
         columns = dict(zip(spelled(table.columns), table.iter_columns(), strict=True))
-        changed = [_in_unit(columns[name], *how) for name, *how in self.units if name in columns]
+        changed = [
+            _in_unit(columns[name], unit, zone)
+            for name, unit, zone in self.units
+            if name in columns
+        ]
         changed += [_in_seconds(columns[name]) for name in self.in_seconds if name in columns]
         return table.with_columns(*changed).to_native()
 
     def _arrange_array(self, X: np.ndarray) -> Any:
+        """Turn an array of dates into seconds, or one of numbers into the fit's kind of table."""
         if self.array_in_seconds and X.dtype.kind in "mM":
             return as_seconds(X)
         has_names = self.named_by_strings and X.shape[1:] == (len(self.names),)
@@ -86,18 +93,16 @@ class TableLayout:
 
 
 def _in_unit(column: Any, unit: Any, zone: str | None) -> Any:
+    """Return a column of dates or durations in this unit and zone."""
     if column.dtype == nw.Duration:
         return column.cast(nw.Duration(unit))
     if column.dtype == nw.Date:
         column = column.cast(nw.Datetime(unit))
     if column.dtype != nw.Datetime:
-        raise _no_times(column)
+        raise _not_times_error(column)
     if column.dtype.time_zone != zone:
         if column.dtype.time_zone is None and zone != "UTC":
-            raise ValueError(
-                f"Column {column.name!r} had the zone {zone} in fit, and now has none. Say which "
-                "its clock shows, with .dt.tz_localize(...)."
-            )
+            raise lost_zone_error(column.name, zone)
         if column.dtype.time_zone is None:
             column = column.dt.replace_time_zone("UTC")
         column = column.dt.convert_time_zone(zone or "UTC")
@@ -109,12 +114,12 @@ def _in_unit(column: Any, unit: Any, zone: str | None) -> Any:
 def _in_seconds(column: Any) -> Any:
     values = column_values(column)
     if not holds_times(values) and not column.is_null().all():
-        raise _no_times(column)
+        raise _not_times_error(column)
     seconds = as_seconds(values).astype(np.float64)
     return nw.new_series(column.name, seconds, backend=column.implementation)
 
 
-def _no_times(column: Any) -> ValueError:
+def _not_times_error(column: Any) -> ValueError:
     return ValueError(
         f"Column {column.name!r} holds {column.dtype}, but held dates or durations in fit. "
         "Convert it."
@@ -122,7 +127,10 @@ def _no_times(column: Any) -> ValueError:
 
 
 def validate_rows(estimator: Any, X: Any, y: Any, **checks: Any) -> Any:
-    """As ``validate_data``, but a table stays one if an array would lose its dates or its names."""
+    """Run scikit-learn's ``validate_data`` on anything that may be the rows of a task.
+
+    A table stays a table if an array would lose its dates or its names.
+    """
     check_holds_rows(X)
     check_same_rows(X, y=y)
     if nw.dependencies.is_pyarrow_chunked_array(y):
@@ -131,15 +139,22 @@ def validate_rows(estimator: Any, X: Any, y: Any, **checks: Any) -> Any:
         raise ValueError(
             "X or y has masked cells, which are gaps. Drop those rows, or impute them."
         )
-    X, y = (indexable(values) if hasattr(type(values), "detach") else values for values in (X, y))
-    X, y = (to_numpy(values) if hasattr(type(values), "detach") else values for values in (X, y))
-    if getattr(getattr(y, "dtype", None), "kind", "") == "T":
+    X = _without_torch(X)
+    y = _without_torch(y)
+    if getattr(getattr(y, "dtype", None), "kind", "") == "T":  # numpy's strings of any length.
         y = y.astype(object)
-    checks |= {"accept_sparse": "csr", "allow_nd": True}
-    times = time_columns(X) if is_table(X) else ()
-    names = column_names(X)
-    has_other_names = not all(isinstance(name, str) for name in names)
-    if not times and not has_other_names:
+    checks.update(accept_sparse="csr", allow_nd=True)
+    times = time_columns(X)
+    is_named_by_strings = all(isinstance(name, str) for name in column_names(X))
+    if not times and is_named_by_strings:
         return validate_data(estimator, X, y, **checks)
     checked = validate_data(estimator, TableLayout.of(X, times).arrange(X), y, **checks)
     return (X, checked[1]) if isinstance(checked, tuple) else X
+
+
+def _without_torch(values: Any) -> Any:
+    """Return a tensor as an array or a CSR matrix, and anything else as it is."""
+    if not hasattr(type(values), "detach"):
+        return values
+    values = indexable(values)
+    return to_numpy(values) if hasattr(type(values), "detach") else values

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import compress
 from numbers import Integral
 from typing import Any
 
@@ -11,16 +10,28 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 
-from ..data.containers import as_pandas, check_holds_rows, column_names, is_table, spelled, to_numpy
+from ..data.containers import (
+    are_default_names,
+    as_pandas,
+    check_holds_rows,
+    column_names,
+    is_table,
+    repeated_names_error,
+    spelled,
+    to_numpy,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class RawTable:
+    """A RawTable holds a user's columns by name, before their values are read."""
+
     columns: dict[str, pd.Series]  # In the table's order. An array's are named by position.
-    has_names: bool
+    has_names: bool  # False for an array, and for a frame whose columns are named 0, 1, 2...
 
     @classmethod
     def of(cls, X: Any) -> "RawTable":
+        """Return the columns of a dataframe, an array or a list of rows."""
         check_holds_rows(X)
         if not is_table(X):
             dtype = object if isinstance(X, list | tuple) else None
@@ -29,18 +40,20 @@ class RawTable:
                 cells = np.where(X.mask, None, cells)
             return cls({str(j): pd.Series(values) for j, values in enumerate(cells.T)}, False)
         names = spelled(column_names(X))
-        if repeated := sorted({name for name in names if names.count(name) > 1}):
-            raise ValueError(f"Several columns share the names {repeated}. Give each its own.")
+        repeated = sorted({name for name in names if names.count(name) > 1})
+        if repeated:
+            raise repeated_names_error(repeated)
         table = nw.from_native(X, eager_only=True)
         if len(table) == 0:
             raise ValueError("X has no rows. Pass at least one.")
         columns = dict(zip(names, map(as_pandas, table.iter_columns()), strict=True))
-        return cls(columns, names != spelled(range(len(names))))
+        return cls(columns, has_names=not are_default_names(names))
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
     def check_lacks_target(self, y: Any) -> None:
+        """Refuse a ``y`` that names one of the columns, or that is a copy of one."""
         name = y if isinstance(y, str) else getattr(y, "name", None)
         if isinstance(name, str) and name in self.columns:
             if isinstance(y, str):
@@ -49,34 +62,34 @@ class RawTable:
                 raise ValueError(f"The target {name!r} is also a column of X. Drop it from X.")
 
     def find(self, wanted: Any, parameter: str) -> str:
-        """The name of the column that a parameter gives by name or by position."""
+        """Return the name of the column that ``parameter`` gives by name or by position."""
         names = list(self.columns)
         (name,) = spelled([wanted])
         if name in self.columns:
             return name
         if isinstance(wanted, Integral) and -len(names) <= int(wanted) < len(names):
             return names[int(wanted)]
-        remedy = f"Its columns are {names[:20]}. If it is the index, call reset_index()."
-        lowered = {known.lower(): known for known in names}
+        raise ValueError(f"{parameter}={wanted!r} is not a column of X. {self._remedy_for(name)}")
+
+    def _remedy_for(self, missing_name: str) -> str:
+        names = list(self.columns)
         if not self.has_names:
-            remedy = f"X has no column names, so pass a position below {len(names)}."
-        elif len(names) == 1:
-            remedy = f"Its only column is {names[0][:60]!r}: check the file's separator."
-        elif close := get_close_matches(name.lower(), lowered, 1):
-            remedy = f"Did you mean {lowered[close[0]]!r}?"
-        raise ValueError(f"{parameter}={wanted!r} is not a column of X. {remedy}")
+            return f"X has no column names, so pass a position below {len(names)}."
+        if len(names) == 1:
+            return f"Its only column is {names[0][:60]!r}: check the file's separator."
+        by_lower_case = {name.lower(): name for name in names}
+        close = get_close_matches(missing_name.lower(), by_lower_case, 1)
+        if close:
+            return f"Did you mean {by_lower_case[close[0]]!r}?"
+        return f"Its columns are {names[:20]}. If it is the index, call reset_index()."
 
     def named_as(self, names: list[str], had_names: bool, owner: str) -> "RawTable":
-        """With the columns that ``owner`` was fitted on. Without names, they go by position."""
+        """Return this table under the column names that the estimator ``owner`` was fitted on.
+
+        Columns are matched by name if both tables have names, and else by position.
+        """
         if self.has_names and had_names:
-            missing = sorted(set(names) - set(self.columns))
-            new = sorted(set(self.columns) - set(names))
-            if missing or new:
-                problems = [
-                    f"Columns {missing} are missing: add them, with gaps where a value is unknown.",
-                    f"Columns {new} are new: drop them, or fit again with them.",
-                ]
-                raise ValueError(" ".join(compress(problems, (missing, new))))
+            self._check_has_exactly(names)
             return self
         if len(self.columns) != len(names):
             raise ValueError(
@@ -84,3 +97,16 @@ class RawTable:
                 "features as input. Pass the columns that fit got."
             )
         return RawTable(dict(zip(names, self.columns.values(), strict=True)), had_names)
+
+    def _check_has_exactly(self, names: list[str]) -> None:
+        missing = sorted(set(names) - set(self.columns))
+        new = sorted(set(self.columns) - set(names))
+        problems = []
+        if missing:
+            problems.append(
+                f"Columns {missing} are missing: add them, with gaps where a value is unknown."
+            )
+        if new:
+            problems.append(f"Columns {new} are new: drop them, or fit again with them.")
+        if problems:
+            raise ValueError(" ".join(problems))

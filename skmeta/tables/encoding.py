@@ -1,9 +1,14 @@
-"""From a table's columns to numbers, as learned from the ids that train.
+"""Encoding a table's columns as numbers, in a way that is learned from the ids that train.
 
-It keeps no value that only one id has. Such a value teaches nothing about other ids, and it would
-outlive `forget`.
+The encoder keeps no value that only one id has. Such a value teaches nothing about other ids, and
+it would outlive `forget`.
+
+Each column is encoded by one or two `ColumnEncoder` objects. All have the name of their ``column``,
+a ``width``, and an ``encode(values, folds)`` that returns an array of shape (rows, width).
+``folds`` gives each row's fold, for the encoders that learn from the target.
 """
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from .fields import GAP, Values, level_key
-from .parsing import GAPS, TRUTHS
+from .parsing import GAPS
 from .schema import Schema, Table
 from .target_encoding import ALL_FOLDS, LevelTargets, Words, folds_of, is_free_text
 
@@ -21,13 +26,17 @@ MAX_VALUES = 2**30
 _MOST_ONE_HOT_LEVELS = 30
 _N_BINS = 8
 _DAY = 86_400.0
-_SPELLINGS_OF = {v: [f"{v:g}", *(t for t in TRUTHS if TRUTHS[t] == v)] for v in (0.0, 1.0)}
-_PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
+# A CSV file turns "NA" into a gap, and "true" into a boolean. So each list is one level.
+_EQUIVALENT_LEVELS = ([GAP, *sorted(GAPS)], ["0", "false", "no"], ["1", "true", "yes"])
+_CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 
 
 @dataclass(frozen=True)
 class Number:
-    """A gap becomes the centre, with a flag if there were any to learn from."""
+    """This encodes a number or a date: centred and scaled, and a date also by its phases.
+
+    A gap becomes the centre, with a flag if there were any gaps to learn from.
+    """
 
     column: str
     centre: float
@@ -37,21 +46,26 @@ class Number:
 
     @property
     def width(self) -> int:
+        """The number of encoded columns."""
         return 1 + self.has_gaps + 2 * len(self.periods)
 
     def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
-        parts = [np.clip((values - self.centre) / self.scale, -1e9, 1e9)]
+        """Return the scaled value, the flag for gaps, and a sine and cosine for each period."""
+        features = [np.clip((values - self.centre) / self.scale, -1e9, 1e9)]
         if self.has_gaps:
-            parts.append(np.isnan(values))
+            features.append(np.isnan(values))
         for period in self.periods:
             angles = 2 * np.pi * (values % period) / period
-            parts += [np.sin(angles), np.cos(angles)]
-        return np.nan_to_num(np.column_stack(parts))
+            features += [np.sin(angles), np.cos(angles)]
+        return np.nan_to_num(np.column_stack(features))
 
 
 @dataclass(frozen=True, eq=False)
 class Levels:
-    """Each level has a row of ``vectors``. A last row serves those never seen."""
+    """This encodes a categorical column by looking up a vector for each level.
+
+    The vectors are one-hot, or the level's mean target. A last vector serves levels never seen.
+    """
 
     column: str
     levels: list[str]
@@ -59,28 +73,37 @@ class Levels:
 
     @property
     def width(self) -> int:
+        """The number of encoded columns."""
         return self.vectors.shape[2]
 
     def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
+        """Return each row's vector, as the other folds taught it."""
         return self.vectors[folds % len(self.vectors), self.codes(values)]
 
     def codes(self, values: Values) -> np.ndarray:
-        places = [self._places.get(level_key(v), len(self.levels)) for v in values.categories]
-        return np.array(places)[values.codes]
+        """Return each row's position in `levels`, or their count for a level never seen."""
+        unseen = len(self.levels)
+        codes = [self._code_by_key.get(level_key(level), unseen) for level in values.categories]
+        return np.array(codes)[values.codes]
 
     @cached_property
-    def _places(self) -> dict[str, int]:
-        """A CSV file turns "NA" into a gap, and "true" into a boolean."""
-        places = {level: place for place, level in enumerate(self.levels)}
-        for alike in ([GAP, *sorted(GAPS)], _SPELLINGS_OF[0.0], _SPELLINGS_OF[1.0]):
-            if found := [places[level] for level in alike if level in places]:
-                places = dict.fromkeys(alike, found[0]) | places
-        return places
+    def _code_by_key(self) -> dict[str, int]:
+        """The code of each level, and of its equivalent spellings that are not levels too."""
+        codes = {level: code for code, level in enumerate(self.levels)}
+        for spellings in _EQUIVALENT_LEVELS:
+            known = [codes[spelling] for spelling in spellings if spelling in codes]
+            if known:
+                for spelling in spellings:
+                    codes.setdefault(spelling, known[0])
+        return codes
 
 
 @dataclass(frozen=True, eq=False)
 class ExactValues:
-    """As `Levels`, for a number whose exact value tells more than its size, as a code's does."""
+    """This encodes a number whose exact value tells more than its size, as a postcode's does.
+
+    Each known value has a vector, as each level has in `Levels`.
+    """
 
     column: str
     values: np.ndarray  # Sorted.
@@ -88,55 +111,68 @@ class ExactValues:
 
     @property
     def width(self) -> int:
+        """The number of encoded columns."""
         return self.vectors.shape[2]
 
     def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
+        """Return each row's vector, as the other folds taught it."""
         return self.vectors[folds % len(self.vectors), self.codes(values)]
 
     def codes(self, values: Values) -> np.ndarray:
+        """Return each row's position in `values`, or their count for a value never seen."""
         numbers = _rounded(values)
         places = self.values.searchsorted(numbers)
         is_known = self.values.take(places, mode="clip") == numbers
         return np.where(is_known, places, len(self.values))
 
 
-Part = Number | Levels | ExactValues | Words
+ColumnEncoder = Number | Levels | ExactValues | Words
 
 
 @dataclass(frozen=True, eq=False)
 class TableEncoder:
-    parts: list[Part]
+    """A TableEncoder turns a table into one float32 matrix, column by column."""
+
+    parts: list[ColumnEncoder]
 
     @classmethod
     def learn(cls, table: Table, schema: Schema, targets: np.ndarray) -> "TableEncoder":
-        """``targets`` is (rows, outputs). Columns that never vary are left out."""
-        parts: list[Part | None] = []
+        """Learn an encoder from a table and its targets, of shape (rows, outputs).
+
+        Columns that never vary are left out.
+        """
+        encoders: list[ColumnEncoder | None] = []
         dates = schema.names_of("time")
         level_targets = LevelTargets.of(targets, table.ids)
         for name, values in sorted(table.values.items()):
             if not isinstance(values, pd.Categorical):
-                parts.append(_learn_number(name, values, is_date=name in dates))
+                encoders.append(_learn_number(name, values, is_date=name in dates))
                 # The exact times of the rows to come have not been seen.
                 if name not in (*dates, schema.order_column):
-                    parts.append(_learn_exact_values(name, values, level_targets))
+                    encoders.append(_learn_exact_values(name, values, level_targets))
             elif is_free_text(values):
-                parts.append(Words.learn(name, values, level_targets))
+                encoders.append(Words.learn(name, values, level_targets))
             else:
-                parts.append(_learn_levels(name, values, level_targets))
-        encoder = cls([part for part in parts if part is not None])
-        if encoder.width > MAX_WIDTH:
+                encoders.append(_learn_levels(name, values, level_targets))
+        learned = cls([encoder for encoder in encoders if encoder is not None])
+        if learned.width > MAX_WIDTH:
             raise ValueError(
-                f"The columns encode to {encoder.width:,} numbers; the limit is {MAX_WIDTH:,}. "
+                f"The columns encode to {learned.width:,} numbers; the limit is {MAX_WIDTH:,}. "
                 "Drop some, or use a task estimator, which takes wide and sparse rows."
             )
-        return encoder
+        return learned
 
     @property
     def width(self) -> int:
+        """The number of encoded columns. With nothing to encode, there is one of zeros."""
         return max(1, sum(part.width for part in self.parts))
 
     def encode(self, table: Table, has_trained: bool) -> np.ndarray:
-        """``has_trained``: these ids are among those that this learned from."""
+        """Return the table as numbers, of shape (rows, width).
+
+        ``has_trained`` says that its ids are among those that this encoder learned from. Each is
+        then encoded with what the other folds taught.
+        """
         if len(table) * self.width > MAX_VALUES:
             raise ValueError(
                 f"{len(table):,} rows of {self.width:,} encoded numbers exceed the limit of "
@@ -144,34 +180,45 @@ class TableEncoder:
             )
         rows = np.zeros((len(table), self.width), np.float32)
         folds = folds_of(table.ids) if has_trained else np.full(len(table), ALL_FOLDS)
-        for part, places in self._places():
-            rows[:, places] = part.encode(table.values[part.column], folds)
+        for encoder, span in self._spans():
+            rows[:, span] = encoder.encode(table.values[encoder.column], folds)
         return rows
 
     def columns_of(self, name: str | None) -> list[int]:
-        """The encoded columns that were made of this one."""
-        spans = [places for part, places in self._places() if part.column == name]
-        return [column for span in spans for column in range(span.start, span.stop)]
+        """Return the positions of the encoded columns that were made from the column ``name``."""
+        positions: list[int] = []
+        for encoder, span in self._spans():
+            if encoder.column == name:
+                positions += range(span.start, span.stop)
+        return positions
 
     def derived_columns(self) -> tuple[int, ...]:
-        """All of the encoded columns but the first for each of the table's own."""
-        firsts = {part.column: places.start for part, places in reversed(self._places())}
-        return tuple(sorted(set(range(self.width)) - {0, *firsts.values()}))
+        """Return the positions of all encoded columns but the first of each table column."""
+        first_position: dict[str, int] = {}
+        for encoder, span in self._spans():
+            first_position.setdefault(encoder.column, span.start)
+        return tuple(sorted(set(range(1, self.width)) - set(first_position.values())))
 
     def to_document(self) -> list[dict[str, Any]]:
+        """Return the encoder as plain values, to be stored."""
         return [asdict(part) for part in self.parts]
 
     @classmethod
     def from_document(cls, parts: list[dict[str, Any]]) -> "TableEncoder":
+        """Rebuild an encoder. Each kind of column encoder is told by a field that only it has."""
         kinds = {"centre": Number, "levels": Levels, "values": ExactValues, "slopes": Words}
         return cls([kinds[key](**part) for part in parts for key in kinds if key in part])
 
-    def _places(self) -> list[tuple[Part, slice]]:
-        ends = np.cumsum([part.width for part in self.parts], dtype=int).tolist()
-        return [(p, slice(end - p.width, end)) for p, end in zip(self.parts, ends, strict=True)]
+    def _spans(self) -> Iterator[tuple[ColumnEncoder, slice]]:
+        """Yield each column encoder with the slice of encoded columns that it fills."""
+        start = 0
+        for encoder in self.parts:
+            yield encoder, slice(start, start + encoder.width)
+            start += encoder.width
 
 
 def _learn_number(name: str, values: np.ndarray, is_date: bool) -> Number | None:
+    """Learn a robust centre and scale, and which cycles a date spans. None if it never varies."""
     present = values[~np.isnan(values)]
     has_gaps = len(present) < len(values)
     if len(present) == 0 or (np.ptp(present) == 0 and not has_gaps):
@@ -181,15 +228,16 @@ def _learn_number(name: str, values: np.ndarray, is_date: bool) -> Number | None
     scale = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0
     scale = float(f"{scale:.2g}")
     centre = round(median / scale, 1) * scale  # The median itself may be one id's value.
-    periods = tuple(
-        period
-        for period in _PERIODS
-        if is_date and np.ptp(present) > 2 * period and len(np.unique(present % period)) > 2
-    )
-    return Number(name, centre, scale, has_gaps, periods)
+    periods = []
+    if is_date:
+        for period in _CYCLES:
+            if np.ptp(present) > 2 * period and len(np.unique(present % period)) > 2:
+                periods.append(period)
+    return Number(name, centre, scale, has_gaps, tuple(periods))
 
 
 def _learn_levels(name: str, values: pd.Categorical, targets: LevelTargets) -> Levels | None:
+    """Encode a few levels one-hot, and many by their mean target. None if there is nothing."""
     keys = np.array([level_key(level) for level in values.categories], object)
     distinct, places = np.unique(keys, return_inverse=True)
     codes = places[values.codes]
@@ -198,27 +246,28 @@ def _learn_levels(name: str, values: pd.Categorical, targets: LevelTargets) -> L
         return None
     if len(levels) <= _MOST_ONE_HOT_LEVELS:
         return Levels(name, levels, np.eye(len(levels) + 1, len(levels), dtype=np.float32)[None])
-    part = Levels(name, levels, np.empty((0, 0)))
-    return replace(part, vectors=targets.means(part.codes(values), len(levels)))
+    encoder = Levels(name, levels, vectors=np.empty((0, 0)))
+    return replace(encoder, vectors=targets.means(encoder.codes(values), len(levels)))
 
 
 def _learn_exact_values(name: str, values: np.ndarray, targets: LevelTargets) -> ExactValues | None:
-    """Only if they predict other groups' targets clearly better than the number's size does."""
+    """Encode exact values if they predict other ids' targets clearly better than size does."""
     distinct, codes = np.unique(_rounded(values), return_inverse=True)
     if not _N_BINS < len(distinct) <= len(values) / 4:
         return None
     shared = distinct[targets.shared_codes(codes)]
-    part = ExactValues(name, shared[~np.isnan(shared)], np.empty((0, 0)))
-    if len(part.values) <= _N_BINS:
+    shared = shared[~np.isnan(shared)]
+    if len(shared) <= _N_BINS:
         return None
-    bins = np.quantile(codes, np.linspace(0, 1, _N_BINS + 1)[1:-1]).searchsorted(codes)
-    codes = part.codes(values)
-    if not targets.adds_to_bins(codes, len(part.values), bins):
+    bins_by_size = np.quantile(codes, np.linspace(0, 1, _N_BINS + 1)[1:-1]).searchsorted(codes)
+    encoder = ExactValues(name, shared, vectors=np.empty((0, 0)))
+    codes = encoder.codes(values)
+    if not targets.adds_to_bins(codes, len(shared), bins_by_size):
         return None
-    return replace(part, vectors=targets.means(codes, len(part.values)))
+    return replace(encoder, vectors=targets.means(codes, len(shared)))
 
 
 def _rounded(numbers: np.ndarray) -> np.ndarray:
-    """To 40 bits, so that a value is still itself after a trip through a CSV file."""
+    """Round to 40 bits, so that a value is still itself after a trip through a CSV file."""
     fractions, exponents = np.frexp(numbers)
     return np.ldexp(np.round(fractions * 2.0**40), exponents - 40)

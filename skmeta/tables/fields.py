@@ -1,4 +1,4 @@
-"""What kind of values a column holds, and reading a later column as that same kind."""
+"""Finding what kind of values a column holds, and reading a later column as that same kind."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.containers import as_seconds, distinct_values
+from ..data.containers import as_seconds, distinct_values, lost_zone_error
 from ..data.fingerprints import canonical_id
 from .parsing import (
     GAPS,
@@ -28,32 +28,37 @@ _PLURALS = {"number": "numbers", "duration": "durations", "time": "dates", "leve
 
 @dataclass(frozen=True)
 class Field:
-    """One column of a schema.
+    """A Field describes one column of a schema, and reads later columns in the same way.
 
-    ``kind`` is "number", "duration", "time", "level", "rank" (an ordered categorical that serves as
-    the order), "empty" (only gaps at fit, so never read) or "number or time" (in a model of format
-    2, which did not record which).
+    ``kind`` is one of:
+
+    - "number", "duration" or "time";
+    - "level": text or categories;
+    - "rank": an ordered categorical that serves as the order;
+    - "empty": it had only gaps in ``fit``, and so is never read;
+    - "number or time": either is accepted, because a stored model did not record which it was.
     """
 
     name: str
     kind: str
-    spelling: str | None = None  # Of numbers or dates that came as text.
+    spelling: str | None = None  # How text wrote its numbers or dates, such as "day first".
     zone: str | None = None
-    offset: float = 0.0  # The zone's largest from UTC, in seconds.
-    is_all_words: bool = False  # No level could come back as a number or a date.
-    ranks: tuple[str, ...] = ()
+    offset: float = 0.0  # The zone's largest offset from UTC, in seconds.
+    is_all_words: bool = False  # No level could come back from a file as a number or a date.
+    ranks: tuple[str, ...] = ()  # The levels of a "rank", in their order.
 
     @classmethod
     def of(cls, name: str, column: pd.Series, is_order: bool = False) -> "Field":
+        """Describe a column that ``fit`` got. ``is_order`` says that it orders the rows."""
         is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
-        kind = _kind_of(name, column)
+        kind = _kind_of_column(name, column)
         if is_categorical and is_order and kind == "level" and column.cat.ordered:
             return cls(name, "rank", ranks=tuple(map(level_key, column.cat.categories)))
         if is_categorical and not is_order and kind not in ("time", "empty"):
             return cls(name, "level", is_all_words=kind == "level" and _are_words(name, column))
         if kind in ("level", "empty"):
             return cls(name, kind, is_all_words=_are_words(name, column))
-        parsed = cls(name, kind)._parsed(column, kind)
+        parsed = cls(name, kind)._parse(column, kind)
         if parsed.offset is None:
             return cls(name, kind, parsed.spelling)
         zone = str(getattr(column.dtype, "tz", f"UTC{parsed.offset / 3600:+g}"))
@@ -63,58 +68,61 @@ class Field:
         return f"{self.kind} in {self.zone}" if self.zone else self.kind
 
     def read(self, column: pd.Series) -> Values:
+        """Return a column's values, and refuse a column whose kind has changed since ``fit``."""
         if self.kind == "empty":
             return np.full(len(column), np.nan)
         if self.kind == "level":
-            return self._levels(column)
+            return self._read_levels(column)
         if self.kind == "rank":
-            return self._ranks(column)
-        found = _kind_of(self.name, column)
-        if found == "empty":
+            return self._read_ranks(column)
+        new_kind = _kind_of_column(self.name, column)
+        if new_kind == "empty":
             return np.full(len(column), np.nan)
-        if found == "level":  # Parsing then names the value that is in the way.
-            found = self.kind.split()[0]
-        if self.kind not in (found, "number or time"):
-            raise self._changed(column, _PLURALS[found])
-        parsed = self._parsed(column, found)
+        if new_kind == "level":  # Parsing then names the value that is in the way.
+            new_kind = self.kind.split()[0]
+        if self.kind not in (new_kind, "number or time"):
+            raise self._changed_kind_error(column, _PLURALS[new_kind])
+        parsed = self._parse(column, new_kind)
         if self.kind == "time":
             self._check_zone(column, parsed.offset)
-        if (is_infinite := np.isinf(parsed.values)).any():
+        is_infinite = np.isinf(parsed.values)
+        if is_infinite.any():
             raise ValueError(
                 f"Column {self.name!r} holds infinity in row {is_infinite.argmax()}. Replace it "
                 "with a number, or with a gap."
             )
         return parsed.values
 
-    def _parsed(self, column: pd.Series, kind: str) -> Parsed:
+    def _parse(self, column: pd.Series, kind: str) -> Parsed:
+        """Return a column of numbers, durations or times as floats, with NaN for gaps."""
         if _holds_text(column):
-            texts, is_present, codes = _texts(self.name, column)
-            try:
-                parsed = _PARSERS[kind](texts[is_present], self.spelling)
-            except UnreadableError as error:
-                raise ValueError(f"Column {self.name!r} {error}") from None
-            values = np.full(len(texts) + 1, np.nan)
-            values[np.flatnonzero(is_present)] = parsed.values
-            return Parsed(values[codes], parsed.spelling, parsed.offset)
+            return self._parse_text(column, kind)
         if kind == "number":
             return Parsed(column.to_numpy(np.float64, na_value=np.nan))
         if kind == "duration":
             return Parsed(as_seconds(column.to_numpy("timedelta64[us]")))
         if isinstance(column.dtype, pd.PeriodDtype):
             column = column.dt.start_time
-        clocks = as_seconds(column.dt.tz_localize(None).to_numpy("datetime64[us]"))
+        local_seconds = as_seconds(column.dt.tz_localize(None).to_numpy("datetime64[us]"))
         if column.dt.tz is None:
-            return Parsed(clocks)
-        moments = as_seconds(column.dt.tz_convert(None).to_numpy("datetime64[us]"))
-        return Parsed(moments, offset=float(np.nanmax(clocks - moments)))
+            return Parsed(local_seconds)
+        utc_seconds = as_seconds(column.dt.tz_convert(None).to_numpy("datetime64[us]"))
+        return Parsed(utc_seconds, offset=float(np.nanmax(local_seconds - utc_seconds)))
+
+    def _parse_text(self, column: pd.Series, kind: str) -> Parsed:
+        texts, is_present, codes = _distinct_texts(self.name, column)
+        try:
+            parsed = _PARSERS[kind](texts[is_present], self.spelling)
+        except UnreadableError as error:
+            raise ValueError(f"Column {self.name!r} {error}") from None
+        values = np.full(len(texts) + 1, np.nan)  # The last serves nulls, whose code is -1.
+        values[np.flatnonzero(is_present)] = parsed.values
+        return Parsed(values[codes], parsed.spelling, parsed.offset)
 
     def _check_zone(self, column: pd.Series, offset: float | None) -> None:
-        """A clock time without a zone can be read in only one way if the zone is UTC."""
+        """Refuse times that have lost or gained a zone, unless that zone is UTC."""
         if self.zone is not None and offset is None and self.offset != 0:
-            raise ValueError(
-                f"Column {self.name!r} had the zone {self.zone} in fit, and now has none, as in "
-                f"{_example(column)!r}. Say which its clock shows, with .dt.tz_localize(...)."
-            )
+            raise lost_zone_error(self.name, self.zone, _example(column))
         if self.zone is None and offset:
             raise ValueError(
                 f"Column {self.name!r} had no zone in fit, and now has one, as in "
@@ -122,51 +130,58 @@ class Field:
                 ".dt.tz_localize(None)."
             )
 
-    def _levels(self, column: pd.Series) -> pd.Categorical:
+    def _read_levels(self, column: pd.Series) -> pd.Categorical:
         if self.is_all_words and not _holds_text(column) and column.notna().any():
-            raise self._changed(column, _PLURALS[_kind_of(self.name, column)])
+            raise self._changed_kind_error(column, _PLURALS[_kind_of_column(self.name, column)])
         values, codes = distinct_values(self.name, column)
         texts = [v.strip() if isinstance(v, str) else level_key(v) for v in values]
-        places, levels = pd.factorize(np.array([*texts, GAP], object))
-        return pd.Categorical.from_codes(places[codes], pd.Index(levels, dtype=object))
+        # The gap comes last, to serve nulls, whose code is -1.
+        level_codes, levels = pd.factorize(np.array([*texts, GAP], object))
+        return pd.Categorical.from_codes(level_codes[codes], pd.Index(levels, dtype=object))
 
-    def _ranks(self, column: pd.Series) -> np.ndarray:
+    def _read_ranks(self, column: pd.Series) -> np.ndarray:
+        """Return each value's position in the order, which a later column may extend."""
         ranks = self.ranks
         if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
-            longer = tuple(map(level_key, column.cat.categories))
-            ranks = longer if longer[: len(ranks)] == ranks else ranks
-        places = {rank: float(place) for place, rank in enumerate(ranks)}
+            categories = tuple(map(level_key, column.cat.categories))
+            if categories[: len(ranks)] == ranks:
+                ranks = categories
+        position_of = {rank: float(position) for position, rank in enumerate(ranks)}
         values, codes = distinct_values(self.name, column)
-        if unknown := [value for value in values if level_key(value) not in places]:
-            raise ValueError(
-                f"Column {self.name!r} holds {unknown[0]!r}, which has no place in its order. Pass "
-                "an ordered categorical whose categories start with those of fit."
-            )
-        return np.array([*(places[level_key(value)] for value in values), np.nan])[codes]
+        positions = []
+        for value in values:
+            if level_key(value) not in position_of:
+                raise ValueError(
+                    f"Column {self.name!r} holds {value!r}, which has no place in its order. Pass "
+                    "an ordered categorical whose categories start with those of fit."
+                )
+            positions.append(position_of[level_key(value)])
+        return np.array([*positions, np.nan])[codes]
 
-    def _changed(self, column: pd.Series, found: str) -> ValueError:
+    def _changed_kind_error(self, column: pd.Series, new_kind: str) -> ValueError:
         return ValueError(
-            f"Column {self.name!r} held {_PLURALS[self.kind]} in fit, and now holds {found}, such "
-            f"as {_example(column)!r}. Convert it to what it was."
+            f"Column {self.name!r} held {_PLURALS[self.kind]} in fit, and now holds {new_kind}, "
+            f"such as {_example(column)!r}. Convert it to what it was."
         )
 
 
 def level_key(value: Any) -> str:
-    """One key for the spellings of a level: its letter case, spaces and type do not count."""
+    """Return one key for all spellings of a level: letter case, spaces and type do not count."""
     return str(canonical_id(value))
 
 
 def _holds_text(column: pd.Series) -> bool:
-    """Or objects, such as dates, which are read through their text."""
+    """Return whether a column holds text, or objects such as dates that are read as text."""
     if column.dtype.kind in "biufmM" or isinstance(column.dtype, pd.PeriodDtype):
         return False
     is_object = column.dtype == object
     return not (is_object and pd.api.types.infer_dtype(column.dropna()) in _NUMERIC_OBJECTS)
 
 
-def _kind_of(name: str, column: pd.Series) -> str:
+def _kind_of_column(name: str, column: pd.Series) -> str:
+    """Return "number", "duration", "time", "level" or "empty", judged from the values."""
     if _holds_text(column):
-        texts, is_present, codes = _texts(name, column)
+        texts, is_present, codes = _distinct_texts(name, column)
         counts = np.bincount(codes[codes >= 0], minlength=len(texts))
         return kind_of_text(texts[is_present], counts[is_present]) if is_present.any() else "empty"
     if column.isna().all():
@@ -176,8 +191,8 @@ def _kind_of(name: str, column: pd.Series) -> str:
     return "duration" if column.dtype.kind == "m" else "number"
 
 
-def _texts(name: str, column: pd.Series) -> tuple[pd.Series, np.ndarray, np.ndarray]:
-    """The distinct values as tidy text, which of them are no gaps, and each row's place."""
+def _distinct_texts(name: str, column: pd.Series) -> tuple[pd.Series, np.ndarray, np.ndarray]:
+    """Return the distinct values as tidy text, which of them are not gaps, and the rows' codes."""
     values, codes = distinct_values(name, column)
     tidy = [" ".join(str(value).split()).lower().replace("−", "-") for value in values]
     is_present = np.array([text not in GAPS for text in tidy], bool)
@@ -185,7 +200,8 @@ def _texts(name: str, column: pd.Series) -> tuple[pd.Series, np.ndarray, np.ndar
 
 
 def _are_words(name: str, column: pd.Series) -> bool:
-    texts = _texts(name, column)[0]
+    """Return whether no value of a column looks like a number, a date or a boolean."""
+    texts = _distinct_texts(name, column)[0]
     return not texts.str.fullmatch(r"[-+\d.:/e ]+|true|false|yes|no").any()
 
 

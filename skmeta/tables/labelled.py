@@ -1,4 +1,4 @@
-"""Reading a table's targets and weights, which come beside it."""
+"""Reading a table together with the targets and weights that come beside it."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +8,7 @@ import pandas as pd
 from sklearn.utils import column_or_1d
 
 from ..data.containers import check_same_rows, to_numpy
+from ..data.fingerprints import first_lookalikes
 from ..data.labels import label_key, read_labels
 from .columns import RawTable
 from .encoding import TableEncoder
@@ -19,9 +20,9 @@ from .schema import Schema, Table
 
 @dataclass(frozen=True, eq=False)
 class LabelledTable:
-    """The rows of a table that have a target, and a weight above zero."""
+    """A LabelledTable holds the rows of a table that have a target, and a weight above zero."""
 
-    positions: np.ndarray  # In the user's table.
+    positions: np.ndarray  # Where each row is in the user's table.
     table: Table
     y: np.ndarray  # Labels as they were read; later numbers, or places among the classes.
     weights: np.ndarray
@@ -30,7 +31,7 @@ class LabelledTable:
     def read(
         cls, schema: Schema, raw: RawTable, X: Any, y: Any, sample_weight: Any, are_classes: bool
     ) -> "LabelledTable":
-        """``raw`` is ``X`` under the schema's names."""
+        """Read the usable rows of ``raw``, which is ``X`` under the schema's column names."""
         is_given, targets = read_table_targets(X, y, len(raw), are_classes)
         weights = read_weights(X, sample_weight, len(raw))
         is_used = is_given & (weights > 0)
@@ -39,27 +40,31 @@ class LabelledTable:
         return cls(rows, table, targets[is_used[is_given]], weights[rows])
 
     def with_times(self, times: np.ndarray) -> "LabelledTable":
+        """Return the same rows at other times."""
         return replace(self, table=replace(self.table, times=times))
 
     def order(self, seed: int) -> np.ndarray:
-        """Positions in which the rows make a panel."""
+        """Return the permutation that puts the rows in the order of their `panel`."""
         return history_order(
             self.table.ids.keys, self.table.ids.of_row, self.rows(None, False), seed
         )
 
     def panel(self, encoder: TableEncoder | None, has_trained: bool, seed: int) -> Panel:
-        """Without an encoder, it has no features."""
+        """Return the rows as each id's history. Without an encoder, they have no features."""
         ids = self.table.ids
         return Panel.of(ids.keys, ids.of_row, self.rows(encoder, has_trained), seed)
 
     def rows(self, encoder: TableEncoder | None, has_trained: bool) -> Rows:
+        """Return the rows encoded. ``has_trained`` says that the encoder learned from their ids."""
         table = self.table
-        features = (
-            np.zeros((len(table), 0)) if encoder is None else encoder.encode(table, has_trained)
-        )
+        if encoder is None:
+            features = np.zeros((len(table), 0))
+        else:
+            features = encoder.encode(table, has_trained)
         return Rows(features, self.y, table.times, self.weights, table.marks)
 
     def take(self, rows: np.ndarray) -> "LabelledTable":
+        """Return only the rows at these positions."""
         return LabelledTable(
             self.positions[rows], self.table.take(rows), self.y[rows], self.weights[rows]
         )
@@ -68,7 +73,10 @@ class LabelledTable:
 def read_table_targets(
     X: Any, y: Any, n_rows: int, are_classes: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A mask of the rows that have a target, and those targets."""
+    """Return a mask of the rows that have a target, and those targets.
+
+    Unlike a task's targets, a table's may have gaps, and its numbers may be written as text.
+    """
     if y is None:
         raise ValueError("This requires y to be passed, but the target y is None.")
     check_same_rows(X, y=y)
@@ -77,11 +85,7 @@ def read_table_targets(
     if len(values) != n_rows:
         raise ValueError(f"y has {len(values)} entries for {n_rows} rows. Give one for each row.")
     if not are_classes:
-        column = pd.Series(values)
-        if column.dtype.kind in "mM":
-            raise ValueError("y holds dates or durations; expected numbers. Convert it.")
-        numbers = Field("y", "number").read(column)
-        return ~np.isnan(numbers), numbers[~np.isnan(numbers)]
+        return _given_numbers(pd.Series(values))
     is_given = ~pd.isna(values)
     if values.dtype.kind in "OUT":
         is_given &= np.array([str(value).strip() not in ("", "?") for value in values.tolist()])
@@ -91,7 +95,16 @@ def read_table_targets(
     return is_given, read_labels(labels, len(labels))
 
 
+def _given_numbers(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    if column.dtype.kind in "mM":
+        raise ValueError("y holds dates or durations; expected numbers. Convert it.")
+    numbers = Field("y", "number").read(column)
+    is_given = ~np.isnan(numbers)
+    return is_given, numbers[is_given]
+
+
 def read_weights(X: Any, sample_weight: Any, n_rows: int) -> np.ndarray:
+    """Return one checked weight for each row; all are 1 if none are given."""
     if sample_weight is None:
         return np.ones(n_rows)
     check_same_rows(X, sample_weight=sample_weight)
@@ -106,27 +119,30 @@ def read_weights(X: Any, sample_weight: Any, n_rows: int) -> np.ndarray:
 
 
 def classes_of(y: np.ndarray) -> np.ndarray:
-    """Refuses labels that look like one class, typed in several ways."""
+    """Return the sorted classes, and refuse labels that look like one class spelled in two ways."""
     classes = np.unique(y)
-    met: dict[Any, Any] = {}
-    for label in classes.tolist():
-        if (other := met.setdefault(label_key(label), label)) != label:
-            raise ValueError(
-                f"The labels {other!r} and {label!r} in y differ only in letter case, spaces or "
-                "zeros. Spell each class one way; if they are two classes, rename one."
-            )
+    lookalikes = first_lookalikes(classes.tolist(), label_key)
+    if lookalikes is not None:
+        first, second = lookalikes
+        raise ValueError(
+            f"The labels {first!r} and {second!r} in y differ only in letter case, spaces or "
+            "zeros. Spell each class one way; if they are two classes, rename one."
+        )
     return classes
 
 
 def class_codes(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Each label's place among the classes, however it is spelled; -1 if it has none."""
-    places = {_class_key(name): place for place, name in enumerate(classes.tolist())}
-    exact = {name: place for place, name in enumerate(classes.tolist())}
-    distinct, codes = np.unique(y, return_inverse=True)
-    found = [exact.get(name, places.get(_class_key(name), -1)) for name in distinct.tolist()]
-    return np.array(found, np.int64)[codes]
+    """Return each label's position among the classes, however it is spelled; -1 if it has none."""
+    code_by_name = {name: code for code, name in enumerate(classes.tolist())}
+    code_by_key = {_class_key(name): code for code, name in enumerate(classes.tolist())}
+    distinct, distinct_of_row = np.unique(y, return_inverse=True)
+    codes = [
+        code_by_name.get(name, code_by_key.get(_class_key(name), -1)) for name in distinct.tolist()
+    ]
+    return np.array(codes, np.int64)[distinct_of_row]
 
 
 def _class_key(label: Any) -> Any:
+    """Return a label's key, with "true" and "yes" as "1", and "false" and "no" as "0"."""
     key = label_key(label)
     return str(int(TRUTHS[key])) if key in TRUTHS else key

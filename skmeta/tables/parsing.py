@@ -1,4 +1,4 @@
-"""Numbers, durations and times that a table holds as text.
+"""Parsing the numbers, durations and times that a table holds as text.
 
 pandas does the parsing. This file decides which spelling a column has, and refuses a column that
 can be read in two ways. Each function takes a column's distinct texts, in lower case, without gaps.
@@ -22,7 +22,9 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
 _CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?"
 _ZONE = r"(:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)$"
-_THREE_PARTS = r"^(\d{1,4})[-/.] ?(\d{1,2})[-/.] ?(\d{1,4})(?:/\d{4}-\d\d-\d\d|[t ,]+(\d.*))?$"
+# Captures a date's three numbers, and the time of day if one follows.
+_NUMERIC_DATE = r"^(\d{1,4})[-/.] ?(\d{1,2})[-/.] ?(\d{1,4})(?:/\d{4}-\d\d-\d\d|[t ,]+(\d.*))?$"
+# What each kind of value looks like. The first kind that fits is taken.
 _PATTERNS = {
     "time": "|".join(
         [
@@ -40,43 +42,50 @@ _PATTERNS = {
 }
 _NEARLY_ALL = 0.8
 # For each spelling of numbers: its decimal mark, and its marks between thousands.
-_MARKS = {"decimal point": (".", ",' "), "decimal comma": (",", ".' ")}
+_NUMBER_SPELLINGS = {"decimal point": (".", ",' "), "decimal comma": (",", ".' ")}
 # For each spelling of dates: the places of year, month and day.
-_ORDERS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (2, 0, 1)}
+_DATE_SPELLINGS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (2, 0, 1)}
 
 
 class UnreadableError(ValueError):
-    """Says what is wrong with a column, to follow its name."""
+    """A column cannot be parsed. The message is written to follow the column's name."""
 
 
 @dataclass(frozen=True, eq=False)
 class Parsed:
+    """The values of a column as floats, with what was learned of how they were written."""
+
     values: np.ndarray  # Times and durations are in seconds.
-    spelling: str | None = None  # If the texts allow only one.
-    offset: float | None = None  # For times with a zone: the largest from UTC, in seconds.
+    spelling: str | None = None  # None if the texts allow several spellings.
+    offset: float | None = None  # For times with a zone: the largest offset from UTC, in seconds.
 
 
 def kind_of_text(texts: pd.Series, counts: np.ndarray) -> str:
-    """ "time", "duration" or "number" if nearly all rows look like one, and else "level"."""
+    """Return "time", "duration" or "number" if nearly all rows look like one, else "level".
+
+    ``counts`` gives the number of rows that hold each text.
+    """
     for kind, pattern in _PATTERNS.items():
-        looks_so = texts.str.fullmatch(pattern).to_numpy(bool)
-        if counts[looks_so].sum() < _NEARLY_ALL * counts.sum():
+        matches = texts.str.fullmatch(pattern).to_numpy(bool)
+        if counts[matches].sum() < _NEARLY_ALL * counts.sum():
             continue
         # "yes", "no" and a rare "maybe" are levels.
-        is_answer = texts.isin(list(TRUTHS)).any() and not looks_so.all()
+        is_answer = texts.isin(list(TRUTHS)).any() and not matches.all()
         return "level" if is_answer else kind
     return "level"
 
 
 def parse_numbers(texts: pd.Series, known_spelling: str | None) -> Parsed:
-    readings = {name: _numbers(texts, *marks) for name, marks in _MARKS.items()}
+    """Parse numbers that have a decimal point or a decimal comma."""
+    readings = {name: _read_numbers(texts, *marks) for name, marks in _NUMBER_SPELLINGS.items()}
     if known_spelling not in readings and not texts.str.contains(",").any():
         del readings["decimal comma"]  # 1.234 is a fraction, as it is to every CSV reader.
-    question = "whose comma may mark decimals or thousands. Read the file with decimal= set"
-    return _only_reading(texts, readings, known_spelling, "numbers", question)
+    ambiguity = "whose comma may mark decimals or thousands. Read the file with decimal= set"
+    return _only_reading(texts, readings, known_spelling, "numbers", ambiguity)
 
 
 def parse_durations(texts: pd.Series, known_spelling: str | None) -> Parsed:
+    """Parse times of day and durations into seconds. They have only one spelling."""
     clocks = texts.where(texts.str.fullmatch(_CLOCK))
     moments = pd.to_datetime("1970-01-01 " + clocks, format="mixed", errors="coerce")
     spans = pd.to_timedelta(texts.where(texts.str.contains("day|:.*:")), errors="coerce")
@@ -86,6 +95,7 @@ def parse_durations(texts: pd.Series, known_spelling: str | None) -> Parsed:
 
 
 def parse_times(texts: pd.Series, known_spelling: str | None) -> Parsed:
+    """Parse dates into seconds since 1970 in UTC, whichever of year, month and day comes first."""
     clocks = texts.str.replace(_ZONE, r"\1", regex=True)
     has_zone = (clocks != texts).to_numpy(bool)
     if has_zone.any() and not has_zone.all():
@@ -93,36 +103,41 @@ def parse_times(texts: pd.Series, known_spelling: str | None) -> Parsed:
             f"holds times with a zone, such as {texts[has_zone].iloc[0]!r}, and without, such as "
             f"{texts[~has_zone].iloc[0]!r}. Give all of them one."
         )
-    readings = {name: _moments(texts, places) for name, places in _ORDERS.items()}
-    question = "whose day may come first or second. Convert it with pandas.to_datetime(format=...)"
-    parsed = _only_reading(texts, readings, known_spelling, "dates", question)
+    readings = {name: _read_dates(texts, places) for name, places in _DATE_SPELLINGS.items()}
+    ambiguity = "whose day may come first or second. Convert it with pandas.to_datetime(format=...)"
+    parsed = _only_reading(texts, readings, known_spelling, "dates", ambiguity)
     if not has_zone.any():
         return parsed
-    local = _moments(clocks, _ORDERS[parsed.spelling or known_spelling or "year first"])
+    local = _read_dates(clocks, _DATE_SPELLINGS[parsed.spelling or known_spelling or "year first"])
     return Parsed(parsed.values, parsed.spelling, float(np.nanmax(local - parsed.values)))
 
 
 def _only_reading(
-    texts: pd.Series, readings: dict[str, np.ndarray], known: str | None, noun: str, question: str
+    texts: pd.Series, readings: dict[str, np.ndarray], known: str | None, noun: str, ambiguity: str
 ) -> Parsed:
-    """Of the spellings under which every text parses. ``known`` settles a doubt between them."""
-    whole = {name: values for name, values in readings.items() if not np.isnan(values).any()}
-    if not whole:
+    """Return the values under the spellings in which every text parses, if those agree.
+
+    ``readings`` holds the values under each spelling, with NaN for a failure. The ``known``
+    spelling settles a disagreement. ``noun`` and ``ambiguity`` word the errors.
+    """
+    complete = {name: values for name, values in readings.items() if not np.isnan(values).any()}
+    if not complete:
         failures = min(map(np.isnan, readings.values()), key=np.sum)
         raise UnreadableError(
             f"holds {noun}, but also {texts[failures].iloc[0][:40]!r}. Write them all one way, "
             "with gaps for what is missing; or make the column categorical."
         )
-    name, first = next(iter(whole.items()))
-    differs = np.any([values != first for values in whole.values()], axis=0)
+    name, first = next(iter(complete.items()))
+    differs = np.any([values != first for values in complete.values()], axis=0)
     if not differs.any():
-        return Parsed(first, name if len(whole) == 1 else None)
-    if known in whole:
-        return Parsed(whole[known], known)
-    raise UnreadableError(f"holds {texts[differs].iloc[0]!r}, {question}.")
+        return Parsed(first, name if len(complete) == 1 else None)
+    if known in complete:
+        return Parsed(complete[known], known)
+    raise UnreadableError(f"holds {texts[differs].iloc[0]!r}, {ambiguity}.")
 
 
-def _numbers(texts: pd.Series, decimal: str, thousands: str) -> np.ndarray:
+def _read_numbers(texts: pd.Series, decimal: str, thousands: str) -> np.ndarray:
+    """Return the numbers under one spelling, with NaN where a text does not fit it."""
     is_grouped = texts.str.fullmatch(
         rf"[-+]?[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+(?:[{decimal}]\d*)?"
     )
@@ -134,26 +149,34 @@ def _numbers(texts: pd.Series, decimal: str, thousands: str) -> np.ndarray:
     return numbers.fillna(texts.map(TRUTHS)).to_numpy(np.float64)
 
 
-def _moments(texts: pd.Series, places: tuple[int, int, int]) -> np.ndarray:
-    parts = texts.str.extract(_THREE_PARTS)
-    year, month, day = (parts[place] for place in places)
+def _read_dates(texts: pd.Series, positions: tuple[int, int, int]) -> np.ndarray:
+    """Return seconds since 1970, or NaN, with year, month and day at these positions."""
+    captured = texts.str.extract(_NUMERIC_DATE)
+    year, month, day = (captured[position] for position in positions)
     dashed = year + "-" + month + "-" + day
-    dates = _dates(dashed, "%Y-%m-%d").fillna(_dates(dashed, "%y-%m-%d"))
-    dates = dates.fillna(_dates(texts.str.replace("-", "") + "1", "%Gw%V%u"))
-    days = dates.dt.strftime("%Y-%m-%d").astype("string")
-    rewritten = days + " " + parts[3].astype("string").fillna("")
-    others = texts.str.replace(r"^(q[1-4])[-/ ](\d{4})$", r"\2\1", regex=True)
-    others = others.str.replace(
-        r"^(\d{4})[- ]?q([1-4])$", lambda found: f"{found[1]}-{3 * int(found[2]) - 2}", regex=True
-    )
-    others = others.str.replace(r"^(\d{4})m(\d)", r"\1-\2", regex=True)
-    # pandas would make up a year that is not written.
+    dates = _dates_in_format(dashed, "%Y-%m-%d").fillna(_dates_in_format(dashed, "%y-%m-%d"))
+    mondays_of_weeks = _dates_in_format(texts.str.replace("-", "") + "1", "%Gw%V%u")
+    days = dates.fillna(mondays_of_weeks).dt.strftime("%Y-%m-%d").astype("string")
+    iso_texts = days + " " + captured[3].astype("string").fillna("")
+
+    # Other dates are left to pandas, but not those without a year: it would make one up.
     has_year = texts.str.contains(rf"{_YEAR}|^\d\d?[-/ ]{_MONTH}[-/ ]\d\d")
-    is_other = parts[0].isna() & has_year & texts.str.fullmatch(_PATTERNS["time"])
-    spelled = rewritten.fillna(others.astype("string").where(is_other)).str.upper().str.strip()
-    moments = pd.to_datetime(spelled, format="mixed", errors="coerce", utc=True)
+    is_other_date = captured[0].isna() & has_year & texts.str.fullmatch(_PATTERNS["time"])
+    other_dates = _with_plain_months(texts).astype("string").where(is_other_date)
+
+    readable = iso_texts.fillna(other_dates).str.upper().str.strip()
+    moments = pd.to_datetime(readable, format="mixed", errors="coerce", utc=True)
     return as_seconds(moments.dt.tz_localize(None).to_numpy("datetime64[us]"))
 
 
-def _dates(texts: pd.Series, form: str) -> pd.Series:
+def _with_plain_months(texts: pd.Series) -> pd.Series:
+    """Rewrite "q2 2024", "2024q2" and "2024m4" as "2024-4"."""
+    texts = texts.str.replace(r"^(q[1-4])[-/ ](\d{4})$", r"\2\1", regex=True)
+    texts = texts.str.replace(
+        r"^(\d{4})[- ]?q([1-4])$", lambda match: f"{match[1]}-{3 * int(match[2]) - 2}", regex=True
+    )
+    return texts.str.replace(r"^(\d{4})m(\d)", r"\1-\2", regex=True)
+
+
+def _dates_in_format(texts: pd.Series, form: str) -> pd.Series:
     return pd.to_datetime(texts, format=form, errors="coerce")

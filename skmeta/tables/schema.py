@@ -17,7 +17,7 @@ _ORDERED_KINDS = ("number", "duration", "time", "rank")
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A table that has been read."""
+    """A Table holds rows that a `Schema` has read: their ids, values and times."""
 
     ids: Ids
     values: dict[str, Values]  # Of every column but the id's.
@@ -28,6 +28,7 @@ class Table:
         return len(self.times)
 
     def take(self, rows: np.ndarray) -> "Table":
+        """Return only the rows at these positions."""
         if len(rows) == len(self) and np.array_equal(rows, np.arange(len(rows))):
             return self
         values = {name: column[rows] for name, column in self.values.items()}
@@ -38,20 +39,23 @@ class Table:
         """A fingerprint of each row's features and time, which survives a trip through a file."""
         marks = np.zeros(len(self), np.uint64)
         for name in sorted(self.values):
-            marks = mix(marks + _fingerprints(self.values[name]))
+            marks = mix(marks + _value_hashes(self.values[name]))
         return mix(marks + self.times.view(np.uint64)) if self.has_order else marks
 
 
 @dataclass(frozen=True)
 class Schema:
+    """A Schema records a table's columns: which hold the id and the order, and their kinds."""
+
     columns: list[str]
-    has_names: bool
+    has_names: bool  # If not, the columns are named by their positions.
     id_columns: list[str]
     order_column: str | None
     fields: list[Field]  # Of every column but the id's.
 
     @classmethod
     def of(cls, table: RawTable, group: Any, order: Any) -> "Schema":
+        """Return the schema of a table, given the estimator's ``group`` and ``order``."""
         id_columns = find_id_columns(table, group)
         is_auto = isinstance(order, str) and order == "auto" and order not in table.columns
         order_column = None if order is None or is_auto else table.find(order, "order")
@@ -64,7 +68,7 @@ class Schema:
         ]
         schema = cls(list(table.columns), table.has_names, id_columns, order_column, fields)
         if is_auto:
-            return replace(schema, order_column=schema._only_column_of_time(table))
+            return replace(schema, order_column=schema._find_order_column(table))
         if schema.order is not None and schema.order.kind not in _ORDERED_KINDS:
             raise ValueError(
                 f"order={order!r} holds {table.columns[schema.order.name].iloc[0]!r}, which has no "
@@ -74,35 +78,44 @@ class Schema:
 
     @property
     def order(self) -> Field | None:
+        """The field of the column that orders the rows, if there is one."""
         return next((field for field in self.fields if field.name == self.order_column), None)
 
     def names_of(self, kind: str) -> list[str]:
+        """Return the names of the columns of one kind, such as "time"."""
         return [field.name for field in self.fields if field.kind == kind]
 
     def read(self, table: RawTable, needs_time: np.ndarray | bool = True) -> Table:
-        """``table`` has the schema's names. ``needs_time`` marks the rows that will be used."""
+        """Read a table that has the schema's column names.
+
+        ``needs_time`` is a mask of the rows that will be used, and so may have no gap in the order.
+        """
         values = {field.name: field.read(table.columns[field.name]) for field in self.fields}
         ids = read_ids({name: table.columns[name] for name in self.id_columns})
         if self.order is None:
             return Table(ids, values, np.zeros(len(table)), False)
-        times = values[self.order.name] + 0.0
-        if (is_lost := np.isnan(times) & needs_time).any():
+        times = values[self.order.name] + 0.0  # Adding zero turns -0.0 into 0.0.
+        lacks_time = np.isnan(times) & needs_time
+        if lacks_time.any():
             raise ValueError(
-                f"Row {is_lost.argmax()} has a gap in {self.order_column!r}, so it has no place in "
-                "the order. Fill it in, drop the row, or fit with order=None."
+                f"Row {lacks_time.argmax()} has a gap in {self.order_column!r}, so it has no "
+                "place in the order. Fill it in, drop the row, or fit with order=None."
             )
         # A file may round a time, and a row's own label must not then seem earlier than the row.
         return Table(ids, values, times.round(9) if self.order.kind == "number" else times, True)
 
     def to_document(self) -> dict[str, Any]:
+        """Return the schema as plain values, to be stored."""
         return asdict(self)
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Schema":
+        """Rebuild a schema from what `to_document` returned."""
         parts: dict[str, Any] = {"fields": [Field(**field) for field in document["fields"]]}
         return cls(**document | parts)
 
-    def _only_column_of_time(self, table: RawTable) -> str | None:
+    def _find_order_column(self, table: RawTable) -> str | None:
+        """Return the one column of dates that varies within an id, if there is one."""
         if not self.names_of("time"):
             return None
         read = self.read(table)
@@ -120,6 +133,7 @@ class Schema:
 
 
 def find_id_columns(table: RawTable, group: Any) -> list[str]:
+    """Return the names of the columns that the estimator's ``group`` gives."""
     wanted = group if isinstance(group, list) else [group]
     if not wanted or (np.size(wanted[0]) > 1 and not isinstance(wanted[0], tuple)):
         raise ValueError(
@@ -129,7 +143,8 @@ def find_id_columns(table: RawTable, group: Any) -> list[str]:
     return [table.find(name, "group") for name in wanted]
 
 
-def _fingerprints(values: Values) -> np.ndarray:
+def _value_hashes(values: Values) -> np.ndarray:
+    """Return a uint64 for each value of a column, which survives a trip through a file."""
     if isinstance(values, pd.Categorical):
         levels = [hash_name(level_key(level)) for level in values.categories]
         return np.array(levels, np.uint64)[values.codes]

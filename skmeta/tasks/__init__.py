@@ -1,1 +1,1 @@
-"""Tasks, and how they are checked, split, sampled and packed. Knows no networks or bounds."""
+"""Tasks, and how they are checked, split, sampled and packed. Nothing here knows of networks."""

@@ -13,7 +13,7 @@ from .task import Task, as_sequence, as_task
 
 
 def as_seed(random_state: Any) -> int:
-    """An integer seed. None takes fresh entropy, not numpy's global generator."""
+    """Return an integer seed. None takes fresh entropy, not numpy's global generator."""
     if isinstance(random_state, Integral) and int(random_state) >= 0:
         return int(random_state)
     if isinstance(random_state, np.random.RandomState):
@@ -27,6 +27,7 @@ def as_seed(random_state: Any) -> int:
 
 
 def check_support_size(size: Any) -> None:
+    """Refuse a ``support_size`` that is not a count, a share or None."""
     is_count = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
     if not (size is None or is_count or (isinstance(size, Real) and 0 < float(size) < 1)):
         raise ValueError(
@@ -36,24 +37,25 @@ def check_support_size(size: Any) -> None:
 
 
 def support_count(n_rows: int, support_size: int | float | None) -> int:
+    """Return how many of ``n_rows`` are the support. By default, half of them are."""
     if isinstance(support_size, Integral):
         return int(support_size)
     return max(1, int((support_size or 0.5) * n_rows + 1e-9))
 
 
 def blind_order(row_hashes: np.ndarray, salt: int = 0) -> np.ndarray:
-    """A uniform shuffle of a task's rows that depends on their features, and never on labels."""
+    """Return a uniform shuffle of a task's rows that depends on their features, not on labels."""
     seed = row_hashes.sum(keepdims=True) + np.uint64(salt)
     return np.argsort(mix(mix(np.arange(len(row_hashes))) + seed))
 
 
 def salt_of(task: Task, position: int) -> int:
-    """For `blind_order`, so that groups with equal features are split in different ways."""
+    """Return a salt for `blind_order`, so that groups with equal features are split differently."""
     return 0 if task.group is None else id_fingerprint(group_name(task, position))
 
 
 def group_name(task: Task, position: int) -> Hashable:
-    """The task's group, as a value that is equal for all tasks of that group."""
+    """Return a task's group as a value that is equal for all tasks of that group."""
     try:
         name = untensored(task.group)
         hash(name)
@@ -68,48 +70,54 @@ def group_name(task: Task, position: int) -> Hashable:
 
 
 class GroupNumbers:
-    """Numbers the groups of tasks as they go by, and notes which may enter a bound.
+    """GroupNumbers numbers the groups of tasks as they go by, and notes the certifiable ones.
 
-    The spellings of one id share a number.
+    All spellings of one id share a number. A task without a group gets a number of its own.
     """
 
     def __init__(self) -> None:
-        self.named: dict[Hashable, int] = {}  # By each id as it was written.
-        self._by_key: dict[Hashable, int] = {}
-        self.certifiable: list[bool] = []
+        self.named: dict[Hashable, int] = {}  # The number of each id, as it was written.
+        self._number_by_key: dict[Hashable, int] = {}
+        self.certifiable: list[bool] = []  # For each group: whether all its tasks are.
 
     def add(self, task: Task, position: int) -> int:
-        number = len(self.certifiable)
+        """Note a task, and return the number of its group."""
+        next_number = len(self.certifiable)
+        number = next_number
         if task.group is not None:
             name = group_name(task, position)
             if name not in self.named:
-                self.named[name] = self._by_key.setdefault(canonical_id(name), number)
+                self.named[name] = self._number_by_key.setdefault(canonical_id(name), next_number)
             number = self.named[name]
-        if number == len(self.certifiable):
+        if number == next_number:
             self.certifiable.append(True)
         self.certifiable[number] &= bool(task.certifiable)
         return number
 
 
 def number_tasks(tasks: Any) -> tuple[np.ndarray, GroupNumbers]:
-    """Each task's group, numbered from 0."""
+    """Return each task's group number, and the `GroupNumbers` that gave them."""
     numbers = GroupNumbers()
     return np.array([numbers.add(as_task(tasks[i], i), i) for i in range(len(tasks))]), numbers
 
 
 def reserve_groups(certifiable: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """Mask of the groups to learn from: all that are not certifiable, topped up to ``share``.
+    """Return a mask of the groups to learn from: all uncertifiable ones, topped up to ``share``.
 
     The choice is blind to the data. Below a share of 1, one certifiable group is always left.
     """
-    reserved, others = ~certifiable, rng.permutation(np.flatnonzero(certifiable))
-    wanted = max(1, round(share * len(certifiable))) - int(reserved.sum()) if share > 0 else 0
-    reserved[others[: max(0, min(wanted, len(others) - (share < 1)))]] = True
+    reserved = ~certifiable
+    candidates = rng.permutation(np.flatnonzero(certifiable))
+    if share < 1:
+        candidates = candidates[:-1]
+    if share > 0:
+        n_lacking = max(1, round(share * len(certifiable))) - int(reserved.sum())
+        reserved[candidates[: max(0, n_lacking)]] = True
     return reserved
 
 
 class TaskKFold(BaseCrossValidator):
-    """K folds over a list of tasks that keep each group together.
+    """Split a list of tasks into K folds, keeping each group together.
 
     Certifiable groups and the others are each spread evenly over the folds.
 
@@ -132,7 +140,7 @@ class TaskKFold(BaseCrossValidator):
         self.random_state = random_state
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
-        """The number of folds."""
+        """Return the number of folds."""
         return self.n_splits
 
     def split(

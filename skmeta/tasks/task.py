@@ -1,4 +1,8 @@
-"""The `Task`, and the other forms in which users may write one."""
+"""The `Task`, the kinds of task that this package makes, and the forms that users may write.
+
+An `Episode` and a `TableTask` are tasks that hold no rows until asked: one deals them from a
+`Pool`, and the other cuts them from a table.
+"""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
@@ -15,7 +19,7 @@ from ..data.containers import is_groupby, is_table, take_rows
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
-    """One small classification problem. To scikit-learn it is one sample.
+    """A Task is one small learning problem. To scikit-learn it is one sample.
 
     Parameters
     ----------
@@ -46,25 +50,31 @@ class Task:
         )
 
     def __repr__(self) -> str:
-        def size(X: Any) -> Any:
-            return tuple(X.shape) if hasattr(X, "shape") else X if X is None else (len(X),)
+        def shape_of(X: Any) -> tuple[int, ...] | None:
+            if X is None:
+                return None
+            return tuple(X.shape) if hasattr(X, "shape") else (len(X),)
 
         return (
-            f"Task(support={size(self.X_support)}, query={size(self.X_query)}, "
+            f"Task(support={shape_of(self.X_support)}, query={shape_of(self.X_query)}, "
             f"group={self.group!r}, certifiable={self.certifiable})"
         )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PoolPart:
-    """Rows of one pool that episodes were cut from. As a task's group, it is a block's id."""
+    """A PoolPart names the rows of a pool that some episodes were cut from.
 
-    pool: str
-    novel: str
-    rows: np.ndarray
-    n_blocks: int = 0  # How many were laid out with it.
-    task_size: int = 0  # The rows that each of its episodes was cut with.
-    queries_left_out: int | None = None  # Of each class, of those asked for. None if not known.
+    A *block* is a part that overlaps no other. It serves as the group of its episodes.
+    """
+
+    pool: str  # A digest of the pool's rows.
+    novel: str  # What will be new in future tasks, as in `sample_tasks`.
+    rows: np.ndarray  # Sorted positions in the pool.
+    n_blocks: int = 0  # How many blocks were laid out in the same call.
+    task_size: int = 0  # The least number of rows that one of its episodes was cut with.
+    # How many fewer queries of each class it has than were asked for. None if that is not known.
+    queries_left_out: int | None = None
 
     @cached_property
     def _key(self) -> tuple[str, str, str]:
@@ -82,7 +92,7 @@ class PoolPart:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TracedTask(Task):
-    """A task made by this package, which therefore knows how its rows were chosen."""
+    """A TracedTask was made by this package, and so knows how its rows were chosen."""
 
     origin: PoolPart | None = field(default=None, kw_only=True)
     shuffled: bool = field(default=False, kw_only=True)  # Any other split is as good as this one.
@@ -91,13 +101,15 @@ class TracedTask(Task):
 
 
 def origin_of(task: Task) -> PoolPart | None:
+    """Return the part of a pool that a task was cut from, or None."""
     return task.group if isinstance(task.group, PoolPart) else getattr(task, "origin", None)
 
 
 def as_task(item: Any, position: int) -> Task:
+    """Return a Task for any form in which a user may write one. ``position`` is for errors."""
     if isinstance(item, Task):
         return item
-    if _is_named_table(item):
+    if _is_groupby_item(item):
         raise TypeError(
             f"Task {position} is an id and a table, as a groupby gives them. Pass the whole "
             "table, its labels and its ids to skmeta.tasks_from_groups."
@@ -116,14 +128,12 @@ def as_task(item: Any, position: int) -> Task:
 
 
 def as_sequence(tasks: Any) -> Any:
-    """Something with a length and integer indexing, which holds at least one task."""
+    """Return a user's tasks as something with a length and positions, and refuse if empty."""
     if isinstance(tasks, Task) or (isinstance(tasks, tuple) and _is_task(tasks)):
         raise TypeError("Expected a list of tasks but got a single task. Pass [task].")
     if is_groupby(tasks) or is_table(tasks):
-        found = "table" if is_table(tasks) else "groupby"
-        raise TypeError(
-            f"Expected a list of tasks but got a {found}. Use skmeta.tasks_from_groups."
-        )
+        kind = "table" if is_table(tasks) else "groupby"
+        raise TypeError(f"Expected a list of tasks but got a {kind}. Use skmeta.tasks_from_groups.")
     if isinstance(tasks, Mapping):
         raise TypeError(
             f"Expected a list of tasks but got a dict, with the keys {list(tasks)[:5]}. For tasks "
@@ -140,7 +150,7 @@ def as_sequence(tasks: Any) -> Any:
 
 
 def holds_tasks(X: Any) -> bool:
-    """Whether ``X`` is a collection of tasks, not of rows. Dimensions decide, never lengths."""
+    """Return whether ``X`` holds tasks, not rows. Dimensions decide, never lengths."""
     if is_groupby(X):
         return True  # Left for `as_sequence` to explain.
     if issparse(X) or is_table(X) or X is None:
@@ -164,16 +174,18 @@ def _is_indexable(items: Any) -> bool:
 
 
 def _is_faulty_task(item: Any) -> bool:
-    """Whether a tuple can be no row, so that its fault is best explained as a task's."""
+    """Return whether a tuple cannot be a row, so that its fault is best explained as a task's."""
     if not (isinstance(item, tuple) and len(item) >= 2):
         return False
-    if isinstance(item[0], Mapping) or is_table(item[0]) or _is_named_table(item):
+    if isinstance(item[0], Mapping) or is_table(item[0]) or _is_groupby_item(item):
         return True
-    rows, labels = _peek(item[0])[0], _peek(item[1])[0]
-    return rows == (0,) or (len(rows) >= 2 and (len(labels) >= 1 or item[1] is None))
+    X_shape, _ = _shape_and_first(item[0])
+    y_shape, _ = _shape_and_first(item[1])
+    return X_shape == (0,) or (len(X_shape) >= 2 and (len(y_shape) >= 1 or item[1] is None))
 
 
-def _is_named_table(item: Any) -> bool:
+def _is_groupby_item(item: Any) -> bool:
+    """Return whether an item is an id and its table, as iterating over a groupby gives."""
     if not (isinstance(item, tuple) and len(item) == 2 and is_table(item[1])):
         return False
     if is_table(item[0]) or issparse(item[0]):
@@ -183,25 +195,31 @@ def _is_named_table(item: Any) -> bool:
 
 
 def _is_task(item: Any) -> bool:
+    """Return whether an item has the dimensions of a task: rows first, and then their labels."""
     if isinstance(item, Task) or _is_torch_dataset(item):
         return True
     if not (isinstance(item, tuple | list) and 2 <= len(item) <= 4):
         return False
-    (rows, first), (labels, _) = _peek(item[0]), _peek(item[1])
-    is_text = len(rows) == 1 and isinstance(first, str)
-    is_column = len(labels) == 2 and labels[1] == 1
-    is_image_row = len(rows) == 2 and rows == labels and is_column and isinstance(item, list)
-    return (len(rows) >= 2 or is_text) and (len(labels) == 1 or is_column) and not is_image_row
+    X_shape, first_row = _shape_and_first(item[0])
+    y_shape, _ = _shape_and_first(item[1])
+    X_is_text = len(X_shape) == 1 and isinstance(first_row, str)
+    y_is_column = len(y_shape) == 2 and y_shape[1] == 1
+    if y_is_column and X_shape == y_shape and isinstance(item, list):
+        return False  # It is one small image with a single channel, as nested lists.
+    return (len(X_shape) >= 2 or X_is_text) and (len(y_shape) == 1 or y_is_column)
 
 
-def _peek(value: Any) -> tuple[tuple[int, ...], Any]:
-    """The shape of nested data, judged by its first entries, and the first entry if it is flat."""
+def _shape_and_first(value: Any) -> tuple[tuple[int, ...], Any]:
+    """Return the shape of nested data, judged by its first entries, and the first entry."""
     if hasattr(value, "shape"):
         is_flat = len(value.shape) == 1 and value.shape[0] > 0
         return tuple(value.shape), next(iter(value)) if is_flat else None
-    if isinstance(value, tuple | list):
-        return ((len(value), *_peek(value[0])[0]), value[0]) if value else ((0,), None)
-    return (), None
+    if not isinstance(value, tuple | list):
+        return (), None
+    if len(value) == 0:
+        return (0,), None
+    inner_shape, _ = _shape_and_first(value[0])
+    return (len(value), *inner_shape), value[0]
 
 
 def _is_torch_dataset(item: Any) -> bool:
@@ -210,6 +228,8 @@ def _is_torch_dataset(item: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Pool:
+    """A Pool holds the labelled rows that episodes are sampled from."""
+
     X: Any
     y: np.ndarray
     weights: np.ndarray | None = None  # How likely each row is to be drawn, within its class.
@@ -217,10 +237,12 @@ class Pool:
 
 @dataclass(frozen=True, eq=False)
 class Deck:
-    """The part of a pool that a run of episodes is dealt from."""
+    """A Deck is the recipe for a series of episodes: which rows of a pool, and how many."""
 
     pool: Pool
-    families: list[list[np.ndarray]]  # Rows by class; an episode takes one class of a family.
+    # A family is a list of classes that are tied together, each given by the positions of its
+    # rows. An episode takes at most one class of a family.
+    families: list[list[np.ndarray]]
     n_ways: int
     n_shots: int
     n_queries: int
@@ -233,16 +255,17 @@ class Deck:
     least_shots: int | None = None
 
     def deal(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """The support and query rows of one episode, the same at every call."""
+        """Return the positions of one episode's support and queries, the same at every call."""
         rng = np.random.default_rng([self.seed, number])
-        n_ways = _between(self.least_ways, self.n_ways, rng)
-        n_shots = _between(self.least_shots, self.n_shots, rng)
-        hands = np.empty((n_ways, n_shots + self.n_queries), np.int64)
-        chosen = rng.choice(len(self.families), n_ways, replace=False)
-        for hand, family in zip(hands, (self.families[i] for i in chosen), strict=True):
-            rows = family[rng.integers(len(family)) if family[1:] else 0]
-            hand[:] = self._draw(rows, len(hand), rng)
-        return hands[:, :n_shots].ravel(), hands[:, n_shots:].ravel()
+        n_ways = _draw_between(self.least_ways, self.n_ways, rng)
+        n_shots = _draw_between(self.least_shots, self.n_shots, rng)
+        rows_per_class = n_shots + self.n_queries
+        drawn = np.empty((n_ways, rows_per_class), np.int64)
+        for way, chosen in enumerate(rng.choice(len(self.families), n_ways, replace=False)):
+            family = self.families[chosen]
+            class_rows = family[rng.integers(len(family))] if len(family) > 1 else family[0]
+            drawn[way] = self._draw(class_rows, rows_per_class, rng)
+        return drawn[:, :n_shots].ravel(), drawn[:, n_shots:].ravel()
 
     def _draw(self, rows: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
         # A block of rows was drawn by weight already; weighing again would favour some as shots.
@@ -254,33 +277,41 @@ class Deck:
         return rng.choice(rows, size, replace=False)
 
 
-def _between(least: int | None, most: int, rng: np.random.Generator) -> int:
+def _draw_between(least: int | None, most: int, rng: np.random.Generator) -> int:
     return most if least in (None, most) else int(rng.integers(least, most + 1))
 
 
-class _Dealt:
-    """A field that is looked up in the pool whenever it is read."""
+class _DealtField:
+    """A field of an episode that is looked up in the pool whenever it is read."""
 
-    def __init__(self, column: str, part: int) -> None:
-        self.column, self.part = column, part
+    def __init__(self, pool_field: str, is_query: bool) -> None:
+        self.pool_field = pool_field
+        self.is_query = is_query
 
     def __get__(self, episode: "Episode | None", owner: type) -> Any:
         if episode is None:
             return self
-        values = getattr(episode.deck.pool, self.column)
-        return take_rows(values, episode.deck.deal(episode.number)[self.part])
+        support, query = episode.deck.deal(episode.number)
+        values = getattr(episode.deck.pool, self.pool_field)
+        return take_rows(values, query if self.is_query else support)
 
 
 class Episode(TracedTask):
-    """A task that takes constant memory. `dataclasses.replace` gives a copy with real rows."""
+    """An Episode is a task that holds only its deck and its number, and so takes no memory.
+
+    `dataclasses.replace` gives a copy with real rows.
+    """
 
     deck: Deck
     number: int
-    X_support, y_support = _Dealt("X", 0), _Dealt("y", 0)
-    X_query, y_query = _Dealt("X", 1), _Dealt("y", 1)
+    X_support = _DealtField("X", is_query=False)
+    y_support = _DealtField("y", is_query=False)
+    X_query = _DealtField("X", is_query=True)
+    y_query = _DealtField("y", is_query=True)
 
     @classmethod
     def cut(cls, deck: Deck, number: int) -> "Episode":
+        """Return the deck's episode of this number."""
         episode = object.__new__(cls)
         for name in ("group", "certifiable", "origin"):
             object.__setattr__(episode, name, getattr(deck, name))
@@ -290,16 +321,18 @@ class Episode(TracedTask):
 
 
 def deck_of(task: Task) -> Deck | None:
+    """Return the deck that an episode is dealt from, or None for any other task."""
     return getattr(task, "deck", None)
 
 
-_FIELDS = tuple(field.name for field in fields(TracedTask))
+_TRACED_FIELDS = tuple(field.name for field in fields(TracedTask))
 
 
 class TableTask(TracedTask):
-    """Cuts its rows from the table when they are first asked for, and from then on holds them.
+    """A TableTask is a run of one table's rows, so that many can be read or transformed at once.
 
-    The table is a private copy. Cutting a small frame costs more than all else about a task.
+    Cutting a small frame costs more than all else about a task. So the rows are cut only when they
+    are first asked for, and are held from then on. The table is a private copy.
     """
 
     table: Any
@@ -307,17 +340,22 @@ class TableTask(TracedTask):
 
     @classmethod
     def cut(cls, table: Any, start: int, middle: int, end: int, others: dict[str, Any]) -> Task:
-        """``others`` are its fields but for the rows."""
+        """Return a task with the support ``start:middle`` and the queries ``middle:end``.
+
+        ``others`` gives its other fields by name.
+        """
         task = object.__new__(cls)
         vars(task).update(others, table=table, span=(start, middle, end))
         return task
 
     @cached_property
     def X_support(self) -> Any:
+        """The support's rows, cut from the table at the first reading."""
         return take_rows(self.table, np.arange(*self.span[:2]))
 
     @cached_property
     def X_query(self) -> Any:
+        """The queries' rows, cut likewise; None if there are none."""
         _, middle, end = self.span
         return take_rows(self.table, np.arange(middle, end)) if middle < end else None
 
@@ -325,30 +363,30 @@ class TableTask(TracedTask):
         # A pickle or a copy of one task must not carry the whole table.
         twin = object.__new__(TableTask)
         vars(twin).update(vars(self))
-        return object.__new__, (TracedTask,), {name: getattr(twin, name) for name in _FIELDS}
+        return object.__new__, (TracedTask,), {name: getattr(twin, name) for name in _TRACED_FIELDS}
 
 
 def table_of(task: Task) -> Any:
-    """The table that still has the task's rows. None once the user may have changed them."""
+    """Return the table that still holds a task's rows; None once the user may have changed them."""
     state = vars(task)
     is_uncut = type(task) is TableTask and "X_support" not in state and "X_query" not in state
     return state["table"] if is_uncut else None
 
 
 def peek(task: Task) -> Task:
-    """The task, for a look at its rows that leaves them in their table."""
+    """Return a task whose rows can be read without cutting the original from its table."""
     return task if table_of(task) is None else copy(task)
 
 
 def is_pair(task: Any) -> bool:
-    """Whether a task has no queries of its own. It cuts no rows to find out."""
+    """Return whether a task has no queries of its own, without cutting any rows to find out."""
     if table_of(task) is not None:
         return task.span[1] == task.span[2]
     return deck_of(task) is None and task.X_query is None
 
 
 def gather_rows(tasks: Sequence[Any]) -> tuple[Any, np.ndarray]:
-    """The rows of tasks of one table, end to end, and the sizes of each one's two parts."""
+    """Return the rows of tasks of one table end to end, and their (support, query) sizes."""
     spans = np.array([task.span for task in tasks])
     sizes = spans[:, 2] - spans[:, 0]
     offsets = spans[:, 0] - (np.cumsum(sizes) - sizes)
@@ -357,6 +395,7 @@ def gather_rows(tasks: Sequence[Any]) -> tuple[Any, np.ndarray]:
 
 
 def other_fields(task: Task) -> dict[str, Any]:
-    """The fields of one of this package's tasks, but for the rows."""
+    """Return by name the fields that a task of this package holds, except its rows."""
     state = vars(task)
-    return {name: state[name] for name in _FIELDS[1:] if name in state and name != "X_query"}
+    names = [name for name in _TRACED_FIELDS if name not in ("X_support", "X_query")]
+    return {name: state[name] for name in names if name in state}
