@@ -8,13 +8,13 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils import Bunch
 
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
+from ..data.containers import count_rows, to_numpy
 from ..data.labels import read_labels
-from ..data.rows import RowFormat, count_rows, to_numpy
-from ..tasks.pools import Episode
+from ..data.row_format import RowFormat
 from ..tasks.sampling import sample_tasks
 from ..tasks.splitting import as_seed
-from ..tasks.task import Task
+from ..tasks.task import Episode, Task
 
 
 def make_permuted_label_tasks(

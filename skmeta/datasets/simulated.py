@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.signal import lfilter
 from scipy.special import expit
 
-from ..bounds.checks import check_count
+from ..bounds.base import check_count
 from ..tasks.splitting import as_seed
 from ..tasks.task import Task
 

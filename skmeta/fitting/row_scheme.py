@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..adaptation.one_task import pack_support, predict_rows, with_truth
-from ..data.hashing import hash_rows
-from ..data.rows import take_rows
+from ..data.containers import take_rows
+from ..data.fingerprints import hash_rows
 from ..evidence.claims import EARLIER_STEPS, repeated_rows, row_evidence, with_frozen_weights
 from ..evidence.kept import keep_rows
 from ..evidence.other_losses import with_best_constant
-from ..tasks.pools import Episode, Pool
 from ..tasks.splitting import support_count
 from ..tasks.targets import Classes
-from ..tasks.task import Task
+from ..tasks.task import Episode, Pool, Task
 from . import auto
 from .scheme import Measured, Scheme, Trained, default_loss_of
 from .training_set import Reading, TrainingSet
@@ -91,9 +90,9 @@ class RowScheme(Scheme):
         rng: np.random.Generator,
     ) -> TrainingSet:
         """As the episodes are marked."""
-        is_held = reading.census.certifiable
-        prior = reading.census.tasks_of(~is_held)
-        bound = reading.census.tasks_of(is_held)
+        is_held = reading.summary.certifiable
+        prior = reading.summary.tasks_of(~is_held)
+        bound = reading.summary.tasks_of(is_held)
         n_samples = len(self.bound_rows)
         return TrainingSet(
             **vars(reading), prior=prior, bound=bound, known=prior, n_samples=n_samples
@@ -126,7 +125,7 @@ class RowScheme(Scheme):
             ),
             warnings=(
                 EARLIER_STEPS,
-                *repeated_rows(hash_rows(rows), trained.data.census.distinctive),
+                *repeated_rows(hash_rows(rows), trained.data.summary.distinctive),
             ),
             divergence=trained.divergence,
             n_classes=len(np.unique(y)),

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ..data.frames import is_table
-from ..data.hashing import hash_rows, mix
-from ..data.rows import RowFormat, take_rows
+from ..data.containers import is_table, take_rows
+from ..data.fingerprints import hash_rows, mix
+from ..data.row_format import RowFormat
 from ..fitting.training_set import Reading
 from ..tables.encoding import TableEncoder
 from ..tables.history import History, Panel, Rows
 from ..tables.labelled import LabelledTable
 from ..tasks.packing import Packer
-from ..tasks.table_tasks import TableTask
 from ..tasks.targets import Classes, Numbers
-from ..tasks.task import Task, TracedTask
+from ..tasks.task import TableTask, Task, TracedTask
 
 _QUERIES_PER_TASK = 512
 
@@ -84,7 +83,7 @@ def as_task(support: Rows, queries: Rows, classes: Any, group: Hashable, **marks
 
 
 def reading_of(tasks: list[Task], encoder: TableEncoder, are_classes: bool) -> Reading:
-    """With what a census finds of copies among these encoded tasks."""
+    """With what a summary finds of copies among these encoded tasks."""
     derived = encoder.derived_columns() if _could_be_copies(tasks) else tuple(range(encoder.width))
     row_format = RowFormat((encoder.width,), derived=derived)
     target = Classes() if are_classes else Numbers()

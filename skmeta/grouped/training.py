@@ -13,7 +13,7 @@ from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.scheme import Measured, Scheme
 from ..forecasting.forecaster import Forecaster
 from ..forecasting.links import Identity, Link, Log, Logit
-from ..independence.census import SeenData
+from ..independence.seen import SeenData
 from ..networks.runtime import autograd_enabled, torch_threads
 from ..tables.encoding import TableEncoder
 from ..tables.history import MAX_ROWS_PER_ID, Panel

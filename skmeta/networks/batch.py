@@ -13,7 +13,7 @@ import torch
 from scipy.sparse import issparse
 from torch import Tensor
 
-from ..data.hashing import mix
+from ..data.fingerprints import mix
 from ..likelihoods import Likelihood, Outputs
 from ..tasks.packed import PackedTasks
 

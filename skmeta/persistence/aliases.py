@@ -19,6 +19,9 @@ MOVED = {
     "bounds._certificate": "bounds.certificate",
     "bounds._evidence": "bounds.evidence",
     "datasets._permuted": "datasets.episodes",
+    "bounds.inequality": "bounds.base",
+    "data.rows": "data.row_format",
+    "independence.census": "independence.seen",
     "losses._classes": "losses.classes",
     "losses._custom": "losses.custom",
     "losses._numbers": "losses.numbers",
@@ -39,11 +42,15 @@ MOVED = {
     "nn.parcels": "networks.copying",
     "nn.predictor": "adaptation.predictor",
     "nn.stacks": "networks.stacks",
-    "tasks.census": "independence.census",
+    "tables.ids": "data.ids",
+    "tables.words": "tables.target_encoding",
+    "tasks.census": "independence.seen",
     "tasks.layout": "steps.layout",
     "tasks.pipeline": "steps.pipeline",
-    "tasks.rows": "data.rows",
     "training.losses": "training.objectives",
+    "tasks.pools": "tasks.task",
+    "tasks.rows": "data.row_format",
+    "tasks.table_tasks": "tasks.task",
 }
 # Single names. None stands for a class that is gone, of which only the attributes are read.
 RENAMED: dict[str, str | None] = {
@@ -54,6 +61,7 @@ RENAMED: dict[str, str | None] = {
     "networks.modules.Columns": "networks.modules.ScaledColumns",
     "nn.parcels._load_parcel": "networks.copying._load_wrapped",
     "nn.parcels.unpacked": "networks.copying.unwrapped",
+    "steps.pipeline._Marks": "steps.pipeline._LearnedTasks",
 }
 
 

@@ -17,7 +17,7 @@ from ..gp.function_prior import SCALE_SPEED, scale_sizes
 from ..learners.bayes import LONGEST_TRAINED, PREFIX, BayesLearner
 from ..networks.batch import Batch, Support, cut_batches
 from ..networks.runtime import derive_seed
-from ..tasks.recutting import longest_supports, recut
+from ..tasks.packed import longest_supports, recut
 from .callbacks import Progress
 from .net import MetaNet, Schedule, Step
 from .objectives import PriorObjective, TaskLoss, loss_and_error
