@@ -3,25 +3,20 @@
 from . import baselines, bounds, datasets, learners, losses, metrics, plot
 from ._version import __version__
 from .bounds import Certificate, CertificateWarning, kl_inverse
-from .certification.checked import can_answer, predict_interval, predict_set
-from .certification.comparison import compare
 from .certification.estimate import cross_val_estimate
-from .certification.held_out import certify
+from .certification.held_out import certify, compare
 from .certification.monitor import Monitor
-from .certification.selection import get_certificate
+from .certification.selection import can_answer, get_certificate, predict_interval, predict_set
 from .estimators.few_shot import FewShotClassifier, FewShotRegressor
-from .estimators.grouped import GroupedClassifier, GroupedRegressor
 from .estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from .estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
 from .export.writing import export_onnx
+from .grouped.estimators import GroupedClassifier, GroupedRegressor
 from .persistence import load, save
-from .persistence.aliases import register_aliases as _register_aliases
 from .steps.pipeline import TaskTransformer, make_task_pipeline
 from .tasks.sampling import sample_tasks, tasks_from_groups
 from .tasks.splitting import TaskKFold
 from .tasks.task import Task
-
-_register_aliases()
 
 __all__ = [
     "Certificate",

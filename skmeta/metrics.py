@@ -1,6 +1,5 @@
 """Scorers for searches and cross-validation over tasks, and a rule to choose by."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +11,14 @@ import numpy as np
 from sklearn.metrics import average_precision_score, jaccard_score, matthews_corrcoef
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from ._warnings import warn
 from .bounds.base import check_delta
 from .certification.held_out import certify
-from .certification.own import is_own
-from .certification.scoring import task_predictions
+from .certification.scoring import predict_each_task
 from .certification.selection import get_certificate
+from .estimators.wrappers import is_ours
 from .losses.names import kind_of
-from .tasks.predictions import TaskPredictions, apply_metric, group_mean
+from .tasks.predictions import Predicted, apply_metric, group_mean
 from .tasks.task import holds_tasks
 
 __all__ = ["certificate_scorer", "prefer_certified", "task_scorer"]
@@ -34,7 +34,7 @@ def task_scorer(
     greater_is_better: bool = True,
     **kwargs: Any,
 ) -> Callable[..., float]:
-    """A scorer that applies a row metric to each task's queries, and averages over groups.
+    """Make a scorer that applies a row metric to each task's queries, and averages over groups.
 
     It scores anything that `skmeta.certify` takes.
 
@@ -60,13 +60,13 @@ def task_scorer(
         raise ValueError(
             f"response_method must be 'predict' or 'predict_proba'; got {response_method!r}."
         )
-    return _TaskScorer(metric, response_method, 1 if greater_is_better else -1, kwargs)
+    return TaskScorer(metric, response_method, 1 if greater_is_better else -1, kwargs)
 
 
 def certificate_scorer(
     delta: float = 0.05, *, loss: Any = None, pos_label: Any = None
 ) -> Callable[..., float]:
-    """A scorer that gives minus the fitted certificate, so that a search finds the tightest.
+    """Make a scorer that gives minus the fitted certificate, so that a search finds the tightest.
 
     The scores are for choosing. Report ``get_certificate(search)``, which pays for the choice.
     A model that is not skmeta's has no fitted certificate, and is certified on the test tasks.
@@ -74,12 +74,13 @@ def certificate_scorer(
     check_delta(delta)
     if loss is not None:
         kind_of(loss)
-    return _CertificateScorer(delta, loss, pos_label)
+    return CertificateScorer(delta, loss, pos_label)
 
 
 def prefer_certified(cv_results: Mapping[str, Any]) -> int:
-    """For a search's ``refit``: the tightest certificate within a standard error of the best score.
+    """Pick, for a search's ``refit``, the tightest certificate among nearly the best scores.
 
+    Those are the scores within one standard error of the best.
     Give the search ``scoring={"accuracy": ..., "certificate": certificate_scorer()}``. The score
     is the first one that is not named "certificate". A search with one score records no
     certificates; the largest ``kl_weight``, which pays the least KL, then stands for the tightest.
@@ -101,7 +102,7 @@ def prefer_certified(cv_results: Mapping[str, Any]) -> int:
 
 
 def _tightness(cv_results: Mapping[str, Any], names: list[str]) -> np.ndarray:
-    """For each candidate, a number that is greater where the certificate is tighter."""
+    """Return for each candidate a number that is greater where the certificate is tighter."""
     if "certificate" in names:
         return np.asarray(cv_results["mean_test_certificate"], dtype=float)
     weights = [
@@ -118,7 +119,9 @@ def _tightness(cv_results: Mapping[str, Any], names: list[str]) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class _TaskScorer:
+class TaskScorer:
+    """What `task_scorer` returns."""
+
     metric: Callable[..., float]
     response_method: str
     sign: int
@@ -126,7 +129,7 @@ class _TaskScorer:
     weight_request: bool | str | None = True
 
     def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
-        """A copy that is routed ``sample_weight`` under another name, or not at all."""
+        """Return a copy that is routed ``sample_weight`` under another name, or not at all."""
         return replace(self, weight_request=sample_weight)
 
     def get_metadata_routing(self) -> MetadataRequest:
@@ -137,31 +140,28 @@ class _TaskScorer:
     def __call__(self, estimator: Any, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         if not holds_tasks(X):
             raise TypeError("task_scorer scores tasks. For rows, use sklearn.metrics.make_scorer.")
-        chunks, groups = task_predictions(estimator, X, self.response_method == "predict_proba")
-        by_task = [task for chunk in chunks for task in chunk.by_task()]
+        by_task, groups = predict_each_task(estimator, X, self.response_method == "predict_proba")
         values = np.array([self._score(task) for task in by_task])
         defined = ~np.isnan(values)
         if defined.any() and not defined.all():
-            warnings.warn(
+            warn(
                 f"The metric is undefined for {(~defined).sum()} of {len(values)} tasks, as AUC is "
-                "for queries of one class, or recall without positives. The score leaves them out.",
-                stacklevel=2,
+                "for queries of one class, or recall without positives. The score leaves them out."
             )
             values = values[defined]
             groups = groups[defined]
             sample_weight = None if sample_weight is None else np.asarray(sample_weight)[defined]
         return self.sign * group_mean(values, groups, sample_weight)
 
-    def _score(self, task: TaskPredictions) -> float:
-        assert task.truth is not None
-        if self.metric in _NEED_TWO_CLASSES and len(np.unique(task.truth)) < 2:
+    def _score(self, task: Predicted) -> float:
+        if self.metric in _NEED_TWO_CLASSES and len(np.unique(task.y_true)) < 2:
             return np.nan
         if self.response_method == "predict":
-            return self._score_answers(task.truth, task.answers)
+            return self._score_answers(task.y_true, task.y_pred)
         return apply_metric(self.metric, task, self.response_method, **self.kwargs)
 
     def _score_answers(self, truth: np.ndarray, answers: np.ndarray) -> float:
-        """NaN where scikit-learn, left to itself, would count a division by zero as 0."""
+        """Score labels. Give NaN where scikit-learn would count a division by zero as 0."""
         score = partial(self.metric, truth, answers, **self.kwargs)
         option = signature(score).parameters.get("zero_division")
         if option is None or option.default != "warn":
@@ -173,13 +173,15 @@ class _TaskScorer:
 
 
 @dataclass(frozen=True)
-class _CertificateScorer:
+class CertificateScorer:
+    """What `certificate_scorer` returns."""
+
     delta: float
     loss: Any = None
     pos_label: Any = None
 
     def __call__(self, estimator: Any, X: Any = None, y: Any = None) -> float:
         options = {"loss": self.loss, "pos_label": self.pos_label}
-        if is_own(estimator) or not holds_tasks(X):
+        if is_ours(estimator) or not holds_tasks(X):
             return -float(get_certificate(estimator, self.delta, **options))
         return -float(certify(estimator, X, self.delta, **options))

@@ -22,7 +22,9 @@ _VALUES_PER_PASS = 2**18  # Of input. Small passes keep a network's activations 
 
 
 class MetaModel(nn.Module):
-    signature: Tensor
+    """A network, the learner that adapts it, and a Gaussian over all weights that are trained."""
+
+    signature: Tensor  # Of the fit that trains it, so that no other fit's checkpoint is loaded.
 
     def __init__(
         self, network: Network, learner: Learner, target: Target, feature_norm: float
@@ -50,6 +52,7 @@ class MetaModel(nn.Module):
 
     @property
     def has_per_task_labels(self) -> bool:
+        """Whether each task has classes of its own, so that there is no shared head."""
         return self.network.n_outputs is None
 
     def forward(self, weights: Weights, batch: Batch) -> tuple[Support, Adapted, Outputs]:
@@ -72,7 +75,7 @@ class MetaModel(nn.Module):
         self.network.body.shared(weights, rows.flatten(0, 1))
 
     def is_small_work(self, row_shape: tuple[int, ...], n_rows: int) -> bool:
-        """Whether a pass over so many rows ends too soon for several threads to help."""
+        """Return whether a pass over so many rows ends too soon for several threads to help."""
         body = self.network.body
         n_weights = len(self.gaussian) + sum(p.numel() for p in body.encoder.parameters())
         n_weights += sum(p.numel() for p in body.module.parameters() if not p.requires_grad)
@@ -81,7 +84,10 @@ class MetaModel(nn.Module):
         return is_flat and n_weights * n_rows < _SMALL_WORK
 
     def costs(self, packed: PackedTasks, own_weights: bool = False) -> tuple[int, int]:
-        """Roughly how many values a batch holds for each row, and for each task."""
+        """Return roughly how many values a batch holds for each row, and for each task.
+
+        ``own_weights`` says that each task starts from weights of its own.
+        """
         network = self.network
         copies = self.learner.copies
         width = int(np.prod(packed.rows.shape[1:]))
@@ -96,11 +102,15 @@ class MetaModel(nn.Module):
     @torch.no_grad()
     def advance(self, packed: PackedTasks, stage: Stage, weights: Weights | None) -> PackedTasks:
         """Send each row once through the frozen layers, and with ``weights`` through the body."""
-        packed, body = packed.compact(), self.network.body
-        n_rows, results = packed.rows.shape[0], []
+        packed = packed.compact()
+        body = self.network.body
+        n_rows = packed.rows.shape[0]
         values_per_pass = _VALUES_PER_PASS * rows_per_pass_factor(self.network.like.device)
         step = max(1, min(4096, values_per_pass // int(np.prod(packed.rows.shape[1:]))))
-        step = min(step, 256) if stage == Stage.RAW and body.has_encoder else step
+        if stage == Stage.RAW and body.has_encoder:
+            step = min(step, 256)
+
+        results = []
         for start in range(0, n_rows, step):
             index = np.arange(start, min(start + step, n_rows))
             values = rows_as_tensor(packed.rows, index, self.network.like.device)

@@ -1,17 +1,18 @@
 """The finished predictor. Predictions and the losses in every bound come from one code path."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.fingerprints import hash_rows, mix
+from .._warnings import warn
+from ..data.fingerprints import hash_rows
+from ..data.row_format import RowFormat
 from ..learners.base import Adapted
 from ..likelihoods import Outputs
 from ..networks.batch import (
@@ -36,7 +37,10 @@ from ..networks.runtime import (
     torch_threads,
 )
 from ..tasks.packed import PackedTasks
-from ..tasks.predictions import Predictions
+from ..tasks.packing import Packer
+from ..tasks.predictions import Predicted
+from ..tasks.targets import Numbers
+from ..tasks.task import Task
 from .model import MetaModel
 
 _ROWS_PER_PASS = 2**13
@@ -44,6 +48,8 @@ _ROWS_PER_PASS = 2**13
 
 @dataclass(frozen=True, eq=False)
 class AdaptedBatch:
+    """A batch of tasks, and the result of adapting to their supports."""
+
     batch: Batch
     weights: Weights  # Before adapting.
     support: Support
@@ -52,39 +58,37 @@ class AdaptedBatch:
 
 @dataclass(eq=False)
 class Predictor:
-    """A model on the CPU, and its weights: one fixed set, one of several, or a draw per task."""
+    """A trained model with the weights that it predicts from."""
 
     model: MetaModel
-    fixed: Tensor | None  # Of shape (size,); (stages, size) in models of the second release.
+    weights: Tensor | None  # Flat, and the same for every task. With None, each task draws its own.
     seed: int
-    shares: tuple[int, ...] = ()  # Stages get tasks in these proportions.
-    _copies: dict[torch.device, "Predictor"] = field(default_factory=dict)
+    _copies: dict[torch.device, Any] = field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_copies": {}}  # So that a worker needs no GPU to open it.
 
-    @property
-    def common(self) -> Tensor | None:
-        """The weights that every task starts from, if there are such."""
-        return self.fixed if self.fixed is not None and self.fixed.ndim == 1 else None
+    def at_prior_mean(self) -> "Predictor":
+        """Return the predictor with the prior's mean, which owes nothing to the bound's tasks."""
+        return Predictor(self.model, self.model.gaussian.prior_mean.detach(), self.seed)
 
-    def on(self, device: Any) -> "Predictor":
+    def on(self, device: Any) -> Self:
+        """Return this predictor on a device. A copy is made once, and then kept."""
         if not is_available(device, self.model.learner.needs_float64):
-            message = f"No suitable GPU is available as {device}, so predictions run on the CPU."
-            warnings.warn(message, stacklevel=2)
+            warn(f"No suitable GPU is available as {device}, so predictions run on the CPU.")
             return self
         device = resolve_device(device)
         if device == self.model.network.like.device:
             return self
         if device not in self._copies:
             with autograd_enabled():
-                fixed = None if self.fixed is None else self.fixed.to(device)
+                weights = None if self.weights is None else self.weights.to(device)
                 model = deepcopy(self.model).to(device)
-                self._copies[device] = Predictor(model, fixed, self.seed, self.shares)
+                self._copies[device] = replace(self, model=model, weights=weights)
         return self._copies[device]
 
-    def predict(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> Predictions:
-        """For the queries of an encoded pack. ``seeds`` fix each task's draw, or its stage."""
+    def predict(self, packed: PackedTasks, stage: Stage, seeds: Any = None) -> Predicted:
+        """Adapt to each encoded task and predict its queries. ``seeds`` fix each task's draw."""
         first_rows = np.cumsum(packed.n_query) - packed.n_query
         parts = []
         with self._answering(packed.rows, len(packed.index)):
@@ -92,24 +96,36 @@ class Predictor:
                 index = part.batch.query.index
                 places = first_rows[part.batch.tasks, None] + np.arange(index.shape[1])
                 places[index == PADDING] = PADDING
-                parts += [(places[:, at], outputs) for at, outputs in self.query_outputs(part)]
+                for columns, outputs in self.query_outputs(part):
+                    parts.append((places[:, columns], outputs))
             answers = self._answers(parts, int(packed.n_query.sum()), int(packed.n_classes.max()))
         return self.model.target.decode(packed, *answers)
 
+    def pack_support(self, row_format: RowFormat, X: Any, y: Any) -> PackedTasks:
+        """Check and pack one task, all of whose rows are its support."""
+        return Packer(row_format, None, "support", self.model.target).pack([Task(X, y)], [0])
+
     def adapt_one(self, packed: PackedTasks) -> Adapted:
-        """What one encoded task adds to the shared weights, on the CPU."""
+        """Adapt to one encoded task, and return on the CPU what it adds to the shared weights."""
         with self._answering(packed.rows, len(packed.index)):
             (part,) = self.adapted_batches(packed, Stage.RAW)
-            shared = {} if self.common is None else part.weights
-            own = {
+            shared = {} if self.weights is None else part.weights
+            changed = {
                 name: value.cpu().contiguous().clone()
                 for name, value in part.adapted.weights.items()
                 if value is not shared.get(name)
             }
-            return Adapted(own, {name: value.cpu() for name, value in part.adapted.report.items()})
+            report = {name: value.cpu() for name, value in part.adapted.report.items()}
+            return Adapted(changed, report)
 
-    def predict_rows(self, own: Weights, rows: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """Probabilities or standardised means, and any variances, under weights of `adapt_one`."""
+    def all_weights(self, adapted: Weights) -> Weights:
+        """Return the shared weights together with those from `adapt_one`, on this device."""
+        shared = {} if self.weights is None else self.model.gaussian.named(self.weights)
+        device = self.model.network.like.device
+        return shared | {name: value.to(device) for name, value in adapted.items()}
+
+    def predict_rows(self, adapted: Weights, labels: np.ndarray | None, rows: Any) -> Predicted:
+        """Predict rows under weights from `adapt_one`. ``labels`` name a classifier's outputs."""
         # A matrix product rounds a row by its place, so their order must not be the caller's.
         order = np.argsort(hash_rows(rows))
         if rows.ndim == 2:  # It also rounds a tile's leftover rows otherwise, so leave none.
@@ -119,23 +135,23 @@ class Predictor:
         one = np.zeros(1, int)
         batch = Batch(rows, Stage.RAW, one, queries, queries, one, one)
         with self._answering(rows, rows.shape[0]):
-            weights = {} if self.common is None else self.model.gaussian.named(self.common)
-            device = self.model.network.like.device
-            weights |= {name: value.to(device) for name, value in own.items()}
+            weights = self.all_weights(adapted)
             outputs = self._outputs(batch, weights, weights)
             parts = [(index[:, columns], part) for columns, part in outputs]
-            return self._answers(parts, rows.shape[0], parts[0][1].values.shape[2])
+            values, variance = self._answers(parts, rows.shape[0], parts[0][1].values.shape[2])
+
+        target = self.model.target
+        if isinstance(target, Numbers):
+            return target.in_units(values, variance)
+        return Predicted.of_rows(target.weighted(values), labels)
 
     def adapted_batches(
         self, packed: PackedTasks, stage: Stage, seeds: Any = None
     ) -> Iterator[AdaptedBatch]:
-        """Call under `autograd_enabled` and ``no_grad``."""
-        if self.fixed is not None and self.common is None:
-            yield from self._by_stage(self.fixed, packed, stage, seeds)
-            return
+        """Adapt to the tasks, a batch at a time. Call under `autograd_enabled` and ``no_grad``."""
         model = self.model
         network = model.network
-        shared = None if self.fixed is None else model.gaussian.named(self.fixed)
+        shared = None if self.weights is None else model.gaussian.named(self.weights)
         rows_recur = len(packed.index) > 2 * min(packed.rows.shape[0], _count_distinct(packed))
         as_rows = model.learner.reads_rows
         if shared is not None and rows_recur and not (network.body_adapts or as_rows):
@@ -154,30 +170,19 @@ class Predictor:
             yield AdaptedBatch(batch, weights, support, adapted)
 
     def query_outputs(self, part: AdaptedBatch) -> Iterator[tuple[slice, Outputs]]:
-        """The outputs for the queries, a few columns of the batch at a time."""
+        """Yield the outputs for a batch's queries, a few of its columns at a time."""
         for columns, outputs in self._outputs(part.batch, part.weights, part.adapted.weights):
             yield columns, part.support.masked_outputs(outputs)
 
     def support_outputs(self, part: AdaptedBatch) -> Outputs:
+        """Return the outputs for the very rows that a batch was adapted to."""
         model = self.model
         outputs = model.learner.predict(model.network, part.adapted.weights, part.support.inputs)
         _check_finite(outputs.values)
         return part.support.masked_outputs(outputs)
 
-    def _by_stage(
-        self, weights: Tensor, packed: PackedTasks, stage: Stage, chosen: Any
-    ) -> Iterator[AdaptedBatch]:
-        if chosen is None:  # By the support's fingerprint, so that predicting is repeatable.
-            ends = np.cumsum(self.shares)
-            tickets = mix(packed.support_hashes + np.uint64(self.seed)) % np.uint64(ends[-1])
-            chosen = ends.searchsorted(tickets.astype(np.int64), side="right")
-        for number in np.unique(chosen).tolist():
-            tasks = np.flatnonzero(chosen == number)
-            member = Predictor(self.model, weights[number], self.seed)
-            for part in member.adapted_batches(packed.take(tasks), stage):
-                yield replace(part, batch=replace(part.batch, tasks=tasks[part.batch.tasks]))
-
     def _draws(self, batch: Batch, seeds: Any) -> Weights:
+        """Draw weights from the posterior for each task of a batch."""
         gaussian = self.model.gaussian
         if seeds is None:  # By the support's fingerprint, so that predicting is repeatable.
             chosen = [derive_seed(self.seed, fingerprint) for fingerprint in batch.seeds]
@@ -203,6 +208,7 @@ class Predictor:
 
     @contextmanager
     def _answering(self, rows: Any, n_rows: int) -> Iterator[None]:
+        """Set torch's gradients, threads and precision for predicting, and restore them after."""
         is_small = self.model.is_small_work(rows.shape[1:], min(n_rows, _ROWS_PER_PASS))
         device = self.model.network.like.device
         with autograd_enabled(), torch.no_grad(), torch_threads(is_small), full_precision(device):
@@ -211,23 +217,28 @@ class Predictor:
     def _answers(
         self, parts: list[tuple[np.ndarray, Outputs]], n_rows: int, n_outputs: int
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Means and any variances, by row. Each part says which row its padded outputs are for."""
-        found = [t for _, part in parts for t in (part.values, part.variance) if t is not None]
-        on_host = iter(to_host(found))
+        """Gather padded outputs into means and any variances, each of shape (rows, outputs).
+
+        Each part comes with the row that each of its outputs is for.
+        """
+        tensors = [t for _, part in parts for t in (part.values, part.variance) if t is not None]
+        on_host = iter(to_host(tensors))  # All at once, since each read waits for the device.
         means = np.zeros((n_rows, n_outputs))
-        variances = np.zeros_like(means) if len(found) > len(parts) else None
+        variances = np.zeros_like(means) if len(tensors) > len(parts) else None
         for places, _ in parts:
             is_real = places != PADDING
             values = next(on_host)
             _check_finite(values)
-            own = self.model.network.likelihood.means(values.double(), dim=2).numpy()
-            means[places[is_real], : own.shape[2]] = own[is_real]
+            padded = self.model.network.likelihood.means(values.double(), dim=2).numpy()
+            means[places[is_real], : padded.shape[2]] = padded[is_real]
             if variances is not None:
                 variances[places[is_real]] = next(on_host).numpy()[is_real]
         return means, variances
 
 
 class DivergenceError(ValueError):
+    """Training or adapting gave numbers that are not finite."""
+
     def __init__(self, what: str, hint: str = "Lower inner_lr or lr, or scale the rows.") -> None:
         super().__init__(what, hint)
 
@@ -241,7 +252,7 @@ def _check_finite(outputs: Tensor) -> None:
 
 
 def _apart_by_emptiness(batches: Iterator[Batch]) -> Iterator[tuple[Batch, bool]]:
-    """Batches whose supports are all empty, or none of them."""
+    """Yield batches in which all supports are empty or none is, and which of the two holds."""
     for batch in batches:
         is_empty = batch.support.index[:, 0] == PADDING
         if is_empty.any() and not is_empty.all():

@@ -3,24 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sklearn.utils.validation import check_is_fitted
-
-from ..bounds.evidence import Refusal
-from ..estimators.base import BaseMetaEstimator
-from ..estimators.classifier import TaskClassifier
+from ..estimators.base import BaseMetaEstimator, fitted_of
 from ..estimators.params import fixed
+from ..estimators.task_models import TaskClassifier
+from ..evidence.evidence import Refusal, required
 from ..fitting.plan import Plan
 
 
 def published_terms(estimator: BaseMetaEstimator, empirical: float | None) -> dict[str, Any]:
-    """The arguments of the authors' bound, as they were measured at fit."""
-    check_is_fitted(estimator)
-    evidence = estimator._fitted.evidence
-    if isinstance(evidence, Refusal):
-        raise ValueError(evidence.reason)
-    if evidence.published is None:
+    """Return the arguments of the authors' bound, as they were measured at fit."""
+    measured = fitted_of(estimator).measured
+    required(measured.evidence)
+    if measured.published_terms is None:
         raise ValueError("The published bound is about tasks, but fit got rows. Fit on tasks.")
-    return evidence.published | ({} if empirical is None else {"empirical": empirical})
+    return measured.published_terms | ({} if empirical is None else {"empirical": empirical})
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -8,11 +8,10 @@ import torch
 
 from ..adaptation.predictor import Predictor
 from ..bounds import mlap_bound
-from ..bounds.evidence import Evidence
 from ..estimators.params import fixed
-from ..evidence.measuring import DefaultLoss
+from ..evidence.evidence import Refusal
 from ..fitting.plan import Plan
-from ..fitting.scheme import Scheme, Trained
+from ..fitting.scheme import Measured, Scheme, Trained
 from ..networks.batch import Stage
 from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
@@ -21,19 +20,24 @@ from .base import published_terms
 from .variational import VariationalClassifier
 
 
-class _WithPublishedTerms(Scheme):
-    def evidence(self, trained: Trained, default_loss: DefaultLoss) -> Evidence:
-        evidence = super().evidence(trained, default_loss)
+class _MLAPScheme(Scheme):
+    """Also measures the terms of the authors' bound."""
+
+    def measure(self, trained: Trained) -> Measured:
+        measured = super().measure(trained)
+        evidence = measured.evidence
+        if isinstance(evidence, Refusal):
+            return measured
         data = trained.data
-        measured = np.hstack(trained.runner.run(_support_errors_and_kls, data.bound))
-        errors, kls = evidence.group_means(measured)
+        of_tasks = np.hstack(trained.runner.on_tasks(data.bound).run(_support_errors_and_kls))
+        errors, kls = evidence.group_means(of_tasks)
         terms = {
             "empirical": float(errors.mean()),
             "hyper_kl": trained.runner.predictor.model.gaussian.exact_kl(),
             "task_kls": kls,
             "m": int(data.summary.n_support[data.bound].min()),
         }
-        return replace(evidence, published=terms)
+        return replace(measured, published_terms=terms)
 
 
 def _support_errors_and_kls(
@@ -74,4 +78,4 @@ class MLAPClassifier(VariationalClassifier):
         return mlap_bound(**published_terms(self, empirical), delta=delta)
 
     def _plan(self) -> Plan:
-        return replace(super()._plan(), scheme=_WithPublishedTerms())
+        return replace(super()._plan(), scheme=_MLAPScheme())

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from ..adaptation.model import MetaModel
 from ..bounds import mr_maml_bound
-from ..bounds.evidence import Evidence, Refusal
 from ..estimators.pacbus import PACBUSMetaClassifier
 from ..estimators.params import WEIGHT, Rule, fixed, one_of
-from ..evidence.measuring import DefaultLoss
+from ..evidence.evidence import Refusal
 from ..fitting.plan import Plan
-from ..fitting.scheme import Scheme, Trained
+from ..fitting.scheme import Measured, Scheme, Trained
 from ..networks.network import standard_kl
 from ..training.objectives import LinearKLObjective
 from .base import published_terms
@@ -49,17 +48,22 @@ def _is_encoder(model: MetaModel) -> Tensor:
     return mask
 
 
-class _WithPublishedTerms(Scheme):
-    def evidence(self, trained: Trained, default_loss: DefaultLoss) -> Evidence:
-        evidence = super().evidence(trained, default_loss)
+class _MRMAMLScheme(Scheme):
+    """Also gathers the terms of the authors' bound."""
+
+    def measure(self, trained: Trained) -> Measured:
+        measured = super().measure(trained)
+        evidence = measured.evidence
+        if isinstance(evidence, Refusal):
+            return measured
         data = trained.data
         terms = {
             "empirical": float(evidence.group_means(evidence.losses).mean()),
-            "kl": evidence.divergence,
+            "kl": evidence.design.divergence,
             "n": data.n_samples,
             "n_queries": int(data.summary.n_query[data.bound].min()),
         }
-        return replace(evidence, published=terms)
+        return replace(measured, published_terms=terms)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -108,6 +112,6 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
         if self.random_weights == "encoder":
             posterior = replace(plan.posterior, objective=_EncoderKLObjective, predictor="mean")
             return replace(plan, posterior=posterior, refusal=_LEARNS_FREELY)
-        plan.settings.pop("random_weights")  # Older checkpoints are signed without it.
+        plan.settings.pop("random_weights")  # It stays out of a checkpoint's signature.
         posterior = replace(plan.posterior, objective=LinearKLObjective)
-        return replace(plan, posterior=posterior, scheme=_WithPublishedTerms())
+        return replace(plan, posterior=posterior, scheme=_MRMAMLScheme())

@@ -1,11 +1,13 @@
 """The object that users get: a number that knows what it bounds."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from html import escape
 from typing import Any
 
+from .._pickling import Versioned
+from . import wording
+from .claim import Bound, Claim, Form, NextPeriod
 from .kl import kl_shift_bound
-from .wording import Form, sentence
 
 
 class CertificateWarning(UserWarning):
@@ -13,7 +15,7 @@ class CertificateWarning(UserWarning):
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
-class Certificate(float):
+class Certificate(Versioned, float):
     """An upper bound on a loss, so lower is better. It is a float that prints as a sentence.
 
     Attributes
@@ -67,11 +69,14 @@ class Certificate(float):
     error_bound: float | None
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
-    cap: float | None = None
-    capped_share: float | None = None
-    limits: tuple[float, float] | None = (0.0, 1.0)
-    form: Form = "rate"
-    remarks: tuple[str, ...] = ()
+    cap: float | None
+    capped_share: float | None
+    limits: tuple[float, float] | None
+    form: Form
+    remarks: tuple[str, ...]
+    # The attributes above are made from these two by `make_certificate`, for users to read.
+    claim: Claim
+    bound: Bound
 
     def __new__(cls, value: float, **details: Any) -> "Certificate":
         certificate = super().__new__(cls, value)
@@ -79,15 +84,16 @@ class Certificate(float):
         return certificate
 
     def to_dict(self) -> dict[str, Any]:
-        """The bound, as ``"value"``, and every attribute, in types that JSON can hold."""
-        details = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {"value": float(self)} | {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in details.items()
-        }
+        """Return the bound, as ``"value"``, and every attribute, in types that JSON can hold."""
+        details: dict[str, Any] = {"value": float(self)}
+        for field in fields(self):
+            if field.name not in ("claim", "bound"):
+                value = getattr(self, field.name)
+                details[field.name] = list(value) if isinstance(value, tuple) else value
+        return details
 
     def under_shift(self, *, kl: float) -> "Certificate":
-        """The bound if the future differs from what was certified by at most ``kl`` nats.
+        """Return the bound for a future that differs from the certified one by ``kl`` nats or less.
 
         ``kl`` bounds KL(future ‖ certified) between the distributions of the samples. If no task
         becomes more than twice as likely, it is at most log 2. It holds for every ``kl`` at once.
@@ -97,38 +103,69 @@ class Certificate(float):
                 f"The loss {self.loss!r} is a ratio, which a small shift can move by any amount. "
                 "Certify a mean, such as a skmeta.losses.Cost."
             )
-        if "_unshifted" in vars(self):
+        if self.claim.shift is not None:
             raise ValueError("Shifts do not add up. Call under_shift on the original certificate.")
+
         low, high = self.limits
-        share = kl_shift_bound(min(1.0, max(0.0, (self - low) / (high - low))), kl)
-        value = max(float(self), low + (high - low) * share)
-        shift = f"drawn from any distribution within {kl:g} nats of the certified one,"
-        changes = {
-            "subject": f"{self.subject.removesuffix(',')}, {shift}",
-            "complexity": self.complexity + (value - self),
-            "kl_bound": high,
-            "error_bound": value if self.loss == "error" else None,
-            "method": f"{self.method}, under a shift",
-            "assumptions": (*self.assumptions, f"But the future may differ by {kl:g} nats of KL."),
-            "_unshifted": float(self),
-        }
-        return Certificate(value, **vars(self) | changes)
+        share = min(1.0, max(0.0, (self - low) / (high - low)))
+        value = max(float(self), self.claim.in_units(kl_shift_bound(share, kl)))
+        shifted = replace(
+            self.bound,
+            value=value,
+            complexity=self.complexity + (value - self),
+            kl_value=high,
+            error_bound=value if self.claim.is_about_error_rate else None,
+            method=f"{self.method}, under a shift",
+        )
+        return make_certificate(replace(self.claim, shift=float(kl)), shifted, self.warnings)
 
     def __str__(self) -> str:
-        return "\n".join([sentence(self), *(f"Warning: {text}" for text in self.warnings)])
+        warnings = [f"Warning: {text}" for text in self.warnings]
+        return "\n".join([wording.sentence(self.claim, self.bound), *warnings])
 
     def __repr__(self) -> str:
         return f"Certificate({float(self)!r}, delta={self.delta}, n={self.n}, loss={self.loss!r})"
 
     def _repr_html_(self) -> str:
-        def cell(value: Any) -> str:
-            if isinstance(value, list):
-                return "<br>".join(map(cell, value)) or "none"
-            return f"{value:.4g}" if isinstance(value, float) else escape(str(value))
-
         rows = "".join(
-            f'<tr><th>{name}</th><td style="text-align:left">{cell(value)}</td></tr>'
+            f'<tr><th>{name}</th><td style="text-align:left">{_html_cell(value)}</td></tr>'
             for name, value in self.to_dict().items()
             if name not in ("value", "subject")
         )
-        return f"<table><caption>{escape(sentence(self))}</caption>{rows}</table>"
+        caption = escape(wording.sentence(self.claim, self.bound))
+        return f"<table><caption>{caption}</caption>{rows}</table>"
+
+
+def make_certificate(claim: Claim, bound: Bound, warnings: tuple[str, ...] = ()) -> Certificate:
+    """Join a claim and its bound into a certificate. Every certificate is made here."""
+    is_mean_of_samples = not (claim.loss.is_ratio or isinstance(claim.scope, NextPeriod))
+    return Certificate(
+        bound.value,
+        subject=wording.subject(claim),
+        delta=bound.delta,
+        empirical=bound.measured,
+        complexity=bound.complexity,
+        stability=bound.stability,
+        n=bound.n,
+        n_candidates=claim.n_candidates,
+        loss=wording.loss_name(claim),
+        method=bound.method,
+        divergence=bound.divergence,
+        kl_bound=bound.kl_value,
+        error_bound=bound.error_bound,
+        assumptions=wording.assumptions(claim),
+        warnings=warnings,
+        cap=claim.loss.cap if claim.level is None else None,
+        capped_share=bound.capped_share,
+        limits=claim.limits if is_mean_of_samples else None,
+        form=claim.form,
+        remarks=wording.remarks(claim),
+        claim=claim,
+        bound=bound,
+    )
+
+
+def _html_cell(value: Any) -> str:
+    if isinstance(value, list):
+        return "<br>".join(map(_html_cell, value)) or "none"
+    return f"{value:.4g}" if isinstance(value, float) else escape(str(value))

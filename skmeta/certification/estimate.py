@@ -8,20 +8,18 @@ import numpy as np
 from sklearn.base import clone, is_classifier
 
 from ..bounds.base import check_count, check_delta
-from ..bounds.evidence import Evidence
-from ..bounds.wording import sentence
+from ..bounds.wording import estimate_sentence
 from ..data.containers import indexable, take_rows
 from ..data.ids import read_ids
-from ..estimators.grouped_base import BaseGrouped
-from ..estimators.wrappers import unwrap
+from ..estimators.wrappers import is_ours
+from ..evidence.evidence import Evidence
+from ..grouped.base import BaseGrouped
 from ..tables.columns import RawTable
 from ..tables.labelled import read_table_targets
 from ..tables.schema import find_id_columns
 from ..tasks.splitting import as_seed, number_tasks
 from ..tasks.task import as_sequence, holds_tasks
-from .held_out import trial_of
-from .own import is_own
-from .trial import choose_loss
+from .scoring import choose_loss, is_grouped, on_tasks
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def cross_val_estimate(
     rng = np.random.default_rng(as_seed(random_state))
     if isinstance(estimator, BaseGrouped):
         folds = _table_folds(estimator, X, y, cv, rng)
-    elif holds_tasks(X) and is_own(estimator) and unwrap(estimator).grouped is None:
+    elif holds_tasks(X) and is_ours(estimator) and not is_grouped(estimator):
         folds = _task_folds(estimator, as_sequence(X), cv, rng)
     else:
         raise TypeError(
@@ -90,17 +88,18 @@ def cross_val_estimate(
     chosen = None
     parts = []
     for model, tasks in folds:
-        trial = trial_of(model, tasks, loss)
-        chosen = chosen or choose_loss([trial], loss, pos_label)[0]
-        parts.append(trial.evidence(chosen, trial.positions))
+        scorable = on_tasks(model, tasks, loss)
+        chosen = chosen or choose_loss([scorable], loss, pos_label)[0]
+        parts.append(scorable.evidence(chosen, scorable.certifiable_positions()))
     limit = _joined(parts).certificate(delta)
-    text = sentence(limit, estimated_by=f"{cv}-fold cross-validation")
+    text = estimate_sentence(limit.claim, limit.bound, f"{cv}-fold cross-validation")
     return Estimate(limit.loss, limit.empirical, float(limit), limit.delta, limit.n, text)
 
 
 def _task_folds(
     estimator: Any, tasks: Any, cv: int, rng: np.random.Generator
 ) -> Iterator[tuple[Any, Any]]:
+    """Yield each fold's fitted model, and the tasks that it has not seen."""
     groups, numbers = number_tasks(tasks)
     for is_held in _held_masks(groups, np.array(numbers.certifiable), cv, rng):
         model = clone(estimator).fit([tasks[i] for i in np.flatnonzero(~is_held).tolist()])
@@ -110,23 +109,23 @@ def _task_folds(
 def _table_folds(
     estimator: BaseGrouped, X: Any, y: Any, cv: int, rng: np.random.Generator
 ) -> Iterator[tuple[Any, Any]]:
+    """Yield each fold's fitted model, and the ids that it has not seen, as tasks."""
     raw = RawTable.of(X)
     is_given, targets = read_table_targets(X, y, len(raw), is_classifier(estimator))
     positions = np.flatnonzero(is_given)
     id_columns = {name: raw.columns[name] for name in find_id_columns(raw, estimator.group)}
     ids = read_ids(id_columns).take(positions)
     for is_held in _held_masks(ids.of_row, np.ones(len(ids.keys), bool), cv, rng):
-        train, held = (
-            (take_rows(indexable(X), positions[mask]), targets[mask])
-            for mask in (~is_held, is_held)
-        )
-        model = clone(estimator).fit(*train)
-        yield model, model.make_tasks(*held)
+        X_train = take_rows(indexable(X), positions[~is_held])
+        X_held = take_rows(indexable(X), positions[is_held])
+        model = clone(estimator).fit(X_train, targets[~is_held])
+        yield model, model.make_tasks(X_held, targets[is_held])
 
 
 def _held_masks(
     groups: np.ndarray, may_be_held: np.ndarray, cv: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
+    """Deal the groups into folds, and return for each fold a mask over ``groups``."""
     order = rng.permutation(np.flatnonzero(may_be_held))
     if len(order) < cv:
         raise ValueError(f"cv={cv} needs as many groups to score; there are {len(order)}.")
@@ -134,7 +133,8 @@ def _held_masks(
 
 
 def _joined(parts: list[Evidence]) -> Evidence:
-    starts = np.cumsum([0, *(part.groups.max() + 1 for part in parts[:-1])])
+    """Lay the folds' samples end to end, under the first one's claim."""
+    starts = np.cumsum([0, *(part.n for part in parts[:-1])])
     totals = [part.totals for part in parts if part.totals is not None]
     return replace(
         parts[0],

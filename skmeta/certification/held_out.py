@@ -1,19 +1,19 @@
-"""`certify`: a certificate from tasks that the model has never seen."""
+"""`certify` and `compare`: certificates from tasks that the models have never seen."""
 
 from dataclasses import replace
 from typing import Any
 
-from ..bounds import Certificate
+import numpy as np
+
 from ..bounds.base import check_count, check_delta
-from ..bounds.evidence import Evidence
-from ..estimators.few_shot import BaseFewShot
-from ..estimators.wrappers import unwrap, unwrap_fitted
+from ..bounds.certificate import Certificate
+from ..estimators.wrappers import unwrap
+from ..evidence.evidence import Evidence
+from ..losses.classes import OneMinusPrecision
 from ..tasks.splitting import check_support_size
 from ..tasks.task import as_sequence
-from .foreign import ForeignTrial, target_of
-from .own import OwnTrial, is_own
-from .tables import TableTrial
-from .trial import Trial, choose_loss
+from .scoring import choose_loss, is_grouped, on_tasks
+from .stand_ins import with_pairs_split
 
 
 def certify(
@@ -64,31 +64,90 @@ def certify(
 def held_out_evidence(
     model: Any, tasks: Any, loss: Any, pos_label: Any, support_size: Any = None, n_jobs: Any = None
 ) -> Evidence:
-    trial = trial_of(model, as_sequence(tasks), loss, support_size=support_size, n_jobs=n_jobs)
-    return trial.evidence(*choose_loss([trial], loss, pos_label))
+    """Score a model on held-out tasks, as the samples of a bound."""
+    scorable = on_tasks(model, as_sequence(tasks), loss, support_size=support_size, n_jobs=n_jobs)
+    return scorable.evidence(*choose_loss([scorable], loss, pos_label))
 
 
-def trial_of(
+def compare(
     model: Any,
+    baseline: Any,
     tasks: Any,
-    loss: Any,
+    delta: float = 0.05,
     *,
-    support_size: Any = None,
-    n_jobs: Any = None,
-    takes_known_groups: bool = False,
-    takes_all: bool = False,
-    target: str | None = None,
-) -> Trial:
-    """``target`` is what a plain function is taken to predict. ``takes_all`` ignores the marks."""
+    loss: Any = None,
+    pos_label: Any = None,
+    n_candidates: int = 1,
+    support_size: int | float | None = None,
+    n_jobs: int | None = None,
+    elementary: bool = False,
+) -> Certificate:
+    """Bound the model's expected loss minus the baseline's. Below zero, it is provably better.
+
+    Both are scored on the same rows, so a steady gain shows with fewer tasks than two separate
+    certificates would need. Even so, a gain of 5 points takes 62 tasks at the least.
+
+    Parameters
+    ----------
+    model, baseline
+        Anything that `certify` takes. A scikit-learn model is refitted on each task's support,
+        unless it is wrapped in ``sklearn.frozen.FrozenEstimator``.
+    tasks : list of tasks
+        Held out from both.
+    delta, loss, pos_label, n_candidates, support_size, n_jobs, elementary
+        As in `certify`. Precision cannot be compared, as it is not measured on the same rows.
+    """
+    check_delta(delta)
+    check_count(1, n_candidates=n_candidates)
     check_support_size(support_size)
-    if isinstance(model, BaseFewShot):
-        model = model.estimator
-    if unwrap(model).grouped is not None:
-        found = unwrap_fitted(model, "certify")
-        trial: Trial = TableTrial.of_tasks(found, tasks, support_size, takes_known_groups)
-    elif is_own(model):
-        trial = OwnTrial.of(model, tasks, support_size, n_jobs, takes_known_groups)
-    else:
-        target = target_of(model, tasks, loss, target)
-        trial = ForeignTrial.of(model, tasks, support_size, n_jobs, target, takes_known_groups)
-    return replace(trial, is_certifiable=trial.is_certifiable | takes_all)
+    support_size = support_size or _own_support_size(model) or _own_support_size(baseline)
+    tasks = with_pairs_split(as_sequence(tasks), support_size)  # Once, so that both get one split.
+
+    first = on_tasks(model, tasks, loss, n_jobs=n_jobs)
+    second = on_tasks(baseline, tasks, loss, n_jobs=n_jobs, target=first.target)
+    if first.target != second.target:
+        raise TypeError(
+            f"The model predicts {first.target} and the baseline {second.target}. Compare two "
+            "classifiers, or two regressors."
+        )
+    if second.target == "classes":
+        second.check_labels(second.labels())
+
+    chosen, positions = choose_loss([first, second], loss, pos_label)
+    if isinstance(chosen, OneMinusPrecision):
+        raise ValueError(
+            "Each model's precision is measured on the rows that it flags, so the two do not pair. "
+            "Certify each, or compare a skmeta.losses.Cost."
+        )
+    gap = _difference(first.evidence(chosen, positions), second.evidence(chosen, positions))
+    return gap.certificate(delta, n_candidates, elementary=elementary)
+
+
+def _own_support_size(model: Any) -> Any:
+    """Return how a task estimator splits pairs, or None."""
+    return None if is_grouped(model) else getattr(unwrap(model).estimator, "support_size", None)
+
+
+def _difference(model: Evidence, baseline: Evidence) -> Evidence:
+    """Return the evidence about the model's loss minus the baseline's.
+
+    The paired losses ``(1 + model - baseline) / 2`` lie in [0, 1], like any others.
+    """
+    if not np.array_equal(model.totals, baseline.totals):  # type: ignore[arg-type]
+        raise ValueError("The two models have different classes, so their AUCs do not pair.")
+
+    doubts = model.doubts.also(*baseline.doubts.warnings)
+    if baseline.claim.is_about_error_rate and baseline.guess is not None:
+        accuracy, accuracy_of_guess = 1 - baseline.losses.mean(), 1 - baseline.guess.loss
+        if accuracy < 0.25 * accuracy_of_guess:
+            doubts = doubts.also(
+                "The baseline is far worse than guessing. Check that its labels mean what y's do."
+            )
+
+    totals = 1.0 if model.totals is None else model.totals
+    return replace(
+        model.with_claim(baseline=baseline.claim),
+        losses=(totals + model.losses - baseline.losses) / 2,
+        doubts=doubts,
+        guess=None,
+    )

@@ -1,33 +1,32 @@
 """`Monitor`: is the certificate still true?"""
 
 import math
-import warnings
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from sklearn.exceptions import NotFittedError
 
-from ..bounds import Certificate, CertificateWarning
+from .._pickling import Versioned
 from ..bounds.base import check_count, check_delta
-from ..bounds.betting import alarm_wealth, first_alarm
-from ..bounds.evidence import Evidence, Refusal
-from ..bounds.wording import SCALED_LOSS
+from ..bounds.certificate import Certificate
+from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
 from ..estimators.few_shot import BaseFewShot
-from ..estimators.record import FitRecord
-from ..estimators.wrappers import unwrap
+from ..estimators.wrappers import is_ours, unwrap
+from ..grouped.base import BaseGrouped, table_model_of
 from ..grouped.model import TableModel
-from ..losses.names import loss_document, needs_cap, read_loss
+from ..losses.base import Loss
+from ..losses.names import needs_cap
+from ..tables.labelled import LabelledTable
 from ..tasks.task import as_sequence
-from .held_out import trial_of
-from .own import is_own
-from .period_watch import PeriodWatch
+from .model_on_tasks import ModelOnTasks
+from .scoring import choose_loss, on_tasks
 from .selection import get_certificate
-from .stream import Stream
-from .tables import TableTrial
-from .trial import Trial, choose_loss
+from .tables import TableOnTasks
+from .watches import PeriodWatch, TaskWatch
 
 
-class Monitor:
+class Monitor(Versioned):
     """Follow a deployed model's loss, and sound an alarm when its certificate no longer holds.
 
     It can be stored with `skmeta.save` or ``joblib.dump``, and goes on where it was.
@@ -79,34 +78,19 @@ class Monitor:
         self.loss = loss
         self.pos_label = pos_label
         self.about = about
-        self.alarm_: int | None = None
-        self._fit = _fit_of(self.model)
-        self._stream = Stream()
-        self._wealth: Any = 0.0
-        self._periods: PeriodWatch | None = None
-        self._is_level_given = level is not None
-        # For a flat table, the level at each support size that has come up.
-        has_ladder = level is None and isinstance(self._fit, TableModel)
-        self._by_support: dict[str, float] | None = {} if has_ladder else None
-        has_record = isinstance(self._fit, TableModel) and self._fit.record is not None
-        if about not in ("auto", "new_id", *["next_period"] * has_record):
-            raise ValueError(
-                "about must be 'auto', 'new_id' or, for a grouped model with an order, "
-                f"'next_period'; got {about!r}."
-            )
-        self.level_ = math.nan if level is None else float(level)
-        has_no_ids = has_record and isinstance(self._fit.ladder.at(None).uses[0].evidence, Refusal)
-        if about == "next_period" or (about == "auto" and has_no_ids):
-            self._periods = self._new_period_watch()
-            self.level_ = self._periods.level
-        elif level is None:
-            self.level_ = _fitted_level(self.model, delta, loss=loss, pos_label=pos_label)
+        self._fit = current_fit(self.model)
+        self._given_level = None if level is None else float(level)
+        self._levels_by_support: dict[int, float] = {}  # For a table, as each size comes up.
+        self._watch = self._first_watch()
+        self.level_ = self._first_level()
+
+    @property
+    def alarm_(self) -> int | None:
+        return self._watch.alarm
 
     @property
     def n_tasks_(self) -> int:
-        if self._periods is not None:
-            return len(self._periods.losses)
-        return int(self._stream.counts.sum())
+        return self._watch.count
 
     def update(self, tasks: Any, y: Any = None) -> Self:
         """Score the next tasks, in the order in which they came.
@@ -117,59 +101,27 @@ class Monitor:
         For the model of a flat table, pass rows and their targets ``y``, **before** you give them
         to its own ``update``. They are predicted as ``predict`` would now.
         """
-        self._check_same_fit()
-        found = unwrap(self.model)
-        if y is None and self._periods is None:
+        check_same_fit(self)
+        if y is None and isinstance(self._watch, TaskWatch):
             tasks = as_sequence(tasks)
-            return self._follow(trial_of(self.model, tasks, self.loss, takes_known_groups=True))
-        if found.grouped is None:
+            self._follow_tasks(on_tasks(self.model, tasks, self.loss, takes_known_groups=True))
+            return self
+
+        if not isinstance(self._fit, TableModel):
             raise TypeError(
                 "Only the monitor of a GroupedClassifier or GroupedRegressor takes rows and y. Cut "
                 "them with skmeta.tasks_from_groups."
             )
-        labelled = found.grouped._labelled(found.transform(tasks), y)
-        periods = self._periods
-        is_undecided = self.about == "auto" and self._stream.evidence is None and periods is None
-        if (
-            is_undecided
-            and self._fit.record
-            and self._fit.is_known(labelled.table.ids).mean() > 0.5
-        ):
-            first = self._fit.record.calendar.period_of(labelled.table.times).min()
-            periods = self._new_period_watch(first)
-        if periods is None:
-            return self._follow(TableTrial.of_rows(found, labelled))
-        self._periods = periods.followed_by(self._fit, labelled, self.loss)
-        self.level_ = periods.level
-        self.alarm_ = self.alarm_ or self._periods.alarm(self.horizon, self.delta)
-        return self
-
-    def _new_period_watch(self, first: float = math.inf) -> PeriodWatch:
-        """Its level owes nothing to the periods from the ``first`` that it watches."""
-        unwrap(self.model).estimator._check_no_leak()
-        level = self.level_ if self._is_level_given else None
-        return PeriodWatch.start(self._fit, self.delta, self.loss, level, first)
-
-    def _follow(self, trial: Trial) -> Self:
-        summary = trial.reading.summary
-        seen = self._fit.fitted.seen if isinstance(self._fit, FitRecord) else None
-        self._stream.check_new(summary, seen)
-        loss = self._chosen_loss(trial)
-        evidence = trial.evidence(loss, trial.positions)
-        for text in evidence.warnings:  # The alarm is as doubtful as the certificate.
-            warnings.warn(text, CertificateWarning, stacklevel=3)
-        (levels,) = evidence.group_means(self._levels(loss, trial)[None, trial.positions])
-        wealth = _wealth(evidence, levels, self._wealth)
-        sounded = first_alarm(wealth, self.horizon, self.delta)
-
-        if self.alarm_ is None and sounded is not None:
-            self.alarm_ = self.n_tasks_ + int((evidence.groups < sounded).sum())
-        is_known = bool(seen and seen.seen_ids(summary.group_ids))
-        is_known |= isinstance(trial, TableTrial) and trial.has_fitted_ids
-        self._stream = self._stream.followed_by(evidence, summary, is_known)
-        self._wealth = wealth[-1]
-        self.loss = loss
-        self.pos_label = None
+        parts = unwrap(self.model)
+        labelled = self._fit.read_labelled(parts.transform(tasks), y)
+        watch = self._watch_for(self._fit, labelled)
+        if isinstance(watch, TaskWatch):
+            self._follow_tasks(TableOnTasks.of_rows(parts, labelled))
+        else:
+            self._watch = watch.followed_by(
+                self._fit, labelled, self.loss, self.horizon, self.delta
+            )
+            self.level_ = watch.level
         return self
 
     def certificate_(self) -> Certificate:
@@ -177,109 +129,136 @@ class Monitor:
 
         A monitor of periods gives the model's bound on the next one instead.
         """
-        if self._periods is not None:
-            if self.alarm_ is not None:
-                raise ValueError(
-                    f"The alarm sounded at period {self.alarm_}, so the next one is not like those "
-                    "on record, and has no bound. Fit the model again."
-                )
-            return get_certificate(self.model, self.delta, about="next_period", loss=self.loss)
-        evidence = self._stream.evidence
-        if evidence is None:
-            raise ValueError("The monitor has seen no tasks yet. Call update first.")
+        if isinstance(self._watch, TaskWatch):
+            return self._watch.certificate(self.delta)
         if self.alarm_ is not None:
-            remark = (
-                f"The alarm sounded at task {self.alarm_:,}: the latest tasks, and the next, may "
-                "do much worse than this mean over the whole stream."
+            raise ValueError(
+                f"The alarm sounded at period {self.alarm_}, so the next one is not like those "
+                "on record, and has no bound. Fit the model again."
             )
-            evidence = replace(evidence, remarks=(*evidence.remarks, remark))
-        return evidence.certificate(self.delta)
+        return get_certificate(self.model, self.delta, about="next_period", loss=self.loss)
 
     def __repr__(self) -> str:
-        unit = "task" if self._periods is None else "period"
+        unit = "task" if isinstance(self._watch, TaskWatch) else "period"
         state = "no alarm" if self.alarm_ is None else f"alarm at {unit} {self.alarm_}"
         return f"<Monitor of {self.n_tasks_} {unit}s against {self.level_:.4g}: {state}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "loss": loss_document(self.loss),
-            "_stream": self._stream.document(),
-            "_periods": self._periods and vars(self._periods),
-            "_fit": _fit_of(self.model) is self._fit,
-        }
+    def _first_watch(self) -> TaskWatch | PeriodWatch:
+        """Watch periods if that was asked for, or if the table has no certified id to go by."""
+        fit = self._fit
+        if isinstance(fit, TableModel) and fit.record is not None:
+            has_no_certified_ids = fit.certificates.at().is_refused
+            if self.about == "next_period" or (self.about == "auto" and has_no_certified_ids):
+                return PeriodWatch.start(fit, self.delta, self.loss, self._given_level, math.inf)
+        if self.about not in ("auto", "new_id"):
+            raise ValueError(
+                "about must be 'auto', 'new_id' or, for a grouped model with an order, "
+                f"'next_period'; got {self.about!r}."
+            )
+        return TaskWatch()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Format 2 had no periods, and held a task estimator's fit itself.
-        state = {
-            "about": "new_id",
-            "_periods": None,
-            "_is_level_given": False,
-            "_fit": True,
-        } | state
-        old_fit = state.pop("_record", None)
-        vars(self).update(state)
-        self.loss = read_loss(state["loss"])
-        self._stream = Stream.read(state["_stream"])
-        self._periods = state["_periods"] and PeriodWatch(**state["_periods"])
-        self._fit = _fit_of(self.model) if state["_fit"] else False
-        if isinstance(self._fit, FitRecord) and old_fit is not None:
-            self._fit = old_fit
+    def _first_level(self) -> float:
+        if isinstance(self._watch, PeriodWatch):
+            return self._watch.level
+        if self._given_level is not None:
+            return self._given_level
+        return _certified_level(self.model, self.delta, loss=self.loss, pos_label=self.pos_label)
 
-    def _check_same_fit(self) -> None:
-        if _fit_of(self.model) is not self._fit:
-            raise ValueError("The model was fitted again. Start a new Monitor for it.")
+    def _watch_for(self, table: TableModel, labelled: LabelledTable) -> TaskWatch | PeriodWatch:
+        """Return the watch for these rows. With ``about="auto"``, the first rows decide."""
+        watch = self._watch
+        is_undecided = self.about == "auto" and isinstance(watch, TaskWatch) and watch.count == 0
+        if not is_undecided or table.record is None:
+            return watch
+        if table.is_fitted_id(labelled.table.ids).mean() <= 0.5:
+            return watch
+        first_period = table.record.calendar.period_of(labelled.table.times).min()
+        return PeriodWatch.start(table, self.delta, self.loss, self._given_level, first_period)
 
-    def _chosen_loss(self, trial: Trial) -> Any:
-        if self._stream.evidence is not None:
-            return self.loss
-        if trial.target == "numbers" and trial.cap is None and needs_cap(self.loss):
+    def _follow_tasks(self, scorable: ModelOnTasks) -> None:
+        """Score tasks and add them to the watch. All that can fail comes before any change."""
+        watch, summary = self._watch, scorable.summary
+        assert isinstance(watch, TaskWatch)
+        seen = self._fit.fitted.seen if isinstance(self._fit, FitRecord) else None
+        watch.check_new(summary, seen)
+
+        loss = self.loss if watch.count else self._choose_loss(scorable)
+        positions = scorable.certifiable_positions()
+        evidence = scorable.evidence(loss, positions)
+        evidence.doubts.warn()  # The alarm is as doubtful as the certificate.
+        levels = self._level_of_each_task(loss, scorable)[positions]
+
+        if isinstance(scorable, TableOnTasks):
+            has_fitted_groups = scorable.has_fitted_ids
+        else:
+            has_fitted_groups = seen is not None and bool(seen.seen_ids(summary.group_ids))
+        self._watch = watch.followed_by(
+            evidence, levels, summary, has_fitted_groups, self.horizon, self.delta
+        )
+        self.loss, self.pos_label = loss, None  # Later updates must score the very same loss.
+
+    def _choose_loss(self, scorable: ModelOnTasks) -> Loss:
+        if scorable.target == "numbers" and scorable.cap is None and needs_cap(self.loss):
             raise ValueError(
                 "This model brings no cap for its errors. Pass the one that the level is for, as "
                 "loss=skmeta.losses.AbsoluteError(cap)."
             )
-        if isinstance(trial, TableTrial):  # The level is for the cap of the main size.
-            trial = replace(trial, cap=trial.model.ladder.at(None).cap)
-        return choose_loss([trial], self.loss, self.pos_label)[0]
+        if isinstance(scorable, TableOnTasks):  # The level is for the cap of the main size.
+            scorable = replace(scorable, cap=scorable.model.certificates.at().cap)
+        return choose_loss([scorable], self.loss, self.pos_label)[0]
 
-    def _levels(self, loss: Any, trial: Trial) -> np.ndarray:
-        """For each task, as a share of the loss's range."""
+    def _level_of_each_task(self, loss: Loss, scorable: ModelOnTasks) -> np.ndarray:
+        """Return the level that each task is held to, as a share of the loss's range."""
         low, high = loss.limits
         if not low < self.level_ <= high:
             raise ValueError(f"level must lie in ({low:g}, {high:g}]; got {self.level_!r}.")
-        levels = np.full(len(trial.is_certifiable), self.level_)
-        if self._by_support is not None and isinstance(trial, TableTrial):
-            sizes, places = np.unique(trial.model.ladder.reached(trial.counts), return_inverse=True)
-            for size in sizes.tolist():
-                if str(size) not in self._by_support:
-                    level = _fitted_level(self.model, self.delta, loss=loss, support_size=size)
-                    self._by_support[str(size)] = level
-            of_rows = np.array([self._by_support[str(size)] for size in sizes.tolist()])[places]
-            levels = np.bincount(trial.task_of_row, of_rows) / np.bincount(trial.task_of_row)
+        levels = np.full(len(scorable.is_certifiable), self.level_)
+        if self._given_level is None and isinstance(scorable, TableOnTasks):
+            sizes = scorable.model.certificates.size_reached(scorable.counts)
+            of_rows = [self._level_at(size, loss) for size in sizes.tolist()]
+            levels = np.bincount(scorable.task_of_row, of_rows) / np.bincount(scorable.task_of_row)
         return (levels - low) / (high - low)
 
-
-def _wealth(evidence: Evidence, levels: np.ndarray, start: Any) -> np.ndarray:
-    """Of the gamblers who bet that each sample's risk is above its level."""
-    (losses,) = evidence.group_means(evidence.losses)
-    if evidence.totals is not None:  # The mean of this is above the level just if the ratio is.
-        losses = levels + losses - levels * evidence.group_means(evidence.totals[None])[0]
-    least = float(levels.min())
-    return alarm_wealth(np.clip(losses * (least / levels), 0, 1), least, start)
+    def _level_at(self, support_size: int, loss: Loss) -> float:
+        if support_size not in self._levels_by_support:
+            level = _certified_level(self.model, self.delta, loss=loss, support_size=support_size)
+            self._levels_by_support[support_size] = level
+        return self._levels_by_support[support_size]
 
 
-def _fit_of(model: Any) -> Any:
-    """What changes when the model is fitted again; None if it is not one of ours."""
-    found = unwrap(model)
-    return getattr(found.estimator, "_record" if found.grouped is None else "_model", None)
-
-
-def _fitted_level(model: Any, delta: float, **options: Any) -> float:
-    if not is_own(model):
+def _certified_level(model: Any, delta: float, **options: Any) -> float:
+    """Return the model's fitted certificate, as a bound on the loss that a monitor can score."""
+    if not is_ours(model):
         raise ValueError(
             "Only skmeta's estimators come with a certificate to watch. For this model pass "
             "level=, such as skmeta.certify(model, held_out_tasks)."
         )
     certificate = get_certificate(model, delta, **options)
-    if certificate.loss == SCALED_LOSS:
+    if certificate.claim.loss.scaling:
         return float(certificate.error_bound or 1.0)
     return float(certificate)
+
+
+# A monitor's own methods are for users. Other parts of skmeta use these functions.
+
+
+def watch_of(monitor: Monitor) -> TaskWatch | PeriodWatch:
+    """Return what the monitor has seen so far."""
+    return monitor._watch
+
+
+def current_fit(model: Any) -> FitRecord | TableModel | None:
+    """Return the object that a new fit of the model replaces; None if it is no fit of ours."""
+    estimator = unwrap(model).estimator
+    try:
+        if isinstance(estimator, BaseGrouped):
+            return table_model_of(estimator)
+        return record_of(estimator) if isinstance(estimator, BaseMetaEstimator) else None
+    except NotFittedError:
+        return None
+
+
+def check_same_fit(monitor: Monitor) -> None:
+    """Raise if the model was fitted again after the monitor started."""
+    if current_fit(monitor.model) is not monitor._fit:
+        raise ValueError("The model was fitted again. Start a new Monitor for it.")

@@ -1,4 +1,4 @@
-"""Tasks whose rows may be anything: numbers that stand in for them, and a split of each pair."""
+"""Checking and splitting tasks whose rows may be anything, through numbers that stand in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -32,14 +32,15 @@ class ChangedTasks:
 
 
 def stand_ins(tasks: Any, support_size: Any) -> tuple[ChangedTasks, Packer]:
-    """The tasks with numbers for their rows, so that their groups and copies can be checked."""
+    """Return the tasks with numbers for their rows, and a packer that can check them."""
     numeric = ChangedTasks(tasks, _with_numbers)
     row_format = refine_format(row_format_of(numeric, "float32"), numeric, centres=None)
     return numeric, Packer(row_format, support_size, "score")
 
 
-def with_pairs_split(tasks: Any, packer: Packer) -> ChangedTasks:
-    """Split as ``packer``, from `stand_ins`, splits them."""
+def with_pairs_split(tasks: Any, support_size: Any) -> ChangedTasks:
+    """Return the tasks with each pair split just as the packer of `stand_ins` splits it."""
+    _, packer = stand_ins(tasks, support_size)
 
     def split(task: Task, position: int) -> Task:
         if not is_pair(task):
@@ -66,12 +67,15 @@ def _with_numbers(task: Task, position: int) -> Task:
 
 
 def _as_numbers(X: Any) -> Any:
-    """Numbers stay, missing ones become 0, and anything else becomes its fingerprint."""
+    """Return rows as numbers: missing ones become 0, and anything else its fingerprint."""
     check_holds_rows(X)
     X = indexable(X)
-    values = X if issparse(X) else to_numpy(X)
-    if issparse(values) or values.dtype.kind in "biuf":
-        return values if issparse(values) else np.nan_to_num(values, posinf=0, neginf=0)
+    if issparse(X):
+        return X
+    values = to_numpy(X)
+    if values.dtype.kind in "biuf":
+        return np.nan_to_num(values, posinf=0, neginf=0)
+    # Rows are told apart in float32, so a hash is cut into parts that it holds exactly.
     hashes = np.array([hash_name(str(value)) for value in values.ravel()], np.uint64)
     if values.ndim == 1:
         return hashes.view(np.uint16).reshape(-1, 4)

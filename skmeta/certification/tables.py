@@ -1,222 +1,245 @@
-"""The trial of a grouped model: on tasks of raw rows, or on rows as `predict` meets them."""
+"""Scoring a grouped model: on tasks of raw rows, or on rows as `predict` meets them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..bounds.evidence import Evidence
 from ..data.containers import count_rows
-from ..data.fingerprints import hash_name
+from ..data.fingerprints import hash_names
+from ..data.ids import Ids
 from ..data.labels import join_labels, read_targets
 from ..estimators.wrappers import Unwrapped
-from ..evidence.claims import task_evidence, with_frozen_weights, with_proviso
-from ..evidence.kept import Mapper
-from ..grouped.answering import Adapting, Answers
-from ..grouped.cutting import as_task, reading_of
+from ..evidence.claims import tasks_as_samples
+from ..evidence.designs import HeldOut
+from ..evidence.evidence import CertifiedSamples
+from ..evidence.scoring import AlreadyPredicted, PredictionSource, Scores
+from ..grouped.base import table_model_of
+from ..grouped.cutting import checked_tasks, encoded_task
 from ..grouped.model import TableModel
+from ..grouped.predictors import frozen_part_of
+from ..independence.summary import TaskSummary
 from ..steps.transforming import stack_tasks
-from ..tables.history import Panel, Rows
+from ..tables.history import HistoryRows, Panel
 from ..tables.labelled import LabelledTable
-from ..tasks.task import as_task as read_task
-from ..tasks.task import holds_tasks
-from .frozen import with_frozen_steps
-from .stand_ins import stand_ins, with_pairs_split
-from .trial import Trial
+from ..tasks.predictions import Predicted
+from ..tasks.task import Task, as_task, holds_tasks
+from .model_on_tasks import ModelOnTasks, frozen_steps
+from .stand_ins import with_pairs_split
 
 _NOTABLE_SHARE = 0.01
 
 
-@dataclass(frozen=True, eq=False)
-class TableTrial(Trial):
-    found: Unwrapped
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TableOnTasks(ModelOnTasks):
+    """A grouped model, whose predictions for all queries are made at once."""
+
+    parts: Unwrapped
     # For each query row, task by task:
-    answers: Answers
+    predicted: Predicted
     y: np.ndarray
-    counts: np.ndarray  # Of labelled rows.
+    counts: np.ndarray  # Of its labelled rows.
+    # For all:
     doubts: tuple[str, ...]
     has_fitted_ids: bool
 
     @classmethod
     def of_tasks(
-        cls, found: Unwrapped, tasks: Any, support_size: Any, takes_known_groups: bool
-    ) -> "TableTrial":
-        """Each task is predicted from its own support alone."""
-        grouped = found.estimator
-        model = grouped._model
-        if not holds_tasks(found.transform(tasks)):
-            raise TypeError("Expected a list of tasks but got rows. Cut them with make_tasks.")
-        tasks = [read_task(tasks[i], i) for i in range(len(tasks))]
-        if any(task.y_query is None for task in tasks):
-            split = with_pairs_split(tasks, stand_ins(tasks, support_size)[1])
-            tasks = [split[i] for i in range(len(tasks))]
-        raw, sizes = stack_tasks(tasks)
-        sizes = np.reshape(sizes, (-1, 2))
-        parts = [y for task in tasks for y in (task.y_support, task.y_query)]
-        y = join_labels(
-            [read_targets(part, size) for part, size in zip(parts, sizes.flat, strict=True)]
-        )
-        labelled = grouped._labelled(raw, y)
-        if len(labelled.y) < count_rows(raw):
-            raise ValueError("Some targets in the tasks are gaps. Drop those rows.")
+        cls, parts: Unwrapped, tasks: Any, support_size: Any, takes_known_groups: bool
+    ) -> "TableOnTasks":
+        """Predict each task from its own support alone."""
+        model = table_model_of(parts.estimator)
+        tasks = _with_queries(parts, tasks, support_size)
+        labelled, sizes = _read_as_one_table(model, tasks)
         ids = labelled.table.ids
-        is_known = model.is_known(ids)
-        if is_known.any() and not takes_known_groups:
-            raise ValueError(
-                f"These tasks are not held out: {len(np.unique(ids.of_row[is_known]))} of their "
-                f"ids were seen in fit, such as {ids.keys[ids.of_row[is_known][0]]!r}. Pass new "
-                "ids, or use the fitted certificate. For later rows of known ids, use "
-                "skmeta.Monitor."
-            )
+        if not takes_known_groups:
+            _check_ids_are_new(model, ids)
+
         task_of_row = np.repeat(np.arange(len(tasks)), sizes.sum(1))
         is_query = np.repeat(np.tile([False, True], len(tasks)), sizes.ravel())
-        answers, counts = _from_supports(model, labelled, task_of_row, is_query)
-        rows = labelled.rows(model.new.encoder, has_trained=False)
-        pieces = [rows.take(part) for part in np.split(np.arange(len(y)), sizes.cumsum()[:-1])]
+        predicted, counts = _predict_from_supports(model, labelled, task_of_row, is_query)
+
+        rows = labelled.rows(model.for_new_ids.encoder, has_trained=False)
         encoded = []
-        for number, task in enumerate(tasks):
-            key = ids.keys[ids.of_row[task_of_row.searchsorted(number)]]
-            marks = {"certifiable": task.certifiable, "shuffled": getattr(task, "shuffled", False)}
-            group = key if task.group is None else task.group
+        start = 0
+        for task, (n_support, n_queries) in zip(tasks, sizes.tolist(), strict=True):
+            middle, end = start + n_support, start + n_support + n_queries
             encoded.append(
-                as_task(pieces[2 * number], pieces[2 * number + 1], model.classes, group, **marks)
+                encoded_task(
+                    rows.take(slice(start, middle)),
+                    rows.take(slice(middle, end)),
+                    model.classes,
+                    group=ids.keys[ids.of_row[start]] if task.group is None else task.group,
+                    certifiable=task.certifiable,
+                    shuffled=getattr(task, "shuffled", False),
+                )
             )
-        return cls._of(found, encoded, answers, rows.take(is_query), counts, bool(is_known.any()))
+            start = end
+        return cls._of(parts, encoded, predicted, rows.take(is_query), counts, ids)
 
     @classmethod
-    def of_rows(cls, found: Unwrapped, labelled: LabelledTable) -> "TableTrial":
-        """Each id's rows are one task, predicted from what the model knows of it now.
-
-        They come in an order that is blind to the ids, which may be sorted by how hard they are.
-        """
-        model = found.estimator._model
+    def of_rows(cls, parts: Unwrapped, labelled: LabelledTable) -> "TableOnTasks":
+        """Make one task of each id's rows, predicted from what the model knows of that id now."""
+        model = table_model_of(parts.estimator)
         ids = labelled.table.ids
-        turns = np.argsort(np.argsort([hash_name(key) for key in ids.keys]))
-        labelled = labelled.take(np.argsort(turns[ids.of_row], kind="stable"))
-        answers, counts = model.answer(labelled.table)
-        rows = labelled.rows(model.new.encoder, has_trained=False)
-        ends = np.cumsum(np.bincount(turns[ids.of_row])).tolist()
-        tasks = []
-        for place, start, end in zip(np.argsort(turns), [0, *ends], ends, strict=False):
-            queries = rows.take(slice(start, end))
-            tasks.append(as_task(rows.take(slice(0)), queries, model.classes, ids.keys[place]))
-        trial = cls._of(found, tasks, answers, rows, counts, bool(model.is_known(ids).any()))
-        return replace(trial, doubts=trial.doubts + _doubts_of_labelled(model, labelled, trial))
+        # The ids may be sorted by how hard they are, so they come in the order of their hashes.
+        id_of_task = np.argsort(hash_names(ids.keys))
+        task_of_row = np.argsort(id_of_task)[ids.of_row]
+        labelled = labelled.take(np.argsort(task_of_row, kind="stable"))
+        predicted, counts = model.predict(labelled.table)
+
+        rows = labelled.rows(model.for_new_ids.encoder, has_trained=False)
+        no_support = rows.take(slice(0))
+        ends = np.cumsum(np.bincount(task_of_row)).tolist()
+        tasks = [
+            encoded_task(no_support, rows.take(slice(start, end)), model.classes, ids.keys[place])
+            for place, start, end in zip(id_of_task, [0, *ends], ends, strict=False)
+        ]
+        scorable = cls._of(parts, tasks, predicted, rows, counts, ids)
+        doubts = _doubts_of_labelled_rows(model, labelled, scorable.summary)
+        return replace(scorable, doubts=scorable.doubts + doubts)
 
     @classmethod
     def _of(
         cls,
-        found: Unwrapped,
-        tasks: list[Any],
-        answers: Answers,
-        queries: Rows,
+        parts: Unwrapped,
+        encoded: list[Task],
+        predicted: Predicted,
+        queries: HistoryRows,
         counts: np.ndarray,
-        has_fitted_ids: bool,
-    ) -> "TableTrial":
-        model = found.estimator._model
-        reading = reading_of(tasks, model.new.encoder, model.classes is not None)
-        summary = reading.summary
-        doubts: tuple[str, ...] = ()
-        if summary.distinctive and not has_fitted_ids:
-            fitted = [queries.marks[:0], *map(Rows.outcomes, model.known.history.by_key.values())]
-            if (
-                share := np.isin(queries.outcomes(), np.concatenate(fitted)).mean()
-            ) > _NOTABLE_SHARE:
-                doubts = (
-                    f"{share:.0%} of these rows were seen in fit, under other ids. "
-                    "Use rows that fit never saw.",
-                )
-        target = "numbers" if model.classes is None else "classes"
-        is_certifiable = summary.certifiable[summary.groups]
-        cap = model.ladder.at(int(model.ladder.reached(counts.min()))).cap
+        ids: Ids,
+    ) -> "TableOnTasks":
+        model = table_model_of(parts.estimator)
+        checked = checked_tasks(encoded, model.for_new_ids.encoder, model.classes is not None)
+        summary = checked.summary
+        has_fitted_ids = bool(model.is_fitted_id(ids).any())
+        could_be_renamed = summary.distinctive and not has_fitted_ids
+        least_size = int(model.certificates.size_reached(counts.min()))
         return cls(
-            reading,
-            is_certifiable,
-            target,
-            cap,
-            found,
-            answers,
-            queries.y,
-            counts,
-            doubts,
-            has_fitted_ids,
+            checked=checked,
+            is_certifiable=summary.certifiable[summary.groups],
+            target="numbers" if model.classes is None else "classes",
+            cap=model.certificates.at(least_size).cap,
+            parts=parts,
+            predicted=predicted,
+            y=queries.y,
+            counts=counts,
+            doubts=_doubts_of_renamed_rows(model, queries) if could_be_renamed else (),
+            has_fitted_ids=has_fitted_ids,
         )
 
     @property
     def model(self) -> TableModel:
-        return self.found.estimator._model
+        """The model inside the grouped estimator."""
+        return table_model_of(self.parts.estimator)
 
     @property
     def task_of_row(self) -> np.ndarray:
-        n_query = self.reading.summary.n_query
-        return np.repeat(np.arange(len(n_query)), n_query)
+        """The position of each query's task."""
+        return np.repeat(self.all_positions(), self.summary.n_query)
 
     def labels(self) -> list[Any]:
         return [] if self.model.classes is None else self.model.classes.tolist()
 
-    def mapper(self, positions: np.ndarray, needs_probabilities: bool = False) -> Mapper:
+    def predictions(self, positions: np.ndarray, needs_probabilities: bool) -> PredictionSource:
         rows = np.flatnonzero(np.isin(self.task_of_row, positions))
-        sizes = self.reading.summary.n_query[positions]
-        predictions = self.answers.take(rows).scored(sizes, self.y[rows], self.model.classes)
+        sizes = self.summary.n_query[positions]
+        return AlreadyPredicted(self.predicted.take(rows).as_tasks(sizes, self.y[rows]))
 
-        def map_once(job: Callable[..., Any], *notes: np.ndarray) -> list[Any]:
-            return [job(predictions, *notes)]
-
-        return map_once
-
-    def _stated(self, positions: np.ndarray, losses: np.ndarray) -> Evidence:
+    def samples(self, positions: np.ndarray, scores: Scores) -> CertifiedSamples:
         model = self.model
-        evidence = task_evidence(
-            "held-out", self.reading.summary, positions, warnings=self.doubts, losses=losses
-        )
+        samples = tasks_as_samples(self.summary, positions, HeldOut(), self.doubts)
         if model.schema.order is not None:
-            remark = "That is a mean over all its later rows, on dates like these tasks' own."
-            evidence = replace(evidence, remarks=(remark,))
+            samples = samples.with_claim(caveats=("later rows",))
         if model.has_forgotten:
-            evidence = with_proviso(
-                evidence, "the model, through an id that it has since forgotten,"
-            )
-        if isinstance(model.new.answerer, Adapting):
-            evidence = with_frozen_weights(evidence, model.new.answerer.estimator._fitted.predictor)
-        return with_frozen_steps(evidence, self.found.steps)
+            samples = samples.with_proviso("the model, through an id that it has since forgotten,")
+        samples = samples.with_proviso(frozen_part_of(model.for_new_ids.predictor))
+        return samples.with_proviso(frozen_steps(self.parts.steps))
 
 
-def _from_supports(
+def _with_queries(parts: Unwrapped, tasks: Any, support_size: Any) -> list[Task]:
+    """Return the tasks as a list, with any pairs split."""
+    if not holds_tasks(tasks):
+        raise TypeError("Expected a list of tasks but got rows. Cut them with make_tasks.")
+    if parts.steps:
+        raise ValueError(
+            "Tasks cannot pass through the steps in front of a grouped model. Pass that model "
+            "alone, with pipeline[-1].make_tasks(pipeline[:-1].transform(X), y)."
+        )
+    tasks = [as_task(tasks[position], position) for position in range(len(tasks))]
+    if all(task.y_query is not None for task in tasks):
+        return tasks
+    split = with_pairs_split(tasks, support_size)
+    return [split[position] for position in range(len(tasks))]
+
+
+def _read_as_one_table(model: TableModel, tasks: list[Task]) -> tuple[LabelledTable, np.ndarray]:
+    """Read each task's support and then its queries. Also return their sizes, as (tasks, 2)."""
+    X, sizes = stack_tasks(tasks)
+    targets = []
+    for task, (n_support, n_queries) in zip(tasks, sizes.tolist(), strict=True):
+        targets += [read_targets(task.y_support, n_support), read_targets(task.y_query, n_queries)]
+    labelled = model.read_labelled(X, join_labels(targets))
+    if len(labelled.y) < count_rows(X):
+        raise ValueError("Some targets in the tasks are gaps. Drop those rows.")
+    return labelled, sizes
+
+
+def _check_ids_are_new(model: TableModel, ids: Ids) -> None:
+    fitted = ids.of_row[model.is_fitted_id(ids)]
+    if len(fitted):
+        raise ValueError(
+            f"These tasks are not held out: {len(np.unique(fitted))} of their ids were seen in "
+            f"fit, such as {ids.keys[fitted[0]]!r}. Pass new ids, or use the fitted certificate. "
+            "For later rows of known ids, use skmeta.Monitor."
+        )
+
+
+def _predict_from_supports(
     model: TableModel, labelled: LabelledTable, task_of_row: np.ndarray, is_query: np.ndarray
-) -> tuple[Answers, np.ndarray]:
-    """For the queries: their answers, and their counts of labelled rows."""
+) -> tuple[Predicted, np.ndarray]:
+    """Predict the queries. Also return how many labelled rows each of them had."""
     parts = []
     counts = np.zeros(len(is_query), np.int64)
-    is_known = model.is_known(labelled.table.ids)
-    for branch, mask in ((model.known, is_known), (model.new, ~is_known)):
-        if not (mask & is_query).any():
+    for id_model, positions in model.by_model(labelled.table.ids):
+        is_asked = is_query[positions]
+        if not is_asked.any():
             continue
-        own = labelled.take(np.flatnonzero(mask))
-        rows = own.rows(branch.encoder, branch.has_trained)
+        part = labelled.take(positions)
+        rows = part.rows(id_model.encoder, id_model.has_trained)
         # Tasks of one id keep its name, which orders the rows of one time as `update` would.
-        _, firsts, owners = np.unique(task_of_row[mask], return_index=True, return_inverse=True)
-        keys = [own.table.ids.keys[place] for place in own.table.ids.of_row[firsts]]
-        asked = is_query[mask]
-        supports = Panel.of(keys, owners[~asked], rows.take(~asked), branch.history.seed)
-        queries = rows.take(asked)
-        cutoffs = queries.times if branch.history.is_in_time else np.full(asked.sum(), np.inf)
-        question = supports.ask_about(owners[asked], queries, cutoffs)
-        places = np.flatnonzero(mask)[asked]
-        parts.append((places, branch.answerer.answer(question)))
-        counts[places] = question.counts
-    return Answers.gather(parts), counts[is_query]
+        _, firsts, tasks = np.unique(task_of_row[positions], return_index=True, return_inverse=True)
+        keys = [part.table.ids.keys[place] for place in part.table.ids.of_row[firsts]]
+        supports = Panel.of(keys, tasks[~is_asked], rows.take(~is_asked), id_model.history.seed)
+
+        queries = rows.take(is_asked)
+        cutoffs = queries.times if id_model.history.is_in_time else np.full(is_asked.sum(), np.inf)
+        asked = supports.as_history_of(tasks[is_asked], queries, cutoffs)
+        parts.append((positions[is_asked], id_model.predictor.predict(asked)))
+        counts[positions[is_asked]] = asked.counts
+    return Predicted.gather(parts), counts[is_query]
 
 
-def _doubts_of_labelled(
-    model: TableModel, labelled: LabelledTable, trial: TableTrial
-) -> tuple[str, ...]:
-    share = model.share_held(labelled)
-    summary = trial.reading.summary
-    is_unlikely = (
-        summary.distinctive or summary.distinctive_targets or model.schema.order is not None
+def _doubts_of_renamed_rows(model: TableModel, queries: HistoryRows) -> tuple[str, ...]:
+    """Warn if rows of new ids are rows of the fitted table."""
+    fitted = [rows.labelled_hashes() for rows in model.for_fitted_ids.history.by_key.values()]
+    share = np.isin(queries.labelled_hashes(), np.concatenate(fitted)).mean() if fitted else 0.0
+    if share <= _NOTABLE_SHARE:
+        return ()
+    return (
+        f"{share:.0%} of these rows were seen in fit, under other ids. Use rows that fit "
+        "never saw.",
     )
-    if share <= (2 * _NOTABLE_SHARE if is_unlikely else 0.999):
+
+
+def _doubts_of_labelled_rows(
+    model: TableModel, labelled: LabelledTable, summary: TaskSummary
+) -> tuple[str, ...]:
+    """Warn if the model already holds the rows that it is scored on."""
+    share = model.share_already_held(labelled)
+    is_distinctive = summary.distinctive or summary.distinctive_targets
+    is_unlikely_by_chance = is_distinctive or model.schema.order is not None
+    if share <= (2 * _NOTABLE_SHARE if is_unlikely_by_chance else 0.999):
         return ()
     return (
         f"{share:.0%} of the scored rows are copies of a labelled row of their own id, so their "

@@ -170,38 +170,32 @@ def listed_ids(ids: Any, id_columns: list[str]) -> Ids:
 
 @dataclass(eq=False)
 class Spellings:
-    """How each id that a model holds was written."""
+    """How each id that a model holds was written, so that a look-alike can be refused."""
 
     is_exact: bool  # Ids that look alike are then different ids, and no cause for an error.
-    by_canonical: dict[Hashable, Hashable] = field(default_factory=dict)
-    # Format 2 kept only these canonical keys, so any spelling finds one of them.
-    unspelled: set[Hashable] = field(default_factory=set)
+    by_canonical: dict[Hashable, Hashable] = field(default_factory=dict, init=False)
 
     def resolve(self, ids: Ids) -> Ids:
-        """Under the keys that the model holds them by."""
+        """Return the ids as the model holds them, or refuse one that only looks like another."""
         if self.is_exact:
             return ids
         met: dict[Hashable, Hashable] = {}
-        keys = []
         for key in ids.keys:
             canonical = canonical_id(key)
-            if key in self.unspelled or canonical in self.unspelled:
-                key = key if key in self.unspelled else canonical
-            elif (
-                other := self.by_canonical.get(canonical) or met.setdefault(canonical, key)
-            ) != key:
-                raise ambiguous_ids(other, key)
-            keys.append(key)
-        return ids if keys == ids.keys else Ids.of(keys, ids.of_row)
+            first = self.by_canonical.get(canonical) or met.setdefault(canonical, key)
+            if first != key:
+                raise ambiguous_ids(first, key)
+        return ids
 
     def add(self, keys: Iterable[Hashable]) -> None:
+        """Note how these ids are written."""
         if not self.is_exact:
             self.by_canonical.update((canonical_id(key), key) for key in keys)
 
     def forget(self, keys: Iterable[Hashable]) -> None:
+        """Drop these ids' names."""
         for key in keys:
             self.by_canonical.pop(canonical_id(key), None)
-            self.unspelled.discard(key)
 
 
 def is_nan(value: Any) -> bool:

@@ -42,15 +42,13 @@ class RowFormat:
     channels_last: bool = False  # How the first rows came, which a user's module may expect.
     dtype: str = "float32"
     other_names: tuple[str, ...] | None = None  # The names as text, if not all are strings.
-    # The positions of the dates and durations, which are read in seconds. With None, a date is
-    # read in the ticks of its column's own unit.
-    times: tuple[int, ...] | None = None
+    times: tuple[int, ...] = ()  # The positions of the dates and durations, read in seconds.
     offsets: tuple[float, ...] | None = None  # Taken off each column before it is rounded.
     split_by_group: bool = False  # An (X, y) pair's group joins its features in deciding its split.
     derived: tuple[int, ...] = ()  # Columns made from others, which tell no more rows apart.
     # The positions of the dates whose zone is not UTC, so that their clock is not their time.
-    # They must keep a zone. With None, nothing is checked.
-    zoned: tuple[int, ...] | None = None
+    # They must keep a zone.
+    zoned: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, X: Any, dtype: str = "float32") -> "RowFormat":
@@ -63,7 +61,7 @@ class RowFormat:
         channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0]
         if channels_last:
             shape = (shape[2], shape[0], shape[1])
-        zoned = None
+        zoned: tuple[int, ...] = ()
         if times:
             zoned = tuple(i for i, zone in enumerate(column_zones(X)) if zone not in (None, "UTC"))
         names = column_names(X)
@@ -94,8 +92,6 @@ class RowFormat:
         return rows
 
     def _check_time_columns(self, X: Any) -> None:
-        if self.times is None:
-            return
         differing = sorted(set(time_columns(X)) ^ set(self.times))
         if differing:
             names = column_names(X)
@@ -146,8 +142,8 @@ def first_non_finite_row(rows: Any) -> int | None:
     return first // rows[0].size
 
 
-def _as_numeric_rows(X: Any, times: tuple[int, ...] | None) -> Any:
-    """Return ``X`` as an array or CSR matrix of numbers. See `RowFormat.times` for ``times``."""
+def _as_numeric_rows(X: Any, times: tuple[int, ...]) -> Any:
+    """Return ``X`` as an array or CSR matrix of numbers. The columns at ``times`` are dates."""
     X = indexable(X)
     if sparse.issparse(X):
         rows = sparse.csr_matrix(X)
@@ -155,10 +151,8 @@ def _as_numeric_rows(X: Any, times: tuple[int, ...] | None) -> Any:
         rows = _table_with_seconds(X, times)
     else:
         rows = to_numpy(X)
-        if times is not None and holds_times(rows):
+        if holds_times(rows):
             rows = as_seconds(rows)
-        elif times is None and rows.dtype.kind == "O" and hasattr(X, "iloc"):
-            rows = _table_with_ticks(X, rows)
     if rows.dtype.kind == "O":
         rows = _objects_as_numbers(rows, column_names(X))
     if rows.dtype.kind not in "biuf":
@@ -172,16 +166,6 @@ def _as_numeric_rows(X: Any, times: tuple[int, ...] | None) -> Any:
             "X.reshape(-1, 1); for a single row, X.reshape(1, -1)."
         )
     return rows
-
-
-def _table_with_ticks(X: Any, objects: np.ndarray) -> np.ndarray:
-    """Return a frame as floats, with each date in its column's own unit; or else ``objects``."""
-    if any(isinstance(value, str) for value in objects.flat):
-        return objects
-    try:
-        return X.to_numpy(dtype=np.float64, na_value=np.nan)
-    except (TypeError, ValueError):
-        return objects
 
 
 def _table_with_seconds(X: Any, times: tuple[int, ...]) -> np.ndarray:

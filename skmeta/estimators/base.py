@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from ..adaptation.one_task import predict_rows
-from ..bounds import Certificate
+from .._pickling import Versioned
+from ..adaptation.runner import Runner
+from ..bounds.certificate import Certificate
+from ..evidence.thresholds import ThresholdRule
 from ..fitting import pipeline
 from ..fitting.fitted import Fitted, NewTasks
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
@@ -20,20 +22,35 @@ from ..learners.bayes import BayesLearner
 from ..networks.copying import picklable, unwrapped
 from ..steps.layout import validate_rows
 from ..tasks.packing import Purpose
-from ..tasks.predictions import TaskPredictions
+from ..tasks.predictions import Predicted
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from ..training.callbacks import check_callbacks
 from ..training.net import MetaNet
 from .params import COMMON_RULES, Rule, check_params
-from .record import FitRecord
-from .release_1 import record_of_pickle
-from .release_2 import without_stages
+
+Estimator = TypeVar("Estimator", bound="BaseMetaEstimator")
+
+
+@dataclass(frozen=True, eq=False)
+class FitRecord:
+    """What an estimator keeps of a fit. The models that are adapted from it share the record."""
+
+    recipe: "BaseMetaEstimator"  # An unfitted copy, with the parameters as they were at fit.
+    fitted: Fitted
+
+    def __getstate__(self) -> NoReturn:
+        # Pickles go through `storage/pickles.py`. skops gets here, and would walk the network.
+        raise TypeError("skops cannot write a fitted model. Use skmeta.save, which is as safe.")
+
+
+class CertifiedEstimator(Versioned, BaseEstimator):
+    """The base of every estimator whose `fit` trains a model and measures it for a certificate."""
 
 
 @dataclass(eq=False, repr=False)
-class BaseMetaEstimator(BaseEstimator, ABC):
-    """Holds parameters. A subclass turns them into a `Plan`, which `fitting` runs."""
+class BaseMetaEstimator(CertifiedEstimator, ABC):
+    """An estimator of tasks. A subclass turns its parameters into a `Plan` for `fitting`."""
 
     module: Any = None
     _: KW_ONLY
@@ -74,14 +91,15 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             The targets, if ``X`` holds rows. The estimator is then an ordinary one of rows.
             With tasks, which hold their own targets, it is ignored.
         """
-        recipe = self._checked_recipe()
+        recipe = checked_recipe(self)
         plan = recipe._plan()
         if holds_tasks(X):
-            return self._adopt(FitRecord(recipe, pipeline.fit(plan, X)))
-        reader = recipe._unfitted_copy()  # Reading sets attributes, and a failed fit must set none.
+            return adopt_fit(self, FitRecord(recipe, pipeline.fit(plan, X)))
+
+        reader = unfitted_copy(recipe)  # Reading sets attributes, and a failed fit must set none.
         X, y = reader._read_training_rows(X, y)
         record = FitRecord(recipe, pipeline.fit(plan, X, y))
-        return self._adopt(record, fitted_attributes(reader))
+        return adopt_fit(self, record, fitted_attributes(reader))
 
     def certificate_(
         self,
@@ -116,9 +134,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         elementary : bool
             Use only inequalities with an elementary proof. The default's may rest on a preprint.
         """
-        check_is_fitted(self)
-        fitted = self._fitted
-        evidence = fitted.measured.evidence_of(fitted.shared_labels, loss, pos_label, error_above)
+        evidence = fitted_of(self).evidence(loss, pos_label, error_above)
         return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
     def set_params(self, **params: Any) -> Self:
@@ -135,10 +151,11 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         return self
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The parameters; with ``deep``, also ``module__x`` and ``optimizer__x``."""
+        """Return the parameters; with ``deep``, also ``module__x`` and ``optimizer__x``."""
         params = super().get_params(deep)
         for owner in ("module", "optimizer"):
-            if deep and isinstance(nested := params[f"{owner}_params"], dict):
+            nested = params[f"{owner}_params"]
+            if deep and isinstance(nested, dict):
                 params |= {f"{owner}__{name}": value for name, value in nested.items()}
         return params
 
@@ -151,33 +168,21 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         return tags
 
     def __sklearn_clone__(self) -> Self:
-        original = self._unfitted_copy()
+        original = unfitted_copy(self)
         original.module = None  # scikit-learn would leave it to `deepcopy`.
         twin = BaseEstimator.__sklearn_clone__(original)
         twin.module = unwrapped(deepcopy(picklable(self.module, self.module)))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"module": picklable(self.module, self.module)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = without_stages(state)
-        state["module"] = unwrapped(state["module"])
-        if "_fitted" in state:
-            old = (state.pop(name) for name in ("_fitted", "prior_net_", "net_"))
-            state["_record"] = record_of_pickle(*old)
-            state = _attributes_of(state["_record"]) | state
-        super().__setstate__(state)
-
     @property
     def prior_net_(self) -> MetaNet:
         """The skorch net of the prior's phase."""
-        return self._fitted.nets["prior"]
+        return fitted_of(self).nets["prior"]
 
     @property
     def net_(self) -> MetaNet:
         """The skorch net of the last phase."""
-        return self._fitted.nets.get("posterior", self.prior_net_)
+        return fitted_of(self).nets.get("posterior", self.prior_net_)
 
     @property
     def scales_(self) -> dict[str, Any]:
@@ -188,8 +193,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         how fast the wiggles change along each. Features are standardised, and so are numeric
         targets; classes are in log-odds.
         """
-        check_is_fitted(self)
-        model = self._fitted.predictor.model
+        model = fitted_of(self).predictor.model
         if not isinstance(model.learner, BayesLearner):
             raise AttributeError("Only a fit with base_learner='bayes' has scales_.")
         weights = model.gaussian.named(model.gaussian.prior_mean.detach())
@@ -199,10 +203,16 @@ class BaseMetaEstimator(BaseEstimator, ABC):
 
     @abstractmethod
     def _plan(self) -> Plan:
-        """What `fit` is to do. Refuses combinations of parameters that cannot work."""
+        """Return what `fit` is to do, or refuse a combination of parameters that cannot work."""
 
     def _plan_with(self, **particulars: Any) -> Plan:
-        """The plan for the parameters that all estimators have, completed by a subclass."""
+        """Return the plan for the parameters that all estimators have, with a subclass's own."""
+        max_queries = 64 if isinstance(self.max_queries, str) else self.max_queries
+        # Checkpoints are signed with what an "auto" comes to, however it was asked for.
+        settings = self.get_params(deep=False) | {"max_queries": max_queries}
+        if settings.get("base_learner") == "auto":
+            settings["base_learner"] = "gd"
+
         common: dict[str, Any] = {
             "target": self._target,
             "label_space": self.label_space,
@@ -218,7 +228,7 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             "training": TrainingPlan(
                 max_epochs=self.max_epochs,
                 batch_size=self.batch_size,
-                max_queries=64 if isinstance(self.max_queries, str) else self.max_queries,
+                max_queries=max_queries,
                 lr=self.lr,
                 optimizer=self.optimizer,
                 optimizer_params=self.optimizer_params or {},
@@ -229,67 +239,25 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             "n_jobs": self.n_jobs,
             "distributed": self.distributed,
             "random_state": self.random_state,
-            "settings": self.get_params(deep=False),
+            "settings": settings,
         }
-        settings = common["settings"]
-        # Checkpoints are signed with what these come to, however it was asked for.
-        settings["max_queries"] = common["training"].max_queries
-        if settings.get("base_learner") == "auto":
-            settings["base_learner"] = "gd"
         return Plan(**common | particulars)
 
-    @property
-    def _fitted(self) -> Fitted:
-        return self._record.fitted
+    def _read_tasks(self, tasks: Any, purpose: Purpose) -> NewTasks:
+        return NewTasks(tasks, fitted_of(self).packer(purpose))
 
-    def _checked_recipe(self) -> Self:
-        """A copy to fit from, which later changes of the parameters do not reach."""
-        recipe = self._unfitted_copy()
-        check_params(recipe)
-        check_callbacks(recipe.callbacks)
-        return recipe
+    def _runner(self, tasks: NewTasks) -> Runner:
+        fitted = fitted_of(self)
+        fitted.warn_if_uncertified(tasks.n_support, int(tasks.n_classes.max()))
+        return fitted.runner(tasks.store, tasks.sizes, tasks.n_classes, self.device, self.n_jobs)
 
-    def _unfitted_copy(self) -> Self:
-        twin = object.__new__(type(self))
-        for name, value in vars(self).items():
-            if name == "base_learner":
-                value = deepcopy(value)
-            if not _is_fitted_attribute(name):
-                setattr(twin, name, copy(value) if isinstance(value, dict | list) else value)
-        return twin
+    def _predict_tasks(self, tasks: NewTasks) -> list[Predicted]:
+        """Return the predictions for each task's queries."""
+        return [task for chunk in self._runner(tasks).predictions() for task in chunk.by_task()]
 
-    def _adopt(self, record: FitRecord, attributes: dict[str, Any] | None = None) -> Self:
-        """Replace all that an earlier fit left."""
-        for name in fitted_attributes(self):
-            delattr(self, name)
-        self._record = record
-        self.__dict__.update(_attributes_of(record) | (attributes or {}))
-        return self
-
-    def _read(self, tasks: Any, purpose: Purpose) -> NewTasks:
-        check_is_fitted(self)
-        return self._fitted.read(tasks, purpose, self.device, self.n_jobs)
-
-    def _predict_tasks(self, tasks: Any) -> list[TaskPredictions]:
-        chunks = self._read(tasks, "predict").predictions()
-        return [task for chunk in chunks for task in chunk.by_task()]
-
-    def _apply_rule(self, X: Any, rule_of: Any, n_candidates: int, elementary: bool) -> np.ndarray:
-        check_is_fitted(self)
-        measured = self._fitted.measured
-        rule = rule_of(measured.calibration(n_candidates, elementary))
-        if not holds_tasks(X):
-            return rule(self._as_given(self._predict_rows(X)))
-        measured.check_calibrated_on_tasks()
-        return object_array([rule(task) for task in self._predict_tasks(X)])
-
-    def _as_given(self, predictions: Any) -> Any:
-        """Those for rows, with any probabilities as `predict_proba` gives them."""
-        return predictions
-
-    def _predict_rows(self, X: Any) -> Any:
-        check_is_fitted(self)
-        fitted = self._fitted
+    def _predict_rows(self, X: Any) -> Predicted:
+        """Return the predictions for plain rows, after ``fit(X, y)``."""
+        fitted = fitted_of(self)
         if fitted.measured.row_weights is None:
             raise ValueError(
                 "This estimator was fitted on tasks, so it needs a support to predict from. Pass a "
@@ -297,12 +265,30 @@ class BaseMetaEstimator(BaseEstimator, ABC):
             )
         rows = fitted.read_rows(self._validate_rows(X, "no_validation", reset=False))
         predictor = fitted.predictor.on(self.device)
-        return predict_rows(predictor, fitted.measured.row_weights, fitted.shared_labels, rows)
+        return predictor.predict_rows(fitted.measured.row_weights, fitted.shared_labels, rows)
+
+    def _apply_thresholds(
+        self, X: Any, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
+    ) -> np.ndarray:
+        fitted = fitted_of(self)
+        if not holds_tasks(X):
+            return rule(fitted.thresholds(n_candidates, elementary), self._predict_rows(X))
+
+        fitted.check_calibrated_on_tasks()
+        tasks = self._read_tasks(X, "predict")
+        self._check_calibrated_for(tasks)
+        thresholds = fitted.thresholds(n_candidates, elementary)
+        return object_array([rule(thresholds, task) for task in self._predict_tasks(tasks)])
+
+    def _check_calibrated_for(self, tasks: NewTasks) -> None:
+        """Raise if the fit's thresholds do not hold for tasks like these."""
 
     def _read_training_rows(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        """Check the arguments of ``fit(X, y)``, and set the attributes that describe them."""
         return self._validate_rows(X, y, ensure_min_samples=2)
 
     def _validate_rows(self, X: Any, y: Any, **checks: Any) -> Any:
+        """Check plain rows as scikit-learn does, after explaining what was meant to be tasks."""
         if y is None and isinstance(X, list) and len(X) == 2 and np.ndim(X[0]) > np.ndim(X[1]):
             raise ValueError("This looks like a single task. Pass a list of them: [(X, y), ...].")
         if y is None and isinstance(X, list) and isinstance(X[0], tuple):
@@ -315,13 +301,78 @@ class BaseMetaEstimator(BaseEstimator, ABC):
         return validate_rows(self, X, y, **checks)
 
 
-def fitted_attributes(estimator: Any) -> dict[str, Any]:
+# An estimator's own methods are for users. Other parts of skmeta use these functions.
+
+
+def record_of(estimator: BaseMetaEstimator) -> FitRecord:
+    """Return the record of an estimator's fit, or raise NotFittedError."""
+    check_is_fitted(estimator)
+    return vars(estimator)["_record"]
+
+
+def fitted_of(estimator: BaseMetaEstimator) -> Fitted:
+    """Return the result of an estimator's fit, or raise NotFittedError."""
+    return record_of(estimator).fitted
+
+
+def plan_of(estimator: BaseMetaEstimator) -> Plan:
+    """Return what the estimator's `fit` would do."""
+    return estimator._plan()
+
+
+def runner_for(estimator: BaseMetaEstimator, tasks: Any) -> tuple[Runner, np.ndarray]:
+    """Read tasks with labelled queries. Return their runner, and each task's group number."""
+    new_tasks = estimator._read_tasks(tasks, "score")
+    return estimator._runner(new_tasks), new_tasks.groups
+
+
+def predict_plain_rows(estimator: BaseMetaEstimator, X: Any) -> Predicted:
+    """Return the predictions of an estimator from ``fit(X, y)``."""
+    return estimator._predict_rows(X)
+
+
+def checked_recipe(estimator: Estimator) -> Estimator:
+    """Check the parameters, and return a copy to fit from, which later changes do not reach."""
+    recipe = unfitted_copy(estimator)
+    check_params(recipe, recipe._rules)
+    check_callbacks(recipe.callbacks)
+    return recipe
+
+
+def unfitted_copy(estimator: Estimator) -> Estimator:
+    """Return a copy without the fit. Unlike a clone, it shares the user's module."""
+    twin = object.__new__(type(estimator))
+    for name, value in vars(estimator).items():
+        if name == "base_learner":
+            value = deepcopy(value)
+        if not _is_fitted_attribute(name):
+            setattr(twin, name, copy(value) if isinstance(value, dict | list) else value)
+    return twin
+
+
+def adopt_fit(
+    estimator: Estimator, record: FitRecord, attributes: dict[str, Any] | None = None
+) -> Estimator:
+    """Make this the estimator's fit, and return the estimator."""
+    replace_fit(estimator, {"_record": record} | attributes_of_fit(record) | (attributes or {}))
+    return estimator
+
+
+def replace_fit(estimator: BaseEstimator, attributes: dict[str, Any]) -> None:
+    """Set the attributes of a new fit in place of all that an earlier one left."""
+    for name in fitted_attributes(estimator):
+        delattr(estimator, name)
+    vars(estimator).update(attributes)
+
+
+def fitted_attributes(estimator: BaseEstimator) -> dict[str, Any]:
+    """Return the attributes that a fit has set."""
     return {name: value for name, value in vars(estimator).items() if _is_fitted_attribute(name)}
 
 
-def _attributes_of(record: FitRecord) -> dict[str, Any]:
-    fitted = record.fitted
-    recipe = record.recipe
+def attributes_of_fit(record: FitRecord) -> dict[str, Any]:
+    """Return the public attributes, such as ``classes_``, that describe a fit."""
+    fitted, recipe = record.fitted, record.recipe
     row_format = fitted.blueprint.row_format
     labels = fitted.shared_labels
     choices = fitted.choices | {"label_space": "per_task" if labels is None else "shared"}
@@ -343,10 +394,12 @@ def _is_fitted_attribute(name: str) -> bool:
 
 
 def object_array(values: list[np.ndarray]) -> np.ndarray:
+    """Return a 1-D array with one array for each task, even if their shapes agree."""
     return np.fromiter(values, dtype=object, count=len(values))
 
 
 def _with_callback_param(callbacks: Any, key: str, value: Any) -> list[Any]:
+    """Return copies of the callbacks, with the parameter ``<name>__<parameter>`` set."""
     copies = deepcopy(list(callbacks or []))
     name, _, param = key.partition("__")
     named: dict[str, Any] = dict(

@@ -4,24 +4,25 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ..fitting.calibrated_scheme import CalibratedScheme
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.scheme import Scheme
 from ..learners.base import Learner
 from ..learners.family import FamilyLearner
 from ..learners.particles import ParticleLearner
 from ..learners.variational import VariationalLearner
-from ..one_task.calibration import CalibratedScheme
 from ..training.objectives import MLAPLoss
 from .base import BaseMetaEstimator
-from .classifier import TaskClassifier
 from .params import COMMON_RULES, FLAG, SHARE, WEIGHT, Rule, fixed, integer, number, one_of
-from .regressor import TaskRegressor
+from .task_models import TaskClassifier, TaskRegressor
 
 _PARTICLE_PRIORS = 16
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MetaAdaptSettings(BaseMetaEstimator):
+    """The parameters that the meta-adapting classifier and regressor share, and their plan."""
+
     priors: str = "auto"
     hyper_prior: str = "adaptive"
     meta_steps: int = 3
@@ -79,12 +80,17 @@ class MetaAdaptSettings(BaseMetaEstimator):
             scheme=scheme,
         )
         if not (isinstance(plan.learner, FamilyLearner) or self.tune_kl_weight):
-            for name in ("priors", "tune_kl_weight"):  # Older checkpoints are signed without them.
+            # These have no effect then, so they stay out of a checkpoint's signature.
+            for name in ("priors", "tune_kl_weight"):
                 plan.settings.pop(name, None)
         return plan
 
     def _learner(self) -> Learner:
-        holdout = {"pac-bayes": None, "calibrated": 0.0}.get(self.task_bound, self.holdout_size)
+        holdout: float | None = self.holdout_size
+        if self.task_bound == "pac-bayes":
+            holdout = None  # All rows both adapt and certify.
+        elif self.task_bound == "calibrated":
+            holdout = 0.0
         has_family = self._has_family()
         shared: dict[str, Any] = {
             "hyper_prior": self.hyper_prior,
@@ -121,6 +127,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
         )
 
     def _has_family(self) -> bool:
+        """Return whether several priors are mixed, or refuse settings that conflict."""
         is_gibbs = self.base_learner == "gibbs"
         if self.tune_kl_weight and (is_gibbs or self.eval_size == 1 or self.kl_weight == 0):
             raise ValueError(
@@ -206,7 +213,7 @@ class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MetaAdaptRegressor(TaskRegressor, MetaAdaptSettings):
-    """`MetaAdaptClassifier` for a numeric target.
+    """Adapt and certify as `MetaAdaptClassifier` does, for a numeric target.
 
     Both certificates bound the absolute error, in the target's units, with each row's error capped
     as for `PACBUSMetaRegressor`. The parameters and fitted attributes are the classifier's, except

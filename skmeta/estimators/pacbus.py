@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..bounds.evidence import Refusal
+from ..evidence.evidence import Refusal
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.stability_scheme import StabilityScheme
 from ..learners.base import Learner
@@ -16,9 +16,8 @@ from ..learners.prototype import PrototypeLearner
 from ..learners.ridge import RidgeLearner
 from ..training.objectives import ScaledLoss
 from .base import BaseMetaEstimator
-from .classifier import TaskClassifier
 from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, fixed, number, of_type, one_of
-from .regressor import TaskRegressor
+from .task_models import TaskClassifier, TaskRegressor
 
 _HEAD_LEARNERS = {"bayes": BayesLearner, "ridge": RidgeLearner, "prototype": PrototypeLearner}
 _BY_DESCENT = ("auto", "gd")
@@ -31,6 +30,8 @@ _MEAN_IS_NOT_COVERED = Refusal(
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class PACBUSSettings(BaseMetaEstimator):
+    """The parameters that the PAC-BUS classifier and regressor share, and their plan."""
+
     kl_weight: float | str = "auto"
     stability_weight: float = 0.0
     stability_penalty: str = "log"
@@ -84,6 +85,7 @@ class PACBUSSettings(BaseMetaEstimator):
         return _HEAD_LEARNERS[self.base_learner]()
 
     def _stable_learner(self) -> Learner:
+        """Return the learner that the stability bound covers, or refuse a setting that voids it."""
         from_means = self.head_init in ("prototype", "cosine")
         voiding = {
             "base_learner": (
@@ -106,11 +108,12 @@ class PACBUSSettings(BaseMetaEstimator):
     def _step_size(self) -> float | None:
         return None if isinstance(self.inner_lr, str) else float(self.inner_lr)
 
-    def _free_params(self, params: dict[str, Any]) -> set[str]:
-        """Of these settings, those that act on the posterior alone, so choosing them is free."""
-        weight = params.get("kl_weight", self.kl_weight)
-        is_finite = not isinstance(weight, str) and weight < math.inf
-        return {"kl_weight", "stability_weight"} if is_finite else set()
+
+def free_params(estimator: PACBUSSettings, params: dict[str, Any]) -> set[str]:
+    """Return which of a candidate's settings act on the posterior alone, and so cost no delta."""
+    weight = params.get("kl_weight", estimator.kl_weight)
+    is_finite = not isinstance(weight, str) and weight < math.inf
+    return {"kl_weight", "stability_weight"} if is_finite else set()
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -228,7 +231,7 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class PACBUSMetaRegressor(TaskRegressor, PACBUSSettings):
-    """`PACBUSMetaClassifier` for a numeric target.
+    """Meta-learn and certify as `PACBUSMetaClassifier` does, for a numeric target.
 
     The certificate bounds the absolute error, in the target's units. Each row's error is capped
     at a size that is chosen on the prior's tasks, and that the certificate states.

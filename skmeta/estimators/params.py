@@ -12,39 +12,56 @@ import torch
 
 
 class Rule(NamedTuple):
-    wording: str
+    """What one parameter may be. Rules are joined with ``|``."""
+
+    wording: str  # Completes "... must be".
     accepts: Callable[[Any], bool]
+    options: tuple[str, ...] = ()  # The strings that it takes, to guess what a typo meant.
 
     def __or__(self, other: "Rule") -> "Rule":
         return Rule(
-            f"{self.wording}, or {other.wording}", lambda v: self.accepts(v) or other.accepts(v)
+            f"{self.wording}, or {other.wording}",
+            lambda value: self.accepts(value) or other.accepts(value),
+            self.options + other.options,
         )
 
 
 def one_of(*options: str | None) -> Rule:
-    wording = " or ".join(map(repr, options))
-    return Rule(wording, lambda v: (v is None or isinstance(v, str)) and v in options)
+    """Return the rule that takes just these values."""
+
+    def accepts(value: Any) -> bool:
+        return (value is None or isinstance(value, str)) and value in options
+
+    strings = tuple(option for option in options if option is not None)
+    return Rule(" or ".join(map(repr, options)), accepts, strings)
 
 
 def integer(least: int, most: int) -> Rule:
-    return Rule(
-        f"an integer from {least} to {most:,}",
-        lambda v: isinstance(v, Integral) and not isinstance(v, bool) and least <= int(v) <= most,
-    )
+    """Return the rule that takes the integers in this range, but no booleans."""
+
+    def accepts(value: Any) -> bool:
+        is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+        return is_integer and least <= int(value) <= most
+
+    return Rule(f"an integer from {least} to {most:,}", accepts)
 
 
-def number(wording: str, accepts: Callable[[float], bool]) -> Rule:
-    return Rule(
-        wording, lambda v: isinstance(v, Real) and not isinstance(v, bool) and accepts(float(v))
-    )
+def number(wording: str, is_in_range: Callable[[float], bool]) -> Rule:
+    """Return the rule that takes the real numbers in a range, but no booleans."""
+
+    def accepts(value: Any) -> bool:
+        return isinstance(value, Real) and not isinstance(value, bool) and is_in_range(float(value))
+
+    return Rule(wording, accepts)
 
 
 def of_type(wording: str, *types: type) -> Rule:
-    return Rule(wording, lambda v: isinstance(v, types))
+    """Return the rule that takes any instance of these types."""
+    return Rule(wording, lambda value: isinstance(value, types))
 
 
 def fixed(value: Any) -> Any:
-    """Turns an inherited parameter into a constant of the subclass."""
+    """Turn an inherited parameter into a constant of the subclass."""
     return field(default=value, init=False)
 
 
@@ -85,18 +102,18 @@ COMMON_RULES = {
     "optimizer": Rule("a torch optimizer class", callable),
     "optimizer_params": of_type("a dict", dict) | NONE,
     "callbacks": of_type("a list of skorch callbacks", list, tuple) | NONE,
-    "device": Rule("a torch device, such as 'cuda' for a GPU", _is_device) | AUTO,
+    "device": Rule("a torch device, such as 'cuda' for a GPU", _is_device, ("cuda",)) | AUTO,
     "verbose": integer(0, 1000) | FLAG,
     "n_jobs": Rule("an integer other than 0", lambda v: isinstance(v, Integral) and v != 0) | NONE,
     "distributed": FLAG,
 }
 
 
-def check_params(estimator: Any) -> None:
+def check_params(estimator: Any, rules: dict[str, Rule]) -> None:
+    """Raise for the first parameter that its rule does not accept."""
     for name, value in estimator.get_params(deep=False).items():
-        rule = estimator._rules.get(name)
+        rule = rules.get(name)
         if rule is not None and not rule.accepts(value):
-            options = rule.wording.split("'")[1::2]
-            close = get_close_matches(value, options, 1) if isinstance(value, str) else []
+            close = get_close_matches(value, rule.options, 1) if isinstance(value, str) else []
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"{name} must be {rule.wording}; got {value!r}.{hint}")

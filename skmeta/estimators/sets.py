@@ -1,27 +1,29 @@
 """`predict_set`, `predict_interval` and `can_answer`, for every model that has them."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
-from ..evidence.sets import Calibration, Rule
+from ..evidence.thresholds import ThresholdRule, answerable, intervals, prediction_sets
 
 
-class _Calibrated:
-    # As `predict`, with a rule in its place. That gets probabilities as `predict_proba` gives them.
-    _apply_rule: Callable[..., np.ndarray]
-
-    def _apply_answer_rule(
-        self, X: Any, rule_of: Any, n_candidates: int, elementary: bool
+class _HasThresholds(Protocol):
+    def _apply_thresholds(
+        self, X: Any, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
     ) -> np.ndarray:
-        """For a rule that speaks of the very answer of `predict`."""
-        return self._apply_rule(X, rule_of, n_candidates, elementary)
+        """Predict ``X``, and give the rule the predictions with the thresholds that hold.
+
+        The result is laid out as that of ``predict``. With ``abstains``, the promise is about the
+        very answers of ``predict``, so the model may not predict in any other way.
+        """
 
 
-class SetsMixin(_Calibrated):
+class SetsMixin:
+    """Gives a classifier `predict_set` and `can_answer`."""
+
     def predict_set(
-        self,
+        self: _HasThresholds,
         X: Any,
         alpha: float = 0.1,
         delta: float | None = None,
@@ -30,7 +32,7 @@ class SetsMixin(_Calibrated):
         n_candidates: int = 1,
         elementary: bool = False,
     ) -> np.ndarray:
-        """The classes that may be true: a boolean array, shaped as from ``predict_proba``.
+        """Return the classes that may be true: a boolean array, shaped as from ``predict_proba``.
 
         The set of a random row of a new group misses its class with probability at most ``alpha``.
         That is a mean over rows and groups: it is promised for no single one. A set may be empty.
@@ -53,14 +55,11 @@ class SetsMixin(_Calibrated):
         n_candidates, elementary
             As in ``certificate_``.
         """
-
-        def rule_of(calibration: Calibration) -> Rule:
-            return calibration.set_rule(alpha, delta, by_class)
-
-        return self._apply_rule(X, rule_of, n_candidates, elementary)
+        rule = partial(prediction_sets, alpha=alpha, delta=delta, by_class=by_class)
+        return self._apply_thresholds(X, rule, n_candidates, elementary, abstains=False)
 
     def can_answer(
-        self,
+        self: _HasThresholds,
         X: Any,
         max_error: float = 0.05,
         delta: float = 0.05,
@@ -68,7 +67,7 @@ class SetsMixin(_Calibrated):
         n_candidates: int = 1,
         elementary: bool = False,
     ) -> np.ndarray:
-        """A mask of the rows to trust ``predict`` on, shaped as its result.
+        """Return a mask of the rows to trust ``predict`` on, shaped as its result.
 
         Take a random row of a new group. With probability ``1 - delta`` over the fit, if that row
         is marked, its chance of being wrong is at most ``max_error``. Each group counts once, so
@@ -76,16 +75,15 @@ class SetsMixin(_Calibrated):
         shown for the surer half of the rows, none is marked. Nor is a row whose count of labelled
         rows was not certified, or one of an id that a grouped model was fitted on.
         """
-
-        def rule_of(calibration: Calibration) -> Rule:
-            return calibration.answer_rule(max_error, delta)
-
-        return self._apply_answer_rule(X, rule_of, n_candidates, elementary)
+        rule = partial(answerable, max_error=max_error, delta=delta)
+        return self._apply_thresholds(X, rule, n_candidates, elementary, abstains=True)
 
 
-class IntervalsMixin(_Calibrated):
+class IntervalsMixin:
+    """Gives a regressor `predict_interval` and `can_answer`."""
+
     def predict_interval(
-        self,
+        self: _HasThresholds,
         X: Any,
         alpha: float = 0.1,
         delta: float | None = None,
@@ -93,20 +91,17 @@ class IntervalsMixin(_Calibrated):
         n_candidates: int = 1,
         elementary: bool = False,
     ) -> np.ndarray:
-        """The lower and upper end for each row: an array of shape (rows, 2), or one for each task.
+        """Return each row's lower and upper end: an array of shape (rows, 2), or one for each task.
 
         The interval of a random row of a new group misses with probability at most ``alpha``. Its
         width follows the learner's predictive deviation, if it has one. The parameters are those
         of a classifier's ``predict_set``.
         """
-
-        def rule_of(calibration: Calibration) -> Rule:
-            return calibration.interval_rule(alpha, delta)
-
-        return self._apply_rule(X, rule_of, n_candidates, elementary)
+        rule = partial(intervals, alpha=alpha, delta=delta)
+        return self._apply_thresholds(X, rule, n_candidates, elementary, abstains=False)
 
     def can_answer(
-        self,
+        self: _HasThresholds,
         X: Any,
         max_error: float = 0.05,
         delta: float = 0.05,
@@ -115,15 +110,12 @@ class IntervalsMixin(_Calibrated):
         n_candidates: int = 1,
         elementary: bool = False,
     ) -> np.ndarray:
-        """A mask of the rows to trust ``predict`` on, shaped as its result.
+        """Return a mask of the rows to trust ``predict`` on, shaped as its result.
 
         Take a random row of a new group. With probability ``1 - delta`` over the fit, if that row
         is marked, its chance of being off by more than ``tolerance`` is at most ``max_error``. Each
         group counts once, so among all marked rows more can be off if large groups are harder. A
         learner without deviations marks all rows or none.
         """
-
-        def rule_of(calibration: Calibration) -> Rule:
-            return calibration.answer_rule(max_error, delta, float(tolerance))
-
-        return self._apply_answer_rule(X, rule_of, n_candidates, elementary)
+        rule = partial(answerable, max_error=max_error, delta=delta, tolerance=float(tolerance))
+        return self._apply_thresholds(X, rule, n_candidates, elementary, abstains=True)

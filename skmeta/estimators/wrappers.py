@@ -7,34 +7,26 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from ..tasks.task import holds_tasks
-from .base import BaseMetaEstimator
-from .grouped_base import BaseGrouped
+from .base import CertifiedEstimator
 
 
 @dataclass(frozen=True)
 class Unwrapped:
+    """A model taken apart: the estimator at its end, and what is wrapped around that."""
+
     steps: list[Any]  # The transformers in front, in order.
-    searches: list[Any]
+    searches: list[Any]  # From the outermost inward.
     estimator: Any
 
-    @property
-    def grouped(self) -> BaseGrouped | None:
-        return self.estimator if isinstance(self.estimator, BaseGrouped) else None
-
     def transform(self, X: Any) -> Any:
-        """Tasks or rows as the estimator takes them."""
-        if self.grouped is not None and self.steps and holds_tasks(X):
-            raise ValueError(
-                "Tasks cannot pass through the steps in front of a grouped model. Pass that model "
-                "alone, with pipeline[-1].make_tasks(pipeline[:-1].transform(X), y)."
-            )
+        """Return tasks or rows as they reach the estimator."""
         for step in self.steps:
             X = step.transform(X)
         return X
 
 
 def unwrap(model: Any) -> Unwrapped:
+    """Take apart pipelines, fitted searches and frozen estimators, nested in any way."""
     steps = []
     searches = []
     while True:
@@ -51,22 +43,31 @@ def unwrap(model: Any) -> Unwrapped:
 
 
 def is_search(model: Any) -> bool:
+    """Return whether the model is a search over parameters, fitted or not."""
     return hasattr(model, "refit") and hasattr(model, "estimator")
 
 
+def is_ours(model: Any) -> bool:
+    """Return whether the model is, or ends in, one of skmeta's estimators."""
+    last = unwrap(model).estimator
+    if is_search(last):  # Unfitted, or not refitted.
+        return is_ours(last.estimator)
+    return isinstance(last, CertifiedEstimator)
+
+
 def unwrap_fitted(model: Any, caller: str) -> Unwrapped:
-    """As `unwrap`, for a model that must end in a fitted estimator of this package."""
-    found = unwrap(model)
-    if is_search(found.estimator):
-        check_is_fitted(found.estimator)
+    """Take a model apart, and raise unless it ends in a fitted estimator of skmeta."""
+    parts = unwrap(model)
+    if is_search(parts.estimator):
+        check_is_fitted(parts.estimator)
         raise ValueError(f"{caller} needs the search's final fit. Run it with refit=True.")
-    if not isinstance(found.estimator, BaseMetaEstimator | BaseGrouped):
+    if not isinstance(parts.estimator, CertifiedEstimator):
         raise TypeError(
             f"{caller} needs a fitted skmeta estimator, or a pipeline or search that ends in one; "
-            f"got {type(found.estimator).__name__}."
+            f"got {type(parts.estimator).__name__}."
         )
-    check_is_fitted(found.estimator)
-    return found
+    check_is_fitted(parts.estimator)
+    return parts
 
 
 def _flattened(steps: list[Any]) -> list[Any]:

@@ -1,1 +1,1 @@
-"""What a fit measured, and the claims, sets and records that are made from it."""
+"""What was measured on held-out samples, and the certificates and thresholds made from it."""

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..estimators.few_shot import FewShotClassifier
+from ..evidence.evidence import required
+from ..one_task.adapted import AdaptedModel
 from ..tasks.targets import Classes
 
 
@@ -14,22 +15,24 @@ class OneRow(nn.Module):
     It calls the learner's own `predict`, so a user's learner or module needs nothing more.
     """
 
-    def __init__(self, classifier: FewShotClassifier) -> None:
+    def __init__(self, model: AdaptedModel) -> None:
         super().__init__()
-        fitted = classifier._fitted
+        fitted, adaptation = model.source.fitted, model.whole_adaptation
         target = fitted.blueprint.target
-        assert isinstance(target, Classes) and classifier._outputs is not None
+        assert isinstance(target, Classes) and adaptation.outputs is not None
         self.row_format = fitted.blueprint.row_format
         self.network = fitted.predictor.model.network
         self.learner = fitted.predictor.model.learner
-        weights = classifier._all_weights(fitted.predictor)
+        weights = fitted.predictor.all_weights(adaptation.weights)
         self.weights = {name: value.detach().clone() for name, value in weights.items()}
-        self.familiarity = classifier._found_familiarity()
-        self.heads = classifier._heads
+        familiarity = required(adaptation.familiarity)
+        assert familiarity is not None
+        self.familiarity = familiarity
+        self.heads = adaptation.heads
         offsets = self.row_format.offsets
         self.offsets = None if offsets is None else torch.tensor(offsets, dtype=torch.float64)
         self.class_weights = None if target.weights is None else torch.tensor(target.weights)
-        self.spread = torch.from_numpy(classifier._outputs[:, None] == classifier.classes_).double()
+        self.spread = torch.from_numpy(adaptation.outputs[:, None] == adaptation.classes).double()
 
     @property
     def shape(self) -> tuple[int, ...]:

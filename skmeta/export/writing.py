@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
-from sklearn.utils.validation import check_is_fitted
 
-from ..estimators.few_shot import FewShotClassifier
+from ..estimators.few_shot import FewShotClassifier, adapted_of
+from ..fitting.building import probe_rows
 from ..networks.runtime import autograd_enabled
-from ..persistence.schema import probe_rows
+from ..one_task.adapted import AdaptedModel
 from ..training.whole_files import write_whole
 from .one_row import OneRow
 
@@ -52,8 +52,8 @@ def export_onnx(
             "export_onnx takes a classifier for one task, as estimator.adapt(X, y) gives; got "
             f"{type(classifier).__name__}."
         )
-    check_is_fitted(classifier)
-    if classifier._steps:
+    adapted = adapted_of(classifier)
+    if adapted.source.steps:
         raise ValueError(
             "The steps of a pipeline cannot be exported. Transform the rows yourself, here and "
             "when serving, and export pipeline[-1].adapt(transformed, y)."
@@ -69,16 +69,18 @@ def export_onnx(
         ) from error
     thresholds = None
     metadata = {"classes": json.dumps(classifier.classes_.tolist())}
-    if columns := classifier._fitted.blueprint.row_format.columns:
+    if columns := adapted.source.fitted.blueprint.row_format.columns:
         metadata["columns"] = json.dumps(columns)
-    if classifier._held_out is not None:
-        calibration = classifier._calibration(n_candidates=1)
-        least_probabilities = np.exp(-calibration.surprise_limits(alpha, None, by_class))
+    if adapted.adaptation.held_out is not None:
+        calibration = adapted.row_thresholds(n_candidates=1)
+        least_probabilities = calibration.least_probabilities(
+            classifier.classes_, alpha, None, by_class
+        )
         thresholds = least_probabilities, calibration.least_familiarity(known_alpha, None)
         metadata["certificate"] = str(classifier.certificate_())
-    rows = _rows_to_check(classifier)
+    rows = _rows_to_check(adapted)
     with autograd_enabled():
-        one_row = OneRow(classifier)
+        one_row = OneRow(adapted)
         X = _as_input(rows, one_row)
         model = onnx_model(one_row, X[0], classifier.classes_, thresholds)
     for key, value in metadata.items():
@@ -94,12 +96,12 @@ def export_onnx(
     write_whole(Path(os.path.realpath(path)), content)
 
 
-def _rows_to_check(classifier: FewShotClassifier) -> Any:
+def _rows_to_check(adapted: AdaptedModel) -> Any:
     """Some labelled ones; made-up ones for a model from a file, which holds none."""
-    if classifier._labelled is None:
-        blueprint = classifier._fitted.blueprint
+    if adapted.labelled is None:
+        blueprint = adapted.source.fitted.blueprint
         return probe_rows(blueprint).numpy() + np.array(blueprint.row_format.offsets or 0)
-    rows = classifier._labelled.rows
+    rows = adapted.labelled.rows
     return rows[:: 1 + (rows.shape[0] - 1) // _CHECKED_ROWS]
 
 

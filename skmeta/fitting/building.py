@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adaptation.model import MetaModel
+from ..data.fingerprints import mix
 from ..data.row_format import RowFormat
 from ..learners.base import Context
 from ..learners.bayes import BayesLearner
@@ -127,6 +128,13 @@ def try_out(plan: Plan, model: MetaModel, probe: Tensor) -> None:
         kind = "per_task" if model.has_per_task_labels else "shared"
         kind = "numbers" if isinstance(model.target, Numbers) else kind
         check_learner(model.learner.head, target=kind, n_features=network.width)
+
+
+def probe_rows(blueprint: Blueprint) -> torch.Tensor:
+    """Return two made-up rows in a model's format, the same in every release."""
+    shape = (2, *blueprint.row_format.shape)
+    numbers = (mix(np.arange(np.prod(shape))) >> np.uint64(56)).reshape(shape).astype(np.int64)
+    return torch.from_numpy(numbers % 2 if blueprint.input_form.integers else numbers / 128 - 1)
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
-"""The result of a fit, and running it over new tasks."""
+"""The result of a fit: what it can certify, and running it over new tasks."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -8,19 +7,20 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..adaptation.encoded_tasks import EncodedTasks
+from .._warnings import warn
 from ..adaptation.predictor import Predictor
-from ..adaptation.running import Runner
-from ..bounds import CertificateWarning
-from ..bounds.evidence import Evidence, Refusal
+from ..adaptation.runner import EncodedTasks, Runner
+from ..bounds.certificate import CertificateWarning
+from ..bounds.claim import SupportSizes
 from ..data.labels import check_known_labels
 from ..data.row_format import first_non_finite_row
-from ..evidence.measuring import DefaultLoss
+from ..evidence.evidence import Evidence, Refusal
+from ..evidence.of_losses import DefaultLoss, evidence_of_kept
+from ..evidence.thresholds import GroupThresholds
 from ..independence.seen import SeenData
 from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import NOT_FINITE, Packer, Purpose, TaskStore
-from ..tasks.predictions import Predictions
 from ..tasks.splitting import GroupNumbers
 from ..tasks.targets import Classes
 from ..tasks.task import Task, as_sequence
@@ -29,24 +29,31 @@ from .building import Blueprint
 from .plan import Plan
 from .scheme import Measured
 
+# Where sizes vary, this share of new tasks may fall outside the certified range by chance.
+_CHANCE_SHARE = 0.2
 
-@dataclass(frozen=True, eq=False)
+
 class NewTasks:
-    """Tasks that a fitted model has read."""
+    """Tasks that have been read for a fitted model. Each array has an entry for each task."""
 
-    runner: Runner
-    groups: np.ndarray  # Of each task, numbered from 0.
+    def __init__(self, tasks: Any, packer: Packer) -> None:
+        numbers = GroupNumbers()
+        groups: list[int] = []
+        counts: list[np.ndarray] = []
 
-    def predictions(self) -> list[Predictions]:
-        return self.runner.predictions(np.arange(len(self.groups)))
+        def note(chunk: list[Task], packed: PackedTasks) -> None:
+            for task in chunk:
+                groups.append(numbers.add(task, len(groups)))
+            counts.append(np.stack([packed.sizes, packed.n_support, packed.n_classes]))
 
-    def losses(self, loss: Any) -> np.ndarray:
-        return self.runner.losses([loss], np.arange(len(self.groups)))[0]
+        self.store = TaskStore(as_sequence(tasks), packer, note)
+        self.groups = np.array(groups)
+        self.sizes, self.n_support, self.n_classes = np.hstack(counts)
 
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """Never changed after `fit`, so adapted models can share it."""
+    """All that a fit leaves. It never changes afterwards, so adapted models can share it."""
 
     plan: Plan
     blueprint: Blueprint
@@ -55,97 +62,130 @@ class Fitted:
     measured: Measured
     seen: SeenData
     nets: dict[str, MetaNet]  # Of each phase that ran.
-    choices: dict[str, Any]  # By the name of the parameter.
-
-    @property
-    def evidence(self) -> Evidence | Refusal:
-        return self.measured.evidence
+    choices: dict[str, Any]  # What each "auto" came to, by the name of its parameter.
 
     @property
     def default_loss(self) -> DefaultLoss:
+        """The loss that the fit measured."""
         return DefaultLoss(self.blueprint.target, self.measured.error_cap)
 
     @property
     def shared_labels(self) -> np.ndarray | None:
+        """The labels of the head, if all tasks share one."""
         target = self.blueprint.target
         return target.labels if isinstance(target, Classes) else None
 
+    @property
+    def certified_support(self) -> SupportSizes | None:
+        """The sizes of the certified tasks' supports, if tasks were certified."""
+        evidence = self.measured.evidence
+        return None if isinstance(evidence, Refusal) else evidence.claim.support
+
+    def evidence(
+        self, loss: Any = None, pos_label: Any = None, error_above: float | None = None
+    ) -> Evidence:
+        """Return the evidence about a loss that the user names, or raise why there is none."""
+        measured = self.measured
+        return evidence_of_kept(
+            measured.evidence, measured.kept, self.shared_labels, loss, pos_label, error_above
+        )
+
+    def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
+        """Return the thresholds that the certified tasks calibrate, or raise why there are none."""
+        scenario = self.measured.evidence, self.measured.kept
+        return GroupThresholds([scenario], n_candidates, elementary)
+
     def packer(self, purpose: Purpose, support_size: int | float | None = None) -> Packer:
+        """Return a packer that reads tasks as those of the fit were read."""
         model = self.predictor.model
-        takes_empty = model.learner.takes_empty_support
-        is_table = bool(self.measured.by_support)  # Its new ids are answered by any learner.
         return Packer(
             self.blueprint.row_format,
             support_size or self.plan.support_size,
             purpose,
             model.target,
-            takes_empty_support=is_table or (takes_empty and not model.has_per_task_labels),
+            takes_empty_support=model.learner.takes_empty_support and not model.has_per_task_labels,
         )
-
-    def read(self, tasks: Any, purpose: Purpose, device: Any, n_jobs: Any) -> NewTasks:
-        survey = _Survey()
-        store = TaskStore(as_sequence(tasks), self.packer(purpose), survey)
-        sizes, n_support, n_classes = np.concatenate(survey.sizes, axis=1)
-        self.warn_if_uncertified(n_support, int(n_classes.max()))
-        runner = self.runner(store, sizes, n_classes, device, n_jobs)
-        return NewTasks(runner, np.array(survey.groups))
 
     def runner(
         self, store: TaskStore, sizes: np.ndarray, n_classes: np.ndarray, device: Any, n_jobs: Any
     ) -> Runner:
+        """Return a runner for tasks that have been read, given the rows and classes of each."""
         self.check_labels(store.labels)
         predictor = self.predictor.on(device)
         with autograd_enabled():
             encoded = EncodedTasks(store, predictor.model)
         return Runner(predictor, encoded, sizes, int(n_classes.max()), n_jobs)
 
-    def predict_packed(self, packed: PackedTasks, device: Any, n_jobs: Any) -> list[Predictions]:
-        """For tasks that this package has packed, and so need no checks."""
-        runner = self.runner(
-            TaskStore.holding(packed), packed.sizes, packed.n_classes, device, n_jobs
-        )
-        return runner.predictions(np.arange(len(packed)))
-
-    def check_labels(self, labels: Iterable[Any]) -> None:
-        if self.shared_labels is not None:
-            remedy = "For new labels, fit with label_space='per_task'."
-            check_known_labels(labels, self.shared_labels, remedy)
-
-    def warn_if_uncertified(self, n_support: np.ndarray | int, n_classes: int) -> None:
-        """``n_support``: of one task, or of each."""
-        typical_support = self.measured.typical_support
-        least_support = self.measured.least_support
-        most_classes = self.measured.most_classes
-        problems = []
-        if least_support and 2 * (least := np.min(n_support)) <= least_support:
-            problems.append(f"{least} support rows, against at least {least_support}")
-        elif typical_support and 2 * (typical := int(np.median(n_support))) < typical_support:
-            problems.append(f"{typical} support rows, against a typical {typical_support}")
-        if self.predictor.model.has_per_task_labels and 0 < most_classes < n_classes:
-            problems.append(f"{n_classes} classes, against at most {most_classes}")
-        if problems:
-            warnings.warn(
-                f"The fitted certificate does not cover a task with {' and '.join(problems)} in "
-                "fit. Pass held-out ones to skmeta.certify, or calibrate the model from adapt.",
-                CertificateWarning,
-                stacklevel=4,
-            )
-
     def read_rows(self, X: Any) -> Any:
+        """Check plain rows, and return them as the network takes them."""
         rows = self.blueprint.row_format.read(X)
-        if (bad := first_non_finite_row(rows)) is not None:
-            raise ValueError(f"Row {bad} of X {NOT_FINITE}")
+        bad_row = first_non_finite_row(rows)
+        if bad_row is not None:
+            raise ValueError(f"Row {bad_row} of X {NOT_FINITE}")
         if rows.shape[0] == 0:
             raise ValueError("X has no rows. Pass at least one.")
         return rows
 
+    def check_labels(self, labels: Iterable[Any]) -> None:
+        """Warn of labels that a shared head lacks, and refuse them if it lacks all."""
+        if self.shared_labels is not None:
+            remedy = "For new labels, fit with label_space='per_task'."
+            check_known_labels(labels, self.shared_labels, remedy)
 
-class _Survey:
-    def __init__(self) -> None:
-        self._numbers = GroupNumbers()
-        self.groups: list[int] = []
-        self.sizes: list[np.ndarray] = []
+    def check_calibrated_on_tasks(self) -> None:
+        """Raise if the thresholds are for plain rows, and so hold for no other support."""
+        if self.measured.row_weights is not None:
+            raise ValueError(
+                "fit(X, y) calibrates for new rows of that one problem, not for other supports. "
+                "Pass rows to the estimator itself, or fit it on tasks."
+            )
 
-    def __call__(self, tasks: list[Task], packed: PackedTasks) -> None:
-        self.groups += [self._numbers.add(t, i) for i, t in enumerate(tasks, len(self.groups))]
-        self.sizes.append(np.stack([packed.sizes, packed.n_support, packed.n_classes]))
+    def warn_if_uncertified(self, n_support: np.ndarray | int, n_classes: int) -> None:
+        """Warn of tasks with far fewer labelled rows, or more classes, than the certified ones."""
+        certified = self.certified_support
+        if certified is None:
+            return
+        least, typical = np.min(n_support), int(np.median(n_support))
+        most_classes = self.measured.most_classes
+
+        problems = []
+        if certified.least and 2 * least <= certified.least:
+            problems.append(f"{least} support rows, against at least {certified.least}")
+        elif 2 * typical < certified.typical:
+            problems.append(f"{typical} support rows, against a typical {certified.typical}")
+        if self.predictor.model.has_per_task_labels and 0 < most_classes < n_classes:
+            problems.append(f"{n_classes} classes, against at most {most_classes}")
+        if problems:
+            warn(
+                f"The fitted certificate does not cover a task with {' and '.join(problems)} in "
+                "fit. Pass held-out ones to skmeta.certify, or calibrate the model from adapt.",
+                CertificateWarning,
+            )
+
+    def size_mismatch(
+        self, n_support: np.ndarray, n_classes: np.ndarray, is_one_task: bool = False
+    ) -> str | None:
+        """Return why the fit's calibration is not about tasks of these sizes, or None if it is."""
+        certified, kept = self.certified_support, self.measured.kept
+        if certified is None or isinstance(kept, Refusal):
+            return None
+        has_own_classes = self.shared_labels is None
+
+        ranges = [("labelled rows", n_support, certified.least, certified.most)]
+        if has_own_classes:
+            most_classes = self.measured.most_classes
+            least_classes = min(most_classes, int(kept.outcomes.classes_per_task.min()))
+            ranges.insert(0, ("classes", n_classes, least_classes, most_classes))
+
+        allowed_share = 0 if certified.least == certified.most else _CHANCE_SHARE
+        for noun, counts, least, most in ranges:
+            outside = counts[(counts < least) | (counts > most)]
+            if len(outside) > allowed_share * len(counts):
+                sizes = f"{least}" if least == most else f"{least} to {most}"
+                return f"A support has {outside[0]} {noun}, but fit calibrated on {sizes}."
+        if is_one_task and has_own_classes and certified.most >= 2 * certified.least:
+            return (
+                f"fit calibrated on supports of {certified.least} to {certified.most} rows "
+                "together, which says little of any one size."
+            )
+        return None

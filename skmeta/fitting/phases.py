@@ -1,7 +1,6 @@
 """Training a built model: first its prior, then its posterior. Its learner names the trainer."""
 
 import math
-import warnings
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -12,9 +11,10 @@ from skorch.callbacks import EarlyStopping, LRScheduler
 from torch import Tensor
 from torch.optim.lr_scheduler import ConstantLR
 
-from ..adaptation.encoded_tasks import EncodedTasks
+from .._warnings import warn
 from ..adaptation.model import MetaModel
 from ..adaptation.predictor import DivergenceError
+from ..adaptation.runner import EncodedTasks
 from ..data.fingerprints import stable_digest
 from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.splitting import reserve_groups
@@ -125,7 +125,7 @@ class Trainer:
         else:
             return
         for name in idle:
-            warnings.warn(f"{name} has no effect in this fit, as {cause}.", stacklevel=5)
+            warn(f"{name} has no effect in this fit, as {cause}.")
 
     def _signature(self) -> int:
         """Tells this fit's checkpoints, and its fellow processes, from those of any other."""

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.model import MetaModel
 from ..adaptation.predictor import Predictor
-from ..adaptation.running import Runner
-from ..bounds.evidence import Kind
+from ..adaptation.runner import EncodedTasks, Runner
+from ..evidence.designs import Design, DrawPerTask, HeldOut, OneDraw
 from ..independence.seen import SeenData
 from ..networks.probing import dtype_of
 from ..networks.runtime import (
@@ -35,11 +34,11 @@ from .phases import Trainer, trainer_of
 from .plan import Plan
 from .row_scheme import RowScheme
 from .scheme import Scheme, Trained
-from .training_set import Reading, TrainingSet
+from .training_set import CheckedTasks, TrainingSet
 
 
 def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
-    """``X`` holds tasks; with ``y``, it holds the rows of one problem."""
+    """Train and measure a model as the plan says. ``X`` holds tasks or, with ``y``, plain rows."""
     device = fitting_device(plan.device, plan.learner.needs_float64)
     processes = Processes.current() if plan.distributed else Processes()
     seed = processes.gather(as_seed(plan.random_state))[0]
@@ -49,8 +48,8 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             module = users_module(plan, seed)
             if y is not None:
                 plan, X = _as_tasks(plan, X, y, rng)
-            reading = _read(plan, as_sequence(X), module)
-            data = plan.scheme.divide(reading, plan.prior_size, plan.label_space == "shared", rng)
+            tasks = _read(plan, as_sequence(X), module)
+            data = plan.scheme.divide(tasks, plan.prior_size, plan.label_space == "shared", rng)
             model, module, blueprint = build(plan, module, data, _learn_target(plan, data), seed)
         rows_per_step = plan.training.batch_size * int(np.median(data.summary.sizes))
         with torch_threads(model.is_small_work(data.row_format.shape, rows_per_step)):
@@ -68,6 +67,7 @@ def fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
 
 
 def _as_tasks(plan: Plan, X: Any, y: np.ndarray, rng: np.random.Generator) -> tuple[Plan, Any]:
+    """Cut plain rows into episodes, and return the plan that certifies them row by row."""
     if plan.learner.bounds_weights or plan.posterior.predictor == "gibbs":
         raise ValueError(
             "bound='stability', predictor='gibbs' and MR-MAML are about many tasks, but "
@@ -77,10 +77,10 @@ def _as_tasks(plan: Plan, X: Any, y: np.ndarray, rng: np.random.Generator) -> tu
     return replace(plan, scheme=scheme, label_space="shared"), scheme.tasks()
 
 
-def _read(plan: Plan, tasks: Any, module: nn.Module | None) -> Reading:
+def _read(plan: Plan, tasks: Any, module: nn.Module | None) -> CheckedTasks:
+    """Find the format of the rows, and then check and pack all tasks."""
     is_double = module is not None and dtype_of(module) == torch.float64
     row_format = row_format_of(tasks, "float64" if is_double else "float32")
-    row_format = plan.scheme.row_format(row_format)
     packer = Packer(
         refine_format(row_format, tasks, centres=module is None and _learns_means(plan)),
         plan.support_size,
@@ -88,16 +88,17 @@ def _read(plan: Plan, tasks: Any, module: nn.Module | None) -> Reading:
         plan.target,
         takes_empty_support=plan.learner.takes_empty_support and plan.label_space != "per_task",
     )
-    return Reading.of(tasks, packer)
+    return CheckedTasks.read(tasks, packer)
 
 
 def _learns_means(plan: Plan) -> bool:
-    """Whether a built-in network would centre its inputs. The smooth one does not."""
+    """Return whether a built-in network would centre its inputs. The smooth one does not."""
     is_smooth = plan.learner.bounds_weights and plan.network.adapt_params not in ("head", ["head"])
     return plan.prior_size != 0 and not is_smooth
 
 
 def _learn_target(plan: Plan, data: TrainingSet) -> Target:
+    """Learn the shared labels or the numbers' scale, from tasks that are not certified."""
     if auto.label_space(plan.label_space, data) == "per_task":
         return plan.target
     return plan.target.learned_from(plan.scheme.known_targets(data))
@@ -113,26 +114,27 @@ def _finish(trainer: Trainer, has_posterior: bool) -> Trained:
     shapes = len(summary.groups), summary.n_support.sum(), summary.n_query.sum()
     seed = derive_seed(trainer.seed, SeedUse.FINAL_DRAW, *shapes, *data.row_format.shape)
     choice = plan.posterior.predictor if has_posterior else "prior"
-    weights, kind, divergence = _final_weights(trainer.model, choice, seed)
+    weights, design = _final_weights(trainer.model, choice, seed)
     predictor = Predictor(trainer.model, weights, seed)
     runner = Runner(
         predictor, trainer.encoded, summary.sizes, int(summary.n_classes.max()), plan.n_jobs
     )
-    return Trained(runner, kind, divergence, data, plan.refusal)
+    return Trained(runner, design, data, plan.refusal)
 
 
 def _final_weights(
     model: MetaModel, predictor: str, seed: int
-) -> tuple[torch.Tensor | None, Kind, float]:
+) -> tuple[torch.Tensor | None, Design]:
+    """Return the weights that predict, and how they relate to the bound's tasks."""
     gaussian = model.gaussian
     if predictor == "prior":
-        return gaussian.prior_mean.detach().clone(), "held-out", 0.0
+        return gaussian.prior_mean.detach().clone(), HeldOut()
     if predictor == "gibbs":
-        return None, "gibbs", gaussian.exact_kl()
+        return None, DrawPerTask(divergence=gaussian.exact_kl())
     weights, log_ratio = gaussian.final_draw(seed)
     if predictor == "mean":  # Its certificate is refused.
         weights = gaussian.draw(torch.zeros_like(weights)).detach()
-    return weights, "draw", log_ratio
+    return weights, OneDraw(divergence=log_ratio)
 
 
 def _on_cpu(predictor: Predictor, nets: dict[str, MetaNet]) -> Predictor:
@@ -140,13 +142,14 @@ def _on_cpu(predictor: Predictor, nets: dict[str, MetaNet]) -> Predictor:
         return predictor
     for net in nets.values():
         net.move_to_cpu()
-    return replace(predictor, fixed=None if predictor.fixed is None else predictor.fixed.cpu())
+    weights = None if predictor.weights is None else predictor.weights.cpu()
+    return replace(predictor, weights=weights)
 
 
 def _choices(
     model: MetaModel, blueprint: Blueprint, data: TrainingSet, nets: dict[str, MetaNet]
 ) -> dict[str, Any]:
-    """The value that each parameter with an "auto" ended up with."""
+    """Return the value that each parameter with an "auto" ended up with."""
     widths = model.gaussian.prior_std
     return {
         "prior_size": data.prior_share(),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..bounds.evidence import Refusal
+from ..evidence.evidence import Refusal
 from ..learners.base import Learner
 from ..tasks.targets import Target
 from ..training.objectives import PosteriorObjective, TaskLoss
@@ -12,6 +12,8 @@ from .scheme import Scheme
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NetworkPlan:
+    """The network, and which part of it adapts to a task."""
+
     module: Any
     module_params: dict[str, Any]
     adapt_params: str | list[str]
@@ -20,7 +22,7 @@ class NetworkPlan:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TrainingPlan:
-    """The same for both phases."""
+    """The settings of gradient descent, which the prior and the posterior share."""
 
     max_epochs: int | str
     batch_size: int
@@ -34,6 +36,8 @@ class TrainingPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class PosteriorPlan:
+    """Whether a posterior is trained on the bound's tasks, and what then predicts."""
+
     kl_weight: float | str = "auto"  # Infinite: the prior's mean is kept.
     usual_kl_weight: float = 0.2  # What "auto" takes if it trains a posterior.
     stability_weight: float = 0.0
@@ -44,6 +48,8 @@ class PosteriorPlan:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Plan:
+    """One fit of tasks. A field that has a parameter's name holds that parameter."""
+
     target: Target  # Before it has learned anything.
     label_space: str
     support_size: int | float | None

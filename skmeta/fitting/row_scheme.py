@@ -1,24 +1,29 @@
 """``fit(X, y)`` on a plain matrix: one task, whose rows are the samples of the bound."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..adaptation.one_task import pack_support, predict_rows, with_truth
+from ..bounds.claim import Claim, NewRow
 from ..data.containers import take_rows
 from ..data.fingerprints import hash_rows
-from ..evidence.claims import EARLIER_STEPS, repeated_rows, row_evidence, with_frozen_weights
-from ..evidence.kept import keep_rows
-from ..evidence.other_losses import with_best_constant
+from ..evidence.claims import doubts_of_copied_rows, frozen_part, rows_as_samples
+from ..evidence.evidence import Doubts
+from ..evidence.of_losses import with_best_guess
+from ..evidence.scoring import AlreadyPredicted, measure_and_keep
 from ..tasks.splitting import support_count
 from ..tasks.targets import Classes
 from ..tasks.task import Episode, Pool, Task
 from . import auto
-from .scheme import Measured, Scheme, Trained, default_loss_of
-from .training_set import Reading, TrainingSet
+from .scheme import MarkedScheme, Measured, Trained
+from .training_set import CheckedTasks, TrainingSet
 
 _EPISODE_ROWS = 32
+_EARLIER_STEPS = (
+    "This certificate is void if an earlier step, such as a scaler or feature selection, learned "
+    "from these rows. skmeta.get_certificate(pipeline) checks that."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +40,7 @@ class _RowDeck:
     origin: None = None
 
     def deal(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the support and query rows of one episode."""
         if self.support is not None:
             return self.support, self.rows[number * _EPISODE_ROWS : (number + 1) * _EPISODE_ROWS]
         size = min(len(self.rows), self.n_support + _EPISODE_ROWS)
@@ -43,7 +49,9 @@ class _RowDeck:
 
 
 @dataclass(frozen=True, eq=False)
-class RowScheme(Scheme):
+class RowScheme(MarkedScheme):
+    """Some rows train the prior, in episodes, and the error on the others gives the bound."""
+
     pool: Pool
     prior_rows: np.ndarray
     support: np.ndarray  # Among the prior's rows; what `predict` adapts to.
@@ -59,6 +67,7 @@ class RowScheme(Scheme):
         support_size: int | float | None,
         rng: np.random.Generator,
     ) -> "RowScheme":
+        """Divide the rows at random."""
         if prior_size == 0:
             raise ValueError(
                 "fit(X, y) takes its support from the prior's rows, so prior_size must be > 0."
@@ -73,6 +82,7 @@ class RowScheme(Scheme):
         return cls(Pool(X, y), prior_rows, support, bound_rows, int(rng.integers(2**62)))
 
     def tasks(self) -> list[Task]:
+        """Cut the rows into episodes, which are marked for the prior or for the bound."""
         n_support = len(self.support)
         free: Any = _RowDeck(self.pool, self.prior_rows, n_support, None, self.seed, False)
         held: Any = _RowDeck(self.pool, self.bound_rows, n_support, self.support, self.seed, True)
@@ -84,19 +94,13 @@ class RowScheme(Scheme):
 
     def divide(
         self,
-        reading: Reading,
+        tasks: CheckedTasks,
         prior_size: float | str,
         needs_targets: bool,
         rng: np.random.Generator,
     ) -> TrainingSet:
-        """As the episodes are marked."""
-        is_held = reading.summary.certifiable
-        prior = reading.summary.tasks_of(~is_held)
-        bound = reading.summary.tasks_of(is_held)
-        n_samples = len(self.bound_rows)
-        return TrainingSet(
-            **vars(reading), prior=prior, bound=bound, known=prior, n_samples=n_samples
-        )
+        data = super().divide(tasks, prior_size, needs_targets, rng)
+        return replace(data, n_samples=len(self.bound_rows))
 
     def known_targets(self, data: TrainingSet) -> np.ndarray:
         return self.pool.y[self.prior_rows]
@@ -105,30 +109,29 @@ class RowScheme(Scheme):
         predictor = trained.runner.predictor
         target = predictor.model.target
         row_format = trained.data.row_format
-        rows = row_format.read(self.pool.X)
-        y = self.pool.y
-        own_rows = take_rows(self.pool.X, self.support)
-        support = pack_support(predictor, row_format, own_rows, y[self.support])
+        X, y = self.pool.X, self.pool.y
+        support = predictor.pack_support(row_format, take_rows(X, self.support), y[self.support])
         weights = predictor.adapt_one(target.encode(support)).weights
-        default_loss = default_loss_of(trained.runner_at_prior(), trained.data.sample_positions())
+
+        rows = row_format.read(X)
         labels = target.labels if isinstance(target, Classes) else None
-        predictions = predict_rows(predictor, weights, labels, rows[self.bound_rows])
-        predictions = with_truth(predictions, y[self.bound_rows])
-        kept = trained.with_levels(keep_rows(predictions, self.seed))
-        evidence = trained.refusal or row_evidence(
-            trained.kind,
-            predictions,
-            default_loss,
-            about="a new row",
-            assumptions=(
-                "These rows and future ones are drawn independently from one distribution.",
-            ),
-            warnings=(
-                EARLIER_STEPS,
-                *repeated_rows(hash_rows(rows), trained.data.summary.distinctive),
-            ),
-            divergence=trained.divergence,
-            n_classes=len(np.unique(y)),
+        predicted = predictor.predict_rows(weights, labels, rows[self.bound_rows])
+        predicted = predicted.row_by_row(y[self.bound_rows])
+
+        copies = doubts_of_copied_rows(hash_rows(rows), trained.data.summary.distinctive)
+        doubts = Doubts(copies, of_steps=(_EARLIER_STEPS,))
+        samples = rows_as_samples(
+            Claim(NewRow()), trained.design, len(self.bound_rows), len(np.unique(y)), doubts
+        ).with_proviso(frozen_part(predictor.model))
+
+        default_loss = trained.default_loss()
+        measured, kept = measure_and_keep(
+            AlreadyPredicted(predicted),
+            default_loss.measures(),
+            samples.groups,
+            n_labels=np.ones(len(self.bound_rows), np.int64),
+            seed=self.seed,
         )
-        evidence = with_frozen_weights(with_best_constant(evidence, kept), predictor)
-        return Measured(evidence, default_loss.cap, row_weights=weights, kept=kept)
+        kept = trained.with_confidence_levels(kept)
+        evidence = with_best_guess(default_loss.evidence(samples, measured[None]), kept)
+        return Measured(trained.refusal or evidence, default_loss.cap, kept, row_weights=weights)

@@ -8,53 +8,51 @@ import torch
 from torch import Tensor
 
 from ..adaptation.predictor import Predictor
-from ..bounds import stability_term
-from ..bounds.evidence import Evidence
-from ..evidence.claims import task_evidence
-from ..evidence.measuring import DefaultLoss
+from ..bounds.claim import ClaimedLoss
+from ..bounds.stability import cross_entropy_range, stability_term
+from ..evidence.evidence import Evidence, Refusal, guessing_at_random
+from ..evidence.of_losses import DefaultLoss
 from ..learners.projected import ProjectedLearner
 from ..networks.batch import PADDING, UNKNOWN, Stage
 from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Purpose
-from .scheme import Scheme, Trained, doubts_about_draws, seeds_of_passes
+from .scheme import NOTHING_KEPT, Scheme, Trained
 
 
 class StabilityScheme(Scheme):
+    """Bounds a scaled cross-entropy from all of a task's rows, so tasks need no queries."""
+
     purpose: ClassVar[Purpose] = "support"
 
-    def evidence(self, trained: Trained, default_loss: DefaultLoss) -> Evidence:
+    def evidence(self, trained: Trained, default_loss: DefaultLoss) -> tuple[Evidence, Refusal]:
         data = trained.data
         learner = trained.runner.predictor.model.learner
         assert isinstance(learner, ProjectedLearner)
-        passes = [
-            np.hstack(trained.runner.run(_scaled_losses, data.bound, seeds))
-            for seeds in seeds_of_passes(trained)
-        ]
+        passes = [np.hstack(runner.run(_scaled_losses)) for runner in trained.passes()]
         on_all_rows, on_queries = np.stack(passes, axis=1)
+
         # m beta does not depend on m, so the term is greatest for the smallest task.
         smallest = data.smallest_task()
-        term = stability_term(learner.beta(smallest), smallest, 0)
-        doubts = doubts_about_draws(trained) + _drift((on_queries - on_all_rows).mean(0), term)
+        stability = stability_term(learner.beta(smallest), smallest, 0)
+        doubts = _doubts_of_queries((on_queries - on_all_rows).mean(0), stability)
         # Tasks smaller than any of the prior's may occur, seen or not: they count as lost.
         on_all_rows[:, data.summary.sizes[data.bound] < smallest] = 1.0
-        return task_evidence(
-            trained.kind,
-            data.summary,
-            data.bound,
-            losses=on_all_rows,
-            assumptions=("Within a task, all rows are drawn independently and alike.",),
-            warnings=doubts,
-            divergence=trained.divergence,
-            stability=term,
-            loss_scale=(learner.n_classes, learner.logit_norm),
+
+        scaling = learner.n_classes, learner.logit_norm
+        samples = trained.bound_samples(*doubts).with_claim(
+            loss=ClaimedLoss("scaled cross-entropy", scaling=scaling),
+            conditions=("rows are alike",),
         )
+        low, high = cross_entropy_range(*scaling)
+        guess = guessing_at_random((math.log(learner.n_classes) - low) / (high - low))
+        return samples.with_losses(on_all_rows, stability=stability, guess=guess), NOTHING_KEPT
 
 
 def _scaled_losses(
     predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
 ) -> np.ndarray:
-    """(2, tasks): the mean scaled cross-entropy on all rows, and on the queries (or NaN)."""
+    """Return each task's mean scaled cross-entropy on all its rows, and on its queries (or NaN)."""
     learner = predictor.model.learner
     assert isinstance(learner, ProjectedLearner)
     of_support, of_queries = np.zeros((2, len(packed)))
@@ -76,8 +74,8 @@ def _scaled_losses(
     return np.stack([on_all_rows, of_queries / np.where(packed.n_query, packed.n_query, np.nan)])
 
 
-def _drift(excess: np.ndarray, term: float) -> tuple[str, ...]:
-    """If a task's rows are alike, its queries do no worse than all its rows, but for ``term``."""
+def _doubts_of_queries(excess: np.ndarray, term: float) -> tuple[str, ...]:
+    """Warn if queries do worse than all rows by more than ``term``, which alike rows would not."""
     excess = excess[~np.isnan(excess)]
     if len(excess) < 5 or excess.mean() <= term + 3.5 * excess.std(ddof=1) / math.sqrt(len(excess)):
         return ()

@@ -3,16 +3,14 @@
 These are its *members*. The forecast is the average of the perceptrons' mean and the trees'.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
 
 from ..fitting.plan import TrainingPlan
-from ..tables.history import Panel, Question
+from ..tables.history import Panel, RowsWithHistory
 from ..tables.periods import Calendar
 from .history_reader import (
     LOG_DEVIATION,
@@ -22,9 +20,8 @@ from .history_reader import (
     examples_for_known_ids,
     examples_for_new_ids,
 )
-from .links import LINKS, Link, Logit
-from .perceptron import Perceptron, PerceptronEnsemble
-from .process import TimeProcess
+from .links import Link, Logit
+from .perceptron import Perceptron
 
 _MOST_TREES = 400
 _PATIENCE = 20
@@ -163,7 +160,7 @@ class Forecaster:
         spread = Trees.fit(errors, _SPREAD_SETTINGS | settings, _SPREAD_TREES)
         return cls(reader, perceptron, trees, spread)
 
-    def predict(self, asked_rows: Question) -> tuple[np.ndarray, np.ndarray | None]:
+    def predict(self, asked_rows: RowsWithHistory) -> tuple[np.ndarray, np.ndarray | None]:
         """Return means or probabilities (rows, outputs) and, for numbers, a scale for errors."""
         means = []
         scales = []
@@ -205,56 +202,8 @@ class Forecaster:
             weights=np.ones(len(errors)),
         )
 
-    def to_document(self) -> dict[str, Any]:
-        """Return this forecaster as plain data."""
-        reader = self.reader
-        kind = next(name for name, kind in LINKS.items() if type(reader.link) is kind)
-        parts = {
-            "link": {"kind": kind, **vars(reader.link)},
-            "calendar": asdict(reader.calendar),
-            "process": _weights(reader.process),
-        }
-        return {
-            "reader": vars(reader) | parts,
-            "perceptron": vars(self.perceptron) | {"members": _weights(self.perceptron.members)},
-            "trees": self.trees.text,
-            "spread": self.spread and self.spread.text,
-        }
-
-    @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "Forecaster":
-        """Build a forecaster again from what `to_document` gave."""
-        reader, perceptron = document["reader"], document["perceptron"]
-        settings = dict(reader["link"])
-        link = LINKS[settings.pop("kind")](**settings)
-        rng = np.random.default_rng(0)
-        process = TimeProcess(reader["varies"], link.n_outputs, reader["season"], rng)
-        members = PerceptronEnsemble(
-            len(perceptron["centres"]) + len(perceptron["has_gaps"]), link.n_outputs, rng
-        )
-        parts = {
-            "link": link,
-            "calendar": Calendar(**reader["calendar"]),
-            "process": _with_weights(process, reader["process"]),
-        }
-        return cls(
-            HistoryReader(**reader | parts),
-            Perceptron(**perceptron | {"members": _with_weights(members, perceptron["members"])}),
-            Trees(document["trees"]),
-            document["spread"] and Trees(document["spread"]),
-        )
-
 
 def _are_staggered(panel: Panel, calendar: Calendar) -> bool:
     """Return whether most ids start after the table does."""
     periods = calendar.period_of(panel.rows.times[panel.ranks == 0])
     return bool(np.mean(periods > periods.min()) > 0.5)
-
-
-def _weights(module: nn.Module) -> dict[str, np.ndarray]:
-    return {name: value.numpy().astype(np.float32) for name, value in module.state_dict().items()}
-
-
-def _with_weights(module: nn.Module, weights: dict[str, np.ndarray]) -> nn.Module:
-    module.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
-    return module.double()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..tables.history import Panel, Question, Rows
+from ..tables.history import HistoryRows, Panel, RowsWithHistory
 from ..tables.periods import Calendar
 from .links import Link
 from .process import PROCESS_WINDOW, TimeProcess
@@ -83,7 +83,7 @@ class HistoryReader:
         id_means = np.bincount(panel.owners, rows.y) / np.maximum(1, np.bincount(panel.owners))
         chances = self.link.importance(id_means)[panel.owners]
         last = rng.choice(len(panel), _TRAINED_WINDOWS, p=chances / chances.sum())
-        asked_rows = Question(
+        asked_rows = RowsWithHistory(
             rows.features[last], rows.times[last], rows, last + 1, panel.ranks[last] + 1
         )
         series = self._series(rows)
@@ -91,19 +91,21 @@ class HistoryReader:
         windows = Windows.of(series, asked_rows, self.calendar, size)
         self.process.fit(series, windows, int(np.count_nonzero(panel.sizes)), rng)
 
-    def read(self, asked_rows: Question) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, asked_rows: RowsWithHistory) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows' features, and their starting values."""
         return next(self.read_in_chunks(asked_rows, len(asked_rows)))
 
     def read_in_chunks(
-        self, asked_rows: Question, size: int
+        self, asked_rows: RowsWithHistory, size: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield what `read` returns, for ``size`` rows at a time."""
         series = self._series(asked_rows.past)
         for first in range(0, len(asked_rows), size):
             yield self._read_chunk(series, asked_rows.take(slice(first, first + size)))
 
-    def _read_chunk(self, series: PaddedSeries, chunk: Question) -> tuple[np.ndarray, np.ndarray]:
+    def _read_chunk(
+        self, series: PaddedSeries, chunk: RowsWithHistory
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Read rows with equally long histories together, so short ones need little padding."""
         rows_per_pass = max(1, _VALUES_PER_PASS // (self.window * self.link.n_outputs))
         order = np.argsort(np.minimum(chunk.counts, self.window), kind="stable")
@@ -116,7 +118,7 @@ class HistoryReader:
         return np.concatenate(features)[original_order], np.concatenate(starts)[original_order]
 
     def _read_pass(
-        self, series: PaddedSeries, asked_rows: Question
+        self, series: PaddedSeries, asked_rows: RowsWithHistory
     ) -> tuple[np.ndarray, np.ndarray]:
         size = int(np.clip(asked_rows.counts.max(), 2, self.window))
         windows = Windows.of(series, asked_rows, self.calendar, size)
@@ -146,7 +148,7 @@ class HistoryReader:
         # Trees split at zero, so rounding must not leave a trace there.
         return features.round(6).astype(np.float32), self.link.start(level)
 
-    def _series(self, rows: Rows) -> PaddedSeries:
+    def _series(self, rows: HistoryRows) -> PaddedSeries:
         return PaddedSeries.of(
             self.link.series(rows.y),
             self._inputs(rows.features),
@@ -228,7 +230,7 @@ def examples_for_known_ids(
     is_held_out = periods >= np.quantile(periods, 0.8)
     if is_held_out.mean() > 0.6:  # There are too few periods to spare one.
         is_held_out = folds >= _N_FOLDS - 2
-    asked_rows = panel.ask(positions, cutoffs)
+    asked_rows = panel.with_history(positions, cutoffs)
     emphasis = _recency_weights(periods)
     return _read_examples(panel, reader, positions, asked_rows, emphasis, folds, is_held_out)
 
@@ -245,7 +247,9 @@ def examples_for_new_ids(
     is_cut_short = few_labels < panel.ranks[sampled]
     all_labels = np.full(len(sampled), len(panel))
     positions = np.append(sampled, sampled[is_cut_short])
-    asked_rows = panel.ask(positions).with_first(np.append(all_labels, few_labels[is_cut_short]))
+    asked_rows = panel.with_history(positions).with_first(
+        np.append(all_labels, few_labels[is_cut_short])
+    )
 
     folds = rng.permutation(len(panel.keys))[panel.owners[positions]] % _N_FOLDS
     is_held_out = folds >= _N_FOLDS - 2
@@ -267,7 +271,7 @@ def _read_examples(
     panel: Panel,
     reader: HistoryReader,
     positions: np.ndarray,
-    asked_rows: Question,
+    asked_rows: RowsWithHistory,
     emphasis: np.ndarray | float,
     folds: np.ndarray,
     is_held_out: np.ndarray,

@@ -207,6 +207,3 @@ class Logit(Link):
         if self.n_outputs == 1:
             return {"objective": "binary"}
         return {"objective": "multiclass", "num_class": self.n_outputs}
-
-
-LINKS: dict[str, Any] = {"identity": Identity, "log": Log, "logit": Logit}

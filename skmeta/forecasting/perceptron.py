@@ -36,6 +36,8 @@ class PerceptronEnsemble(nn.Module):
 
     def __init__(self, n_inputs: int, n_outputs: int, rng: np.random.Generator) -> None:
         super().__init__()
+        self.n_inputs = n_inputs
+        self.n_outputs = n_outputs
         # The rows, columns and starting size of each matrix, in the order that they are stored.
         matrices = {
             "log_gains": (n_inputs, 1, 0.0),
@@ -139,7 +141,7 @@ class Perceptron:
 def _features_to_flag(is_gap: np.ndarray) -> np.ndarray:
     """Return one feature for each set of features that are absent together."""
     _, representatives = np.unique(np.packbits(is_gap, axis=0), axis=1, return_index=True)
-    return representatives[is_gap.any(0)[representatives]]
+    return representatives[is_gap[:, representatives].any(0)]
 
 
 class _Batches:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..tables.history import Panel, Question
+from ..tables.history import Panel, RowsWithHistory
 from ..tables.periods import Calendar
 from .links import Link
 
@@ -47,7 +47,7 @@ class Windows:
 
     @classmethod
     def of(
-        cls, series: PaddedSeries, asked_rows: Question, calendar: Calendar, size: int
+        cls, series: PaddedSeries, asked_rows: RowsWithHistory, calendar: Calendar, size: int
     ) -> "Windows":
         """Cut a window of ``size`` rows out of the series for each of the asked rows."""
         steps_back = np.arange(size, 0, -1)
@@ -168,7 +168,7 @@ class MovingMean:
             overall = np.bincount(y.astype(int), minlength=n_classes) / len(y)
         positions = np.arange(len(panel))[:: 1 + len(panel) // 3000]
         periods = calendar.period_of(panel.rows.times[positions])
-        asked_rows = panel.ask(positions, calendar.start_of(periods))
+        asked_rows = panel.with_history(positions, calendar.start_of(periods))
         candidates = [
             cls(half_life, overall, n_classes is not None) for half_life in _CANDIDATE_HALF_LIVES
         ]
@@ -176,7 +176,7 @@ class MovingMean:
         errors = [np.square(c.predict(asked_rows, calendar) - truth).sum() for c in candidates]
         return candidates[errors.index(min(errors))]
 
-    def predict(self, asked_rows: Question, calendar: Calendar) -> np.ndarray:
+    def predict(self, asked_rows: RowsWithHistory, calendar: Calendar) -> np.ndarray:
         """Return each row's moving mean, with one column for a number, or one for each class."""
         past = asked_rows.past
         no_inputs = past.features[:, :0]

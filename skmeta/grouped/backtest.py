@@ -4,63 +4,74 @@ import numpy as np
 from scipy import stats
 
 from ..data.fingerprints import hash_names, mix
-from ..evidence.record import Entries, Record
 from ..forecasting.windows import MovingMean
-from ..tables.history import Question, Rows
+from ..tables.history import HistoryRows
 from ..tables.labelled import LabelledTable
 from ..tables.periods import Calendar
-from .answering import Answers
-from .training import TablePlan, Trained, train_for_known_ids
+from ..tasks.predictions import Predicted
+from .plan import TablePlan
+from .record import PeriodRecord, RecordedRows
+from .training import TrainedOnTable, train_for_fitted_ids
 
 _USUAL_PERIODS = 24
-_NOTABLE_SHOCKS = 0.1  # Of the variance. Learned by heart, it would take 90% intervals to 86%.
-_FEWEST_FOR_BOUND = 9  # At delta = 0.1.
+# The share of the error's variance, common to a period, above which ids count as moving together.
+# A model that learned shocks of that size by heart would see its 90% intervals cover only 86%.
+_NOTABLE_SHOCKS = 0.1
+_FEWEST_FOR_BOUND = 9  # Periods, for a bound at delta = 0.1.
 
 
 def backtest(
     plan: TablePlan, labelled: LabelledTable, support_size: int
-) -> tuple[Record, MovingMean, Trained | None]:
-    """With the naive forecast, and the model that made the record if there were periods enough."""
+) -> tuple[PeriodRecord, MovingMean, TrainedOnTable | None]:
+    """Train on the earlier periods, and record the predictions for the later ones.
+
+    Return the record, the naive forecast in it, and that model unless the periods were too few.
+    """
     assert plan.schema.order is not None
     calendar = Calendar.of(plan.schema.order, labelled.table, plan.period)
     periods = calendar.period_of(labelled.table.times)
     distinct, sizes = np.unique(periods, return_counts=True)
     _check_no_stray_end(calendar, distinct, sizes)
-    record = Record(
+    record = PeriodRecord(
         calendar,
         plan.horizon,
         plan.classes is not None,
         usual_size=float(np.median(sizes[-_USUAL_PERIODS:])),
         last_fitted=int(distinct[-1]),
-        entries=[{} for _ in range(plan.horizon)],
+        rows=[{} for _ in range(plan.horizon)],
     )
-    n_early = len(distinct) - _n_recorded(sizes, plan.horizon)
-    is_early = periods <= distinct[n_early - 1]
+    last_early = distinct[-1 - _n_periods_to_record(sizes, plan.horizon)]
+    is_early = periods <= last_early
     early = labelled.take(np.flatnonzero(is_early))
     n_classes = None if plan.classes is None else len(plan.classes)
     naive = MovingMean.fit(early.panel(None, True, plan.seed), calendar, n_classes)
     if is_early.all() or np.bincount(early.table.ids.of_row).max() <= plan.least_support:
         return record, naive, None
-    trained = train_for_known_ids(plan, early, support_size)
+    trained = train_for_fitted_ids(plan, early, support_size)
     panel = labelled.panel(trained.encoder, True, plan.seed)
     periods = calendar.period_of(panel.rows.times)
     for horizon in range(1, plan.horizon + 1):
         # Further ahead, the first few would be predicted by a model that saw their recent past.
-        places = np.flatnonzero(periods >= distinct[n_early - 1] + horizon)
-        if len(places):
-            question = panel.ask(places, calendar.start_of(periods[places] - horizon + 1))
-            owners = hash_names(panel.keys)[panel.owners[places]]
-            rows = panel.rows.take(places)
-            answers = trained.answerer.answer(question)
-            entries = entries_of(answers, naive, record, question, owners, rows)
-            if horizon == 1:
-                record.has_shocks = _move_together(answers, entries, periods[places])
-            record.add(horizon, periods[places], entries)
+        places = np.flatnonzero(periods >= last_early + horizon)
+        if len(places) == 0:
+            continue
+        rows = panel.with_history(places, calendar.start_of(periods[places] - horizon + 1))
+        predicted = trained.predictor.predict(rows)
+        recorded = recorded_rows(
+            predicted,
+            naive.predict(rows, calendar),
+            panel.rows.take(places),
+            id_hashes=hash_names(panel.keys)[panel.owners[places]],
+            is_known=rows.counts > 0,
+        )
+        if horizon == 1:
+            record.has_shocks = _move_together(predicted, recorded, periods[places])
+        record.add(horizon, periods[places], recorded)
     return record, naive, trained
 
 
 def _check_no_stray_end(calendar: Calendar, periods: np.ndarray, sizes: np.ndarray) -> None:
-    """The record starts after the last period of `fit`, so a mistyped year would keep it shut."""
+    """Refuse a few rows far past the others: the record would wait for their period to end."""
     gaps = np.diff(periods)
     if len(gaps) < 3:
         return
@@ -74,53 +85,62 @@ def _check_no_stray_end(calendar: Calendar, periods: np.ndarray, sizes: np.ndarr
         )
 
 
-def _move_together(answers: Answers, entries: Entries, periods: np.ndarray) -> bool:
-    """Whether the periods' mean errors are clearly not zero, and a notable share of the whole."""
-    errors = entries.scores[:, None]
-    if answers.values.shape[1] > 1:
-        errors = (entries.classes[:, None] == np.arange(answers.values.shape[1])) - answers.values
-    places, sizes = np.unique(periods, return_inverse=True, return_counts=True)[1:]
-    between = np.sum([np.bincount(places, column) ** 2 / sizes for column in errors.T])
-    total, n_periods, n_rows = np.sum(errors**2), len(sizes), len(errors)
+def _move_together(predicted: Predicted, recorded: RecordedRows, periods: np.ndarray) -> bool:
+    """Test whether the periods' mean errors are clearly not zero, and a notable share of all."""
+    errors = recorded.scores[:, None]
+    if predicted.labels is not None:
+        errors = (recorded.classes[:, None] == np.arange(len(predicted.classes))) - predicted.values
+    _, period_of_row, sizes = np.unique(periods, return_inverse=True, return_counts=True)
+    n_periods, n_rows = len(sizes), len(errors)
     if n_rows == n_periods:
         return False
-    noise = (total - between) / (n_rows - n_periods)
-    is_clear = between > noise * n_periods * stats.f.isf(0.001, n_periods, n_rows - n_periods)
-    return bool(is_clear and between - noise * n_periods > _NOTABLE_SHOCKS * total)
+
+    # An analysis of variance, with the periods as groups.
+    total = np.sum(errors**2)
+    between = np.sum([np.bincount(period_of_row, column) ** 2 / sizes for column in errors.T])
+    by_chance = n_periods * (total - between) / (n_rows - n_periods)
+    is_clear = between > by_chance * stats.f.isf(0.001, n_periods, n_rows - n_periods)
+    return bool(is_clear and between - by_chance > _NOTABLE_SHOCKS * total)
 
 
-def _n_recorded(sizes: np.ndarray, horizon: int) -> int:
-    """A third of the periods, or up to half if that allows a bound, and at most half the rows."""
-    wanted = max(len(sizes) // 3, min(_FEWEST_FOR_BOUND * horizon + horizon - 1, len(sizes) // 2))
-    wanted = min(wanted, max(_USUAL_PERIODS, _FEWEST_FOR_BOUND * horizon) + horizon - 1)
+def _n_periods_to_record(sizes: np.ndarray, horizon: int) -> int:
+    """Take a third of the periods, or up to half if that allows a bound; at most half the rows."""
+    if len(sizes) <= 2:
+        return 0
+    for_bound = _FEWEST_FOR_BOUND * horizon + horizon - 1
+    wanted = max(len(sizes) // 3, min(for_bound, len(sizes) // 2))
+    wanted = min(wanted, max(_USUAL_PERIODS + horizon - 1, for_bound))
     affordable = int(np.sum(np.cumsum(sizes[::-1]) <= 0.5 * sizes.sum()))
-    return min(wanted, max(1, affordable)) if len(sizes) > 2 else 0
+    return min(wanted, max(1, affordable))
 
 
-def entries_of(
-    answers: Answers,
-    naive: MovingMean,
-    record: Record,
-    question: Question,
-    owners: np.ndarray,
-    rows: Rows,
-) -> Entries:
-    y = rows.y
-    if record.are_classes:
-        classes = y.astype(np.int16)
-        scores = 1 - answers.values[np.arange(len(y)), classes]
-    else:
+def recorded_rows(
+    predicted: Predicted,
+    naive: np.ndarray,
+    truth: HistoryRows,
+    id_hashes: np.ndarray,
+    is_known: np.ndarray,
+) -> RecordedRows:
+    """Return how rows turned out, for the model and for the moving mean's ``naive`` values."""
+    y = truth.y
+    if predicted.labels is None:
         classes = np.full(len(y), -1, np.int16)
-        scales = 1 if answers.deviations is None else np.maximum(answers.deviations, 1e-300)
-        scores = (y - answers.values[:, 0]) / scales
-    guesses = Answers(naive.predict(question, record.calendar), None)
-    return Entries(
-        marks=mix(rows.marks + owners),
-        owners=owners,
+        deviations = predicted.deviations
+        scores = (y - predicted.values) / (
+            1 if deviations is None else np.maximum(deviations, 1e-300)
+        )
+        naive_errors = np.abs(naive[:, 0] - y)
+    else:
+        classes = y.astype(np.int16)
+        scores = 1 - predicted.values[np.arange(len(y)), classes]
+        naive_errors = (naive.argmax(1) != y).astype(np.float64)
+    return RecordedRows(
+        row_hashes=mix(truth.row_hashes + id_hashes),
+        id_hashes=id_hashes,
         classes=classes,
-        is_known=question.counts > 0,
-        weights=rows.weights,
-        errors=answers.errors(y, record.are_classes),
-        naive_errors=guesses.errors(y, record.are_classes),
+        is_known=is_known,
+        weights=truth.weights,
+        errors=predicted.errors(y),
+        naive_errors=naive_errors,
         scores=scores,
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..bounds.base import check_delta
 from ..bounds.thresholds import calibration_factor, calibration_factor_of_means
-from ..tables.history import Rows
+from ..tables.history import HistoryRows
 from ..tables.labelled import LabelledTable
 from .model import TableModel
 
@@ -16,16 +16,17 @@ _ROWS_FOR_DIFFICULTY = 32
 
 
 def id_report(model: TableModel, labelled: LabelledTable, delta: float) -> dict[str, np.ndarray]:
-    """Columns with a value for each id, in the order of their keys."""
+    """Return the report's columns, each with a value for every id, in the order of their keys."""
     check_delta(delta)
     ids = labelled.table.ids
     are_classes = model.classes is not None
-    answers, counts = model.answer(labelled.table)
-    losses = answers.errors(labelled.y, are_classes)
+    predicted, counts = model.predict(labelled.table)
+    losses = predicted.errors(labelled.y)
     scored = np.bincount(ids.of_row)
     fewest = np.full(len(scored), counts.max())
     np.minimum.at(fewest, ids.of_row, counts)
-    caps = np.array([model.ladder.at(size).cap or 1.0 for size in model.ladder.reached(fewest)])
+    sizes = model.certificates.size_reached(fewest)
+    caps = np.array([model.certificates.at(size).cap or 1.0 for size in sizes])
     first_times = np.full(len(scored), np.inf)
     if model.schema.order is not None:
         np.minimum.at(first_times, ids.of_row, labelled.table.times)
@@ -43,34 +44,31 @@ def id_report(model: TableModel, labelled: LabelledTable, delta: float) -> dict[
 def _difficulties(
     model: TableModel, keys: list, cutoffs: np.ndarray, caps: np.ndarray
 ) -> np.ndarray:
-    """How far the model misses each id's labelled rows before the scored ones, from 0 to 1."""
+    """Return how far the model misses each id's labelled rows before its cutoff, from 0 to 1."""
     misfits, counts = np.zeros((2, len(keys)))
-    for branch in (model.known, model.new):
-        history = branch.history
-        places = [place for place, key in enumerate(keys) if history.count(key)]
-        parts = [history.by_key[keys[place]] for place in places]
-        ends = [
-            part.times.searchsorted(cutoffs[place])
-            for part, place in zip(parts, places, strict=True)
-        ]
-        parts = [
-            part.take(slice(max(0, end - _ROWS_FOR_DIFFICULTY), end))
-            for part, end in zip(parts, ends, strict=True)
-        ]
-        owners = np.repeat(places, [len(part.y) for part in parts]).astype(int)
+    for id_model in (model.for_fitted_ids, model.for_new_ids):
+        history, predictor = id_model.history, id_model.predictor
+        latest = {}
+        for place, key in enumerate(keys):
+            if history.count(key):
+                end = history.by_key[key].times.searchsorted(cutoffs[place])
+                start = max(0, end - _ROWS_FOR_DIFFICULTY)
+                latest[place] = history.by_key[key].take(slice(start, end))
+        owners = np.repeat(list(latest), [len(rows.y) for rows in latest.values()]).astype(int)
         if len(owners) == 0:
             continue
-        rows = Rows.join(parts)
-        known_by = rows.times if history.is_in_time else np.full(len(owners), np.inf)
-        window = branch.answerer.window
-        question = history.ask(keys, owners, rows.features, rows.times, known_by, window)
-        values = branch.answerer.answer(question).values
+
+        rows = HistoryRows.join(latest.values())
+        asked = history.as_history_of(keys, owners, rows.features, rows.times, predictor.window)
+        values = predictor.predict(asked).values
         if model.classes is None:
-            misses = np.minimum(np.abs(values[:, 0] - rows.y) / caps[owners], 1)
+            misses = np.minimum(np.abs(values - rows.y) / caps[owners], 1)
         else:
             misses = 1 - values[np.arange(len(owners)), rows.y.astype(int)]
         misfits += np.bincount(owners, misses, len(keys))
         counts += np.bincount(owners, minlength=len(keys))
+
+    # An id with few rows borrows from the others.
     usual = misfits.sum() / max(1, counts.sum())
     return _LEAST_DIFFICULTY + (misfits + _BORROWED_ROWS * usual) / (counts + _BORROWED_ROWS)
 
@@ -78,7 +76,7 @@ def _difficulties(
 def _bounds(
     totals: np.ndarray, counts: np.ndarray, difficulties: np.ndarray, delta: float, are_coins: bool
 ) -> np.ndarray:
-    """The expected share of ids whose true loss exceeds its bound is at most ``delta``.
+    """Bound each id's true loss, so that at most a share ``delta`` of them exceed it on average.
 
     Take an id whose true loss exceeds the bound that the others alone would give it. Its own rows
     are independent of that bound, so half the time its limit exceeds it too. That can happen to at

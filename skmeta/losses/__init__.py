@@ -4,10 +4,8 @@ The others go by name. For classes: ``"error"``, ``"balanced_error"``, ``"brier"
 ``"1-precision"`` and ``"1-auc"``. For numbers: ``"absolute_error"`` and ``"squared_error"``.
 """
 
-from .base import Loss as Loss
+from .base import Custom
 from .classes import Cost
-from .classes import ErrorRate as ErrorRate
-from .custom import Custom
 from .numbers import AbsoluteError, SquaredError, Tolerance
 
 __all__ = ["AbsoluteError", "Cost", "Custom", "SquaredError", "Tolerance"]

@@ -1,7 +1,7 @@
-"""From ``loss=`` and ``pos_label=`` to a `Loss`."""
+"""Reading the arguments ``loss=`` and ``pos_label=`` as a `Loss`."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from .classes import (
     OneMinusPrecision,
     OneMinusRecall,
 )
-from .numbers import AbsoluteError, Capped, SquaredError, Tolerance
+from .numbers import AbsoluteError, Capped, SquaredError
 
 _NAMED: dict[str, Any] = {
     "error": ErrorRate,
@@ -28,13 +28,12 @@ _NAMED: dict[str, Any] = {
     "absolute_error": AbsoluteError,
     "squared_error": SquaredError,
 }
-_STORED = _NAMED | {"cost": Cost, "tolerance": Tolerance}
 _DEFAULTS = {"classes": "error", "numbers": "absolute_error"}
 _ABOUT_ONE_CLASS = (OneMinusRecall, OneMinusPrecision)
 
 
 def kind_of(loss: Any) -> Any:
-    """The class of a loss, which may be given by name."""
+    """Return the class of a loss, which may be given by name."""
     if isinstance(loss, Loss):
         return type(loss)
     if isinstance(loss, str) and loss in _NAMED:
@@ -46,7 +45,7 @@ def kind_of(loss: Any) -> Any:
 
 
 def needs_cap(loss: Any) -> bool:
-    """For a regressor: whether the loss leaves the cap to us."""
+    """Return whether a regressor's loss leaves it to us to choose the cap."""
     return loss is None or (isinstance(loss, str) and issubclass(kind_of(loss), Capped))
 
 
@@ -57,7 +56,11 @@ def resolve_loss(
     labels: Callable[[], list[Any]],
     cap: float | None,
 ) -> Loss:
-    """``target`` is "classes" or "numbers". ``labels`` is called only if needed."""
+    """Return the `Loss` that the user asked for, or the default one.
+
+    ``target`` is "classes" or "numbers". ``labels`` gives the model's classes, and is called only
+    if they are needed.
+    """
     loss = _DEFAULTS[target] if loss is None else loss
     kind = kind_of(loss)
     if kind.target not in (None, target):
@@ -77,19 +80,8 @@ def resolve_loss(
     return kind(cap) if issubclass(kind, Capped) else kind()
 
 
-def loss_document(loss: Any) -> Any:
-    """A built-in loss as plain data. Anything else stays as it is."""
-    for name, kind in _STORED.items():
-        if type(loss) is kind:
-            return {"kind": name, "params": asdict(loss)}
-    return loss
-
-
-def read_loss(stored: Any) -> Any:
-    return _STORED[stored["kind"]](**stored["params"]) if isinstance(stored, dict) else stored
-
-
 def _with_labels(cost: Cost, labels: list[Any]) -> Cost:
+    """Return the cost with labels of its own, which by default are the sorted classes."""
     if cost.labels is None:
         return replace(cost, labels=sorted(labels, key=lambda name: (isinstance(name, str), name)))
     if not set(cost.labels) & set(labels):
@@ -98,7 +90,7 @@ def _with_labels(cost: Cost, labels: list[Any]) -> Cost:
 
 
 def _positive(pos_label: Any, labels: list[Any]) -> Any:
-    """In the spelling of the labels. As in scikit-learn, 1 goes without saying."""
+    """Return the class that ``pos_label`` names. As in scikit-learn, the default is 1."""
     if pos_label is None and (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
         pos_label = 1
     if np.ndim(pos_label) != 0 or pos_label not in labels:

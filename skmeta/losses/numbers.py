@@ -1,26 +1,29 @@
 """Losses for numbers. Without a cap, one unseen task could have any effect on the mean."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..bounds.base import check_at_least, check_positive
-from ..tasks.outcomes import Outcomes
+from ..bounds.claim import ClaimedLoss
+from ..tasks.predictions import Outcomes
 from .base import Guess, Loss
 
 
 class _OfErrors(Loss):
+    """A loss that follows from the size of each row's error."""
+
     target = "numbers"
 
     @abstractmethod
     def _of_sizes(self, errors: np.ndarray) -> np.ndarray: ...
 
-    def _of_rows(self, predictions: Any) -> np.ndarray:
-        return self._of_sizes(np.abs(predictions.answers - predictions.truth))
+    def of_rows(self, rows: Any) -> np.ndarray:
+        return self._of_sizes(np.abs(rows.answers - rows.truth))
 
-    def _guess(self, outcomes: Outcomes, shares: np.ndarray) -> Guess:
+    def best_guess(self, outcomes: Outcomes, shares: np.ndarray) -> Guess:
         truth = outcomes.truth
         median = np.quantile(truth, 0.5, weights=shares, method="inverted_cdf")
         guesses = [
@@ -32,6 +35,8 @@ class _OfErrors(Loss):
 
 @dataclass(frozen=True)
 class Capped(_OfErrors):
+    """A loss in which an error counts at most as one of size ``cap``."""
+
     cap: float
     form = "number"
 
@@ -43,8 +48,8 @@ class Capped(_OfErrors):
         return 0.0, float(self._of_sizes(np.float64(self.cap)))  # type: ignore[arg-type]
 
     @property
-    def _subject(self) -> str:
-        return f"the expected {self.name}, capped at {self.limits[1]:g} for each row,"
+    def claimed(self) -> ClaimedLoss:
+        return replace(super().claimed, cap=self.limits[1])
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from ..adaptation.one_task import predict_rows, with_truth
 from ..adaptation.predictor import Predictor
-from ..bounds.calibrated_evidence import CalibratedEvidence
-from ..bounds.evidence import Evidence, Refusal
-from ..evidence.claims import repeated_rows, row_evidence, with_frozen_weights
+from ..bounds.claim import Claim, ThisTask
+from ..evidence.claims import doubts_of_copied_rows, frozen_part, rows_as_samples
+from ..evidence.designs import Design, HeldOutQuotas, OneDraw
+from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal
+from ..evidence.scoring import AlreadyPredicted, measure
+from ..fitting.calibrated_scheme import evidence_for_task
 from ..fitting.fitted import Fitted
 from ..independence.summary import rows_are_distinctive
 from ..learners.base import Adapted
 from ..tasks.packed import PackedTasks
-from .calibration import for_task
-from .sizes import size_mismatch
 
 _NOTABLE_SHARE = 0.02
 _NOT_FOR_ONE_TASK = Refusal(
@@ -38,43 +38,50 @@ def one_task_evidence(
     adapted: Adapted,
     labels: np.ndarray | None,
 ) -> Evidence | CalibratedEvidence | Refusal:
-    """``labels`` are those of the adapted outputs; None for numbers."""
-    if "scored" not in adapted.report:
+    """Return the evidence about the task that a predictor has just been adapted to.
+
+    ``labels`` are those of the adapted outputs, or None for numbers.
+    """
+    report = adapted.report
+    if "scored" not in report:
         return _NOT_FOR_ONE_TASK
     if fitted.seen.saw_support(support):
         return _SEEN_IN_FIT
     is_distinctive = fitted.seen.distinctive and rows_are_distinctive(support)
-    scored = np.flatnonzero(adapted.report["scored"][0].numpy())
+    copies = doubts_of_copied_rows(support.hashes, is_distinctive)
+    scored = np.flatnonzero(report["scored"][0].numpy())
+
     task_bound = fitted.plan.settings.get("task_bound")
     if task_bound == "calibrated" or (task_bound == "auto" and len(scored) == 0):
-        doubts = repeated_rows(support.hashes, is_distinctive)
-        evidence = for_task(fitted.measured.for_one_task, len(y), adapted.report, doubts)
-        problem = size_mismatch(fitted, support.n_support, support.n_classes, is_one_task=True)
+        evidence = evidence_for_task(fitted.measured.for_one_task, len(y), report, copies)
+        problem = fitted.size_mismatch(support.n_support, support.n_classes, is_one_task=True)
         if problem and not isinstance(evidence, Refusal):
             return Refusal(f"{problem} Fit on tasks like this one, or use task_bound='split'.")
         return evidence
     if len(scored) == 0:
         return _NO_SPARE_ROW
-    predictions = predict_rows(predictor, adapted.weights, labels, support.rows[scored])
-    about, assumptions = _wording(None if labels is None else y, scored)
-    of_rows = row_evidence(
-        "draw" if "divergence" in adapted.report else "held-out rows",
-        with_truth(predictions, y[scored]),
-        fitted.default_loss,
-        about=about,
-        assumptions=assumptions,
-        warnings=(
-            *fitted.seen.doubts(support.hashes),
-            *repeated_rows(support.hashes, is_distinctive),
-            *(() if labels is None else _doubts_of_classes(y, scored)),
-        ),
-        divergence=float(adapted.report.get("divergence", 0.0)),
-        n_classes=len(np.unique(y[scored])),
-    )
-    return with_frozen_weights(of_rows, predictor)
+
+    design: Design = HeldOutQuotas()
+    if "divergence" in report:  # The scored rows were adapted to as well.
+        design = OneDraw(divergence=float(report["divergence"]))
+    scope = ThisTask()
+    doubts = (*fitted.seen.doubts(support.hashes), *copies)
+    names, counts = np.unique(y[scored], return_counts=True)
+    if labels is not None:
+        scope = ThisTask(
+            len(np.unique(y)), tuple(zip(names.tolist(), counts.tolist(), strict=True))
+        )
+        doubts += _doubts_of_classes(y, scored)
+    samples = rows_as_samples(Claim(scope), design, len(scored), len(names), Doubts(doubts))
+
+    predicted = predictor.predict_rows(adapted.weights, labels, support.rows[scored])
+    loss = fitted.default_loss
+    measured = measure(AlreadyPredicted(predicted.row_by_row(y[scored])), loss.measures())
+    return loss.evidence(samples.with_proviso(frozen_part(predictor.model)), measured[None])
 
 
 def _doubts_of_classes(y: np.ndarray, scored: np.ndarray) -> tuple[str, ...]:
+    """Warn if classes that were never scored have a notable share of the rows."""
     unscored = y[~np.isin(y, y[scored])]
     share = len(unscored) / len(y)
     if share <= _NOTABLE_SHARE:
@@ -84,22 +91,4 @@ def _doubts_of_classes(y: np.ndarray, scored: np.ndarray) -> tuple[str, ...]:
         f"{len(names)} classes, with {share:.0%} of the labelled rows, have no row to spare and "
         f"were never scored, such as {names[:3]}. The error may be far higher on them, and on "
         "classes that the support lacks. Label more rows of each.",
-    )
-
-
-def _wording(y: np.ndarray | None, scored: np.ndarray) -> tuple[str, tuple[str, ...]]:
-    """What the certificate is about, and what it assumes."""
-    if y is None:
-        alike = "The support's rows and future ones are independent and alike."
-        return "new rows of this task", (alike,)
-    names, counts = np.unique(y[scored], return_counts=True)
-    mix = ", ".join(f"{name!r}: {n}" for name, n in zip(names.tolist(), counts, strict=True))
-    n_classes = len(np.unique(y))
-    rows = "new rows of this task"
-    if len(names) < n_classes:
-        rows += f" from {len(names)} of its {n_classes} classes"
-    about = f"{rows}, under the class mix of its {len(scored)} scored rows,"
-    return about, (
-        "Within each class, the support's rows and future ones are independent and alike.",
-        f"Future rows have the class mix of the scored ones ({mix}).",
     )

@@ -24,14 +24,14 @@ _ROWS_PER_PASS = 256
 
 @dataclass(frozen=True, eq=False)
 class Familiarity:
-    """The largest cosine to a class's mean; for narrow features, minus the least distance."""
+    """Scores a row by its largest cosine to a class's mean, or by minus its least distance."""
 
     means: np.ndarray  # (classes, features)
     by_cosine: bool
 
     @classmethod
     def of(cls, network: Network, weights: Weights, rows: Any, codes: np.ndarray) -> "Familiarity":
-        """``codes`` number the classes of the support's ``rows`` from 0."""
+        """Find the means of a support's classes, which ``codes`` number from 0."""
         by_cosine = network.by_cosine or network.width >= WIDE
         sums = np.zeros((codes.max() + 1, network.width))
         for index, features in features_of(network, weights, rows):
@@ -41,19 +41,20 @@ class Familiarity:
         return cls(sums / np.bincount(codes)[:, None], by_cosine)
 
     def of_features(self, features: Tensor) -> Tensor:
-        """From (rows, width), in double precision."""
+        """Score features of shape (rows, width), which are in double precision."""
         means = torch.from_numpy(self.means)
         products = features @ means.T
         squares = (features * features).sum(1)
         if self.by_cosine:
             return products.amax(1) / (squares + 1e-30).sqrt()
-        return -(squares + ((means * means).sum(1) - 2 * products).amin(1)).abs().sqrt()
+        least_square_distance = squares + ((means * means).sum(1) - 2 * products).amin(1)
+        return -least_square_distance.abs().sqrt()
 
 
 def features_of(
     network: Network, weights: Weights, rows: Any
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """A few rows at a time: their places, and their features in double precision."""
+    """Yield the places and the features of a few rows at a time, in double precision."""
     n_rows = rows.shape[0]
     step = int(np.clip(_VALUES_PER_PASS // np.prod(rows.shape[1:]), 1, _ROWS_PER_PASS))
     body = network.body

@@ -1,15 +1,15 @@
 """The rows that a classifier was adapted to, and what it refuses of them and of later ones."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .._warnings import warn
 from ..data.containers import stack_rows
 from ..data.fingerprints import hash_rows
 from ..data.labels import join_labels
-from ..evidence.claims import repeated_rows
+from ..evidence.claims import doubts_of_copied_rows
 from ..fitting.fitted import Fitted
 from ..independence.summary import repeated_share, rows_are_distinctive
 from ..networks.modules import WIDE
@@ -24,15 +24,21 @@ _NEW_WORDS = (
 
 @dataclass(frozen=True, eq=False)
 class LabelledRows:
+    """Rows as numbers, with one label or several for each."""
+
     rows: Any  # After any steps of a pipeline.
     y: np.ndarray  # Labels, or a mask of shape (rows, labels).
 
     def followed_by(self, more: "LabelledRows") -> "LabelledRows":
+        """Return these rows and then the others."""
         y = join_labels([self.y, more.y]) if self.y.ndim == 1 else np.vstack([self.y, more.y])
         return LabelledRows(stack_rows([self.rows, more.rows]), y)
 
     def by_class(self) -> tuple[Any, np.ndarray]:
-        """Each row once for each of its labels, and their numbers. No label is a class too."""
+        """Return each row once for each of its labels, and the numbers of those labels.
+
+        Rows that have no label at all form one more class.
+        """
         if self.y.ndim == 1:
             return self.rows, np.unique(self.y, return_inverse=True)[1]
         positions, classes = np.nonzero(np.column_stack([self.y, ~self.y.any(1)]))
@@ -40,7 +46,7 @@ class LabelledRows:
 
 
 def check_informative(support: PackedTasks, y: np.ndarray) -> None:
-    """For classes that are known by their rows alone."""
+    """Raise if the rows cannot tell their classes apart, and warn of classes with empty rows."""
     if (y == y[0]).all():
         return
     if len(np.unique(support.hashes)) == 1:
@@ -50,16 +56,16 @@ def check_informative(support: PackedTasks, y: np.ndarray) -> None:
         )
     if y.ndim == 1 and support.rows.ndim == 2 and support.rows.shape[1] >= WIDE:
         is_empty = support.hashes == hash_rows(np.zeros((1, 1)))
-        if len(blank := np.setdiff1d(y, y[~is_empty])):
-            warnings.warn(
+        blank = np.setdiff1d(y, y[~is_empty])
+        if len(blank):
+            warn(
                 f"Every row of {len(blank)} classes, such as {blank[:3].tolist()}, is all zeros. "
-                + _NEW_WORDS,
-                stacklevel=4,
+                + _NEW_WORDS
             )
 
 
 def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -> tuple[str, ...]:
-    """Refuse calibration rows that the model has seen, and give any lesser doubts.
+    """Refuse calibration rows that the model has seen, and return any lesser doubts.
 
     ``support`` holds the hashes of the rows that it was adapted to.
     """
@@ -79,7 +85,7 @@ def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -
             "The estimator saw these rows in fit, so they cannot calibrate it. Use rows that were "
             "left out of meta-training."
         )
-    doubts = (*fitted.seen.doubts(hashes), *repeated_rows(hashes, is_distinctive))
+    doubts = (*fitted.seen.doubts(hashes), *doubts_of_copied_rows(hashes, is_distinctive))
     if is_distinctive and share > _NOTABLE_SHARE:
         doubts += (
             f"{share:.0%} of the calibration rows are copies of rows that the model was adapted "

@@ -27,12 +27,15 @@ _NOT_INDICATORS = (
 
 @dataclass(frozen=True, eq=False)
 class LabelHeads:
+    """A linear score for each label, and the link that turns scores into log odds."""
+
     slopes: np.ndarray  # (features, labels)
     centre: np.ndarray
-    link: np.ndarray
+    link: np.ndarray  # Weights of a label's score, of its gap to the row's best, and of 1.
 
     @classmethod
     def of(cls, features: np.ndarray, indicators: np.ndarray) -> "LabelHeads":
+        """Fit the heads under each penalty, and return those that do best on left-out rows."""
         centre = features.mean(0)
         unit = np.sqrt(np.square(features - centre).sum(1).mean()) + 1e-30
         left, sizes, right = np.linalg.svd((features - centre) / unit, full_matrices=False)
@@ -41,30 +44,29 @@ class LabelHeads:
         is_judged = indicators.sum(0) > 1  # A label's only row says nothing when it is left out.
         candidates = []
         for penalty in _PENALTIES:
-            kept = sizes**2 / (sizes**2 + penalty)
+            shrinkage = sizes**2 / (sizes**2 + penalty)
             slopes = right.T @ (along * (sizes / (sizes**2 + penalty))[:, None])
             # At one length, a label with few rows can win against those with many.
             lengths = np.linalg.norm(slopes, axis=0) + 1e-12
-            misses = (targets - (left * kept) @ along) / (1 - left**2 @ kept)[:, None]
+            # The exact error on each row when it is left out.
+            misses = (targets - (left * shrinkage) @ along) / (1 - left**2 @ shrinkage)[:, None]
             inputs = _link_inputs(torch.from_numpy((targets - misses) / lengths)).numpy()
             loss, link = _fit_link(inputs[:, is_judged], indicators[:, is_judged])
             candidates.append((loss, cls(slopes / lengths / unit, centre, link)))
         return min(candidates, key=lambda candidate: candidate[0])[1]
 
     def logits(self, features: Tensor) -> Tensor:
-        """(rows, labels), from (rows, features) in double precision."""
+        """Return log odds (rows, labels) from features (rows, width) in double precision."""
         scores = (features - torch.from_numpy(self.centre)) @ torch.from_numpy(self.slopes)
         return (_link_inputs(scores) * torch.from_numpy(self.link)).sum(2)
 
 
 def is_multilabel(y: Any) -> bool:
+    """Return whether ``y`` has a column for each of several labels. Refuse lists of labels."""
     if hasattr(y, "shape"):
         return len(y.shape) == 2 and y.shape[1] > 1
-    if (
-        not isinstance(y, list | tuple)
-        or not y
-        or not isinstance(y[0], list | tuple | set | np.ndarray)
-    ):
+    is_list = isinstance(y, list | tuple) and len(y) > 0
+    if not (is_list and isinstance(y[0], list | tuple | set | np.ndarray)):
         return False
     widths = {np.size(row) for row in y}
     if len(widths) > 1 or isinstance(y[0], set):
@@ -73,11 +75,12 @@ def is_multilabel(y: Any) -> bool:
 
 
 def label_names(y: Any) -> np.ndarray:
+    """Return the names of a multi-label target's columns, or their numbers."""
     return np.array(column_names(y)) if is_table(y) else np.arange(np.shape(y)[1])
 
 
 def read_indicators(y: Any, n_rows: int, names: np.ndarray) -> np.ndarray:
-    """A mask of shape (rows, labels)."""
+    """Check a multi-label target, and return it as a mask of shape (rows, labels)."""
     if is_table(y) and names.dtype.kind == "U":
         y = in_column_order(y, spelled(names.tolist()))
     values = y.toarray() if hasattr(y, "toarray") else to_numpy(y)
@@ -97,6 +100,7 @@ def _link_inputs(scores: Tensor) -> Tensor:
 
 
 def _fit_link(inputs: np.ndarray, indicators: np.ndarray) -> tuple[float, np.ndarray]:
+    """Fit the link by logistic regression, and return its loss and its weights."""
     X, y = inputs.reshape(-1, len(_USUAL_LINK)), indicators.ravel()
 
     def loss_and_slope(link: np.ndarray) -> tuple[float, np.ndarray]:
@@ -105,5 +109,5 @@ def _fit_link(inputs: np.ndarray, indicators: np.ndarray) -> tuple[float, np.nda
         return loss, X.T @ (expit(logits) - y) + _PULL * moved
 
     bounds = [(0, None), (0, None), (None, None)]  # A higher score never makes a label less likely.
-    found = minimize(loss_and_slope, _USUAL_LINK, jac=True, bounds=bounds)
-    return float(found.fun), found.x
+    best = minimize(loss_and_slope, _USUAL_LINK, jac=True, bounds=bounds)
+    return float(best.fun), best.x

@@ -11,8 +11,8 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from .._version import __version__
-from ..fitting.document import FORMAT
 from ..training.whole_files import write_whole
+from .tags import FORMAT
 
 _MAX_HEADER_BYTES = 2**26
 
@@ -34,6 +34,7 @@ def write(path: Path, document: dict[str, Any]) -> None:
 
 
 def read(path: Path, max_bytes: int) -> dict[str, Any]:
+    """Return a file's document, after checking its size, its format and its checksum."""
     size = path.stat().st_size
     if size > max_bytes:
         raise ValueError(
@@ -62,6 +63,7 @@ def read(path: Path, max_bytes: int) -> dict[str, Any]:
 
 
 def damaged(path: Path, reason: str) -> ValueError:
+    """Return the error for a file that cannot be read."""
     return ValueError(
         f"{path} is cut off, corrupt, or not from skmeta.save ({reason}). Copy or save it again; "
         "open a pickle with joblib.load."
@@ -88,7 +90,7 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """JSON, in which a one-key object with a "$" key stands for what JSON lacks."""
+    """Return JSON, in which a "$" key stands for what JSON lacks. Arrays go into ``arrays``."""
     if isinstance(value, np.ndarray):
         if value.dtype.kind in "UO":
             return {"$strings" if value.dtype.kind == "U" else "$objects": value.tolist()}
@@ -110,6 +112,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def can_hold(value: Any) -> bool:
+    """Return whether a value is plain data that a file can hold."""
     try:
         json.dumps(_encode(value, {}))
     except TypeError:

@@ -1,42 +1,57 @@
-"""From a saved document back to the model."""
+"""`load`: from a file's document, through its stand-ins, back to the model."""
 
 import os
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import is_classifier
 from torch import nn
 
+from ..certification.monitor import Monitor
 from ..data.row_format import MAX_ROW_SIZE
-from ..estimators.base import BaseMetaEstimator
-from ..estimators.params import check_params
-from ..estimators.record import FitRecord
-from ..estimators.release_1 import from_format_1
-from ..estimators.release_2 import from_format_2
-from ..estimators.wrappers import unwrap_fitted
-from ..fitting.building import Blueprint, built_in_module, try_out, users_module
-from ..fitting.document import (
-    Document,
-    WrongModelError,
-    as_tensors,
-    mark_trainable,
-    read_blueprint,
-    read_fitted,
+from ..estimators.base import (
+    BaseMetaEstimator,
+    FitRecord,
+    adopt_fit,
+    checked_recipe,
+    plan_of,
+    replace_fit,
+    unfitted_copy,
 )
+from ..estimators.few_shot import FewShotClassifier, FewShotRegressor, adopt_adapted, meta_trained
+from ..estimators.wrappers import unwrap_fitted
+from ..fitting.building import built_in_module, probe_rows, try_out, users_module
 from ..fitting.fitted import Fitted
 from ..fitting.plan import Plan
+from ..grouped.base import adopt_table_model
+from ..grouped.estimators import GroupedClassifier, GroupedRegressor
 from ..learners.head import HeadLearner
 from ..networks.probing import cast_floats, make_body
 from ..networks.runtime import PrivateRandomness, autograd_enabled
-from . import container, modules
-from .adapted import read_adapted
-from .grouped import read_grouped, read_grouped_of_format_2
-from .monitor import read_monitor
-from .requests import with_requests
-from .schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs, is_same, probe_rows
+from ..one_task.adapted import AdaptedModel
+from . import container, own_code
+from .fits import WrongModelError, mark_trainable, restore_fitted
+from .from_format_1 import from_format_1
+from .from_format_2 import from_format_2, table_of_format_2
+from .from_format_3 import Document, from_format_3, grouped_params
+from .known import ATTRIBUTES, GROUPED_ESTIMATORS, TASK_ESTIMATORS, with_requests
+from .stand_ins import (
+    SavedAdapted,
+    SavedEstimator,
+    SavedMonitor,
+    SavedTable,
+    SavedTableOfFormat2,
+    SavedWrapper,
+    StoredFit,
+    UnfittedEstimator,
+    as_tensors,
+    part_from_stand_in,
+)
+from .tags import CODEC
 from .wrappers import read_wrapper
 
 
@@ -66,20 +81,14 @@ def load(
     """
     path = Path(path)
     document = container.read(path, max_bytes)
+    builder = _ModelBuilder(module, base_learner, trusted)
     try:
-        if "format" not in document:
-            document = from_format_1(document)
-        if document["format"] == 2:
-            document = from_format_2(document)
         with autograd_enabled():
-            rebuild = _rebuild_wrapper if "wrapper" in document else _rebuild
-            estimator = rebuild(document, module, base_learner, trusted)
-        if "monitor" in document:
-            return read_monitor(document["monitor"], estimator)
-        if document["adapted"] is not None:
-            return read_adapted(document["adapted"], estimator)
-        return estimator
-    except (modules.UntrustedModuleError, WrongModelError) as error:
+            model = CODEC.decode(_migrated(document)["model"], builder.from_stand_in)
+        if not isinstance(model, Monitor | FewShotClassifier | FewShotRegressor):
+            unwrap_fitted(model, "load")
+        return model
+    except WrongModelError as error:
         raise ValueError(str(error)) from None
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
         if module is not None or base_learner is not None or trusted:
@@ -87,148 +96,198 @@ def load(
         raise container.damaged(path, f"its contents do not fit together: {error!r}") from error
 
 
-def _rebuild_wrapper(
-    document: Document, module: Any, base_learner: Any, trusted: Collection[str]
-) -> Any:
-    parts = document["estimators"]
-    fitted = {
-        number: _rebuild(part, module, base_learner, trusted)
-        for number, part in enumerate(parts)
-        if "code" not in part
-    }
-    final = unwrap_fitted(fitted[max(fitted)], "load").estimator
-    final = getattr(final, "estimator_", final)
-    estimators = [
-        fitted[i] if i in fitted else _unfitted(part, final) for i, part in enumerate(parts)
-    ]
-    wrapper = read_wrapper(document["wrapper"], estimators, trusted)
-    unwrap_fitted(wrapper, "load")
-    return wrapper
+def _migrated(document: Document) -> Document:
+    """Bring a document of any format to today's, one format at a time."""
+    if "format" not in document:
+        document = from_format_1(document)
+    if document["format"] == 2:
+        document = from_format_2(document)
+    if document["format"] == 3:
+        document = from_format_3(document)
+    return document
 
 
-def _rebuild(document: Document, module: Any, base_learner: Any, trusted: Collection[str]) -> Any:
-    if "grouped" in document:
-        rebuild = partial(_rebuild, module=module, base_learner=base_learner, trusted=trusted)
-        grouped = read_grouped(document["grouped"], rebuild, _unfitted)
-        return with_requests(grouped, document["requests"])
-    blueprint = read_blueprint(document)
-    code = _resolve_learner(document["learner"], base_learner, trusted)
-    code["module"] = _resolve_module(document, blueprint, module, trusted)
-    fit_params = document["fit_params"] | {"device": "cpu"}  # This torch may not know the other.
-    recipe = _estimator(document["estimator"], code | fit_params)._unfitted_copy()
-    check_params(recipe)
-    record = FitRecord(recipe, _rebuild_fit(document, recipe._plan(), blueprint))
-    estimator: Any = _estimator(document["estimator"], code | document["params"])
-    estimator._adopt(record, _attributes(document))
-    if "table" in document:
-        estimator = read_grouped_of_format_2(document["table"], estimator)
-    return with_requests(estimator, document["requests"])
+@dataclass(frozen=True)
+class _ModelBuilder:
+    """Builds models from their stand-ins, with the code that the caller of `load` supplied."""
+
+    module: Any
+    base_learner: Any
+    trusted: Collection[str]
+
+    def from_stand_in(self, saved: Any) -> Any:
+        """Return the object for a stand-in, whose own parts have been built already."""
+        match saved:
+            case SavedEstimator():
+                return self._task_estimator(saved)
+            case SavedTable():
+                return _grouped_estimator(saved)
+            case SavedTableOfFormat2():
+                return _grouped_estimator_of_format_2(saved)
+            case SavedWrapper():
+                return self._wrapper(saved)
+            case SavedAdapted():
+                return _adapted(saved)
+            case SavedMonitor():
+                monitor = object.__new__(Monitor)
+                vars(monitor).update(saved.state.attributes(saved.model))
+                return monitor
+        return part_from_stand_in(saved)
+
+    def _task_estimator(self, saved: SavedEstimator) -> BaseMetaEstimator:
+        code = self._learner(saved.learner) | {"module": self._module(saved)}
+        fit_params = saved.fit_params | {"device": "cpu"}  # This torch may not know the other.
+        recipe = checked_recipe(_estimator(saved.kind, code | fit_params))
+        record = FitRecord(recipe, _fitted(saved, plan_of(recipe)))
+        estimator = _estimator(saved.kind, code | saved.params)
+        adopt_fit(estimator, record, _known_attributes(saved.attributes))
+        return with_requests(estimator, saved.requests)
+
+    def _wrapper(self, saved: SavedWrapper) -> Any:
+        fitted = [part for part in saved.estimators if not isinstance(part, UnfittedEstimator)]
+        twin = getattr(fitted[-1], "estimator_", fitted[-1])
+        estimators = [
+            _unfitted(part, twin) if isinstance(part, UnfittedEstimator) else part
+            for part in saved.estimators
+        ]
+        return read_wrapper(saved.archive, estimators, self.trusted)
+
+    def _learner(self, saved: dict[str, Any] | None) -> dict[str, Any]:
+        """Return the parameter ``base_learner``, if it is the user's own."""
+        given = self.base_learner
+        if saved is None:
+            if given is not None:
+                raise WrongModelError(
+                    "This model uses a built-in learner. Leave out base_learner=."
+                )
+            return {}
+        if isinstance(given, HeadLearner):
+            return {"base_learner": given}
+        if saved["params"] is None:
+            raise WrongModelError(
+                f"The arguments of the learner {saved['name']!r} are not plain data, so they were "
+                "not saved. Pass an instance of it as base_learner=."
+            )
+        kind = given or own_code.trusted_class(saved["name"], self.trusted, "base_learner")
+        if not (isinstance(kind, type) and issubclass(kind, HeadLearner)):
+            raise WrongModelError(f"base_learner must be a HeadLearner; got {kind!r}.")
+        return {"base_learner": kind(**saved["params"])}
+
+    def _module(self, saved: SavedEstimator) -> Any:
+        """Return the parameter ``module``: None, the caller's, or one that the file describes."""
+        described, fit = saved.module, saved.fit
+        if described is None:
+            if self.module is not None:
+                raise WrongModelError("This model uses a built-in network. Leave out module=.")
+            plan = plan_of(_estimator(saved.kind, saved.fit_params))
+            _check_size(fit, lambda: built_in_module(plan, fit.blueprint.row_format.shape, 0))
+            return None
+        if self.module is not None:
+            return self.module
+        if described["layers"]:
+            return _module_of_layers(described["layers"], fit)
+
+        stock = own_code.stock_class(described["name"])
+        if stock is not None:
+            _check_size(fit, lambda: stock(**saved.fit_params["module_params"] or {}))
+            return stock
+        return own_code.trusted_class(
+            described["name"], self.trusted, "module", described["is_instance"]
+        )
 
 
-def _unfitted(part: Document, fitted: Any) -> BaseMetaEstimator:
-    """With the module and the learner of its fitted twin, if those are the user's own."""
-    code = {
-        name: getattr(fitted, name) for name in ("module", "base_learner") if name in part["code"]
-    }
-    return with_requests(_estimator(part["estimator"], code | part["params"]), part["requests"])
-
-
-def _estimator(kind: str, params: Document) -> BaseMetaEstimator:
+def _estimator(kind: str, params: dict[str, Any]) -> BaseMetaEstimator:
+    """Make an unfitted task estimator from saved parameters."""
     optimizers = {
         name: value for name, value in vars(torch.optim).items() if isinstance(value, type)
     }
-    estimator = ESTIMATORS[kind](**params | {"optimizer": optimizers[params["optimizer"]]})
+    estimator = TASK_ESTIMATORS[kind](**params | {"optimizer": optimizers[params["optimizer"]]})
     if isinstance(estimator.module, nn.Module):
         estimator.module_params = None
     return estimator
 
 
-def _resolve_learner(saved: Document | None, given: Any, trusted: Collection[str]) -> Document:
-    """The parameter ``base_learner``, if it is the user's own."""
-    if saved is None:
-        if given is not None:
-            raise WrongModelError("This model uses a built-in learner. Leave out base_learner=.")
-        return {}
-    if isinstance(given, HeadLearner):
-        return {"base_learner": given}
-    if saved["params"] is None:
-        raise WrongModelError(
-            f"The arguments of the learner {saved['name']!r} are not plain data, so they were not "
-            "saved. Pass an instance of it as base_learner=."
-        )
-    kind = given or modules.trusted_class(saved["name"], trusted, "base_learner")
-    if not (isinstance(kind, type) and issubclass(kind, HeadLearner)):
-        raise WrongModelError(f"base_learner must be a HeadLearner; got {kind!r}.")
-    return {"base_learner": kind(**saved["params"])}
+def _unfitted(saved: UnfittedEstimator, twin: Any) -> BaseMetaEstimator:
+    """Make an estimator with its fitted twin's module and learner, if those are the user's own."""
+    code = {name: getattr(twin, name) for name in ("module", "base_learner") if name in saved.code}
+    return with_requests(_estimator(saved.kind, code | saved.params), saved.requests)
 
 
-def _resolve_module(
-    document: Document, blueprint: Blueprint, given: Any, trusted: Collection[str]
-) -> Any:
-    saved = document["module"]
-    params = document["fit_params"]["module_params"] or {}
-    if saved is None:
-        if given is not None:
-            raise WrongModelError("This model uses a built-in network. Leave out module=.")
-        plan = _estimator(document["estimator"], document["fit_params"])._plan()
-        shape = blueprint.row_format.shape
-        _check_size(document, blueprint, lambda: built_in_module(plan, shape, 0))
-        return None
-    if given is not None:
-        return given
-    if saved["layers"]:
-        _check_size(document, blueprint, lambda: modules.build_layers(saved["layers"]))
-        with PrivateRandomness(0):
-            built = modules.build_layers(saved["layers"]).to(
-                getattr(torch, blueprint.row_format.dtype)
-            )
-        _restore_own_weights(built, document)
-        return built
-    if stock := modules.stock_class(saved["name"]):
-        _check_size(document, blueprint, lambda: stock(**params))
-        return stock
-    return modules.trusted_class(saved["name"], trusted, "module", saved["is_instance"])
+def _grouped_estimator(saved: SavedTable) -> Any:
+    grouped = adopt_table_model(GROUPED_ESTIMATORS[saved.kind](**saved.params), saved.model)
+    if saved.estimator is not None:
+        grouped.estimator = _unfitted(saved.estimator, getattr(grouped, "estimator_", None))
+    return with_requests(grouped, saved.requests)
 
 
-def _check_size(document: Document, blueprint: Blueprint, build: Any) -> None:
-    """A small file must not make us allocate a huge network."""
+def _grouped_estimator_of_format_2(saved: SavedTableOfFormat2) -> Any:
+    table, estimator = saved.table, saved.estimator
+    kind = GroupedClassifier if is_classifier(estimator) else GroupedRegressor
+    grouped = kind(**grouped_params(table["params"]))
+    if table["estimator"] is not None:
+        grouped.estimator = unfitted_copy(estimator)
+        grouped.estimator.random_state = table["estimator"]["random_state"]
+    model = table_of_format_2(table["state"], estimator, table["classes"], table["support_size"])
+    return with_requests(adopt_table_model(grouped, model), saved.requests)
+
+
+def _adapted(saved: SavedAdapted) -> Any:
+    source = meta_trained(saved.source)
+    kind = FewShotClassifier if is_classifier(source.record.recipe) else FewShotRegressor
+    model = kind(saved.source)
+    replace_fit(model, _known_attributes(saved.attributes))
+    return adopt_adapted(model, AdaptedModel(source, saved.adaptation))
+
+
+def _known_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name in ATTRIBUTES}
+
+
+def _check_size(fit: StoredFit, build: Callable[[], nn.Module]) -> None:
+    """Refuse a network larger than its weights: a small file must not take up much memory."""
     with torch.device("meta"):
         wanted = sum(parameter.numel() for parameter in build().parameters())
-    stored = sum(array.size for array in document["state"].values())
-    if wanted > stored or np.prod(blueprint.row_format.shape, dtype=float) > MAX_ROW_SIZE:
+    stored = sum(array.size for array in fit.state.values())
+    if wanted > stored or np.prod(fit.blueprint.row_format.shape, dtype=float) > MAX_ROW_SIZE:
         raise ValueError("the network is larger than the weights stored")
 
 
-def _restore_own_weights(module: nn.Module, document: Document) -> None:
-    """Give a rebuilt instance the weights that it was passed in with, for a later refit."""
+def _module_of_layers(layers: dict[str, Any], fit: StoredFit) -> nn.Module:
+    """Build stock layers with the weights that they were passed in with, for a later refit."""
+    _check_size(fit, lambda: own_code.build_layers(layers))
+    with PrivateRandomness(0):
+        module = own_code.build_layers(layers).to(getattr(torch, fit.blueprint.row_format.dtype))
+    # The names run network.body.<encoder or module>.<name within the module>.
     state = {
         name.split(".", 3)[-1]: array
-        for name, array in document["state"].items()
+        for name, array in fit.state.items()
         if name.startswith("network.body.")
     }
     module.load_state_dict(as_tensors(state), strict=False)
-    mark_trainable(module, document)
+    mark_trainable(module, fit)
+    return module
 
 
-def _rebuild_fit(document: Document, plan: Plan, blueprint: Blueprint) -> Fitted:
+def _fitted(saved: SavedEstimator, plan: Plan) -> Fitted:
+    """Build a fit again, and check that its code gives the results that it gave."""
+    blueprint = saved.fit.blueprint
     module = users_module(plan, blueprint.seed)
     if module is None:
         module = built_in_module(plan, blueprint.row_format.shape, blueprint.seed)
     cast_floats(module, getattr(torch, blueprint.row_format.dtype))
-    mark_trainable(module, document)
+    mark_trainable(module, saved.fit)
+
     probe = probe_rows(blueprint)
     body, width = make_body(module, blueprint.input_form, probe, 0)
-    fitted = read_fitted(document, plan, module, body, width)
+    fitted = restore_fitted(saved.fit, plan, module, body, width)
     model = fitted.predictor.model
     try_out(plan, model, probe)
+
     # Equal shapes are not enough: with other code, the certificate would be void.
     problem = "is not the one that the model was fitted with: with the same weights it gives other"
-    if not is_same(check_features(model, blueprint), document["check"]):
+    if not own_code.is_same(own_code.features_of_probe(model, blueprint), saved.check):
         raise WrongModelError(f"The module {problem} features.")
-    if document["learner"] and not is_same(check_outputs(model), document["learner"]["check"]):
+    learner = saved.learner
+    if learner and not own_code.is_same(own_code.outputs_of_probe(model), learner["check"]):
         raise WrongModelError(f"The learner {problem} outputs.")
     return fitted
-
-
-def _attributes(document: Document) -> Document:
-    return {name: value for name, value in document["attributes"].items() if name in ATTRIBUTES}

@@ -1,30 +1,39 @@
-"""From a fitted model to the document that is saved."""
+"""`save`: from a fitted model to the stand-ins that the codec writes."""
 
 import os
-import warnings
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import joblib
 import torch
+from sklearn.base import clone
 from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import check_is_fitted
 
-from ..certification.monitor import Monitor
-from ..estimators.base import BaseMetaEstimator
-from ..estimators.few_shot import BaseFewShot
-from ..estimators.grouped_base import BaseGrouped
-from ..estimators.record import FitRecord
-from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
-from ..fitting.document import FORMAT, Document, document_of
+from .._warnings import warn
+from ..certification.monitor import Monitor, check_same_fit, current_fit
+from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
+from ..estimators.few_shot import BaseFewShot, adapted_of
+from ..estimators.wrappers import is_search, unwrap_fitted
+from ..grouped.base import BaseGrouped, table_model_of
+from ..grouped.model import TableModel
 from ..learners.head import HeadLearner
 from ..networks.runtime import autograd_enabled
-from . import container, modules
-from .adapted import adapted_document
-from .grouped import grouped_document
-from .monitor import monitor_document
-from .requests import requests_document
-from .schema import ATTRIBUTES, ESTIMATORS, check_features, check_outputs
+from . import container, own_code
+from .known import ATTRIBUTES, GROUPED_ESTIMATORS, TASK_ESTIMATORS, requests_of
+from .stand_ins import (
+    MonitorState,
+    SavedAdapted,
+    SavedEstimator,
+    SavedMonitor,
+    SavedTable,
+    SavedWrapper,
+    StoredFit,
+    UnfittedEstimator,
+    part_to_stand_in,
+)
+from .tags import CODEC, FORMAT
 from .wrappers import write_wrapper
 
 
@@ -37,114 +46,147 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     that a grouped model or an adapted "bayes" model predicts from. Callbacks and optimizer state
     are left out.
     """
-    container.write(Path(os.path.realpath(path)), _any_document(estimator))
+    fit = current_fit(estimator.model if isinstance(estimator, Monitor) else estimator)
+    # Another thread may be in a table's `update`.
+    with fit.lock if isinstance(fit, TableModel) else nullcontext():
+        model = CODEC.encode(_saved(estimator), _to_stand_in)
+    container.write(Path(os.path.realpath(path)), {"format": FORMAT, "model": model})
 
 
-def _any_document(model: Any) -> Document:
+def _to_stand_in(value: Any) -> Any:
+    """Return the stand-in for any part of a model, which may be a task estimator."""
+    return _saved(value) if isinstance(value, BaseMetaEstimator) else part_to_stand_in(value)
+
+
+def _saved(model: Any) -> Any:
+    """Return the stand-in for a whole, fitted model."""
     if isinstance(model, Monitor):
-        return {"monitor": monitor_document(model)} | _any_document(model.model)
+        return _saved_monitor(model)
     if isinstance(model, BaseFewShot):
-        return _adapted_document(model)
+        return _saved_adapted(model)
     if isinstance(model, Pipeline) or is_search(model):
-        return _wrapper_document(model)
-    return estimator_document(model)
+        return _saved_wrapper(model)
+    if isinstance(model, BaseGrouped):
+        return _saved_table(model)
+    _check_is_known(model)
+    return _saved_estimator(record_of(model), model)
 
 
-def estimator_document(estimator: Any) -> Document:
-    if isinstance(estimator, BaseGrouped):
-        check_is_fitted(estimator)
-        grouped = grouped_document(estimator, _part_document)
-        requests = requests_document(estimator)
-        return {"format": FORMAT, "grouped": grouped, "requests": requests, "adapted": None}
-    if not _is_ours(estimator):
+def _check_is_known(estimator: Any) -> None:
+    if type(estimator) not in TASK_ESTIMATORS.values():
         raise TypeError(
             "save takes one of skmeta's estimators or baselines, a pipeline or search that ends in "
             f"one, or a model from adapt; got {type(estimator).__name__}. For a subclass, use "
             "joblib.dump."
         )
-    check_is_fitted(estimator)
-    return _document(estimator._record, estimator)
 
 
-def _wrapper_document(wrapper: Any) -> Document:
+def _saved_monitor(monitor: Monitor) -> SavedMonitor:
+    check_same_fit(monitor)
+    state = MonitorState.of(monitor)
+    is_plain = container.can_hold(CODEC.encode(state, part_to_stand_in))
+    if current_fit(monitor.model) is None or not is_plain:
+        raise TypeError(
+            "This monitor holds code: a Custom loss, or a model that is not skmeta's. Use "
+            "joblib.dump."
+        )
+    return SavedMonitor(_saved(monitor.model), state)
+
+
+def _saved_adapted(model: BaseFewShot) -> SavedAdapted:
+    adapted = adapted_of(model)
+    record = adapted.source.record
+    if type(record.recipe) not in TASK_ESTIMATORS.values():
+        raise TypeError("This model was adapted from a subclass. Use joblib.dump.")
+
+    is_current = current_fit(model.estimator) is record
+    source: SavedWrapper | SavedEstimator
+    if not adapted.source.steps:
+        is_bare = is_current and isinstance(model.estimator, BaseMetaEstimator)
+        source = _saved_estimator(record, model.estimator if is_bare else record.recipe)
+    elif is_current:
+        source = _saved_wrapper(model.estimator)
+    else:
+        raise ValueError(
+            "This model's pipeline was fitted again since it was adapted. Adapt it again, or use "
+            "joblib.dump."
+        )
+    attributes = {name: value for name, value in _attributes(model).items() if name != "classes_"}
+    return SavedAdapted(source, adapted.whole_adaptation, attributes)
+
+
+def _saved_wrapper(wrapper: Any) -> SavedWrapper:
     unwrap_fitted(wrapper, "save")
-    content, estimators = write_wrapper(wrapper)
-    parts = [_part_document(estimator) for estimator in estimators]
+    archive, estimators = write_wrapper(wrapper)
+    # Besides its final fit, a search holds the unfitted estimators that it began with.
+    parts, before, after = [], set(), set()
+    for estimator in estimators:
+        if current_fit(estimator) is not None:
+            parts.append(_saved(estimator))
+            continue
+        parts.append(_unfitted(estimator))
+        before.add(joblib.hash(estimator))
+        after.add(joblib.hash(vars(parts[-1])))
+
     # A search pays for its distinct candidates, so none may come back as the twin of another.
-    unfitted = [(e, part) for e, part in zip(estimators, parts, strict=True) if "code" in part]
-    if len(unfitted) > 1 and _become_alike(unfitted):
+    if len(after) < len(before):
         raise TypeError(
             "The search's candidates differ in a module, a learner or a callback, which cannot be "
             "saved without code. Use joblib.dump."
         )
-    return {"format": FORMAT, "wrapper": content, "estimators": parts, "adapted": None}
+    return SavedWrapper(archive, parts)
 
 
-def _become_alike(unfitted: list[tuple[Any, Document]]) -> bool:
-    before = {joblib.hash(estimator) for estimator, _ in unfitted}
-    return len({joblib.hash(part) for _, part in unfitted}) < len(before)
+def _saved_table(grouped: BaseGrouped) -> SavedTable:
+    model = table_model_of(grouped)
+    if type(grouped) not in GROUPED_ESTIMATORS.values():
+        raise TypeError(f"{type(grouped).__name__} is a subclass. Save it with joblib.dump.")
+    ids = [*model.for_fitted_ids.history.by_key, *model.for_new_ids.history.by_key]
+    if not container.can_hold(ids):
+        raise TypeError("The ids are objects that a file cannot hold. Use text, numbers or dates.")
+
+    params = grouped.get_params(deep=False)
+    estimator = params.pop("estimator")
+    if not container.can_hold(params["random_state"]):
+        params["random_state"] = None
+    unfitted = None if estimator is None else _unfitted(clone(estimator))
+    return SavedTable(type(grouped).__name__, params, unfitted, requests_of(grouped), model)
 
 
-def _part_document(estimator: Any) -> Document:
-    """Besides its final fit, a search holds the unfitted estimators that it began with."""
-    if not _is_ours(estimator) or estimator.__sklearn_is_fitted__():
-        return estimator_document(estimator)
-    own_code = ["module"] * (estimator.module is not None)
-    own_code += ["base_learner"] * isinstance(getattr(estimator, "base_learner", None), HeadLearner)
-    return {
-        "estimator": type(estimator).__name__,
-        "params": _params(estimator),
-        "code": own_code,
-        "requests": requests_document(estimator),
-    }
+def _unfitted(estimator: BaseMetaEstimator) -> UnfittedEstimator:
+    _check_is_known(estimator)
+    code = [] if estimator.module is None else ["module"]
+    if isinstance(getattr(estimator, "base_learner", None), HeadLearner):
+        code.append("base_learner")
+    kind = type(estimator).__name__
+    return UnfittedEstimator(kind, _plain_params(estimator), code, requests_of(estimator))
 
 
-def _is_ours(estimator: Any) -> bool:
-    return ESTIMATORS.get(type(estimator).__name__) is type(estimator)
-
-
-def _adapted_document(adapted: BaseFewShot) -> Document:
-    check_is_fitted(adapted)
-    record = adapted._record
-    if not _is_ours(record.recipe):
-        raise TypeError("This model was adapted from a subclass. Use joblib.dump.")
-    is_current = getattr(adapted.estimator, "_record", None) is record
-    own = adapted_document(adapted)
-    if adapted._steps:
-        if getattr(unwrap(adapted.estimator).estimator, "_record", None) is not record:
-            raise ValueError(
-                "This model's pipeline was fitted again since it was adapted. Adapt it again, or "
-                "use joblib.dump."
-            )
-        return _wrapper_document(adapted.estimator) | {"adapted": own}
-    return _document(record, adapted.estimator if is_current else record.recipe) | {"adapted": own}
-
-
-def _document(record: FitRecord, estimator: BaseMetaEstimator) -> Document:
-    """``estimator`` has the parameters and attributes as they are now."""
-    recipe = record.recipe
-    fitted = record.fitted
-    module = None if recipe.module is None else modules.describe(recipe.module)
+def _saved_estimator(record: FitRecord, estimator: BaseMetaEstimator) -> SavedEstimator:
+    """Describe a fit. ``estimator`` has the parameters and attributes as they are now."""
+    recipe, fitted = record.recipe, record.fitted
+    module = None if recipe.module is None else own_code.describe_module(recipe.module)
     if module and not container.can_hold(recipe.module_params):
         module["is_instance"] = True  # It cannot be built from its class and what is saved.
+
     with autograd_enabled():
-        document = document_of(fitted)
-        return document | {
-            "format": FORMAT,
-            "estimator": type(recipe).__name__,
-            "fit_params": _params(recipe),
-            "params": _params(estimator),
-            "module": module,
-            "learner": _learner_document(record),
-            "check": check_features(fitted.predictor.model, fitted.blueprint),
-            "attributes": _attributes(estimator),
-            "requests": requests_document(estimator),
-            "histories": {phase: _epochs(past) for phase, past in document["histories"].items()},
-            "adapted": None,
-        }
+        fit = StoredFit.of(fitted)
+        histories = {phase: _plain_epochs(epochs) for phase, epochs in fit.histories.items()}
+        return SavedEstimator(
+            kind=type(recipe).__name__,
+            params=_plain_params(estimator),
+            fit_params=_plain_params(recipe),
+            module=module,
+            learner=_described_learner(record),
+            check=own_code.features_of_probe(fitted.predictor.model, fitted.blueprint),
+            attributes=_attributes(estimator),
+            requests=requests_of(estimator),
+            fit=replace(fit, histories=histories),
+        )
 
 
-def _learner_document(record: FitRecord) -> Document | None:
+def _described_learner(record: FitRecord) -> dict[str, Any] | None:
+    """Describe the fit's learner, if it is the user's own."""
     learner = getattr(record.recipe, "base_learner", None)
     if not isinstance(learner, HeadLearner):
         return None
@@ -152,31 +194,38 @@ def _learner_document(record: FitRecord) -> Document | None:
     return {
         "name": f"{type(learner).__module__}.{type(learner).__qualname__}",
         "params": params if container.can_hold(params) else None,
-        "check": check_outputs(record.fitted.predictor.model),
+        "check": own_code.outputs_of_probe(record.fitted.predictor.model),
     }
 
 
-def _params(estimator: BaseMetaEstimator) -> Document:
+def _plain_params(estimator: BaseMetaEstimator) -> dict[str, Any]:
+    """Return the parameters without those that hold code."""
     params = estimator.get_params(deep=False)
     del params["module"], params["callbacks"]
     if isinstance(params.get("base_learner"), HeadLearner):
         del params["base_learner"]
     params["device"] = str(params["device"])
+
     name = getattr(params["optimizer"], "__name__", "")
     if getattr(torch.optim, name, None) is params["optimizer"]:
         params["optimizer"] = name
     else:
-        warnings.warn("A custom optimizer is not saved; refitting would use Adam.", stacklevel=3)
+        warn("A custom optimizer is not saved; refitting would use Adam.")
         params |= {"optimizer": "Adam", "optimizer_params": None}
     return {name: value if container.can_hold(value) else None for name, value in params.items()}
 
 
-def _attributes(estimator: Any) -> Document:
+def _attributes(estimator: Any) -> dict[str, Any]:
     return {name: getattr(estimator, name) for name in ATTRIBUTES if hasattr(estimator, name)}
 
 
-def _epochs(history: list[Document]) -> list[Document]:
+def _plain_epochs(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a history without its batches, and without what a file cannot hold."""
     return [
-        {k: v for k, v in epoch.items() if k != "batches" and container.can_hold(v)}
+        {
+            key: value
+            for key, value in epoch.items()
+            if key != "batches" and container.can_hold(value)
+        }
         for epoch in history
     ]

@@ -23,14 +23,14 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 from .. import losses, metrics
+from .._pickling import Versioned, unpack_state
 from ..estimators.base import BaseMetaEstimator
-from ..estimators.grouped import GroupedClassifier, GroupedRegressor
-from ..estimators.grouped_base import BaseGrouped
-from ..fitting.document import WrongModelError
+from ..grouped.base import BaseGrouped
+from ..grouped.estimators import GroupedClassifier, GroupedRegressor
 from ..steps.layout import TableLayout
 from ..steps.pipeline import TaskTransformer
 from ..tasks.splitting import TaskKFold
-from .modules import UntrustedModuleError
+from .fits import WrongModelError
 
 _TAG = "$skmeta"
 # Files hold these keys, so they must not change.
@@ -40,8 +40,8 @@ _OWN_CLASSES: dict[str, type] = {
     "task step": TaskTransformer,
     "table layout": TableLayout,
     "task folds": TaskKFold,
-    "task scorer": metrics._TaskScorer,
-    "certificate scorer": metrics._CertificateScorer,
+    "task scorer": metrics.TaskScorer,
+    "certificate scorer": metrics.CertificateScorer,
     "absolute error": losses.AbsoluteError,
     "cost": losses.Cost,
     "squared error": losses.SquaredError,
@@ -65,14 +65,14 @@ _PLAIN_PARTS = (
 
 
 def write_wrapper(wrapper: Any) -> tuple[np.ndarray, list[Any]]:
-    """Its bytes, and the estimators of ours that were taken out of it."""
+    """Return the bytes of a pipeline or search, and our estimators, which are taken out of it."""
     import skops.io  # Importing it imports all of scikit-learn.
 
     estimators: list[Any] = []
 
     def swap(value: Any, walk: Callable[[Any], Any]) -> Any:
-        is_table_model = isinstance(value, BaseGrouped) and hasattr(value, "schema_")
-        if is_table_model or isinstance(value, BaseMetaEstimator):
+        is_fitted_table = isinstance(value, BaseGrouped) and hasattr(value, "schema_")
+        if is_fitted_table or isinstance(value, BaseMetaEstimator):
             estimators.append(value)
             return {_TAG: "estimator", "number": len(estimators) - 1}
         return _as_plain(value, walk)
@@ -90,6 +90,7 @@ def write_wrapper(wrapper: Any) -> tuple[np.ndarray, list[Any]]:
 
 
 def read_wrapper(stored: np.ndarray, estimators: list[Any], trusted: Collection[str]) -> Any:
+    """Build a pipeline or search from its bytes, and put our estimators back into it."""
     import skops.io
 
     def swap(value: Any, walk: Callable[[Any], Any]) -> Any:
@@ -101,7 +102,7 @@ def read_wrapper(stored: np.ndarray, estimators: list[Any], trusted: Collection[
             case {"$skmeta": "distribution", "name": name, "args": args, "kwds": kwds}:
                 return _distribution(name)(*args, **kwds)
             case {"$skmeta": key, "state": state}:
-                return _instance(_OWN_CLASSES[key], walk(state))
+                return _own_instance(_OWN_CLASSES[key], walk(state))
         return value
 
     content = stored.tobytes()
@@ -109,7 +110,7 @@ def read_wrapper(stored: np.ndarray, estimators: list[Any], trusted: Collection[
     needed = skops.io.get_untrusted_types(data=content)
     allowed = {*_stock_names(), *([trusted] if isinstance(trusted, str) else trusted)}
     if unknown := [name for name in needed if name not in allowed]:
-        raise UntrustedModuleError(
+        raise WrongModelError(
             f"The pipeline or search uses {unknown}, and load runs no code that a file names. If "
             f"you trust these, allow their import with trusted={unknown}."
         )
@@ -124,6 +125,7 @@ def read_wrapper(stored: np.ndarray, estimators: list[Any], trusted: Collection[
 
 
 def _as_plain(value: Any, walk: Callable[[Any], Any]) -> Any:
+    """Return plain data for an object that skops is not to see, and any other as it is."""
     for key, kind in _OWN_CLASSES.items():
         if type(value) is kind:
             return {_TAG: key, "state": walk(vars(value))}
@@ -147,7 +149,7 @@ def _distribution(name: str) -> Any:
 
 
 def _rebuilt(root: Any, swap: Callable[[Any, Callable[[Any], Any]], Any]) -> Any:
-    """A copy with each part that ``swap`` changes replaced. Parts that were shared stay so."""
+    """Return a copy with each part that ``swap`` changes replaced. Shared parts stay shared."""
     done: dict[int, tuple[Any, Any]] = {}
 
     def walk(value: Any) -> Any:
@@ -162,6 +164,7 @@ def _rebuilt(root: Any, swap: Callable[[Any, Callable[[Any], Any]], Any]) -> Any
 
 
 def _with_parts(value: Any, walk: Callable[[Any], Any]) -> Any:
+    """Return a copy of a container or an estimator, with ``walk`` applied to what it holds."""
     kind = type(value)
     if kind in (list, tuple):
         return kind(map(walk, value))
@@ -181,7 +184,7 @@ def _with_parts(value: Any, walk: Callable[[Any], Any]) -> Any:
 
 
 def _without_owner(request: Any) -> Any:
-    """A request for metadata points back at its estimator, only to name it in errors."""
+    """Copy a request for metadata with only the name of the estimator that it points back at."""
     parts = {
         name: _without_owner(part) if hasattr(part, "owner") else part
         for name, part in vars(request).items()
@@ -191,6 +194,14 @@ def _without_owner(request: Any) -> Any:
     return _instance(type(request), parts | {"owner": name})
 
 
+def _own_instance(kind: type, state: dict[str, Any]) -> Any:
+    """Build one of our own objects. Its state may be of an earlier format, as a pickle's may."""
+    instance = _instance(kind, {})
+    is_versioned = isinstance(instance, Versioned)
+    vars(instance).update(unpack_state(instance, state) if is_versioned else state)
+    return instance
+
+
 def _instance(kind: type, state: dict[str, Any]) -> Any:
     instance: Any = object.__new__(kind)
     vars(instance).update(state)
@@ -198,7 +209,7 @@ def _instance(kind: type, state: dict[str, Any]) -> Any:
 
 
 def _check_archive(content: bytes) -> None:
-    """We compress nothing, so a small file never unpacks into a large one."""
+    """Refuse a compressed archive, so that a small file never unpacks into a large one."""
     try:
         entries = zipfile.ZipFile(io.BytesIO(content)).infolist()
     except zipfile.BadZipFile as error:
@@ -210,7 +221,7 @@ def _check_archive(content: bytes) -> None:
 
 @cache
 def _stock_names() -> frozenset[str]:
-    """What stock steps and searches hold, besides the estimators that skops trusts itself."""
+    """Name what stock steps and searches hold, besides the estimators that skops trusts itself."""
     scores = [
         value
         for name, value in vars(sklearn.metrics).items()

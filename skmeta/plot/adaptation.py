@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from sklearn.base import is_regressor
 
-from ..adaptation.one_task import predict_rows
 from ..bounds.base import check_count
 from ..data.containers import to_numpy
 from ..data.labels import join_labels, read_labels, read_numbers
-from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegressor
+from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegressor, adapted_of
 from ..estimators.wrappers import unwrap_fitted
 from ..learners.gd import GradientLearner
-from ..steps.transforming import transform_rows
+from ..tasks.predictions import Predicted
 from ..tasks.task import Task, as_task
 from .adapted_numbers import draw_numbers
 from .canvas import BLUE, GREEN, GREY, MARKERS, ORANGE, PINK, RED, SKY, literal, panels
@@ -70,7 +69,7 @@ def plot_adaptation(
     x0, x1 = grid
     before = _unadapted(classifier, rows)
     outcomes: dict[str, Any] = {
-        "before": before and (before.shared_labels, before.probabilities),
+        "before": before and (before.classes, before.values),
         "after": (classifier.classes_, classifier.predict_proba(rows)),
     }
 
@@ -130,22 +129,21 @@ def _grid(points: np.ndarray, resolution: int) -> list[np.ndarray]:
     return list(np.meshgrid(*np.linspace(low - margin, high + margin, resolution).T))
 
 
-def _unadapted(adapted: BaseFewShot, X: Any) -> Any:
+def _unadapted(adapted: BaseFewShot, X: Any) -> Predicted | None:
     """The shared head's predictions, if there is one, at the weights that adaptation is given."""
-    fitted = adapted._fitted
-    predictor = fitted.predictor
+    source = adapted_of(adapted).source
+    predictor = source.fitted.predictor
     model = predictor.model
     if model.has_per_task_labels or not model.learner.has_linear_head:
         return None
     with torch.no_grad():
-        flat = predictor.common
+        flat = predictor.weights
         if flat is None:
             flat = model.gaussian.draw(torch.zeros_like(model.gaussian.prior_mean))
         weights = model.gaussian.named(flat)
         if isinstance(model.learner, GradientLearner):
             weights = model.learner.project(weights)
-    rows = fitted.read_rows(transform_rows(adapted._steps, X))
-    return predict_rows(predictor, weights, fitted.shared_labels, rows)
+    return predictor.predict_rows(weights, source.fitted.shared_labels, source.read_rows(X))
 
 
 def _draw_regions(

@@ -7,15 +7,14 @@ import numpy as np
 
 from ..bounds import Certificate
 from ..bounds.wording import (
-    SCALED_LOSS,
     as_measured,
     as_percentage,
     is_rate,
     rounded_up,
 )
-from ..certification.own import is_own
-from ..certification.scoring import row_scores, task_scores
+from ..certification.scoring import score, score_rows
 from ..estimators.few_shot import BaseFewShot
+from ..estimators.wrappers import is_ours
 from ..tasks.task import holds_tasks
 from .canvas import BLUE, GREY, ORANGE, PINK, as_percent, literal, panel
 from .certified import evidence_of
@@ -57,14 +56,14 @@ def plot_certificate(
             raise ValueError("A Certificate is drawn as it is. Leave out X, loss and n_candidates.")
         certificate = fitted
     else:
-        has_own = isinstance(fitted, BaseFewShot) or is_own(fitted)
+        has_own = isinstance(fitted, BaseFewShot) or is_ours(fitted)
         held_out = None if has_own else X
         evidence, n_candidates = evidence_of(fitted, held_out, loss, pos_label, n_candidates)
         certificate = evidence.certificate(delta, n_candidates)
         if has_own and X is not None:
             test_error = _test_loss(fitted, X, y, loss, pos_label)
     form = certificate.form
-    is_scaled = certificate.loss == SCALED_LOSS
+    is_scaled = certificate.claim.loss.scaling is not None
     what = literal(certificate.loss)
     parts = [
         (f"Measured {'loss' if is_scaled else what}", certificate.empirical, BLUE),
@@ -105,5 +104,5 @@ def plot_certificate(
 
 def _test_loss(fitted: Any, X: Any, y: Any, loss: Any, pos_label: Any) -> float:
     if isinstance(fitted, BaseFewShot) or not holds_tasks(X):
-        return row_scores(fitted, X, y, loss, pos_label).mean
-    return task_scores(fitted, X, loss, pos_label).mean
+        return score_rows(fitted, X, y, loss, pos_label).mean
+    return score(fitted, X, loss, pos_label).mean

@@ -4,13 +4,12 @@ from typing import Any
 
 from ..bounds import Certificate
 from ..bounds.base import check_count
-from ..bounds.calibrated_evidence import CalibratedEvidence
-from ..bounds.evidence import Evidence, Refusal
 from ..bounds.wording import is_rate
 from ..certification.held_out import held_out_evidence
-from ..certification.own import is_own
 from ..certification.selection import selected_evidence
-from ..estimators.few_shot import BaseFewShot
+from ..estimators.few_shot import BaseFewShot, adapted_of
+from ..estimators.wrappers import is_ours
+from ..evidence.evidence import CalibratedEvidence, Evidence, required
 from .canvas import as_percent, literal
 
 
@@ -24,11 +23,8 @@ def evidence_of(
     if isinstance(fitted, BaseFewShot):
         if loss is not None:
             raise ValueError("One task's certificate is about its default loss. Leave out loss=.")
-        evidence = fitted._evidence
-        if isinstance(evidence, Refusal):
-            raise ValueError(evidence.reason)
-        return evidence, n_candidates
-    if not is_own(fitted):
+        return required(adapted_of(fitted).adaptation.evidence), n_candidates
+    if not is_ours(fitted):
         raise TypeError(
             f"This needs a fitted skmeta estimator; got {type(fitted).__name__}. Any other model "
             "has a certificate only from held-out tasks: pass those too."

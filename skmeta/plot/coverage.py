@@ -6,9 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 
-from ..certification.scoring import task_predictions
+from ..certification.scoring import predict_each_task
+from ..estimators.base import fitted_of
 from ..estimators.wrappers import unwrap_fitted
-from ..tasks.predictions import TaskPredictions, group_mean
+from ..evidence.thresholds import Thresholds, intervals, prediction_sets
+from ..grouped.base import BaseGrouped, table_model_of
+from ..tasks.predictions import Predicted, group_mean
 from ..tasks.task import holds_tasks
 from .canvas import BLUE, GREY, as_percent, from_zero, panels
 from .display import Display
@@ -42,25 +45,18 @@ def plot_coverage(
         ``data_`` has the arrays ``"alpha"``, ``"coverage"`` and ``"size"``: the mean count of
         classes in a set, or the mean width of an interval.
     """
-    found = unwrap_fitted(fitted, "plot_coverage")
+    estimator = unwrap_fitted(fitted, "plot_coverage").estimator
     if not holds_tasks(tasks):
         raise TypeError("plot_coverage takes a list of tasks, not rows.")
     levels = np.unique(np.asarray(alphas, float))
     if len(levels) == 0:
         raise ValueError("alphas is empty. Pass at least one value between 0 and 1.")
-    if found.grouped is None:
-        measured = found.estimator._fitted.measured
-        calibration: Any = measured.calibration(1, False)
-    else:
-        ladder = found.grouped._model.ladder
-        least = min(len(task.y_support) for task in tasks)
-        calibration = ladder.at(int(ladder.reached(np.array(least)))).calibration(1, False)
-    has_sets = is_classifier(found.estimator)
-    rule_at = calibration.set_rule if has_sets else calibration.interval_rule
-    rules = [rule_at(alpha, delta) for alpha in levels.tolist()]
-    chunks, groups = task_predictions(fitted, tasks, has_sets)
-    by_task = [task for chunk in chunks for task in chunk.by_task()]
-    results = np.array([[_judged(task, rule(task)) for task in by_task] for rule in rules])
+    thresholds = _thresholds_for(estimator, tasks)
+    has_sets = is_classifier(estimator)
+    by_task, groups = predict_each_task(fitted, tasks, has_sets)
+    results = np.array(
+        [[_judged(thresholds, task, alpha, delta) for task in by_task] for alpha in levels.tolist()]
+    )
     coverage, size = np.apply_along_axis(group_mean, 1, results, groups).T
 
     axes = left, right = panels(ax, 2, (8.4, 3.4))
@@ -80,11 +76,22 @@ def plot_coverage(
     return Display(np.asarray(axes), {"alpha": levels, "coverage": coverage, "size": size})
 
 
-def _judged(task: TaskPredictions, answers: np.ndarray) -> tuple[float, float]:
-    """The share of the rows that are covered, and the mean size."""
-    assert task.truth is not None
-    if task.classes is None:
-        low, high = answers.T
-        return np.mean((low <= task.truth) & (task.truth <= high)), np.mean(high - low)
-    is_true = task.truth[:, None] == task.classes
-    return (answers & is_true).any(1).mean(), answers.sum(1).mean()
+def _thresholds_for(estimator: Any, tasks: Any) -> Thresholds:
+    if not isinstance(estimator, BaseGrouped):
+        return fitted_of(estimator).thresholds(n_candidates=1, elementary=False)
+    certificates = table_model_of(estimator).certificates
+    least_support = min(len(task.y_support) for task in tasks)
+    size = int(certificates.size_reached(np.array(least_support)))
+    return certificates.at(size).thresholds(n_candidates=1, elementary=False)
+
+
+def _judged(
+    thresholds: Thresholds, task: Predicted, alpha: float, delta: float | None
+) -> tuple[float, float]:
+    """Return the share of a task's rows that are covered, and the mean size of what covers them."""
+    truth = task.y_true
+    if task.labels is None:
+        low, high = intervals(thresholds, task, alpha, delta).T
+        return np.mean((low <= truth) & (truth <= high)), np.mean(high - low)
+    sets = prediction_sets(thresholds, task, alpha, delta, by_class=False)
+    return (sets & (truth[:, None] == task.classes)).any(1).mean(), sets.sum(1).mean()

@@ -6,11 +6,10 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from ..bounds.base import check_count
-from ..bounds.evidence import Evidence
 from ..certification.selection import get_certificate
-from ..estimators.grouped_base import BaseGrouped
 from ..estimators.wrappers import unwrap_fitted
-from ..grouped.certifying import rows_of_rung
+from ..grouped.base import BaseGrouped, table_model_of
+from ..grouped.model import TableModel
 from ..tasks.predictions import group_mean
 from .canvas import BLUE, GREY, ORANGE, as_percent, from_zero, literal, panel
 from .display import Display
@@ -41,10 +40,11 @@ def plot_error_vs_support(
         ``X``, ``"test_error"``. A size that no id has room for has NaN.
     """
     model, X = grouped_inside(fitted, X, "plot_error_vs_support")
+    table_model = table_model_of(model)
     main = get_certificate(fitted, delta)
     certified = {}
     for size in model.support_sizes_:
-        if isinstance(model._model.ladder.at(size).uses[0].evidence, Evidence):
+        if not table_model.certificates.at(size).is_refused:
             options: dict[str, Any] = {"support_size": size, "n_candidates": main.n_candidates}
             certified[size] = model.certificate_(delta, **options)
     data = {
@@ -53,7 +53,7 @@ def plot_error_vs_support(
         "empirical": np.array([certificate.empirical for certificate in certified.values()]),
     }
     if X is not None:
-        data["test_error"] = np.array([_test_error(model, X, y, size) for size in certified])
+        data["test_error"] = np.array([_test_error(table_model, X, y, size) for size in certified])
 
     ax = panel(ax)
     places = np.arange(len(certified))
@@ -91,20 +91,21 @@ def plot_worst_ids(fitted: Any, X: Any, y: Any, *, n_ids: int = 15, ax: Any = No
     """
     check_count(1, n_ids=n_ids)
     model, X = grouped_inside(fitted, X, "plot_worst_ids")
-    labelled = model._labelled(X, y)
+    table_model = table_model_of(model)
+    labelled = table_model.read_labelled(X, y)
     ids = labelled.table.ids
-    row_losses = model._model.answer(labelled.table)[0].errors(labelled.y, is_classifier(model))
+    row_losses = table_model.predict(labelled.table)[0].errors(labelled.y)
     scored = np.bincount(ids.of_row)
     losses = np.bincount(ids.of_row, row_losses) / scored
     worst = np.argsort(-losses, kind="stable")[:n_ids]
-    raw = model._model.raw(X)
+    raw = table_model.raw(X)
     rows = labelled.positions[ids.first_rows()[worst]]
-    parts = [raw.columns[name].iloc[rows].tolist() for name in model._model.schema.id_columns]
+    parts = [raw.columns[name].iloc[rows].tolist() for name in table_model.schema.id_columns]
     names = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
 
     ax = panel(ax, (6.4, 1.2 + 0.25 * len(worst)))
     bars = ax.barh(np.arange(len(worst)), losses[worst], color=BLUE)
-    notes = [f"{scored[i]} scored, {model._model.count(ids.keys[i])} labelled" for i in worst]
+    notes = [f"{scored[i]} scored, {table_model.count(ids.keys[i])} labelled" for i in worst]
     ax.bar_label(bars, notes, padding=3, fontsize="small", color=GREY)
     ax.axvline(losses.mean(), color=ORANGE, label=f"Mean of {len(losses):,} ids")
     ax.set_yticks(np.arange(len(worst)), [literal(_shortened(name)) for name in names])
@@ -119,28 +120,25 @@ def plot_worst_ids(fitted: Any, X: Any, y: Any, *, n_ids: int = 15, ax: Any = No
 
 def grouped_inside(fitted: Any, X: Any, caller: str) -> tuple[BaseGrouped, Any]:
     """The grouped model inside, and the table as it reaches that."""
-    found = unwrap_fitted(fitted, caller)
-    if found.grouped is None:
+    parts = unwrap_fitted(fitted, caller)
+    if not isinstance(parts.estimator, BaseGrouped):
         raise TypeError(f"{caller} needs a GroupedClassifier or a GroupedRegressor.")
-    for step in found.steps if X is not None else []:
-        X = step.transform(X)
-    return found.grouped, X
+    return parts.estimator, None if X is None else parts.transform(X)
 
 
-def _test_error(model: BaseGrouped, X: Any, y: Any, size: int) -> float:
-    """Of the rows that the size's certificate speaks of, with its cap."""
-    rung = model._model.ladder.at(size)
-    labelled = model._labelled(X, y)
-    if model._model.is_known(labelled.table.ids).any():
+def _test_error(model: TableModel, X: Any, y: Any, size: int) -> float:
+    """Return the error on the rows that the size's certificate speaks of, with its cap."""
+    labelled = model.read_labelled(X, y)
+    if model.is_fitted_id(labelled.table.ids).any():
         raise ValueError("X is not held out: fit saw some of its ids. Pass a table of new ids.")
-    branch = model._model.new
-    panel = labelled.panel(branch.encoder, False, branch.history.seed)
-    places, question = rows_of_rung(panel, size, rung.end, branch.history.is_in_time)
+    certificate, id_model = model.certificates.at(size), model.for_new_ids
+    panel = labelled.panel(id_model.encoder, False, id_model.history.seed)
+    places, rows = certificate.rows_covered(panel, id_model.history.is_in_time)
     if len(places) == 0:
         return np.nan
-    errors = branch.answerer.answer(question).errors(panel.rows.y[places], rung.cap is None)
+    errors = id_model.predictor.predict(rows).errors(panel.rows.y[places])
     owners = np.unique(panel.owners[places], return_inverse=True)[1]
-    return group_mean(np.minimum(errors, rung.cap or 1), owners)
+    return group_mean(np.minimum(errors, certificate.cap or 1), owners)
 
 
 def _shortened(name: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ..estimators.few_shot import BaseFewShot
+from ..estimators.few_shot import BaseFewShot, adapted_of
 from .canvas import literal, panels, whole_ticks
 from .display import Display
 
@@ -47,7 +47,7 @@ def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None)
             "it, record KL traces."
         )
     traces = {key: classifier.adaptation_[key].copy() for key in _TITLES}
-    recipe = classifier._record.recipe
+    recipe = adapted_of(classifier).source.record.recipe
     steps, turn = np.arange(1, len(traces["loss"]) + 1), recipe.meta_steps * recipe.inner_steps
 
     axes, name = panels(ax, 3, (9.6, 3.2)), "" if label is None else f"{literal(label)}: "

@@ -6,7 +6,8 @@ import numpy as np
 
 from ..bounds.betting import Betting
 from ..bounds.wording import is_rate
-from ..certification.monitor import Monitor
+from ..certification.monitor import Monitor, watch_of
+from ..certification.watches import PeriodWatch
 from .canvas import BLUE, GREY, ORANGE, RED, as_percent, from_zero, literal, panel, whole_ticks
 from .display import Display
 
@@ -35,13 +36,14 @@ def plot_monitor(monitor: Monitor, *, window: int = 25, ax: Any = None) -> Displ
         raise TypeError(f"plot_monitor needs a skmeta.Monitor; got {type(monitor).__name__}.")
     if not (isinstance(window, int) and window > 0):
         raise ValueError(f"window must be a count of tasks, at least 1; got {window!r}.")
-    if monitor._periods is not None:
-        return _plot_periods(monitor, monitor._periods.losses, ax)
+    watch = watch_of(monitor)
+    if isinstance(watch, PeriodWatch):
+        return _plot_periods(monitor, watch.losses, ax)
     last = monitor.certificate_()
-    evidence = monitor._stream.evidence
+    evidence = watch.evidence
     assert evidence is not None
-    low, high = evidence.range
-    counts = monitor._stream.counts.cumsum()
+    low, high = evidence.claim.limits
+    counts = watch.counts.cumsum()
     losses = evidence.losses[0]
     totals = np.ones(len(losses)) if evidence.totals is None else evidence.totals
     with np.errstate(invalid="ignore"):

@@ -7,6 +7,7 @@ from sklearn.base import is_classifier
 
 from ..data.containers import take_rows
 from ..data.ids import listed_ids
+from ..grouped.base import table_model_of
 from .canvas import BLUE, GREY, ORANGE, as_percent, from_zero, literal, panel, panels, require
 from .display import Display
 from .ids import grouped_inside
@@ -40,24 +41,23 @@ def plot_id(
         ``"forecast"`` and, for a regressor, ``"interval"``.
     """
     grouped, X = grouped_inside(fitted, X, "plot_id")
-    model = grouped._model
-    calendar = grouped._record_of_periods().calendar
+    model = table_model_of(grouped)
+    calendar = model.period_record().calendar
     (key,) = model.spellings.resolve(listed_ids([id], model.schema.id_columns)).keys
-    past = model.known.history.by_key.get(key) or model.new.history.by_key.get(key)
+    past = model.for_fitted_ids.history.by_key.get(key) or model.for_new_ids.history.by_key.get(key)
     data: dict[str, Any] = {"past_times": calendar.shown(np.zeros(0)), "past": np.zeros(0)}
     if past is not None:
         data = {"past_times": calendar.shown(past.times[-n_rows:]), "past": past.y[-n_rows:]}
     if X is not None:
-        table = grouped._read(X)
+        table = model.read(X)
         rows = np.flatnonzero(np.array([own == key for own in table.ids.keys])[table.ids.of_row])
         if len(rows) == 0:
             raise ValueError(f"X has no row of the id {id!r}.")
         rows = rows[np.argsort(table.times[rows], kind="stable")]
-        values = model.answer(table.take(rows))[0].values
+        values = model.predict(table.take(rows))[0].values
         data |= {"times": calendar.shown(table.times[rows]), "forecast": values}
         if not is_classifier(grouped):
-            interval = grouped.predict_interval(take_rows(X, rows), alpha)
-            data |= {"forecast": values[:, 0], "interval": interval}
+            data["interval"] = grouped.predict_interval(take_rows(X, rows), alpha)
     elif past is None:
         raise ValueError(
             f"The model has no labelled row of the id {id!r}. Pass rows to predict as X."

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..bounds.base import check_count
-from ..bounds.evidence import Evidence
+from ..evidence.evidence import Doubts, Evidence
 from .canvas import from_zero, literal, panel
 from .certified import evidence_of, label_bound_axis
 from .display import Display
@@ -64,7 +64,13 @@ def plot_certificate_vs_tasks(
     projection = np.array(
         [_resized(evidence, n).certificate(delta, real.n_candidates) for n in counts.tolist()]
     )
-    unit = "Rows" if evidence.per_row else "Groups" if real.n < len(evidence.groups) else "Tasks"
+    unit = (
+        "Rows"
+        if evidence.design.per_row
+        else "Groups"
+        if real.n < len(evidence.groups)
+        else "Tasks"
+    )
 
     ax, name = panel(ax), "" if label is None else f"{literal(label)}: "
     (line,) = ax.plot(counts, projection, "--", label=f"{name}projection, not a bound")
@@ -101,4 +107,4 @@ def _resized(evidence: Evidence, n: int) -> Evidence:
         (totals,) = evidence.group_means(evidence.totals[None])
         chosen = np.lexsort((samples[0], totals))[ranks]
         resized = replace(evidence, losses=samples[:, chosen], totals=totals[chosen])
-    return replace(resized, groups=np.arange(n), warnings=())
+    return replace(resized, groups=np.arange(n), doubts=Doubts())

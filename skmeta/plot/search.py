@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 from ..bounds.wording import is_rate
 from ..estimators.wrappers import is_search, unwrap
 from ..losses.names import kind_of
-from ..metrics import _CertificateScorer
+from ..metrics import CertificateScorer
 from .canvas import MARKERS, as_percent, literal, panel
 from .display import Display
 
@@ -68,7 +68,7 @@ def plot_search(search: Any, *, metric: str | None = None, ax: Any = None) -> Di
 
 def _scorer_names(search: Any, metric: str | None) -> tuple[str, str]:
     scorers = search.scorer_ if isinstance(search.scorer_, dict) else {}
-    bounds = [name for name, scorer in scorers.items() if isinstance(scorer, _CertificateScorer)]
+    bounds = [name for name, scorer in scorers.items() if isinstance(scorer, CertificateScorer)]
     others = [name for name in scorers if name not in bounds]
     if not (bounds and others):
         raise ValueError(

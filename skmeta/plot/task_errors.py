@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..bounds.wording import as_measured, is_rate
-from ..certification.scoring import task_scores
+from ..certification.scoring import score
 from ..tasks.predictions import task_weights
 from ..tasks.task import holds_tasks
 from .canvas import as_percent, literal, panel
@@ -45,7 +45,7 @@ def plot_task_errors(
     """
     if not holds_tasks(tasks):
         raise TypeError("plot_task_errors takes a list of tasks, not rows.")
-    scores = task_scores(fitted, tasks, loss, pos_label)
+    scores = score(fitted, tasks, loss, pos_label)
     what = literal(scores.loss.name)
     form = scores.loss.form
     is_defined = scores.totals > 0

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..estimators.grouped_base import BaseGrouped
 from ..estimators.wrappers import unwrap_fitted
-from ..grouped.answering import Forecasting
+from ..grouped.base import BaseGrouped, table_model_of
+from ..grouped.predictors import Forecasting
 from .canvas import GREY, literal, panel, whole_ticks
 from .display import Display
 
@@ -60,9 +60,9 @@ def plot_training(
 
 def _histories(estimator: Any) -> dict[str, Any]:
     if isinstance(estimator, BaseGrouped):
-        answerer = estimator._model.new.answerer
-        if isinstance(answerer, Forecasting):
-            return {"prior": answerer.forecaster.perceptron.history}
+        predictor = table_model_of(estimator).for_new_ids.predictor
+        if isinstance(predictor, Forecasting):
+            return {"prior": predictor.forecaster.perceptron.history}
         estimator = estimator.estimator_
     histories = {"prior": estimator.prior_net_.history}
     if estimator.net_.history.to_list() != histories["prior"].to_list():  # Else it is one phase.

@@ -14,6 +14,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import Tags, TransformerTags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._pickling import Versioned
 from ..data.containers import (
     check_holds_rows,
     column_names,
@@ -55,7 +56,7 @@ def learns(step: Any) -> bool:
     return not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit
 
 
-class TaskTransformer(BaseEstimator):
+class TaskTransformer(Versioned, BaseEstimator):
     """Apply a row transformer to the rows of tasks.
 
     A transformer that learns is fitted on a share of the groups only. Their tasks are marked
@@ -80,9 +81,7 @@ class TaskTransformer(BaseEstimator):
 
     transformer_: Any
     _learned_from: set[int]  # The `_task_identity` of each task that the transformer learned from.
-    _layout: TableLayout | None = (
-        None  # Without one, only the transformer's column names are known.
-    )
+    _layout: TableLayout
 
     def __init__(self, transformer: Any, *, fit_size: float = 0.3, random_state: Any = 0) -> None:
         self.transformer = transformer
@@ -168,8 +167,6 @@ class TaskTransformer(BaseEstimator):
         return super().set_params(**prefixed)
 
     def _as_row_step(self) -> RowStep:
-        if self._layout is None:
-            return RowStep.of(self.transformer_)
         return RowStep(self.transformer_, self._layout)
 
     def __sklearn_tags__(self) -> Tags:

@@ -9,9 +9,8 @@ a ``width``, and an ``encode(values, folds)`` that returns an array of shape (ro
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -198,16 +197,6 @@ class TableEncoder:
         for encoder, span in self._spans():
             first_position.setdefault(encoder.column, span.start)
         return tuple(sorted(set(range(1, self.width)) - set(first_position.values())))
-
-    def to_document(self) -> list[dict[str, Any]]:
-        """Return the encoder as plain values, to be stored."""
-        return [asdict(part) for part in self.parts]
-
-    @classmethod
-    def from_document(cls, parts: list[dict[str, Any]]) -> "TableEncoder":
-        """Rebuild an encoder. Each kind of column encoder is told by a field that only it has."""
-        kinds = {"centre": Number, "levels": Levels, "values": ExactValues, "slopes": Words}
-        return cls([kinds[key](**part) for part in parts for key in kinds if key in part])
 
     def _spans(self) -> Iterator[tuple[ColumnEncoder, slice]]:
         """Yield each column encoder with the slice of encoded columns that it fills."""

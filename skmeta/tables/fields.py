@@ -35,8 +35,7 @@ class Field:
     - "number", "duration" or "time";
     - "level": text or categories;
     - "rank": an ordered categorical that serves as the order;
-    - "empty": it had only gaps in ``fit``, and so is never read;
-    - "number or time": either is accepted, because a stored model did not record which it was.
+    - "empty": it had only gaps in ``fit``, and so is never read.
     """
 
     name: str
@@ -78,11 +77,7 @@ class Field:
         new_kind = _kind_of_column(self.name, column)
         if new_kind == "empty":
             return np.full(len(column), np.nan)
-        if new_kind == "level":  # Parsing then names the value that is in the way.
-            new_kind = self.kind.split()[0]
-        if self.kind not in (new_kind, "number or time"):
-            raise self._changed_kind_error(column, _PLURALS[new_kind])
-        parsed = self._parse(column, new_kind)
+        parsed = self._parse(column, self.kind_to_parse(column, new_kind))
         if self.kind == "time":
             self._check_zone(column, parsed.offset)
         is_infinite = np.isinf(parsed.values)
@@ -92,6 +87,13 @@ class Field:
                 "with a number, or with a gap."
             )
         return parsed.values
+
+    def kind_to_parse(self, column: pd.Series, found: str) -> str:
+        """Return the kind to parse a column as, or refuse one that is ``found`` to be another."""
+        # Text that is no number or date is parsed all the same, which names the value in the way.
+        if found not in (self.kind, "level"):
+            raise self._changed_kind_error(column, _PLURALS[found])
+        return self.kind
 
     def _parse(self, column: pd.Series, kind: str) -> Parsed:
         """Return a column of numbers, durations or times as floats, with NaN for gaps."""

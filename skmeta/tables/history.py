@@ -1,78 +1,93 @@
 """Each id's labelled rows, and which of them were known as of a time."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..data.fingerprints import hash_names, hash_rows, mix
+from .._warnings import warn
+from ..data.fingerprints import hash_names, mix
 
 MAX_ROWS_PER_ID = 20_000
 
 
-class Rows(NamedTuple):
-    """Labelled rows."""
+class HistoryRows(NamedTuple):
+    """Labelled rows of a table, column by column."""
 
     features: np.ndarray  # Encoded.
     y: np.ndarray  # Numbers, or places among the classes.
     times: np.ndarray  # Zeros if the table has no order.
     weights: np.ndarray
-    marks: np.ndarray  # Fingerprints of the raw features and the time.
-
-    def outcomes(self) -> np.ndarray:
-        """Fingerprints of the rows together with their targets."""
-        return mix(self.marks + (self.y + 0.0).view(np.uint64))
-
-    def take(self, places: np.ndarray | slice) -> "Rows":
-        return Rows(*(column[places] for column in self))
+    row_hashes: np.ndarray  # Of the raw features and the time.
+    # Without an order: the row was held out of training, or came later through `update`.
+    is_extra: np.ndarray
 
     @classmethod
-    def none(cls, width: int) -> "Rows":
+    def none(cls, width: int) -> "HistoryRows":
+        """Return no rows, of this many encoded features."""
         numbers = np.zeros(0)
-        return cls(np.zeros((0, width), np.float32), numbers, numbers, numbers, np.zeros(0, "u8"))
+        features = np.zeros((0, width), np.float32)
+        return cls(features, numbers, numbers, numbers, np.zeros(0, np.uint64), np.zeros(0, bool))
 
     @classmethod
-    def join(cls, parts: Iterable["Rows"]) -> "Rows":
+    def join(cls, parts: Iterable["HistoryRows"]) -> "HistoryRows":
+        """Lay rows end to end."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, places: np.ndarray | slice) -> "HistoryRows":
+        """Return the rows at these places."""
+        return HistoryRows(*(column[places] for column in self))
+
+    def copy(self) -> "HistoryRows":
+        """Return rows that share no memory with these."""
+        return HistoryRows(*map(np.array, self))
+
+    def sort_keys(self) -> np.ndarray:
+        """Return what an id's rows are sorted by: their time, or else whether they are extra."""
+        return np.where(self.is_extra, 1.0, self.times)
+
+    def labelled_hashes(self) -> np.ndarray:
+        """Return a fingerprint of each row together with its target."""
+        return mix(self.row_hashes + (self.y + 0.0).view(np.uint64))
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
+class RowsWithHistory:
     """Rows to predict, each beside the labelled rows of its id that it may use."""
 
     features: np.ndarray
     times: np.ndarray
-    past: Rows  # Sorted by id, and then by time.
+    past: HistoryRows  # Sorted by id, and then by time.
     ends: np.ndarray  # Where each row's labelled rows end in `past`.
     counts: np.ndarray  # How many it has. `past` may hold only the latest of them.
 
     def __len__(self) -> int:
         return len(self.ends)
 
-    def take(self, rows: np.ndarray | slice) -> "Question":
-        return Question(
+    def take(self, rows: np.ndarray | slice) -> "RowsWithHistory":
+        """Return only these rows to predict."""
+        return RowsWithHistory(
             self.features[rows], self.times[rows], self.past, self.ends[rows], self.counts[rows]
         )
 
-    def with_first(self, counts: np.ndarray | int) -> "Question":
-        """As if no label after an id's first ``counts`` had come. `past` must hold them all."""
+    def with_first(self, counts: np.ndarray | int) -> "RowsWithHistory":
+        """Act as if no label after an id's first ``counts`` had come. `past` must hold them all."""
         counts = np.minimum(self.counts, counts)
-        ends = self.ends - self.counts + counts
-        return Question(self.features, self.times, self.past, ends, counts)
+        return replace(self, ends=self.ends - self.counts + counts, counts=counts)
 
 
 @dataclass(frozen=True, eq=False)
 class Panel:
     """The labelled rows of some ids, laid end to end in the order of `history_order`."""
 
-    keys: list[Hashable]
+    keys: list[Hashable]  # The ids.
     owners: np.ndarray  # Each row's place in `keys`.
-    rows: Rows
+    rows: HistoryRows
 
     @classmethod
-    def of(cls, keys: list[Hashable], owners: np.ndarray, rows: Rows, seed: int) -> "Panel":
+    def of(cls, keys: list[Hashable], owners: np.ndarray, rows: HistoryRows, seed: int) -> "Panel":
+        """Sort rows into a panel."""
         order = history_order(keys, owners, rows, seed)
         return cls(keys, owners[order], rows.take(order))
 
@@ -81,6 +96,7 @@ class Panel:
 
     @property
     def sizes(self) -> np.ndarray:
+        """The rows of each id."""
         return np.bincount(self.owners, minlength=len(self.keys))
 
     @property
@@ -89,55 +105,71 @@ class Panel:
         return np.arange(len(self)) - self.owners.searchsorted(self.owners)
 
     def take(self, mask: np.ndarray) -> "Panel":
+        """Return only the rows in this mask. All ids stay."""
         return Panel(self.keys, self.owners[mask], self.rows.take(mask))
 
+    def with_targets(self, y: np.ndarray) -> "Panel":
+        """Return the same rows with other targets."""
+        return replace(self, rows=self.rows._replace(y=y))
+
     def followed_by(self, other: "Panel") -> "Panel":
+        """Return one panel of these ids and then the other's."""
         owners = np.append(self.owners, other.owners + len(self.keys))
-        return Panel(self.keys + other.keys, owners, Rows.join([self.rows, other.rows]))
+        return Panel(self.keys + other.keys, owners, HistoryRows.join([self.rows, other.rows]))
 
     def n_support(self, size: int) -> np.ndarray:
-        """For each id: ``size`` rows, and with them all other rows of the last one's time."""
+        """Count each id's first ``size`` rows, with all other rows of the last one's time."""
         sizes = self.sizes
         counts = np.minimum(sizes, size)
         last = (np.cumsum(sizes) - sizes + counts - 1)[counts > 0]
-        counts[counts > 0] = self.ask(last, np.nextafter(self.rows.times[last], np.inf)).counts
+        just_after = np.nextafter(self.rows.times[last], np.inf)
+        counts[counts > 0] = self.with_history(last, just_after).counts
         return counts
 
-    def by_id(self) -> Iterator[tuple[Hashable, Rows]]:
+    def by_id(self) -> Iterator[tuple[Hashable, HistoryRows]]:
+        """Yield each id that has rows, with those rows."""
         ends = np.cumsum(self.sizes).tolist()
         for key, start, end in zip(self.keys, [0, *ends], ends, strict=False):
             if start < end:
                 yield key, self.rows.take(slice(start, end))
 
-    def ask(self, places: np.ndarray, cutoffs: np.ndarray | None = None) -> Question:
-        """About these of its own rows, from labels strictly before the cutoffs or their times."""
+    def with_history(
+        self, places: np.ndarray, cutoffs: np.ndarray | None = None
+    ) -> RowsWithHistory:
+        """Give some of these rows the labels from strictly before the cutoffs, or their times."""
         rows = self.rows.take(places)
-        return self.ask_about(self.owners[places], rows, rows.times if cutoffs is None else cutoffs)
+        cutoffs = rows.times if cutoffs is None else cutoffs
+        return self.as_history_of(self.owners[places], rows, cutoffs)
 
-    def ask_about(self, owners: np.ndarray, rows: Rows, cutoffs: np.ndarray) -> Question:
-        """About any rows of its ids."""
-        # Complex numbers sort by their real part, and then by the other.
+    def as_history_of(
+        self, owners: np.ndarray, rows: HistoryRows, cutoffs: np.ndarray
+    ) -> RowsWithHistory:
+        """Give other rows of these ids the labels from strictly before their cutoffs."""
         ends = _pairs(self.owners, self.rows.times).searchsorted(_pairs(owners, cutoffs))
         counts = ends - self.owners.searchsorted(owners)
-        return Question(rows.features, rows.times, self.rows, ends, counts)
+        return RowsWithHistory(rows.features, rows.times, self.rows, ends, counts)
 
 
-def history_order(keys: list[Hashable], owners: np.ndarray, rows: Rows, seed: int) -> np.ndarray:
-    """Positions sorted by id and time, and else at random: any first few rows are a fair support.
+def history_order(
+    keys: list[Hashable], owners: np.ndarray, rows: HistoryRows, seed: int
+) -> np.ndarray:
+    """Sort rows by id and time, and else at random, so that any first few are a fair support.
 
     The result follows the rows' contents, not their order in the table. The shuffle follows
     neither, so it is blind to the targets.
     """
-    fixed = np.lexsort((rows.weights, rows.y, rows.marks, rows.times, owners))
-    owners, times = owners[fixed], rows.times[fixed]
+    times = rows.sort_keys()
+    by_contents = np.lexsort((rows.weights, rows.y, rows.row_hashes, times, owners))
+    owners, times = owners[by_contents], times[by_contents]
     moments = _pairs(owners, times)
-    ranks = (np.arange(len(fixed)) - moments.searchsorted(moments)).astype(np.uint64)
+    rank_in_moment = (np.arange(len(owners)) - moments.searchsorted(moments)).astype(np.uint64)
     salts = mix(hash_names(keys) + np.uint64(seed))
-    shuffle = mix(mix(salts[owners] + times.view(np.uint64)) + ranks)
-    return fixed[np.lexsort((shuffle, times, owners))]
+    shuffle = mix(mix(salts[owners] + times.view(np.uint64)) + rank_in_moment)
+    return by_contents[np.lexsort((shuffle, times, owners))]
 
 
 def _pairs(owners: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Return pairs as complex numbers, which numpy sorts by the first part and then the second."""
     pairs = owners.astype(np.complex128)
     pairs.imag = times
     return pairs
@@ -145,91 +177,83 @@ def _pairs(owners: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 @dataclass(eq=False)
 class History:
+    """The labelled rows that a model holds, id by id."""
+
     width: int  # Of an encoded row.
     is_in_time: bool
     seed: int
-    by_key: dict[Hashable, Rows] = field(default_factory=dict)
+    by_key: dict[Hashable, HistoryRows] = field(default_factory=dict)
 
     def count(self, key: Hashable) -> int:
+        """Return how many labelled rows an id has."""
         return len(self.by_key[key].y) if key in self.by_key else 0
 
-    def with_rows(self, new: Panel) -> "History":
-        """A history of just the ids of ``new``, with those rows added. This one stays as it is."""
+    def with_rows(self, new: Panel) -> Self:
+        """Return a history of just the ids of ``new``, with those rows added to their own."""
         merged = {key: self._merged(key, rows) for key, rows in new.by_id()}
-        if crowded := [key for key, rows in merged.items() if len(rows.y) > MAX_ROWS_PER_ID]:
-            warnings.warn(
+        crowded = [key for key, rows in merged.items() if len(rows.y) > MAX_ROWS_PER_ID]
+        if crowded:
+            warn(
                 f"{len(crowded)} ids, such as {crowded[0]!r}, have more than {MAX_ROWS_PER_ID:,} "
-                f"labelled rows. Each keeps its latest, or a random choice of equally late ones.",
-                stacklevel=5,
+                f"labelled rows. Each keeps its latest, or a random choice of equally late ones."
             )
         # Copies, so that no id's rows live on in another's array once it is forgotten.
         latest = slice(-MAX_ROWS_PER_ID, None)
-        by_key = {key: Rows(*map(np.array, rows.take(latest))) for key, rows in merged.items()}
-        return History(self.width, self.is_in_time, self.seed, by_key)
+        return replace(self, by_key={key: rows.take(latest).copy() for key, rows in merged.items()})
 
-    def _merged(self, key: Hashable, new: Rows) -> Rows:
+    def replaced_hashes(self, new: HistoryRows) -> np.ndarray:
+        """Return the hashes of the rows that the new ones correct."""
+        return new.row_hashes
+
+    def _merged(self, key: Hashable, new: HistoryRows) -> HistoryRows:
         if key not in self.by_key:
             return new
         old = self.by_key[key]
-        start = old.times.searchsorted(new.times[0])
+        start = old.sort_keys().searchsorted(new.sort_keys()[0])
         tail = old.take(slice(start, None))
         if self.is_in_time:
-            # Format 2 kept no marks, so its rows are known by their encoding.
-            marks = np.append(new.marks, marks_of_encoded(new.features, new.times))
-            tail = tail.take(~np.isin(tail.marks, marks))
+            tail = tail.take(~np.isin(tail.row_hashes, self.replaced_hashes(new)))
         if len(tail.y):
-            new = Rows.join([tail, new])
+            new = HistoryRows.join([tail, new])
             new = new.take(history_order([key], np.zeros(len(new.y), int), new, self.seed))
-        return Rows.join([old.take(slice(start)), new])
+        return HistoryRows.join([old.take(slice(start)), new])
 
-    def ask(
+    def as_history_of(
         self,
         keys: list[Hashable],
         owners: np.ndarray,
         features: np.ndarray,
         times: np.ndarray,
-        cutoffs: np.ndarray,
         window: int,
-    ) -> Question:
-        """With the latest ``window`` labels strictly before each cutoff."""
+        cutoffs: np.ndarray | None = None,
+        skips_extra: bool = False,
+    ) -> RowsWithHistory:
+        """Give rows the latest ``window`` labels of their ids, which are ``keys[owners]``.
+
+        With an order, only labels from strictly before each cutoff count, by default the row's own
+        time. Without one all count, or with ``skips_extra`` all that the model trained on.
+        """
+        cutoffs = times if cutoffs is None else cutoffs
         counts = np.zeros(len(owners), np.int64)
         ends = np.zeros(len(owners), np.int64)
-        parts = [Rows.none(self.width)]
+        gathered = [HistoryRows.none(self.width)]
         n_gathered = 0
+
         order = np.argsort(owners, kind="stable")
         edges = owners[order].searchsorted(np.arange(len(keys) + 1)).tolist()
         for key, first, last in zip(keys, edges, edges[1:], strict=False):
-            known = self.by_key.get(key)
-            if known is None or first == last:
+            labelled = self.by_key.get(key)
+            if labelled is None or first == last:
                 continue
-            own = order[first:last]
-            counts[own] = found = known.times.searchsorted(cutoffs[own])
-            start, end = max(0, int(found.min()) - window), int(found.max())
-            ends[own] = counts[own] + (n_gathered - start)
-            parts.append(known.take(slice(start, end)))
+            rows = order[first:last]
+            usable: Any = len(labelled.y)
+            if self.is_in_time:
+                usable = labelled.times.searchsorted(cutoffs[rows])
+            elif skips_extra:
+                usable = labelled.is_extra.searchsorted(True)
+            counts[rows] = usable
+            start, end = max(0, int(counts[rows].min()) - window), int(counts[rows].max())
+            ends[rows] = usable + (n_gathered - start)
+            gathered.append(labelled.take(slice(start, end)))
             n_gathered += end - start
-        return Question(features, times, Rows.join(parts), ends, counts)
-
-    def to_document(self) -> dict[str, Any]:
-        parts = list(self.by_key.values())
-        return {
-            "is_in_time": self.is_in_time,
-            "seed": self.seed,
-            "keys": list(self.by_key),
-            "sizes": np.array([len(part.y) for part in parts], np.int64),
-            "rows": Rows.join([Rows.none(self.width), *parts])._asdict(),
-        }
-
-    @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "History":
-        rows = Rows(**document["rows"])
-        keys = document["keys"]
-        panel = Panel(keys, np.repeat(np.arange(len(keys)), document["sizes"]), rows)
-        if any(len(column) != len(panel) for column in rows):
-            raise ValueError("the ids do not match their rows")
-        by_key = {key: Rows(*map(np.array, own)) for key, own in panel.by_id()}
-        return cls(rows.features.shape[1], document["is_in_time"], document["seed"], by_key)
-
-
-def marks_of_encoded(features: np.ndarray, times: np.ndarray) -> np.ndarray:
-    return mix(hash_rows(features) + mix(times.view(np.uint64)))
+        return RowsWithHistory(features, times, HistoryRows.join(gathered), ends, counts)

@@ -1,6 +1,6 @@
 """Reading a table together with the targets and weights that come beside it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..data.labels import label_key, read_labels
 from .columns import RawTable
 from .encoding import TableEncoder
 from .fields import Field
-from .history import Panel, Rows, history_order
+from .history import HistoryRows, Panel, history_order
 from .parsing import TRUTHS
 from .schema import Schema, Table
 
@@ -39,9 +39,10 @@ class LabelledTable:
         table = schema.read(raw, needs_time=is_used).take(rows)
         return cls(rows, table, targets[is_used[is_given]], weights[rows])
 
-    def with_times(self, times: np.ndarray) -> "LabelledTable":
-        """Return the same rows at other times."""
-        return replace(self, table=replace(self.table, times=times))
+    def check_not_empty(self) -> None:
+        """Raise if no row had both a target and a weight."""
+        if len(self.y) == 0:
+            raise ValueError("Every target in y is missing, or has no weight. Give some rows one.")
 
     def order(self, seed: int) -> np.ndarray:
         """Return the permutation that puts the rows in the order of their `panel`."""
@@ -49,19 +50,27 @@ class LabelledTable:
             self.table.ids.keys, self.table.ids.of_row, self.rows(None, False), seed
         )
 
-    def panel(self, encoder: TableEncoder | None, has_trained: bool, seed: int) -> Panel:
+    def panel(
+        self,
+        encoder: TableEncoder | None,
+        has_trained: bool,
+        seed: int,
+        is_extra: np.ndarray | bool = False,
+    ) -> Panel:
         """Return the rows as each id's history. Without an encoder, they have no features."""
         ids = self.table.ids
-        return Panel.of(ids.keys, ids.of_row, self.rows(encoder, has_trained), seed)
+        rows = self.rows(encoder, has_trained)._replace(is_extra=np.full(len(self.y), is_extra))
+        return Panel.of(ids.keys, ids.of_row, rows, seed)
 
-    def rows(self, encoder: TableEncoder | None, has_trained: bool) -> Rows:
+    def rows(self, encoder: TableEncoder | None, has_trained: bool) -> HistoryRows:
         """Return the rows encoded. ``has_trained`` says that the encoder learned from their ids."""
         table = self.table
         if encoder is None:
             features = np.zeros((len(table), 0))
         else:
             features = encoder.encode(table, has_trained)
-        return Rows(features, self.y, table.times, self.weights, table.marks)
+        is_extra = np.zeros(len(table), bool)
+        return HistoryRows(features, self.y, table.times, self.weights, table.row_hashes, is_extra)
 
     def take(self, rows: np.ndarray) -> "LabelledTable":
         """Return only the rows at these positions."""

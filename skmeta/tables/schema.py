@@ -1,6 +1,6 @@
 """The columns that `fit` got, with their kinds. Every later table is read against them."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -35,12 +35,12 @@ class Table:
         return Table(self.ids.take(rows), values, self.times[rows], self.has_order)
 
     @cached_property
-    def marks(self) -> np.ndarray:
+    def row_hashes(self) -> np.ndarray:
         """A fingerprint of each row's features and time, which survives a trip through a file."""
-        marks = np.zeros(len(self), np.uint64)
+        hashes = np.zeros(len(self), np.uint64)
         for name in sorted(self.values):
-            marks = mix(marks + _value_hashes(self.values[name]))
-        return mix(marks + self.times.view(np.uint64)) if self.has_order else marks
+            hashes = mix(hashes + _value_hashes(self.values[name]))
+        return mix(hashes + self.times.view(np.uint64)) if self.has_order else hashes
 
 
 @dataclass(frozen=True)
@@ -103,16 +103,6 @@ class Schema:
             )
         # A file may round a time, and a row's own label must not then seem earlier than the row.
         return Table(ids, values, times.round(9) if self.order.kind == "number" else times, True)
-
-    def to_document(self) -> dict[str, Any]:
-        """Return the schema as plain values, to be stored."""
-        return asdict(self)
-
-    @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "Schema":
-        """Rebuild a schema from what `to_document` returned."""
-        parts: dict[str, Any] = {"fields": [Field(**field) for field in document["fields"]]}
-        return cls(**document | parts)
 
     def _find_order_column(self, table: RawTable) -> str | None:
         """Return the one column of dates that varies within an id, if there is one."""

@@ -14,8 +14,8 @@ from skorch.callbacks import EpochTimer, GradientNormClipping, LRScheduler, Pass
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..adaptation.encoded_tasks import EncodedTasks
 from ..adaptation.predictor import DivergenceError
+from ..adaptation.runner import EncodedTasks
 from ..networks.batch import Batch, Stage, cut_batches
 from ..networks.runtime import derive_seed, gpu_of_this_process
 from ..tasks.packed import PackedTasks

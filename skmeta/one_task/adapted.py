@@ -1,0 +1,167 @@
+"""A meta-trained model that has been adapted to one task, and answers for that task's rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+from torch import Tensor
+
+from ..adaptation.predictor import Predictor
+from ..bounds.base import check_count
+from ..estimators.base import FitRecord
+from ..evidence.evidence import CalibratedEvidence, Evidence, Refusal, required
+from ..evidence.thresholds import Thresholds
+from ..fitting.fitted import Fitted
+from ..networks.body import Weights
+from ..steps.transforming import RowStep, transform_rows
+from ..tasks.packed import PackedTasks
+from ..tasks.predictions import Predicted
+from .familiarity import Familiarity, features_of
+from .held_out_rows import HeldOutRows, RowThresholds
+from .labelled_rows import LabelledRows
+from .multilabel import LabelHeads
+
+CALL_CALIBRATE = (
+    "For claims about this very model, call its calibrate(X, y) with labelled rows that it was not "
+    "adapted to."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class MetaTrained:
+    """What a model is adapted from: a fit, its device, and any steps in front of it."""
+
+    record: FitRecord
+    device: Any
+    steps: list[RowStep]
+
+    @property
+    def fitted(self) -> Fitted:
+        """The result of meta-training."""
+        return self.record.fitted
+
+    @property
+    def predictor(self) -> Predictor:
+        """The fit's predictor, on the device."""
+        return self.fitted.predictor.on(self.device)
+
+    def read_rows(self, X: Any) -> Any:
+        """Pass the user's rows through the steps, and return them as the network takes them."""
+        return self.fitted.read_rows(transform_rows(self.steps, X))
+
+    def pack(self, rows: Any, y: np.ndarray) -> PackedTasks:
+        """Pack rows that have passed the steps as the support of one task."""
+        return self.fitted.predictor.pack_support(self.fitted.blueprint.row_format, rows, y)
+
+    def from_features(
+        self, weights: Weights, function: Callable[[Tensor], Tensor], rows: Any
+    ) -> np.ndarray:
+        """Apply a function to the network's features of the rows, under a task's weights."""
+        predictor = self.predictor
+        parts = features_of(predictor.model.network, predictor.all_weights(weights), rows)
+        return np.concatenate([function(features).numpy() for _, features in parts])
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation:
+    """What adapting to one task gave. Files hold it, so it has none of the labelled rows."""
+
+    weights: Weights  # What the task adds to the shared ones.
+    evidence: Evidence | CalibratedEvidence | Refusal
+    report: dict[str, Any]  # The course of adapting, for the user.
+    # For classes:
+    outputs: np.ndarray | None = None  # The labels of the adapted outputs.
+    classes: np.ndarray | None = (
+        None  # Those, and any others of the support, as the user sees them.
+    )
+    support_hashes: np.ndarray | Refusal | None = None  # Of the labelled rows.
+    familiarity: Familiarity | Refusal | None = None  # None until it is first needed.
+    heads: LabelHeads | None = None  # If rows may have several labels.
+    held_out: HeldOutRows | None = None  # After `calibrate`.
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptedModel:
+    """An adaptation beside its source. Its methods take rows from the source's `read_rows`."""
+
+    source: MetaTrained
+    adaptation: Adaptation
+    labelled: LabelledRows | None = None  # A classifier's support, unless it came from a file.
+
+    @property
+    def is_multilabel(self) -> bool:
+        """Whether a row may have several labels."""
+        return self.adaptation.heads is not None
+
+    def check_has_one_label(self) -> None:
+        """Raise if the model is multi-label."""
+        if self.is_multilabel:
+            raise ValueError("This takes one label to a row, and the model gives several.")
+
+    def predict(self, rows: Any) -> Predicted:
+        """Predict the rows. A classifier's probabilities are over all of its classes."""
+        adaptation = self.adaptation
+        if self.is_multilabel:
+            probabilities = expit(self.label_logits(rows))
+            return replace(Predicted.of_rows(probabilities, adaptation.classes), is_multilabel=True)
+        predicted = self.source.predictor.predict_rows(adaptation.weights, adaptation.outputs, rows)
+        return predicted if adaptation.classes is None else predicted.over(adaptation.classes)
+
+    def label_logits(self, rows: Any) -> np.ndarray:
+        """Return a multi-label model's log odds, of shape (rows, labels)."""
+        heads = self.adaptation.heads
+        assert heads is not None
+        return self.source.from_features(self.adaptation.weights, heads.logits, rows)
+
+    def familiarity_of(self, rows: Any) -> np.ndarray:
+        """Return how much each row looks like the labelled ones."""
+        familiarity = required(self.whole_adaptation.familiarity)
+        assert familiarity is not None
+        return self.source.from_features(self.adaptation.weights, familiarity.of_features, rows)
+
+    @cached_property
+    def whole_adaptation(self) -> Adaptation:
+        """The adaptation with its familiarity, which takes a pass over the labelled rows."""
+        if self.adaptation.familiarity is not None or self.labelled is None:
+            return self.adaptation
+        predictor = self.source.predictor
+        rows, codes = self.labelled.by_class()
+        familiarity = Familiarity.of(
+            predictor.model.network,
+            predictor.all_weights(self.adaptation.weights),
+            self.source.fitted.read_rows(rows),
+            codes,
+        )
+        return replace(self.adaptation, familiarity=familiarity)
+
+    def row_thresholds(self, n_candidates: int) -> RowThresholds:
+        """Return the thresholds from this classifier's own calibration rows."""
+        if self.adaptation.held_out is None:
+            raise ValueError(f"This model is not calibrated. {CALL_CALIBRATE}")
+        required(self.adaptation.evidence).doubts.warn()
+        return RowThresholds(self.adaptation.held_out, n_candidates)
+
+    def class_thresholds(self, n_candidates: int, elementary: bool) -> Thresholds:
+        """Return this classifier's own thresholds, or else the fit's if they hold for it."""
+        adaptation = self.adaptation
+        if adaptation.held_out is not None or self.is_multilabel:
+            return self.row_thresholds(n_candidates)
+
+        check_count(1, n_candidates=n_candidates)
+        fitted = self.source.fitted
+        try:
+            fitted.check_calibrated_on_tasks()
+            thresholds = fitted.thresholds(n_candidates, elementary)
+        except ValueError as refusal:
+            raise ValueError(f"{refusal} {CALL_CALIBRATE}") from None
+
+        assert adaptation.classes is not None
+        hashes = adaptation.support_hashes
+        n_support = np.array([len(hashes)] if isinstance(hashes, np.ndarray) else [])
+        n_classes = np.array([len(adaptation.classes)])
+        if problem := fitted.size_mismatch(n_support, n_classes, is_one_task=True):
+            raise ValueError(f"{problem} {CALL_CALIBRATE}")
+        return thresholds

@@ -1,0 +1,181 @@
+"""The tag under which each class is stored. Together with their fields, these are the format.
+
+A class may move or be renamed freely, but a tag or a field may not. A new field needs a default
+under which stored models answer as before. Any other change needs a new `FORMAT` and a migration.
+"""
+
+from ..bounds import claim
+from ..certification.watches import PeriodWatch, TaskWatch
+from ..data.ids import Spellings
+from ..data.row_format import RowFormat
+from ..evidence import designs
+from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal
+from ..evidence.scoring import KeptOutcomes
+from ..fitting.building import Blueprint
+from ..fitting.scheme import Measured
+from ..forecasting.forecaster import Forecaster, Trees
+from ..forecasting.history_reader import HistoryReader
+from ..forecasting.links import Identity, Log, Logit
+from ..forecasting.perceptron import Perceptron
+from ..forecasting.windows import MovingMean
+from ..grouped.model import TableModel
+from ..grouped.predictors import Adapting, Forecasting, IdModel
+from ..grouped.record import RecordedRows
+from ..grouped.support_certificates import (
+    CertificatesBySupport,
+    IdOutcomes,
+    Scenario,
+    SupportCertificate,
+)
+from ..independence.seen import SeenData
+from ..losses.base import Guess
+from ..losses.classes import (
+    BalancedError,
+    Brier,
+    Cost,
+    ErrorRate,
+    OneMinusAUC,
+    OneMinusPrecision,
+    OneMinusRecall,
+)
+from ..losses.numbers import AbsoluteError, SquaredError, Tolerance
+from ..networks.body import InputForm
+from ..one_task.adapted import Adaptation, AdaptedModel, MetaTrained
+from ..one_task.familiarity import Familiarity
+from ..one_task.held_out_rows import HeldOutRows
+from ..one_task.labelled_rows import LabelledRows
+from ..one_task.multilabel import LabelHeads
+from ..steps.layout import TableLayout
+from ..steps.transforming import RowStep
+from ..tables.encoding import ExactValues, Levels, Number, TableEncoder
+from ..tables.fields import Field
+from ..tables.history import HistoryRows
+from ..tables.periods import Calendar
+from ..tables.schema import Schema
+from ..tables.target_encoding import Words
+from ..tasks.predictions import Outcomes
+from ..tasks.targets import Amounts, Classes, Numbers
+from . import legacy, stand_ins
+from .codec import Codec
+
+FORMAT = 4
+
+STORED_CLASSES: dict[str, type] = {
+    # Whole models
+    "task estimator": stand_ins.SavedEstimator,
+    "unfitted estimator": stand_ins.UnfittedEstimator,
+    "grouped estimator": stand_ins.SavedTable,
+    "wrapper": stand_ins.SavedWrapper,
+    "adapted estimator": stand_ins.SavedAdapted,
+    "monitor": stand_ins.SavedMonitor,
+    # A fit of tasks
+    "fit": stand_ins.StoredFit,
+    "tensor": stand_ins.StoredTensor,
+    "blueprint": Blueprint,
+    "row format": RowFormat,
+    "input form": InputForm,
+    "classes": Classes,
+    "numbers": Numbers,
+    "amounts": Amounts,
+    "seen data": SeenData,
+    "measured": Measured,
+    # Claims
+    "claim": claim.Claim,
+    "bound": claim.Bound,
+    "claimed loss": claim.ClaimedLoss,
+    "support sizes": claim.SupportSizes,
+    "new task": claim.NewTask,
+    "new row": claim.NewRow,
+    "this task": claim.ThisTask,
+    "task like others": claim.TaskLikeOthers,
+    "calibrated row": claim.CalibratedRow,
+    "new id": claim.NewId,
+    "rows far ahead": claim.RowsFarAhead,
+    "stream of tasks": claim.StreamOfTasks,
+    "next period": claim.NextPeriod,
+    "quoted": claim.Quoted,
+    # Evidence
+    "evidence": Evidence,
+    "calibrated evidence": CalibratedEvidence,
+    "refusal": Refusal,
+    "doubts": Doubts,
+    "guess": Guess,
+    "held out": designs.HeldOut,
+    "held out in quotas": designs.HeldOutQuotas,
+    "one draw": designs.OneDraw,
+    "draw per task": designs.DrawPerTask,
+    "kept outcomes": KeptOutcomes,
+    "outcomes": Outcomes,
+    # Losses
+    "error": ErrorRate,
+    "balanced_error": BalancedError,
+    "brier": Brier,
+    "1-recall": OneMinusRecall,
+    "1-precision": OneMinusPrecision,
+    "1-auc": OneMinusAUC,
+    "cost": Cost,
+    "absolute_error": AbsoluteError,
+    "squared_error": SquaredError,
+    "tolerance": Tolerance,
+    # A model adapted to one task
+    "adapted model": AdaptedModel,
+    "meta-trained": MetaTrained,
+    "row step": RowStep,
+    "table layout": TableLayout,
+    "adaptation": Adaptation,
+    "labelled rows": LabelledRows,
+    "familiarity": Familiarity,
+    "label heads": LabelHeads,
+    "held-out rows": HeldOutRows,
+    # A frame's schema and encoding
+    "schema": Schema,
+    "field": Field,
+    "spellings": Spellings,
+    "table encoder": TableEncoder,
+    "number column": Number,
+    "level column": Levels,
+    "exact-value column": ExactValues,
+    "text column": Words,
+    # A table's model
+    "table model": TableModel,
+    "id model": IdModel,
+    "adapting": Adapting,
+    "forecasting": Forecasting,
+    "history": stand_ins.StoredHistory,
+    "history rows": HistoryRows,
+    "certificates by support": CertificatesBySupport,
+    "support certificate": SupportCertificate,
+    "scenario": Scenario,
+    "id outcomes": IdOutcomes,
+    "period record": stand_ins.StoredRecord,
+    "recorded rows": RecordedRows,
+    "calendar": Calendar,
+    # The forecaster
+    "forecaster": Forecaster,
+    "history reader": HistoryReader,
+    "time process": stand_ins.StoredProcess,
+    "perceptron": Perceptron,
+    "perceptron ensemble": stand_ins.StoredEnsemble,
+    "trees": Trees,
+    "identity link": Identity,
+    "log link": Log,
+    "logit link": Logit,
+    "moving mean": MovingMean,
+    # A monitor
+    "monitor state": stand_ins.MonitorState,
+    "task watch": TaskWatch,
+    "period watch": PeriodWatch,
+    # Only from earlier formats
+    "held out, even bets": legacy.HeldOutWithEvenBets,
+    "one draw, no bets": legacy.OneDrawWithoutBets,
+    "row format in ticks": legacy.RowFormatInTicks,
+    "stages": legacy.Stages,
+    "grouped estimator of format 2": stand_ins.SavedTableOfFormat2,
+    "measured by support": legacy.MeasuredBySupport,
+    "number or time field": legacy.NumberOrTimeField,
+    "folded spellings": legacy.FoldedSpellings,
+    "unnamed outcomes": legacy.UnnamedOutcomes,
+    "all later rows certificate": legacy.AllLaterRowsCertificate,
+    "single-model table": legacy.SingleModelTable,
+}
+CODEC = Codec(STORED_CLASSES)
