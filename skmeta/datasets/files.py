@@ -93,7 +93,8 @@ def read_lines(stream: IO[bytes], name: object) -> Iterator[tuple[str, str]]:
     label = str(name)
     with io.TextIOWrapper(stream, "utf-8-sig") as text:
         try:
-            lines = iter(partial(text.readline, _MAX_LINE + 1), "")  # None can fill the memory.
+            # Each read is bounded, so that one endless line cannot fill the memory.
+            lines = iter(partial(text.readline, _MAX_LINE + 1), "")
             for number, line in enumerate(lines, start=1):
                 if len(line) > _MAX_LINE or "\0" in line:
                     raise UnicodeError

@@ -139,7 +139,7 @@ class Perceptron:
 def _features_to_flag(is_gap: np.ndarray) -> np.ndarray:
     """Return one feature for each set of features that are absent together."""
     _, representatives = np.unique(np.packbits(is_gap, axis=0), axis=1, return_index=True)
-    return representatives[is_gap.any(0)[representatives]]
+    return representatives[is_gap[:, representatives].any(0)]
 
 
 class _Batches:

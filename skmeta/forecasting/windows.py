@@ -112,6 +112,7 @@ def lag_features(windows: Windows, link: Link, level: np.ndarray, season: int) -
     if season:
         gap = ages[:, -1:]
         season_ago = season * np.maximum(1, np.ceil(gap / season))
+        # One to three seasons ago, the periods on either side, and a season before the latest row.
         for age in (
             season_ago,
             season_ago + season,

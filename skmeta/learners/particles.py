@@ -13,7 +13,7 @@ from ..networks.body import Weights
 from ..networks.network import Network
 from ..networks.runtime import derive_seed
 from .base import Adapted, Context
-from .variational import StochasticLearner, TaskPrior, VariationalLearner
+from .variational import NoiseUse, StochasticLearner, TaskPrior, VariationalLearner
 
 _SHARPEST = 1e6  # Stands in for the infinite inverse temperature of a weight of zero.
 
@@ -88,7 +88,8 @@ class ParticleLearner(StochasticLearner):
 
         Half of the learned variance lies between the priors, and half within each.
         """
-        noise = prior.noise(derive_seed(self.seed, 6, number), 1 + self.particles_per_prior)
+        seed = derive_seed(self.seed, NoiseUse.PARTICLES, number)
+        noise = prior.noise(seed, 1 + self.particles_per_prior)
         return (noise[:1] + noise[1:]) / math.sqrt(2)
 
     @staticmethod

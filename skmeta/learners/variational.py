@@ -6,6 +6,7 @@
 import math
 from copy import copy
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +24,20 @@ from .prototype import SHARPNESS, starting_head
 _LOG_STD = "log_std."
 _ROWS_TO_SPLIT = 100
 _ROWS_OF_A_CLASS_TO_SPLIT = 50
+# The multiples of `kl_weight` that tuning tries. With no row to judge by, the first is taken.
+_KL_FACTORS = (1, 0.1, 10, 100)
+
+
+class NoiseUse(IntEnum):
+    """The independent uses of a stochastic learner's seed. Saved models rely on these numbers."""
+
+    HELD_OUT_ROWS = 0
+    FINAL_DRAW = 1
+    META_ADAPTATION_ROWS = 3
+    META_ADAPTATION = 4
+    POSTERIOR = 5
+    PARTICLES = 6
+    TUNING = 7
 
 
 class TaskPrior:
@@ -129,7 +144,9 @@ class StochasticLearner(Learner):
         """Return the rows to adapt to, and a mask of those that the task's certificate scores."""
         if self.holdout is None:
             return support, support.labels != PADDING
-        scored = pick_within_classes(support.labels, self.holdout, derive_seed(self.seed, 0))
+        scored = pick_within_classes(
+            support.labels, self.holdout, derive_seed(self.seed, NoiseUse.HELD_OUT_ROWS)
+        )
         if self.splits_only_large:
             ordered = np.sort(support.labels, axis=1)
             n_classes = (np.diff(ordered, axis=1, prepend=PADDING) != 0).sum(1)
@@ -143,7 +160,7 @@ class StochasticLearner(Learner):
         rows, nothing may depend on those, and the draw plays no part in the bound.
         """
         seeds = support.seeds if self.holdout is None else np.zeros_like(support.seeds)
-        return [derive_seed(self.seed, 1, seed) for seed in seeds]
+        return [derive_seed(self.seed, NoiseUse.FINAL_DRAW, seed) for seed in seeds]
 
 
 def is_worth_splitting(n_rows: np.ndarray, n_classes: np.ndarray) -> np.ndarray:
@@ -166,10 +183,6 @@ def pick_within_classes(labels: np.ndarray, share: float, seed: int) -> np.ndarr
     picked = np.empty(labels.shape, dtype=bool)
     np.put_along_axis(picked, order, (rank_in_class < n_picked).reshape(-1, n_rows), 1)
     return picked & (labels != PADDING)
-
-
-# The multiples of `kl_weight` that tuning tries. With no row to judge by, the first is taken.
-_KL_FACTORS = (1, 0.1, 10, 100)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,7 +245,9 @@ class VariationalLearner(StochasticLearner):
     def _with_tuned_kl_weight(self, prior: TaskPrior) -> "VariationalLearner":
         """Return this learner with, for each task, the KL weight that best predicts unseen rows."""
         support = prior.support
-        aside = pick_within_classes(support.labels, 1 - self.eval_size, derive_seed(self.seed, 7))
+        aside = pick_within_classes(
+            support.labels, 1 - self.eval_size, derive_seed(self.seed, NoiseUse.TUNING)
+        )
         prior_on_rest = copy(prior)
         prior_on_rest.support = support.only(~aside)
         start = _unit_gaussian_at(prior.start)
@@ -242,7 +257,7 @@ class VariationalLearner(StochasticLearner):
         for candidate in candidates:
             trial = replace(self, kl_weight=candidate)
             posterior = trial._fit_posterior(prior_on_rest, start, torch.zeros_like(start), None)
-            losses.append(self._loss(prior, posterior, aside_weights, (7,)))
+            losses.append(self._loss(prior, posterior, aside_weights, (NoiseUse.TUNING,)))
         chosen: Any = torch.tensor(candidates).to(start)[torch.stack(losses).argmin(0)]
         return replace(self, kl_weight=chosen)
 
@@ -271,7 +286,10 @@ class VariationalLearner(StochasticLearner):
             "zero": _unit_gaussian_at(prior.origin),
             "adaptive": adapted_prior,
         }[self.hyper_prior]
-        seeds = [derive_seed(self.seed, 3, round_number, i) for i in range(self.n_posteriors)]
+        seeds = [
+            derive_seed(self.seed, NoiseUse.META_ADAPTATION_ROWS, round_number, i)
+            for i in range(self.n_posteriors)
+        ]
         aside = [pick_within_classes(support.labels, 1 - self.eval_size, seed) for seed in seeds]
         is_fitted = torch.from_numpy(~np.stack(aside, 1) & (support.labels != PADDING)[:, None])
         row_weights = is_fitted.to(adapted_prior) / is_fitted.sum(2, keepdim=True).to(adapted_prior)
@@ -281,7 +299,9 @@ class VariationalLearner(StochasticLearner):
         for step in range(self.steps):
             with torch.enable_grad():
                 moving_prior, posteriors = descent.gaussians.split([1, self.n_posteriors], dim=1)
-                loss = self._loss(prior, posteriors, row_weights, (4, round_number, step))
+                loss = self._loss(
+                    prior, posteriors, row_weights, (NoiseUse.META_ADAPTATION, round_number, step)
+                )
                 penalty = self.kl_weight * _kl(posteriors, moving_prior, prior)
                 penalty = penalty + self.hyper_kl_weight * _kl(moving_prior, reference, prior)
                 descent.step(loss + penalty / support.sizes)
@@ -296,7 +316,7 @@ class VariationalLearner(StochasticLearner):
         row_weights = prior.support.row_weights.mT
         for step in range(self.steps):
             with torch.enable_grad():
-                loss = self._loss(prior, descent.gaussians, row_weights, (5, step))
+                loss = self._loss(prior, descent.gaussians, row_weights, (NoiseUse.POSTERIOR, step))
                 penalty = self.kl_weight * _kl(descent.gaussians, reference, prior)
                 if self.norm_weight:
                     zero = _unit_gaussian_at(prior.origin)

@@ -124,7 +124,12 @@ class Body(nn.Module):
         parameters = {name: weights[name].squeeze(0) for name in self.names}
         if self._training_seed is None:
             return self._call(parameters, rows)
+        return self._call_in_training_mode(parameters, rows)
+
+    def _call_in_training_mode(self, parameters: dict[str, Tensor], rows: Tensor) -> Tensor:
+        assert self._training_seed is not None
         for layer in self._training_layers():
+            # A single row has no batch statistics.
             layer.training = len(rows) > 1 or not isinstance(layer, BATCH_NORMS)
         self._training_seed += 1
         try:

@@ -333,7 +333,7 @@ def _find_tails(values: Tensor, are_pixels: bool) -> Tensor | None:
     """
     sample_size = _PIXELS_FOR_BULK if are_pixels else _ROWS_FOR_BULK
     step = math.ceil(values.shape[1] / sample_size)
-    if step % 2 == 0:  # An even step would keep meeting the same columns of an image.
+    if step % 2 == 0:  # An even step could fall in with a pattern, such as an image's columns.
         step += 1
     sample = values[:, ::step]
     centre = sample.median(1).values

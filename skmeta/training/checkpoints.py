@@ -109,17 +109,7 @@ def load_checkpoint(checkpoint: Checkpoint, net: Any) -> dict[int, Any]:
     if record:
         _check_origin(record["origin"], net.origin, history_path)
     net.history = history
-    paths = _paths(checkpoint, net)
-    if record and "best" in record["checksums"]:
-        paths["best"] = _best_path(checkpoint)
-    states = {}
-    for part, path in paths.items():
-        checksum = record["checksums"].get(part, "") if record else None
-        content = _read_verified(path, checksum)
-        if part != "pickle":
-            states[part] = _parsed_state(
-                path, content, checkpoint.use_safetensors and part != "best"
-            )
+    states = _read_states(checkpoint, net, record)
     _check_states(states, net, history_path, is_verified=bool(record))
     best_weights = states.pop("best", {})
     for part, state in states.items():
@@ -129,6 +119,21 @@ def load_checkpoint(checkpoint: Checkpoint, net: Any) -> dict[int, Any]:
     if record and record["max_epochs"] != net.max_epochs:
         _warn_of_other_result(f"was written with max_epochs={record['max_epochs']}")
     return best_weights
+
+
+def _read_states(checkpoint: Checkpoint, net: Any, record: dict[str, Any] | None) -> dict[str, Any]:
+    """Return each part's saved state. A pickle of the net is verified, but never loaded."""
+    paths = _paths(checkpoint, net)
+    if record and "best" in record["checksums"]:
+        paths["best"] = _best_path(checkpoint)
+    states = {}
+    for part, path in paths.items():
+        checksum = record["checksums"].get(part, "") if record else None
+        content = _read_verified(path, checksum)
+        if part != "pickle":
+            use_safetensors = checkpoint.use_safetensors and part != "best"
+            states[part] = _parsed_state(path, content, use_safetensors)
+    return states
 
 
 def _warn_of_other_result(cause: str) -> None:

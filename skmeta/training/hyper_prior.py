@@ -185,17 +185,7 @@ def _learn_kinds(
     on from the present kinds.
     """
     network = model.network
-    learner = model.learner
-    assert isinstance(learner, FamilyLearner)
-    batches = []
-    for batch in _batches(model, tasks, stage, seed):
-        halves = list(_supports_and_queries(model, weights, batch))
-        features = torch.cat(
-            [learner.compute_views(network, weights, half.inputs)[0] for half in halves], dim=1
-        )
-        targets = torch.cat([half.targets for half in halves], dim=1).mT.unsqueeze(1)
-        is_labelled = torch.cat([half.is_labelled for half in halves], dim=1).mT
-        batches.append((features, targets, is_labelled))
+    batches = _whole_tasks(model, weights, tasks, stage, seed)
     rows = torch.cat([features.flatten(0, 1) for features, _, _ in batches])
     centre = rows.mean(0)
     # In these units an offset of norm 1 moves an output by about 1, which suits the optimizer.
@@ -221,6 +211,22 @@ def _learn_kinds(
 
     _minimise(objective, [start, log_noise], _KIND_STEPS)
     kinds.copy_(offsets())
+
+
+def _whole_tasks(
+    model: MetaModel, weights: Weights, tasks: PackedTasks, stage: Stage, seed: int
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Join supports and queries, and return each batch's features, targets and label mask."""
+    learner = model.learner
+    assert isinstance(learner, FamilyLearner)
+    batches = []
+    for batch in _batches(model, tasks, stage, seed):
+        halves = list(_supports_and_queries(model, weights, batch))
+        features = [learner.compute_views(model.network, weights, h.inputs)[0] for h in halves]
+        targets = torch.cat([half.targets for half in halves], dim=1).mT.unsqueeze(1)
+        is_labelled = torch.cat([half.is_labelled for half in halves], dim=1).mT
+        batches.append((torch.cat(features, dim=1), targets, is_labelled))
+    return batches
 
 
 def _minimise(objective: Callable[[], Tensor], values: list[Tensor], steps: int) -> None:

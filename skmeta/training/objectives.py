@@ -21,6 +21,7 @@ from ..networks.network import HEAD
 from ..networks.runtime import training_noise
 
 NOMINAL_DELTA = 0.05  # Training needs some delta; the certificate takes the user's.
+_STABILITY_DRAWS = 3  # The stability penalty takes the largest constants over so many draws.
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,6 @@ def loss_and_error(
 def square_root_term(kl: Tensor, n: int) -> Tensor:
     """Return the PAC-Bayes bound's square-root term for this KL and ``n`` samples."""
     return ((kl + math.log(2 * math.sqrt(n) / NOMINAL_DELTA)) / (2 * n)).sqrt()
-
-
-_STABILITY_DRAWS = 3
 
 
 def perceptron_decay(model: MetaModel, n_rows: int, same_classes: bool) -> Tensor | None:
