@@ -4,7 +4,7 @@ If losses in [0, 1] have mean ``p``, each factor ``(b - loss) / (b - p)`` with `
 A gambler who multiplies them therefore reaches a wealth of ``1 / delta`` with probability at most
 ``delta``, and the wealth rises with ``p``. Each bound here holds with probability at least
 ``1 - delta``, for independent losses. Where their distributions differ, it is on the average of
-their means. Unless a divergence is log_numerators, the predictor was chosen without the samples.
+their means. Unless a divergence is paid, the predictor was chosen without the samples.
 
 The same bets give an alarm for a stream whose risk has risen above a level (Shin, Ramdas and
 Rinaldo's e-detector).
