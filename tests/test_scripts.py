@@ -53,23 +53,71 @@ NEED_NONE = (
     "scale",
     "speed",
 )
-# A figure that even a quick run must get right, and its range. Guessing falls outside it.
+# For each benchmark, figures that even a quick run must get right: a pattern, and the range of all
+# its matches. Guessing, a model that does not adapt, or a bound of 0 or 1 falls outside.
 FIGURES = {
-    "budget": (r"10000 tasks.*: error ([\d.]+)", 0.05, 0.4),
-    "cifar": (r"CIFAR-FS \d+-shot: accuracy ([\d.]+)", 0.28, 1),
-    "circles": (r"Circles (?:gibbs|no-queries): error ([\d.]+)", 0.05, 0.35),
-    "clinc_words": (r"; 5-shot, PACBUSMetaClassifier ([\d.]+)", 0.5, 1),
-    "coverage_few_groups": (r"broken: Student.*\| ([\d.]+)% !", 30, 100),
-    "coverage_fits": (r"broken: episodes as tasks.*: ([\d.]+)%", 100, 100),
-    "coverage_formulas": (r"broken: best of 200, unpaid \| ([\d.]+)%", 30, 100),
-    "coverage_one_task": (r"\| calibrated \| ([\d.]+)%", 0, 25),
-    "coverage_tables": (r"\n(?:sets|intervals) +([\d.]+)", 0.03, 0.14),
-    "digits": (r"Digits: accuracy ([\d.]+)", 0.8, 1),
-    "kinds": (r"oracle ([\d.]+)", 0.65, 1),
-    "omniglot": (r"5-way 1-shot: accuracy ([\d.]+)", 0.45, 1),
-    "omniglot_fixed": (r"prototypes: .*5-shot ([\d.]+)", 0.2, 1),
-    "paper_circles": (r"Circles PAC-BUS.*: error ([\d.]+)", 0.05, 0.4),
-    "sets_on_tables": (r"Coverage with .*: ([\d.]+)", 0.8, 1),
+    "budget": [(r"10000 tasks.*: error ([\d.]+)", 0.05, 0.4)],
+    "cifar": [(r"CIFAR-FS \d+-shot: accuracy ([\d.]+)", 0.28, 1)],
+    "circles": [(r"Circles (?:gibbs|no-queries): error ([\d.]+)", 0.05, 0.35)],
+    "clinc": [(r"-shot: accuracy ([\d.]+)", 0.9, 1), (r"; certificate ([\d.]+)", 0.1, 0.55)],
+    "clinc_deployed": [
+        (r"; (?:PACBUSMeta|MetaAdapt)Classifier ([\d.]+)", 0.6, 1),
+        (r"calibrated: .*; certificate ([\d.]+)", 0.02, 0.15),
+        (r"covered at 0.05 ([\d.]+)", 0.9, 0.985),
+        (r"F1 at 400, ours ([\d.]+)", 0.55, 1),
+    ],
+    "clinc_words": [(r"; 5-shot, PACBUSMetaClassifier ([\d.]+)", 0.5, 1)],
+    "coverage_claims": [
+        (r"\| (?:recall|precision|AUC|compare|abstention) \| ([\d.]+)%", 0, 20),
+        (r"\| sets, rows missed \| ([\d.]+)%", 5, 11),
+        (r"broken: shift by the reverse KL \| ([\d.]+)%", 40, 100),
+        (r"to 0.2: alarm after ([\d.]+)", 15, 80),
+    ],
+    "coverage_claims_fits": [
+        (r"(?:classifier|regressor) 10, .*rows missed: ([\d.]+)%", 1, 25),
+        (r"(?:brier|absolute_error): ([\d.]+)%", 0, 0),
+    ],
+    "coverage_few_groups": [(r"broken: Student.*\| ([\d.]+)% !", 30, 100)],
+    "coverage_fits": [(r"broken: episodes as tasks.*: ([\d.]+)%", 100, 100)],
+    "coverage_formulas": [(r"broken: best of 200, unpaid \| ([\d.]+)%", 30, 100)],
+    "coverage_one_task": [(r"\| calibrated \| ([\d.]+)%", 0, 25)],
+    "coverage_tables": [(r"\n(?:sets|intervals) +([\d.]+)", 0.03, 0.14)],
+    "digits": [(r"Digits: accuracy ([\d.]+)", 0.8, 1)],
+    "gaussian_head": [
+        (r"2 classes: .*error ([\d.]+)", 0.15, 0.34),
+        (r"numbers: .*error ([\d.]+)", 0.7, 1.2),
+    ],
+    "gpu": [(r"accuracy ([\d.]+)", 0.68, 1)],
+    "grouped_simulation": [
+        (r"above Bayes at 10? rows (-?[\d.]+)", -10, 14),
+        (r"classifier, .*\((-?[\d.]+)\)", 0.01, 0.4),
+    ],
+    "grouped_tables": [
+        (r"at random[\s\S]*?\nlogloss\n.*\n.*\ncatsup +[\d.]+ +([\d.]+)", 0.6, 0.865)
+    ],
+    "inference": [(r"agreement ([\d.]+)", 0.99, 1), (r"accuracy ([\d.]+)", 0.62, 1)],
+    "kinds": [(r"oracle ([\d.]+)", 0.65, 1)],
+    "mnist": [(r"5-shot accuracy ([\d.]+)", 0.6, 1), (r"5-shot certificate ([\d.]+)", 0.25, 0.78)],
+    "omniglot": [(r"5-way 1-shot: accuracy ([\d.]+)", 0.45, 1)],
+    "omniglot_fixed": [(r"prototypes: .*5-shot ([\d.]+)", 0.2, 1)],
+    "omniglot_full": [(r"5-way 5-shot ([\d.]+)", 0.55, 1), (r"20-way 5-shot ([\d.]+)", 0.3, 1)],
+    "panels": [
+        (r"ratio to the best peer: ([\d.]+)", 0.9, 1.03),
+        (r"broke their bound: ([\d.]+)", 0, 0.3),
+    ],
+    "paper_adaptation": [(r"-from-means, .*: accuracy ([\d.]+)", 0.27, 0.6)],
+    "paper_circles": [(r"Circles PAC-BUS.*: error ([\d.]+)", 0.05, 0.4)],
+    "paper_mini_wiki": [(r"accuracy on new intents ([\d.]+)", 0.5, 1)],
+    "preparing": [
+        (r"largest difference ([\d.]+)", 0, 0.0001),
+        (r"adapt: accuracy ([\d.]+)", 0.5, 1),
+    ],
+    "scale": [
+        (r"episodes, .*error certificate ([\d.]+)", 0.02, 0.3),
+        (r"lazy, .*error certificate ([\d.]+)", 0.2, 0.6),
+    ],
+    "sets_on_tables": [(r"Coverage with .*: ([\d.]+)", 0.8, 1)],
+    "speed": [(r"(?:circles|mlp|linear), .*accuracy ([\d.]+)", 0.65, 1)],
 }
 
 
@@ -127,7 +175,13 @@ def test_a_benchmark_runs_in_quick_mode(name, request, monkeypatch, capsys):
     assert re.search(r"\d", printed) and not re.search(r"\bnan\b", printed)
     for share in re.findall(r"\b(?:accuracy|error certificate) (-?[\d.]+)", printed):
         assert 0 < float(share) <= 1
-    if name in FIGURES:
-        pattern, least, most = FIGURES[name]
+    for pattern, least, most in FIGURES[name]:
         figures = [float(figure) for figure in re.findall(pattern, printed)]
-        assert figures and least <= min(figures) <= max(figures) <= most, figures
+        assert figures and least <= min(figures) <= max(figures) <= most, (pattern, figures)
+
+
+def test_every_benchmark_is_run_and_has_a_figure():
+    scripts = {
+        path.stem for path in BENCHMARKS.glob("*.py") if "options(__doc__" in path.read_text()
+    }
+    assert scripts == {*NEED_NONE, *NEED_DATA} == {name for name in FIGURES if FIGURES[name]}

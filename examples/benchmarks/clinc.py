@@ -11,14 +11,22 @@ from common import against_nearest_centroid, data_folder, options, report
 from skmeta import PACBUSMetaClassifier, sample_tasks
 
 
+def stand_in_features(y):
+    """Unit vectors scattered around a centre for each intent, to run without the download."""
+    rng = np.random.default_rng(0)
+    intents, codes = np.unique(y, return_inverse=True)
+    X = rng.normal(size=(len(intents), 16))[codes] + 0.7 * rng.normal(size=(len(y), 16))
+    return X / np.linalg.norm(X, axis=1, keepdims=True)
+
+
 @cache
 def load(results, quick):
     """Features and intents, and the intents in the order that splits them."""
     table, path = pd.read_csv(data_folder() / "clinc150.csv"), results / "clinc150.npy"
     y = table["intent"].to_numpy(str)
     order = np.random.default_rng(0).permutation(np.unique(y))
-    if quick:  # Checks the script without the download.
-        return np.random.default_rng(0).normal(size=(len(y), 8)), y, order
+    if quick:
+        return stand_in_features(y), y, order
     if not path.exists():
         sys.path.append(str(Path(__file__).parents[1]))
         from pretrained import SentenceEncoder

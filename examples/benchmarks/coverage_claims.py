@@ -241,7 +241,7 @@ def delays(trials, late_risk):
 
 if __name__ == "__main__":
     args = options(__doc__)
-    sizes, trials = ((50,), 3) if args.quick else ((10, 50, 200, 1000), 1000)
+    sizes, trials = ((50,), 60) if args.quick else ((10, 50, 200, 1000), 1000)
     print("| Failures |", " | ".join(f"n = {n}" for n in sizes), "|")
     for name in STUDIES:
         cells = [

@@ -32,11 +32,14 @@ def least_seconds(rounds, call, *arguments):
 if __name__ == "__main__":
     args = options(__doc__)
     rng = np.random.default_rng(0)
-    n_epochs, n_trained, n_asked = (0, 8, 8) if args.quick else (6, 400, 10_000)
+    n_epochs, n_trained, n_asked = (1, 32, 100) if args.quick else (6, 400, 10_000)
     for name, edges in TARGETS.items():
         estimator = PACBUSMetaClassifier(label_space="shared") if edges else PACBUSMetaRegressor()
         estimator.set_params(base_learner="bayes", max_epochs=n_epochs, max_queries=16)
         estimator.set_params(random_state=0)
         fit = least_seconds(args.seeds, estimator.fit, make_tasks(n_trained, 50, edges, rng))
-        predict = least_seconds(args.seeds, estimator.predict, make_tasks(n_asked, 10, edges, rng))
-        print(f"{name}: fit {fit:.1f} s, predict {predict:.1f} s", flush=True)
+        asked = make_tasks(n_asked, 10, edges, rng)
+        predict = least_seconds(args.seeds, estimator.predict, asked)
+        mistakes = np.stack(estimator.predict(asked)) - [task.y_query for task in asked]
+        error = np.mean(mistakes != 0) if edges else np.abs(mistakes).mean()
+        print(f"{name}: fit {fit:.1f} s, predict {predict:.1f} s, error {error:.3f}", flush=True)

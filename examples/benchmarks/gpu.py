@@ -5,13 +5,14 @@ from common import options, timed
 from speed import WORKLOADS
 
 
-def tasks_per_second(workload, scope, device, n_batches, n_epochs):
+def speed_and_accuracy(workload, scope, device, n_batches, n_epochs):
     tasks = workload.tasks(n_batches * workload.batch_size)
     settings = {"prior_size": 1 - 1 / n_batches, "max_epochs": 1, "device": device}
     estimator = workload.estimator(workload.body, scope, **settings)
     estimator.fit(tasks)  # The first fit loads kernels.
     _, seconds = timed(estimator.set_params(max_epochs=n_epochs).fit, tasks)
-    return n_epochs * (n_batches - 1) * workload.batch_size / seconds
+    speed = n_epochs * (n_batches - 1) * workload.batch_size / seconds
+    return f"{speed:,.0f} (accuracy {estimator.score(tasks):.3f})"
 
 
 if __name__ == "__main__":
@@ -24,5 +25,5 @@ if __name__ == "__main__":
     for name, workload in list(WORKLOADS.items())[: 1 if args.quick else None]:
         size = (2, 1) if args.quick else (5, workload.epochs)
         for scope in workload.scopes:
-            speeds = [tasks_per_second(workload, scope, device, *size) for device in devices]
-            print(f"| {name} | {scope} | {' | '.join(f'{speed:,.0f}' for speed in speeds)} |")
+            cells = [speed_and_accuracy(workload, scope, device, *size) for device in devices]
+            print(f"| {name} | {scope} | {' | '.join(cells)} |")

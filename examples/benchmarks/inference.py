@@ -10,8 +10,8 @@ from skmeta.datasets import make_circle_tasks
 
 
 def measure(kind, quick, rounds):
-    tasks = make_circle_tasks(8 if quick else 1000, n_queries=15, random_state=0)
-    tests = make_circle_tasks(2 if quick else 200, n_queries=15, random_state=1)
+    tasks = make_circle_tasks(64 if quick else 1000, n_queries=15, random_state=0)
+    tests = make_circle_tasks(20 if quick else 200, n_queries=15, random_state=1)
     estimator = kind(max_epochs=1, random_state=0).fit(tasks)
     estimator.certificate_()  # The first one imports CVXPY.
 
@@ -28,15 +28,18 @@ def measure(kind, quick, rounds):
         | {"certificate": timed(estimator.certificate_, 0.05 / (2 + turn))[1]}
         for turn in range(rounds)
     ]
-    return {name: 1000 * float(np.median([row[name] for row in times])) for name in times[0]}
+    medians = {name: 1000 * float(np.median([row[name] for row in times])) for name in times[0]}
+    agreement = np.mean(np.stack(estimator.predict(tests)) == np.stack(one_by_one()))
+    return medians, agreement, estimator.score(tests)
 
 
 if __name__ == "__main__":
     args = options(__doc__)
     for kind in (PACBUSMetaClassifier, MetaAdaptClassifier):
-        found = remembered(
+        found, agreement, accuracy = remembered(
             args, f"inference {kind.__name__}", partial(measure, kind, args.quick, args.seeds)
         )
         times = ", ".join(f"{name} {value:.0f} ms" for name, value in found.items())
         gain = found["one by one"] / found["predict"]
         print(f"{kind.__name__}: {times}; batching is {gain:.0f} times as fast")
+        print(f"{kind.__name__}: agreement {agreement:.3f}, accuracy {accuracy:.3f}")

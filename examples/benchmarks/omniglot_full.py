@@ -49,7 +49,7 @@ def run(seed, args, split):
     images, characters, _ = load()
     fit_end, score_end = (60, 80) if args.quick else SPLITS[split]
     filters, n_episodes, n_queries = sized(
-        args, ((4,) * 4, 2, 1), ((24, 48, 96, 192), 18_000, 1), ((64,) * 4, 100_000, 5)
+        args, ((16,) * 4, 16, 1), ((24, 48, 96, 192), 18_000, 1), ((64,) * 4, 100_000, 5)
     )
 
     def episodes(start, end, count, **request):
@@ -75,7 +75,7 @@ def run(seed, args, split):
     tasks = episodes(0, fit_end, n_episodes, n_ways=60, n_queries=n_queries, holdout=0)
     results = {"fit seconds": timed(estimator.fit, tasks)[1]}
     for ways, shots in ((5, 1), (5, 5), (20, 1), (20, 5)):
-        name, count = f"{ways}-way {shots}-shot", 1 if args.quick else 8400 // ways
+        name, count = f"{ways}-way {shots}-shot", (20 if args.quick else 8400) // ways
         sizes = {"n_ways": ways, "n_shots": shots, "n_queries": 5}
         tests = episodes(fit_end, score_end, count, holdout=0, **sizes)
         results[name] = estimator.score(tests)

@@ -60,7 +60,9 @@ def features(results, quick):
 
 def episodes(args, part, count, shots, seed):
     X, y, split = features(args.results, args.quick)
-    rows, count = split == part, 2 if args.quick else count
+    rows = split == part
+    if args.quick:
+        count = 6 if part == "test" else 2
     return sample_tasks(X[rows], y[rows], count, n_shots=shots, holdout=0, random_state=seed)
 
 

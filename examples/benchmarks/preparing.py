@@ -72,7 +72,16 @@ def pipelines(args):
         step = TaskTransformer(transformer).fit(tasks)
         calls = (lambda: step.transform(tasks)), (lambda: step.transformer_.transform(X))  # noqa: B023
         ours, plain = taking_turns(args.seeds, *calls)
-        print(f"{name}: tasks {ours:.1f} ms, rows at once {plain:.1f} ms, {ours / plain:.1f} times")
+        print(
+            f"{name}: tasks {ours:.1f} ms, rows at once {plain:.1f} ms, {ours / plain:.1f} times; "
+            f"largest difference {largest_difference(step, tasks):.6f}"
+        )
+
+
+def largest_difference(step, tasks):
+    """Between the last task's queries as transformed with all tasks, and alone."""
+    together = step.transform(tasks)[-1].X_query
+    return abs(together - step.transformer_.transform(tasks[-1].X_query)).max()
 
 
 def cutting(args):

@@ -52,8 +52,14 @@ def measure(make, count):
         return estimator.fit(make(count)).certificate_()
 
     run(20)  # Loads the libraries.
-    before, (_, seconds) = peak_megabytes(), timed(run, count)
-    return {"seconds": seconds, "libraries": before, "peak": peak_megabytes()}
+    before = peak_megabytes()
+    certificate, seconds = timed(run, count)
+    return {
+        "seconds": seconds,
+        "libraries": before,
+        "peak": peak_megabytes(),
+        "certificate": float(certificate),
+    }
 
 
 def in_fresh_process(make, count):
@@ -67,11 +73,12 @@ if __name__ == "__main__":
     args = options(__doc__, list(CASES))
     for name in args.only:
         make, counts = CASES[name]
-        for count in (30,) if args.quick else counts:
+        for count in (200,) if args.quick else counts:
             run = measure if args.quick else in_fresh_process
             found = remembered(args, f"scale {name} {count}", partial(run, make, count))
             print(
                 f"{name}, {count:,} tasks: {found['seconds']:.1f} s, peak {found['peak']:.0f} MB "
-                f"({found['libraries']:.0f} MB before the fit)",
+                f"({found['libraries']:.0f} MB before the fit), "
+                f"error certificate {found['certificate']:.3f}",
                 flush=True,
             )

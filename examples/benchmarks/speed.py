@@ -44,9 +44,12 @@ class Workload:
     epochs: int = 8
 
     def tasks(self, count, dtype=np.float32):
+        """Each task has its own centre for each class, so only a model that adapts is accurate."""
         rng, m = np.random.default_rng(0), self.n_support
         y = np.arange(m + self.n_queries) % self.n_classes
-        rows = rng.normal(size=(count, len(y), *self.row_shape)).astype(dtype)
+        noise = rng.normal(size=(count, len(y), *self.row_shape))
+        centres = rng.normal(size=(count, self.n_classes, *self.row_shape))
+        rows = (0.5 * noise + centres[:, y]).astype(dtype)
         return [Task(X[:m], y[:m], X[m:], y[m:]) for X in rows]
 
     def estimator(self, body, scope, **params):
@@ -137,7 +140,8 @@ def measure(workload, scope, rounds, quick):
         speeds["skmeta"].append(len(tasks) * epochs / timed(estimator.fit, tasks)[1])
         for name, rival in rivals.items():
             speeds[name].append(rival_speed(rival, workload, scope, batch, 0 if quick else 0.5))
-    return {name: float(np.median(values)) for name, values in speeds.items()}
+    medians = {name: float(np.median(values)) for name, values in speeds.items()}
+    return medians, estimator.score(tasks[: workload.batch_size])
 
 
 if __name__ == "__main__":
@@ -145,7 +149,7 @@ if __name__ == "__main__":
     print(f"Tasks per second on {torch.get_num_threads()} threads: medians of {args.seeds} rounds.")
     for name in args.only:
         for scope in WORKLOADS[name].scopes:
-            found = remembered(
+            found, accuracy = remembered(
                 args,
                 f"speed {name} {scope} {torch.get_num_threads()}",
                 partial(measure, WORKLOADS[name], scope, args.seeds, args.quick),
@@ -155,6 +159,6 @@ if __name__ == "__main__":
                 f"{name}, {scope}: "
                 + ", ".join(f"{rival} {value:.0f}" for rival, value in found.items())
                 + f"; {found['skmeta'] / best:.1f} times the best rival, "
-                f"{found['skmeta'] / found['limit']:.0%} of the limit",
+                f"{found['skmeta'] / found['limit']:.0%} of the limit; accuracy {accuracy:.3f}",
                 flush=True,
             )
