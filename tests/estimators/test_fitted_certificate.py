@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -165,6 +166,9 @@ def test_noise_labels_are_not_certified_below_chance(params):
     assert all("no better than" in str(c) for c in found if c >= 0.5)
     if params.get("max_epochs") == 30:  # The posterior did memorise, so the KL is what saved it.
         assert np.mean([c.empirical for c in found]) < 0.15
+        assert min(c.divergence for c in found) > 12
+    if params.get("kl_weight") == math.inf:  # No KL is paid, so a bound of 1 would be too loose.
+        assert np.median(found) < 0.85
 
 
 def test_the_gibbs_predictor_draws_for_each_support_and_is_certified_by_sampling():
@@ -182,15 +186,41 @@ def test_the_mean_predictor_is_certified_only_on_held_out_tasks():
     estimator = quick(predictor="mean").fit(blob_tasks(10))
     with pytest.raises(ValueError, match="certify"):
         estimator.certificate_()
-    assert certify(estimator, blob_tasks(50, seed=1)) < 0.3
+    held_out = blob_tasks(50, seed=1)
+    certificate = certify(estimator, held_out)
+    assert certificate == pytest.approx(bounds.dirichlet_bound(errors(estimator, held_out), 0.05))
+    assert certificate < 0.3
 
 
 @pytest.mark.parametrize("kind", ESTIMATORS)
 class TestFewTasks:
-    @pytest.mark.parametrize("n_tasks", [1, 2, 6])
-    def test_a_few_tasks_give_a_value_between_the_error_and_one(self, kind, n_tasks):
-        certificate = quick(kind).fit(blob_tasks(n_tasks)).certificate_()
+    @pytest.mark.parametrize(("n_tasks", "n_certified"), [(2, 1), (6, 3)])
+    def test_a_few_tasks_give_the_bound_on_the_errors_of_those_held_out(
+        self, kind, n_tasks, n_certified
+    ):
+        tasks = blob_tasks(n_tasks)
+        estimator = quick(kind).fit(tasks)
+        certificate = estimator.certificate_()
+        assert certificate.n == n_certified
+        assert certificate.empirical < certificate < 1
+        possible = [
+            bounds.dirichlet_bound(losses, 0.05)
+            for losses in combinations(errors(estimator, tasks), n_certified)
+        ]
+        assert np.isclose(possible, certificate).any()
+
+    def test_one_task_is_certified_as_one_sample(self, kind):
+        tasks = blob_tasks(1)
+        estimator = quick(kind).fit(tasks)
+        certificate = estimator.certificate_()
+        losses = errors(estimator, tasks)
+        assert (certificate.n, certificate.empirical) == (1, pytest.approx(losses[0]))
         assert certificate.empirical < certificate <= 1
+        if kind is MetaAdaptClassifier:
+            assert certificate == pytest.approx(bounds.dirichlet_bound(losses, 0.05))
+            assert certificate < 1
+        else:  # The posterior trained on that task, and nothing below 1 pays for it.
+            assert certificate == 1 and certificate.divergence > 1
 
     def test_without_certifiable_tasks_it_predicts_but_does_not_certify(self, kind):
         estimator = quick(kind).fit(marked(blob_tasks(6), 6))

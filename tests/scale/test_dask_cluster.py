@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import joblib
+import numpy as np
 import pytest
 import torch
 import worker
@@ -41,6 +42,9 @@ def test_a_search_predictions_and_certificates_match_one_process(client):
         found = results(2)
     assert len(stream.data) >= 6
     assert_same(found, results(1), atol=1e-5)
+    *scores, fitted_certificate, new_certificate = found[0]
+    assert min(scores) > 0.5  # Guessing scores a third.
+    assert 0.2 < fitted_certificate < 0.6 and 0.2 < new_certificate < 0.6
 
 
 @pytest.mark.parametrize("name", ["regressor", *worker.TABLES])
@@ -49,9 +53,11 @@ def test_regressors_and_tables_match_one_process(client, name):
         found = worker.results(name, n_jobs=2)
     assert len(stream.data) >= 2
     assert_same(found, worker.results(name), atol=1e-6)
+    *answers, certificate = found
+    assert np.ptp(answers) > 0.1 and certificate > 0.1  # Constants would match too.
 
 
-def test_a_lost_worker_gives_the_right_certificate_or_an_error(client, tmp_path):
+def test_a_lost_worker_costs_at_most_one_retry_and_never_changes_the_certificate(client, tmp_path):
     flag, parent = str(tmp_path / "armed"), os.getpid()
 
     class Mortal(torch.nn.Linear):
@@ -63,11 +69,18 @@ def test_a_lost_worker_gives_the_right_certificate_or_an_error(client, tmp_path)
 
     estimator = quick(module=Mortal(4, 4)).fit(TASKS)
     expected = certify(estimator, TESTS)
+    assert 0.2 < expected.empirical < expected < 0.6  # Guessing errs two times in three.
+
+    def certify_on_the_cluster():
+        with joblib.parallel_config(backend="dask"):
+            return certify(estimator, TESTS, n_jobs=2)
+
     Path(flag).touch()
     try:
-        with joblib.parallel_config(backend="dask"):
-            found = certify(estimator, TESTS, n_jobs=2)
-    except (distributed.KilledWorker, distributed.CancelledError):
-        found = None
+        found = certify_on_the_cluster()
+    except (distributed.KilledWorker, distributed.CancelledError):  # Its inputs went with it.
+        client.wait_for_workers(2, timeout=120)
+        found = certify_on_the_cluster()
     assert not Path(flag).exists()
-    assert found is None or (found.n, found) == (30, pytest.approx(expected))
+    assert found.n == 30
+    assert (found.empirical, found) == pytest.approx((expected.empirical, expected))
