@@ -15,8 +15,7 @@ from skmeta.bounds.dirichlet import Dirichlet
 from skmeta.bounds.kl import kl_shift_bound
 from skmeta.bounds.thresholds import certified_level_count, marginal_threshold, pac_threshold
 from skmeta.losses import classes as losses
-from skmeta.tasks.outcomes import outcomes_of
-from skmeta.tasks.predictions import ClassPredictions
+from skmeta.tasks.predictions import ClassPredictions, outcomes_of
 
 DELTA = 0.05
 ALPHA = 0.1

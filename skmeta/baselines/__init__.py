@@ -1,11 +1,13 @@
 """The methods that the papers compare with, on the same machinery and with the same API."""
 
-from .fli import FLIBatchClassifier
-from .maml import MAMLClassifier
 from .mlap import MLAPClassifier
 from .mr_maml import MRMAMLClassifier
-from .prototypical import PrototypicalClassifier
-from .variational import VariationalClassifier
+from .simple import (
+    FLIBatchClassifier,
+    MAMLClassifier,
+    PrototypicalClassifier,
+    VariationalClassifier,
+)
 
 __all__ = [
     "FLIBatchClassifier",

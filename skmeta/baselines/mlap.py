@@ -16,8 +16,7 @@ from ..networks.batch import Stage
 from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..training.objectives import loss_and_error
-from .base import published_terms
-from .variational import VariationalClassifier
+from .simple import VariationalClassifier, published_terms
 
 
 class _MLAPScheme(Scheme):

@@ -15,7 +15,7 @@ from ..fitting.plan import Plan
 from ..fitting.scheme import Measured, Scheme, Trained
 from ..networks.network import standard_kl
 from ..training.objectives import LinearKLObjective
-from .base import published_terms
+from .simple import published_terms
 
 _LEARNS_FREELY = Refusal(
     "With random_weights='encoder', the layers that adapt learn from every task and pay no KL. "

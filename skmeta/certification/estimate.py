@@ -14,9 +14,8 @@ from ..data.ids import read_ids
 from ..estimators.wrappers import is_ours
 from ..evidence.evidence import Evidence
 from ..grouped.base import BaseGrouped
-from ..tables.columns import RawTable
 from ..tables.labelled import read_table_targets
-from ..tables.schema import find_id_columns
+from ..tables.schema import RawTable, find_id_columns
 from ..tasks.splitting import as_seed, number_tasks
 from ..tasks.task import as_sequence, holds_tasks
 from .scoring import choose_loss, is_grouped, on_tasks

@@ -6,11 +6,9 @@ from .episodes import (
     make_permuted_label_tasks,
     make_shuffled_pixel_tasks,
 )
-from .images import load_image_folder
-from .mini_imagenet import load_mini_imagenet
+from .images import fetch_omniglot, load_image_folder, load_mini_imagenet, load_omniglot
 from .mini_wiki import load_mini_wiki
 from .mnist import fetch_mnist, read_idx
-from .omniglot import fetch_omniglot, load_omniglot
 from .simulated import make_circle_tasks, make_orders, make_sales
 
 __all__ = [

@@ -1,6 +1,10 @@
-"""Decoding image files into one array, and loading a folder of them for each class."""
+"""Data sets of images: a folder of files for each class, Omniglot and mini-ImageNet."""
 
-from collections.abc import Sequence
+import csv
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from io import BytesIO
 from numbers import Integral
 from typing import Any
@@ -9,7 +13,7 @@ import numpy as np
 from sklearn.utils import Bunch
 
 from .._warnings import warn
-from .files import AnyPath, File, open_files, require
+from .files import AnyPath, File, fetch_files, open_files, read_lines, require
 
 
 def load_image_folder(path: AnyPath, *, size: int | None = None, grayscale: bool = False) -> Bunch:
@@ -129,3 +133,182 @@ def _as_displayed(image: Any, pillow: Any) -> Any:
         white = pillow.new("RGBA", image.size, "white")
         return pillow.alpha_composite(white, image.convert("RGBA"))
     return image
+
+
+# MD5 checksums from torchvision/datasets/omniglot.py.
+_CHECKSUMS = {
+    "images_background.zip": "68d2efa1b9178cc56df9314c21c6e718",
+    "images_evaluation.zip": "6b91aef0f799c5bb55b94e3f2daec811",
+}
+_DRAWING = re.compile(r"(?:.*/)?([^/]+)/(character\d+)/\d+_(\d{1,4})\.png", re.IGNORECASE)
+
+
+def fetch_omniglot(
+    subset: str = "background",
+    *,
+    size: int | None = 28,
+    data_home: AnyPath | None = None,
+    download_if_missing: bool = True,
+    base_url: str = "https://github.com/brendenlake/omniglot/raw/master/python",
+) -> Bunch:
+    """Load the Omniglot characters, downloading them once.
+
+    Parameters
+    ----------
+    subset : {"background", "evaluation", "all"}
+        The 964 background characters, the 659 of other alphabets, or both in that order.
+    size : int or None
+        As in `load_omniglot`.
+    data_home : path-like, optional
+        The archives are kept in its folder ``omniglot``. The default is the user's cache folder.
+    download_if_missing : bool
+        False raises an OSError instead of using the network.
+    base_url : str
+        Where ``images_background.zip`` and ``images_evaluation.zip`` are served.
+
+    Returns
+    -------
+    Bunch
+        As from `load_omniglot`.
+    """
+    if subset not in ("background", "evaluation", "all"):
+        raise ValueError(f"subset must be 'background', 'evaluation' or 'all'; got {subset!r}.")
+    checksums = {name: md5 for name, md5 in _CHECKSUMS.items() if subset == "all" or subset in name}
+    paths = fetch_files("omniglot", checksums, base_url, data_home, download_if_missing)
+    return load_omniglot(paths, size=size)
+
+
+def load_omniglot(path: AnyPath | Sequence[AnyPath], *, size: int | None = 28) -> Bunch:
+    """Load Omniglot characters from official archives or their unpacked folders.
+
+    Parameters
+    ----------
+    path : path-like, or a list of them
+        Holds ``<alphabet>/characterNN/<id>_<drawer>.png``, at any depth.
+    size : int or None
+        Pixels a side, after resizing with Lanczos. None keeps the original 105.
+
+    Returns
+    -------
+    Bunch
+        ``images``, uint8 of shape (n, size, size) with ink high; ``target``, positions in
+        ``target_names`` such as "Greek/character01"; each image's ``alphabet`` and ``drawer``.
+    """
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if not paths:
+        raise ValueError("path is an empty list. Pass at least one archive or folder.")
+    drawings: dict[tuple[str, int], File] = {}
+    with ExitStack() as stack:
+        for source in paths:
+            _add_drawings(drawings, stack.enter_context(open_files(source)), source)
+        images = read_images(list(drawings.values()), size, grayscale=True)
+    characters, drawers = zip(*drawings, strict=True)
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(characters))}
+    return Bunch(
+        images=np.invert(images, out=images),
+        target=np.array([numbers[name] for name in characters]),
+        target_names=np.array(list(numbers)),
+        alphabet=np.array([name.partition("/")[0] for name in characters]),
+        drawer=np.array(drawers),
+    )
+
+
+def _add_drawings(
+    drawings: dict[tuple[str, int], File], files: list[File], source: AnyPath
+) -> None:
+    """Add one source's drawings, each under its character's name and its drawer's number."""
+    n_before = len(drawings)
+    for file in files:
+        match = _DRAWING.fullmatch(str(file.name))
+        if match is None:
+            continue
+        alphabet, character, drawer = match.groups()
+        key = f"{alphabet}/{character.lower()}", int(drawer)
+        if key in drawings:  # A copy could end up in both the support and the queries.
+            raise ValueError(
+                f"{drawings[key]} and {file} are the same drawing. Load only one of them; the "
+                "small sets are parts of images_background."
+            )
+        drawings[key] = file
+    if len(drawings) == n_before:
+        raise ValueError(
+            f"{source} holds no <alphabet>/characterNN/<id>_<drawer>.png. Pass an archive such as "
+            "images_background.zip itself, or the folder that it unpacks to."
+        )
+
+
+def load_mini_imagenet(path: AnyPath, subset: str = "train", *, size: int | None = 84) -> Bunch:
+    """Load one split of your own copy of mini-ImageNet.
+
+    Parameters
+    ----------
+    path : path-like
+        A folder or zip archive with ``train.csv``, ``val.csv`` and ``test.csv`` (columns
+        ``filename,label``) beside a flat folder ``images``.
+    subset : {"train", "val", "test"}
+    size : int or None
+        Pixels a side, after resizing with Lanczos. None keeps images that have one shape already.
+
+    Returns
+    -------
+    Bunch
+        ``images``, uint8 of shape (n, size, size, 3); ``target``, positions in the sorted
+        ``target_names``; and ``filenames``. Rows are in the order of the split file.
+    """
+    if subset not in ("train", "val", "test"):
+        raise ValueError(f"subset must be 'train', 'val' or 'test'; got {subset!r}.")
+    with open_files(path) as files:
+        tables = [file for file in files if file.name.name.lower() == f"{subset}.csv"]
+        if len(tables) != 1:
+            raise ValueError(
+                f"{path} holds {len(tables)} files named {subset}.csv. Put exactly one beside the "
+                "folder images."
+            )
+        image_files, labels = _listed_images(tables[0], files)
+        images = read_images(image_files, size, grayscale=False)
+    target_names, target = np.unique(labels, return_inverse=True)
+    filenames = np.array([str(file.name) for file in image_files])
+    return Bunch(images=images, target=target, target_names=target_names, filenames=filenames)
+
+
+def _listed_images(table: File, files: list[File]) -> tuple[list[File], list[str]]:
+    """Return the images that a split file lists, in its order, and their labels."""
+    # Names are looked up among the files found, so a row cannot lead out of the folder.
+    folder = table.name.parent / "images"
+    present = {str(file.name).lower(): file for file in files if is_image(file)}
+    labels: dict[str, str] = {}
+    for location, filename, label in _read_split(table):
+        key = f"{folder}/{filename}".lower()
+        if key not in present:
+            raise FileNotFoundError(
+                f"{location} names {filename!r}, which is not an image in {table.root / folder}. "
+                "Put it there, or remove the line."
+            )
+        if key in labels:
+            raise ValueError(f"{location} names {filename!r} a second time. Remove the line.")
+        labels[key] = label
+    if not labels:
+        raise ValueError(f"{table} lists no images. Expected lines of filename,label.")
+    return [present[key] for key in labels], list(labels.values())
+
+
+def _read_split(table: File) -> Iterator[tuple[str, str, str]]:
+    """Yield the location, the file name and the label of each line of a split file."""
+    columns = (0, 1)  # Those of the file name and the label, unless a header says otherwise.
+    dialect = None
+    for location, line in read_lines(BytesIO(table.read()), table):
+        try:
+            dialect = dialect or csv.Sniffer().sniff(line, ",;\t")
+            cells = [cell.strip() for cell in next(csv.reader([line], dialect))]
+        except csv.Error as error:
+            raise ValueError(f"{location} is not CSV ({error}). Expected filename,label.") from None
+        names = [cell.lower() for cell in cells]
+        values = [cells[i] for i in columns if i < len(cells) and cells[i]]
+        if "filename" in names and "label" in names:
+            columns = names.index("filename"), names.index("label")
+        elif len(values) == 2:
+            yield location, values[0], values[1]
+        elif any(cells) and names[0] != "sep=":  # Spreadsheets leave such lines.
+            raise ValueError(
+                f"{location} is {line[:60]!r}; expected filename,label. Correct or remove the line."
+            )

@@ -9,11 +9,10 @@ from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.stability_scheme import StabilityScheme
 from ..learners.base import Learner
 from ..learners.bayes import BayesLearner
+from ..learners.closed_form import PrototypeLearner, RidgeLearner
 from ..learners.gd import GradientLearner
 from ..learners.head import HeadLearner, UsersLearner
 from ..learners.projected import ProjectedLearner
-from ..learners.prototype import PrototypeLearner
-from ..learners.ridge import RidgeLearner
 from ..training.objectives import ScaledLoss
 from .base import BaseMetaEstimator
 from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, fixed, number, of_type, one_of

@@ -1,4 +1,4 @@
-"""`export_onnx`."""
+"""`export_onnx`, which checks an exported classifier against the original before it writes."""
 
 import json
 import os
@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
 from ..estimators.few_shot import FewShotClassifier, adapted_of
 from ..fitting.building import probe_rows
 from ..networks.runtime import autograd_enabled
 from ..one_task.adapted import AdaptedModel
 from ..training.whole_files import write_whole
-from .one_row import OneRow
 
 _CHECKED_ROWS = 16
 _TOLERANCE = 1e-3
@@ -62,7 +60,7 @@ def export_onnx(
         import onnxruntime
         import onnxscript  # noqa: F401
 
-        from .graph import onnx_model
+        from .graph import OneRow, onnx_model
     except ImportError as error:
         raise ImportError(
             f'export_onnx needs {error.name}. In the skmeta folder, run: pip install ".[onnx]"'
@@ -81,7 +79,7 @@ def export_onnx(
     rows = _rows_to_check(adapted)
     with autograd_enabled():
         one_row = OneRow(adapted)
-        X = _as_input(rows, one_row)
+        X = one_row.as_input(rows)
         model = onnx_model(one_row, X[0], classifier.classes_, thresholds)
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
@@ -103,10 +101,3 @@ def _rows_to_check(adapted: AdaptedModel) -> Any:
         return probe_rows(blueprint).numpy() + np.array(blueprint.row_format.offsets or 0)
     rows = adapted.labelled.rows
     return rows[:: 1 + (rows.shape[0] - 1) // _CHECKED_ROWS]
-
-
-def _as_input(rows: Any, one_row: OneRow) -> np.ndarray:
-    values = rows.toarray() if issparse(rows) else rows
-    if one_row.row_format.channels_last:
-        values = values.transpose(0, 2, 3, 1)
-    return np.ascontiguousarray(values, one_row.dtype)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..likelihoods import Likelihood, Noise, NumericLikelihood
-from .kernels import Kernel, Views
+from .function_prior import Kernel, Views
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,10 +18,9 @@ from ..estimators.base import BaseMetaEstimator, CertifiedEstimator, replace_fit
 from ..estimators.params import AUTO, FLAG, POSITIVE, Rule, check_params, integer, one_of
 from ..evidence.thresholds import ThresholdRule
 from ..steps.pipeline import learning_step_before
-from ..tables.columns import RawTable
 from ..tables.labelled import LabelledTable, class_codes, classes_of
 from ..tables.periods import UNITS
-from ..tables.schema import Schema
+from ..tables.schema import RawTable, Schema
 from ..tables.target_encoding import Words
 from ..tasks.predictions import Predicted, task_weights
 from ..tasks.task import Task

@@ -13,15 +13,13 @@ from ..data.ids import Ids, Spellings
 from ..evidence.evidence import Evidence
 from ..evidence.thresholds import ThresholdRule
 from ..forecasting.windows import MovingMean
-from ..tables.columns import RawTable
 from ..tables.history import History
 from ..tables.labelled import LabelledTable, class_codes
-from ..tables.schema import Schema, Table
+from ..tables.schema import RawTable, Schema, Table
 from ..tasks.predictions import Predicted
 from .backtest import recorded_rows
-from .next_period import next_period_certificate
 from .predictors import Adapting, IdModel
-from .record import PeriodRecord, RecordedRows
+from .record import PeriodRecord, RecordedRows, next_period_certificate
 from .support_certificates import CertificatesBySupport, IdOutcomes
 from .thresholds import ThresholdChooser
 

@@ -22,9 +22,8 @@ from ..evidence.evidence import CertifiedSamples
 from ..evidence.thresholds import GroupThresholds, Thresholds, Unbounded
 from ..tables.history import RowsWithHistory
 from ..tables.schema import Table
-from .next_period import NO_ABSTENTION, PeriodThresholds
 from .predictors import IdModel
-from .record import PeriodRecord
+from .record import NO_ABSTENTION, PeriodRecord, PeriodThresholds
 from .support_certificates import CertificatesBySupport, IdOutcomes, SupportCertificate
 
 

@@ -11,7 +11,7 @@ from ..networks.body import Weights
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
 from .base import Adapted, Context, Learner, along_tasks, mean_square_norm, new_settings, setting
-from .prototype import SHARPNESS, starting_head
+from .closed_form import SHARPNESS, starting_head
 
 # The names of the meta-learned step sizes.
 _STEP = "learner.step"

@@ -19,7 +19,7 @@ from ..networks.body import Weights
 from ..networks.network import HEAD, Network, log_density_ratio, standard_kl
 from ..networks.runtime import SeedUse, derive_seed, normal
 from .base import Adapted, Context, Learner, new_settings
-from .prototype import SHARPNESS, starting_head
+from .closed_form import SHARPNESS, starting_head
 
 _LOG_STD = "log_std."
 _ROWS_TO_SPLIT = 100

@@ -38,7 +38,6 @@ from .fits import WrongModelError, mark_trainable, restore_fitted
 from .from_format_1 import from_format_1
 from .from_format_2 import from_format_2, table_of_format_2
 from .from_format_3 import Document, from_format_3, grouped_params
-from .known import ATTRIBUTES, GROUPED_ESTIMATORS, TASK_ESTIMATORS, with_requests
 from .stand_ins import (
     SavedAdapted,
     SavedEstimator,
@@ -51,7 +50,7 @@ from .stand_ins import (
     as_tensors,
     part_from_stand_in,
 )
-from .tags import CODEC
+from .tags import ATTRIBUTES, CODEC, GROUPED_ESTIMATORS, TASK_ESTIMATORS, with_requests
 from .wrappers import read_wrapper
 
 

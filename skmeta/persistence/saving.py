@@ -21,7 +21,6 @@ from ..grouped.model import TableModel
 from ..learners.head import HeadLearner
 from ..networks.runtime import autograd_enabled
 from . import container, own_code
-from .known import ATTRIBUTES, GROUPED_ESTIMATORS, TASK_ESTIMATORS, requests_of
 from .stand_ins import (
     MonitorState,
     SavedAdapted,
@@ -33,7 +32,7 @@ from .stand_ins import (
     UnfittedEstimator,
     part_to_stand_in,
 )
-from .tags import CODEC, FORMAT
+from .tags import ATTRIBUTES, CODEC, FORMAT, GROUPED_ESTIMATORS, TASK_ESTIMATORS, requests_of
 from .wrappers import write_wrapper
 
 

@@ -4,10 +4,17 @@ A class may move or be renamed freely, but a tag or a field may not. A new field
 under which stored models answer as before. Any other change needs a new `FORMAT` and a migration.
 """
 
+from typing import Any
+
+from sklearn import config_context
+
+from .. import baselines
 from ..bounds import claim
 from ..certification.watches import PeriodWatch, TaskWatch
 from ..data.ids import Spellings
 from ..data.row_format import RowFormat
+from ..estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
+from ..estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
 from ..evidence import designs
 from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal
 from ..evidence.scoring import KeptOutcomes
@@ -18,6 +25,7 @@ from ..forecasting.history_reader import HistoryReader
 from ..forecasting.links import Identity, Log, Logit
 from ..forecasting.perceptron import Perceptron
 from ..forecasting.windows import MovingMean
+from ..grouped.estimators import GroupedClassifier, GroupedRegressor
 from ..grouped.model import TableModel
 from ..grouped.predictors import Adapting, Forecasting, IdModel
 from ..grouped.record import RecordedRows
@@ -40,10 +48,9 @@ from ..losses.classes import (
 )
 from ..losses.numbers import AbsoluteError, SquaredError, Tolerance
 from ..networks.body import InputForm
-from ..one_task.adapted import Adaptation, AdaptedModel, MetaTrained
+from ..one_task.adapted import Adaptation, AdaptedModel, LabelledRows, MetaTrained
 from ..one_task.familiarity import Familiarity
 from ..one_task.held_out_rows import HeldOutRows
-from ..one_task.labelled_rows import LabelledRows
 from ..one_task.multilabel import LabelHeads
 from ..steps.layout import TableLayout
 from ..steps.transforming import RowStep
@@ -179,3 +186,38 @@ STORED_CLASSES: dict[str, type] = {
     "single-model table": legacy.SingleModelTable,
 }
 CODEC = Codec(STORED_CLASSES)
+
+
+TASK_ESTIMATORS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        PACBUSMetaClassifier,
+        PACBUSMetaRegressor,
+        MetaAdaptClassifier,
+        MetaAdaptRegressor,
+        *(getattr(baselines, name) for name in baselines.__all__),
+    )
+}
+GROUPED_ESTIMATORS: dict[str, Any] = {
+    kind.__name__: kind for kind in (GroupedClassifier, GroupedRegressor)
+}
+ATTRIBUTES = ("classes_", "n_features_in_", "feature_names_in_")
+_ROUTED_METHODS = ("fit", "partial_fit", "predict", "predict_proba", "score")
+
+
+def requests_of(estimator: Any) -> dict[str, Any]:
+    """Return the metadata that an estimator has asked scikit-learn to route to each method."""
+    if "_metadata_request" not in vars(estimator):
+        return {}
+    routing = estimator.get_metadata_routing()
+    requests = {name: dict(getattr(routing, name).requests) for name in _ROUTED_METHODS}
+    return {name: asked for name, asked in requests.items() if asked}
+
+
+def with_requests(estimator: Any, requests: dict[str, Any]) -> Any:
+    """Make the estimator ask for this metadata again, and return it."""
+    with config_context(enable_metadata_routing=True):
+        for name in _ROUTED_METHODS:
+            if name in requests:
+                getattr(estimator, f"set_{name}_request")(**requests[name])
+    return estimator

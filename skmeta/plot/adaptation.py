@@ -7,6 +7,7 @@ import torch
 from sklearn.base import is_regressor
 
 from ..bounds.base import check_count
+from ..bounds.wording import as_measured
 from ..data.containers import to_numpy
 from ..data.labels import join_labels, read_labels, read_numbers
 from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegressor, adapted_of
@@ -14,9 +15,20 @@ from ..estimators.wrappers import unwrap_fitted
 from ..learners.gd import GradientLearner
 from ..tasks.predictions import Predicted
 from ..tasks.task import Task, as_task
-from .adapted_numbers import draw_numbers
-from .canvas import BLUE, GREEN, GREY, MARKERS, ORANGE, PINK, RED, SKY, literal, panels
-from .display import Display
+from .canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    MARKERS,
+    ORANGE,
+    PINK,
+    RED,
+    SKY,
+    Display,
+    literal,
+    panels,
+    require,
+)
 
 _COLOURS = (BLUE, ORANGE, GREEN, PINK, RED, SKY)
 
@@ -169,3 +181,57 @@ def _draw_points(
 
 def _colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
+
+
+def draw_numbers(
+    axes: np.ndarray,
+    grid: list[np.ndarray],
+    predicted: dict[str, np.ndarray | None],
+    points: dict[str, tuple[np.ndarray, np.ndarray]],
+    names: list[Any],
+) -> Display:
+    """``predicted`` is for the grid and then the queries. ``points`` are by their role."""
+    size = grid[0].size
+    known = [values for values in predicted.values() if values is not None]
+    everything = np.concatenate([*known, *(y for _, y in points.values())])
+    scale = require("colors").Normalize(everything.min(), everything.max())
+    data: dict[str, Any] = {"x0": grid[0], "x1": grid[1] if len(grid) == 2 else None}
+    truth = points["query"][1]
+    for ax, (when, values) in zip(axes, predicted.items(), strict=True):
+        title = f"{when.capitalize()} adapting"
+        data[when] = None if values is None else values[:size].reshape(grid[0].shape)
+        data[f"error_{when}"] = None
+        if values is None:
+            title += ": no regressor yet"
+        elif len(truth):
+            data[f"error_{when}"] = error = float(np.abs(values[size:] - truth).mean())
+            title += f": mean error {as_measured(error, 'number')}"
+        if len(grid) == 1:
+            _draw_curve(ax, grid[0], data[when], points, scale)
+        else:
+            _draw_map(ax, grid, data[when], points, scale)
+        ax.set_title(title, fontsize="medium")
+        ax.set(**dict(zip(("xlabel", "ylabel"), map(literal, names), strict=False)))
+    if len(grid) == 1:
+        axes[1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    else:
+        axes[1].figure.colorbar(require("cm").ScalarMappable(scale), ax=list(axes), label="Target")
+    return Display(axes, data)
+
+
+def _draw_curve(ax: Any, x: np.ndarray, values: Any, points: dict[str, Any], scale: Any) -> None:
+    if values is not None:
+        ax.plot(x, values, color=BLUE, label="Prediction")
+    ax.scatter(*points["query"], s=9, color=GREY, linewidths=0, label="Queries")
+    ax.scatter(*points["support"], s=70, color=ORANGE, edgecolors="black", label="Support")
+    margin = 0.06 * (scale.vmax - scale.vmin) or 1
+    ax.set(ylim=(scale.vmin - margin, scale.vmax + margin), ylabel="Target")
+
+
+def _draw_map(ax: Any, grid: Any, values: Any, points: dict[str, Any], scale: Any) -> None:
+    if values is not None:
+        ax.pcolormesh(*grid, values, norm=scale)
+    for role, size, edge in (("query", 14, "white"), ("support", 70, "black")):
+        X, y = points[role]
+        ax.scatter(*X.T, c=y, norm=scale, s=size, edgecolors=edge, linewidths=0.6)
+    ax.set(xlim=(grid[0].min(), grid[0].max()), ylim=(grid[1].min(), grid[1].max()), box_aspect=1)

@@ -8,8 +8,18 @@ from ..bounds.betting import Betting
 from ..bounds.wording import is_rate
 from ..certification.monitor import Monitor, watch_of
 from ..certification.watches import PeriodWatch
-from .canvas import BLUE, GREY, ORANGE, RED, as_percent, from_zero, literal, panel, whole_ticks
-from .display import Display
+from .canvas import (
+    BLUE,
+    GREY,
+    ORANGE,
+    RED,
+    Display,
+    as_percent,
+    from_zero,
+    literal,
+    panel,
+    whole_ticks,
+)
 
 _RATIO_POINTS = 40  # Each takes a search of its own.
 

@@ -15,8 +15,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from .fields import GAP, Values, level_key
-from .parsing import GAPS
+from .fields import GAP, GAPS, Values, level_key
 from .schema import Schema, Table
 from .target_encoding import ALL_FOLDS, LevelTargets, Words, folds_of, is_free_text
 

@@ -10,12 +10,10 @@ from sklearn.utils import column_or_1d
 from ..data.containers import check_same_rows, to_numpy
 from ..data.fingerprints import first_lookalikes
 from ..data.labels import label_key, read_labels
-from .columns import RawTable
 from .encoding import TableEncoder
-from .fields import Field
+from .fields import TRUTHS, Field
 from .history import HistoryRows, Panel, history_order
-from .parsing import TRUTHS
-from .schema import Schema, Table
+from .schema import RawTable, Schema, Table
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import pytest
 
 from skmeta import bounds
 from skmeta.bounds import Certificate, CertificateWarning
-from skmeta.bounds.evidence import Evidence
+from skmeta.evidence.evidence import Evidence
 
 LOSSES = np.tile([0, 0.05, 0.1, 0.1, 0.2], 20)
 KINDS = ["held-out", "held-out rows", "stages", "draw", "gibbs"]

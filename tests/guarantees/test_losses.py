@@ -14,8 +14,7 @@ from skmeta import PACBUSMetaRegressor, Task, bounds, certify, get_certificate
 from skmeta.evidence import kept as keeping
 from skmeta.losses import AbsoluteError, Cost, Custom, Tolerance
 from skmeta.losses.names import resolve_loss
-from skmeta.tasks.outcomes import outcomes_of
-from skmeta.tasks.predictions import ClassPredictions
+from skmeta.tasks.predictions import ClassPredictions, outcomes_of
 
 NAMES = np.array(["churn", "stay"])
 COSTS = np.array([[-1, 5], [2, 0]])

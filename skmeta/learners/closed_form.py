@@ -1,13 +1,16 @@
-"""Nearest class mean, written as a linear head (Snell, Swersky and Zemel 2017)."""
+"""Linear heads in closed form: the nearest class mean, and ridge regression."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from ..likelihoods import Categorical
 from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.modules import separates_classes, usual_variance
 from ..networks.network import HEAD, Network
-from .base import Adapted, Learner, mean_square_norm, new_settings, setting
+from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
 
 SHARPNESS = "learner.sharpness"
 _COSINE_SHARPNESS = 20
@@ -112,3 +115,49 @@ def _sharpness(weights: Weights, centred: Tensor, support: Support) -> Tensor:
     # Distances are in units of the support's spread, so features of any scale work alike.
     spread = support.mean(centred.square().sum(2, keepdim=True))
     return 4 * setting(weights, SHARPNESS) / (spread + 1e-8)
+
+
+_PENALTY = "learner.penalty"
+_GAIN = "learner.gain"
+
+
+@dataclass(frozen=True)
+class RidgeLearner(Learner):
+    """Corrects the shared head in closed form, with a meta-learned penalty and gain."""
+
+    gain: float = 1.0  # The factor from a fitted residual to an output.
+
+    takes_sparse_features = True
+
+    def prepared(self, context: Context) -> "RidgeLearner":
+        return RidgeLearner(6.0 if isinstance(context.network.likelihood, Categorical) else 1.0)
+
+    def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
+        return new_settings(_PENALTY, _GAIN)
+
+    def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
+        head = network.shared_head(weights, support)
+        inputs = network.head_inputs(support.inputs)
+        outputs = support.masked(inputs @ head.mT)
+        residuals = network.likelihood.residuals(outputs, support.targets, 2) * support.is_labelled
+        penalty = self._penalty(weights, inputs, support)
+        inputs = inputs * support.is_labelled
+        if inputs.shape[1] <= inputs.shape[2]:  # Solve the smaller of two equivalent systems.
+            update = _solve(inputs @ inputs.mT, penalty, residuals).mT @ inputs
+        else:
+            update = _solve(inputs.mT @ inputs, penalty, inputs.mT @ residuals).mT
+        return Adapted(weights | {HEAD: head + self.gain * setting(weights, _GAIN) * update})
+
+    def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+        gain = self.gain * setting(weights, _GAIN) * support.sizes.view(-1, 1, 1)
+        return gain / self._penalty(weights, head_inputs, support)
+
+    @staticmethod
+    def _penalty(weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+        return (0.5 * setting(weights, _PENALTY) + 1e-3) * mean_square_norm(head_inputs, support)
+
+
+def _solve(gram: Tensor, penalty: Tensor, right: Tensor) -> Tensor:
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    # The system is positive definite, and checking that would wait for the device.
+    return torch.linalg.solve_ex(gram + penalty * identity, right, check_errors=False).result
