@@ -9,13 +9,13 @@ from .certification.monitor import Monitor
 from .certification.selection import can_answer, get_certificate, predict_interval, predict_set
 from .estimators.few_shot import FewShotClassifier, FewShotRegressor
 from .estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
+from .estimators.onnx_export import export_onnx
 from .estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
-from .export.writing import export_onnx
-from .grouped.estimators import GroupedClassifier, GroupedRegressor
-from .persistence import load, save
-from .steps.pipeline import TaskTransformer, make_task_pipeline
+from .storage import load, save
+from .tables.estimators import GroupedClassifier, GroupedRegressor
 from .tasks.sampling import sample_tasks, tasks_from_groups
 from .tasks.splitting import TaskKFold
+from .tasks.steps import TaskTransformer, make_task_pipeline
 from .tasks.task import Task
 
 __all__ = [

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..adaptation.predictor import Predictor
 from ..bounds import mlap_bound
 from ..estimators.params import fixed
 from ..evidence.evidence import Refusal
+from ..fitting.objectives import loss_and_error
 from ..fitting.plan import Plan
 from ..fitting.scheme import Measured, Scheme, Trained
+from ..learners.predictor import Predictor
 from ..networks.batch import Stage
 from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
-from ..training.objectives import loss_and_error
 from .simple import VariationalClassifier, published_terms
 
 

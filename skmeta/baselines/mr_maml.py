@@ -6,15 +6,15 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..adaptation.model import MetaModel
 from ..bounds import mr_maml_bound
 from ..estimators.pacbus import PACBUSMetaClassifier
 from ..estimators.params import WEIGHT, Rule, fixed, one_of
 from ..evidence.evidence import Refusal
+from ..fitting.objectives import LinearKLObjective
 from ..fitting.plan import Plan
 from ..fitting.scheme import Measured, Scheme, Trained
+from ..learners.model import MetaModel
 from ..networks.network import standard_kl
-from ..training.objectives import LinearKLObjective
 from .simple import published_terms
 
 _LEARNS_FREELY = Refusal(

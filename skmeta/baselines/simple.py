@@ -5,18 +5,18 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..adaptation.model import MetaModel
 from ..estimators.base import BaseMetaEstimator, fitted_of
 from ..estimators.meta_adapt import MetaAdaptClassifier
 from ..estimators.params import COMMON_RULES, FLAG, POSITIVE, Rule, fixed
 from ..estimators.task_models import TaskClassifier
 from ..evidence.evidence import Refusal, required
+from ..fitting.objectives import TaskLoss, TaskLossResult, loss_and_error
 from ..fitting.plan import Plan
 from ..learners.closed_form import PrototypeLearner
 from ..learners.gd import GradientLearner
+from ..learners.model import MetaModel
 from ..networks.batch import Batch
 from ..networks.body import Weights
-from ..training.objectives import TaskLoss, TaskLossResult, loss_and_error
 
 
 def published_terms(estimator: BaseMetaEstimator, empirical: float | None) -> dict[str, Any]:

@@ -22,14 +22,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .base import (
-    Inequality,
-    as_losses,
-    check_at_least,
-    check_count,
-    check_delta,
-    check_positive,
-)
+from .base import Inequality, as_losses, check_at_least, check_count, check_delta, check_positive
 from .kl import ROUNDING, first_above
 
 BETS = 1 + np.array([0.01, 0.1, 0.3, 1, 3, 10, 30])  # The seven values of b that get even stakes.

@@ -17,10 +17,10 @@ from ..evidence.of_losses import evidence_of_scores
 from ..evidence.scoring import PredictionSource, Scores, score_predictions
 from ..fitting.fitted import Fitted
 from ..fitting.training_set import CheckedTasks
-from ..independence.summary import TaskSummary
 from ..losses.base import Loss
 from ..tasks.packed import PackedTasks
 from ..tasks.splitting import number_tasks
+from ..tasks.summary import TaskSummary
 
 _TASKS_PER_PACK = 256
 

@@ -13,11 +13,11 @@ from ..bounds.certificate import Certificate
 from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
 from ..estimators.few_shot import BaseFewShot
 from ..estimators.wrappers import is_ours, unwrap
-from ..grouped.base import BaseGrouped, table_model_of
-from ..grouped.model import TableModel
 from ..losses.base import Loss
 from ..losses.names import needs_cap
+from ..tables.base import BaseGrouped, table_model_of
 from ..tables.labelled import LabelledTable
+from ..tables.model import TableModel
 from ..tasks.task import as_sequence
 from .model_on_tasks import ModelOnTasks
 from .scoring import choose_loss, on_tasks

@@ -10,9 +10,9 @@ from ..estimators.few_shot import BaseFewShot, adapted_of
 from ..estimators.wrappers import is_ours, unwrap, unwrap_fitted
 from ..evidence.scoring import AlreadyPredicted, Scores, score_predictions
 from ..fitting import auto
-from ..grouped.base import BaseGrouped
 from ..losses.base import Loss
 from ..losses.names import needs_cap, resolve_loss
+from ..tables.base import BaseGrouped
 from ..tasks.predictions import Predicted, join_outcomes, outcomes_of
 from ..tasks.splitting import check_support_size
 from ..tasks.targets import Numbers

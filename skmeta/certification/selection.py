@@ -16,9 +16,9 @@ from ..estimators.base import BaseMetaEstimator, fitted_of
 from ..estimators.pacbus import PACBUSSettings, free_params
 from ..estimators.wrappers import Unwrapped, is_search, unwrap, unwrap_fitted
 from ..evidence.evidence import Evidence
-from ..grouped.base import BaseGrouped, table_model_of
-from ..steps.pipeline import TaskTransformer, learns
+from ..tables.base import BaseGrouped, table_model_of
 from ..tasks.splitting import TaskKFold
+from ..tasks.steps import TaskTransformer, learns
 from .model_on_tasks import frozen_steps
 
 

@@ -14,16 +14,16 @@ from ..evidence.claims import tasks_as_samples
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
 from ..evidence.scoring import AlreadyPredicted, PredictionSource, Scores
-from ..grouped.base import table_model_of
-from ..grouped.cutting import checked_tasks, encoded_task
-from ..grouped.model import TableModel
-from ..grouped.predictors import frozen_part_of
-from ..independence.summary import TaskSummary
-from ..steps.transforming import stack_tasks
+from ..tables.base import table_model_of
+from ..tables.cutting import checked_tasks, encoded_task
 from ..tables.history import HistoryRows, Panel
 from ..tables.labelled import LabelledTable
+from ..tables.model import TableModel
+from ..tables.predictors import frozen_part_of
 from ..tasks.predictions import Predicted
+from ..tasks.summary import TaskSummary
 from ..tasks.task import Task, as_task, holds_tasks
+from ..tasks.transforming import stack_tasks
 from .model_on_tasks import ModelOnTasks, frozen_steps
 from .stand_ins import with_pairs_split
 

@@ -13,10 +13,10 @@ from ..bounds.certificate import Certificate
 from ..bounds.claim import StreamOfTasks
 from ..bounds.tracking import next_loss_bound
 from ..evidence.evidence import Doubts, Evidence
-from ..grouped.model import TableModel
-from ..independence.seen import SeenData, chance_of_matches
-from ..independence.summary import TaskSummary
 from ..tables.labelled import LabelledTable
+from ..tables.model import TableModel
+from ..tasks.seen import SeenData, chance_of_matches
+from ..tasks.summary import TaskSummary
 
 _RECENT_TASKS = 2**16  # Among so many, a task that comes again is recognised.
 _RECENT_WARNINGS = 3

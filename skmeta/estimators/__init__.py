@@ -1,1 +1,1 @@
-"""The estimators, and the functions that certify them."""
+"""The estimators of tasks, the model that they adapt to one task, and its ONNX export."""

@@ -12,21 +12,21 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._pickling import Versioned
-from ..adaptation.runner import Runner
 from ..bounds.certificate import Certificate
 from ..evidence.thresholds import ThresholdRule
-from ..fitting import pipeline
+from ..fitting.callbacks import check_callbacks
+from ..fitting.fit import run_fit
 from ..fitting.fitted import Fitted, NewTasks
+from ..fitting.net import MetaNet
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
 from ..learners.bayes import BayesLearner
+from ..learners.runner import Runner
 from ..networks.copying import picklable, unwrapped
-from ..steps.layout import validate_rows
 from ..tasks.packing import Purpose
 from ..tasks.predictions import Predicted
+from ..tasks.step_layout import validate_rows
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
-from ..training.callbacks import check_callbacks
-from ..training.net import MetaNet
 from .params import COMMON_RULES, Rule, check_params
 
 Estimator = TypeVar("Estimator", bound="BaseMetaEstimator")
@@ -94,11 +94,11 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         recipe = checked_recipe(self)
         plan = recipe._plan()
         if holds_tasks(X):
-            return adopt_fit(self, FitRecord(recipe, pipeline.fit(plan, X)))
+            return adopt_fit(self, FitRecord(recipe, run_fit(plan, X)))
 
         reader = unfitted_copy(recipe)  # Reading sets attributes, and a failed fit must set none.
         X, y = reader._read_training_rows(X, y)
-        record = FitRecord(recipe, pipeline.fit(plan, X, y))
+        record = FitRecord(recipe, run_fit(plan, X, y))
         return adopt_fit(self, record, fitted_attributes(reader))
 
     def certificate_(

@@ -16,11 +16,11 @@ from ..data.containers import count_rows
 from ..data.labels import check_scored_labels
 from ..evidence.evidence import required
 from ..evidence.thresholds import ThresholdRule
-from ..one_task.adapted import CALL_CALIBRATE, AdaptedModel, MetaTrained
-from ..one_task.adapting import adapt_again, adapt_to_classes, adapt_to_numbers, calibrated
-from ..one_task.multilabel import read_indicators
-from ..steps.pipeline import row_step
+from ..tasks.steps import row_step
+from .adapted import CALL_CALIBRATE, AdaptedModel, MetaTrained
+from .adapting import adapt_again, adapt_to_classes, adapt_to_numbers, calibrated
 from .base import BaseMetaEstimator, record_of, replace_fit
+from .multilabel import read_indicators
 from .sets import IntervalsMixin, SetsMixin
 from .wrappers import unwrap_fitted
 

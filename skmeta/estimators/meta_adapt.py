@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..fitting.calibrated_scheme import CalibratedScheme
+from ..fitting.objectives import MLAPLoss
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.scheme import Scheme
 from ..learners.base import Learner
 from ..learners.family import FamilyLearner
 from ..learners.particles import ParticleLearner
 from ..learners.variational import VariationalLearner
-from ..training.objectives import MLAPLoss
 from .base import BaseMetaEstimator
 from .params import COMMON_RULES, FLAG, SHARE, WEIGHT, Rule, fixed, integer, number, one_of
 from .task_models import TaskClassifier, TaskRegressor

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..evidence.evidence import Refusal
+from ..fitting.objectives import ScaledLoss
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.stability_scheme import StabilityScheme
 from ..learners.base import Learner
@@ -13,7 +14,6 @@ from ..learners.closed_form import PrototypeLearner, RidgeLearner
 from ..learners.gd import GradientLearner
 from ..learners.head import HeadLearner, UsersLearner
 from ..learners.projected import ProjectedLearner
-from ..training.objectives import ScaledLoss
 from .base import BaseMetaEstimator
 from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, fixed, number, of_type, one_of
 from .task_models import TaskClassifier, TaskRegressor

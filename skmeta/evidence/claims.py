@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..adaptation.model import MetaModel
 from ..bounds.claim import Claim, NewTask, SupportSizes
-from ..independence.doubts import class_doubts, independence_doubts, level_doubts, reused_classes
-from ..independence.seen import SeenData
-from ..independence.summary import TaskSummary, repeated_share
+from ..learners.model import MetaModel
 from ..losses.base import Guess
+from ..tasks.doubts import class_doubts, independence_doubts, level_doubts, reused_classes
 from ..tasks.predictions import group_mean
+from ..tasks.seen import SeenData
+from ..tasks.summary import TaskSummary, repeated_share
 from .designs import Design
 from .evidence import CertifiedSamples, Doubts, guessing_at_random
 

@@ -1,1 +1,1 @@
-"""One run of `fit`, from a `Plan` to a `Fitted`. Knows no estimator."""
+"""One run of `fit`, from a `Plan` to a `Fitted`, with the skorch net that trains."""

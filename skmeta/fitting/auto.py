@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..adaptation.model import MetaModel
-from ..independence.summary import TaskSummary
 from ..learners.base import Learner
 from ..learners.family import FamilyLearner
+from ..learners.model import MetaModel
 from ..learners.particles import ParticleLearner
 from ..learners.projected import MAX_HEAD_STEP, ProjectedLearner
 from ..learners.variational import VariationalLearner
 from ..networks.modules import CNN, MLP
 from ..networks.network import HEAD, GaussianWeights
 from ..tasks.class_labels import labels_look_shared
+from ..tasks.summary import TaskSummary
 from .training_set import TrainingSet
 
 # For each phase: the optimizer steps to aim for, and the most epochs.

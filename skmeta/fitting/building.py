@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..adaptation.model import MetaModel
 from ..data.fingerprints import mix
 from ..data.row_format import RowFormat
 from ..learners.base import Context
 from ..learners.bayes import BayesLearner
 from ..learners.head import UsersLearner, check_learner
-from ..likelihoods import likelihood_of
+from ..learners.model import MetaModel
 from ..networks.batch import rows_as_tensor
 from ..networks.body import Body, InputForm
 from ..networks.depths import find_layers
+from ..networks.likelihoods import likelihood_of
 from ..networks.modules import default_module
 from ..networks.network import Network
 from ..networks.probing import (

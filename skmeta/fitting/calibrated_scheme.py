@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..adaptation.predictor import Predictor
 from ..bounds.claim import Claim, TaskLikeOthers
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal
+from ..learners.predictor import Predictor
 from ..learners.variational import is_worth_splitting
 from ..networks.batch import Stage
 from ..networks.runtime import SeedUse, autograd_enabled, derive_seed

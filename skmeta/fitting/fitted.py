@@ -8,8 +8,6 @@ import numpy as np
 from torch import nn
 
 from .._warnings import warn
-from ..adaptation.predictor import Predictor
-from ..adaptation.runner import EncodedTasks, Runner
 from ..bounds.certificate import CertificateWarning
 from ..bounds.claim import SupportSizes
 from ..data.labels import check_known_labels
@@ -17,15 +15,17 @@ from ..data.row_format import first_non_finite_row
 from ..evidence.evidence import Evidence, Refusal
 from ..evidence.of_losses import DefaultLoss, evidence_of_kept
 from ..evidence.thresholds import GroupThresholds
-from ..independence.seen import SeenData
+from ..learners.predictor import Predictor
+from ..learners.runner import EncodedTasks, Runner
 from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import NOT_FINITE, Packer, Purpose, TaskStore
+from ..tasks.seen import SeenData
 from ..tasks.splitting import GroupNumbers
 from ..tasks.targets import Classes
 from ..tasks.task import Task, as_sequence
-from ..training.net import MetaNet
 from .building import Blueprint
+from .net import MetaNet
 from .plan import Plan
 from .scheme import Measured
 

@@ -12,19 +12,19 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ConstantLR
 
 from .._warnings import warn
-from ..adaptation.model import MetaModel
-from ..adaptation.predictor import DivergenceError
-from ..adaptation.runner import EncodedTasks
 from ..data.fingerprints import stable_digest
+from ..learners.model import MetaModel
+from ..learners.predictor import DivergenceError
+from ..learners.runner import EncodedTasks
 from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.splitting import reserve_groups
-from ..training.callbacks import for_phase, needs_validation
-from ..training.checkpoints import Origin, digest
-from ..training.ensemble import EnsembleNet, EnsembleObjective, FoldedSchedule, deal_folds
-from ..training.hyper_prior import learn_hyper_prior
-from ..training.net import MetaNet, Processes, Schedule
-from ..training.objectives import PosteriorObjective, PriorObjective, TaskLoss, perceptron_decay
 from . import auto
+from .callbacks import for_phase, needs_validation
+from .checkpoints import Origin, digest
+from .ensemble import EnsembleNet, EnsembleObjective, FoldedSchedule, deal_folds
+from .hyper_prior import learn_hyper_prior
+from .net import MetaNet, Processes, Schedule
+from .objectives import PosteriorObjective, PriorObjective, TaskLoss, perceptron_decay
 from .plan import Plan, TrainingPlan
 from .training_set import TrainingSet
 

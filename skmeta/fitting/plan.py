@@ -6,7 +6,7 @@ from typing import Any
 from ..evidence.evidence import Refusal
 from ..learners.base import Learner
 from ..tasks.targets import Target
-from ..training.objectives import PosteriorObjective, TaskLoss
+from .objectives import PosteriorObjective, TaskLoss
 from .scheme import Scheme
 
 

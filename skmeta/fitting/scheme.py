@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..adaptation.runner import Runner
 from ..evidence.claims import frozen_part, tasks_as_samples
 from ..evidence.designs import Design, DrawPerTask
 from ..evidence.evidence import CalibratedEvidence, CertifiedSamples, Evidence, Refusal
 from ..evidence.of_losses import DefaultLoss, with_best_guess
 from ..evidence.scoring import KeptOutcomes, measure, measure_and_keep
 from ..evidence.thresholds import abstention_levels
+from ..learners.runner import Runner
 from ..networks.body import Weights
 from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.packing import Purpose

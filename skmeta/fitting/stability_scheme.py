@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..adaptation.predictor import Predictor
 from ..bounds.claim import ClaimedLoss
 from ..bounds.stability import cross_entropy_range, stability_term
 from ..evidence.evidence import Evidence, Refusal, guessing_at_random
 from ..evidence.of_losses import DefaultLoss
+from ..learners.predictor import Predictor
 from ..learners.projected import ProjectedLearner
 from ..networks.batch import PADDING, UNKNOWN, Stage
 from ..networks.runtime import autograd_enabled

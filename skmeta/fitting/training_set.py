@@ -7,9 +7,9 @@ import numpy as np
 
 from ..data.labels import join_labels
 from ..data.row_format import RowFormat
-from ..independence.summary import TaskSummary, TaskSummaryBuilder
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Packer, TaskStore
+from ..tasks.summary import TaskSummary, TaskSummaryBuilder
 
 _SAMPLE_TASKS = 256
 _SAMPLE_VALUES = 2**23

@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..likelihoods import Outputs
 from ..networks.batch import Support
 from ..networks.body import Weights
+from ..networks.likelihoods import Outputs
 from ..networks.network import Network
 
 # A learner's own settings are stored as logarithms divided by this, so that they can travel a

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..gp.function_posterior import MOST_ANCHORS, Observations, infer
-from ..gp.function_prior import HIDDEN, FunctionPrior, RowDescriptions, initial_parameters
-from ..likelihoods import Likelihood, Outputs
 from ..networks.batch import PADDING, Support
 from ..networks.body import Weights
+from ..networks.likelihoods import Likelihood, Outputs
 from ..networks.network import Network
 from .base import Adapted, Context, Learner
+from .function_posterior import MOST_ANCHORS, Observations, infer
+from .function_prior import HIDDEN, FunctionPrior, RowDescriptions, initial_parameters
 
 N_MEMBERS = 4
 LONGEST_TRAINED = 4  # Training supports are at most so many times as long as a typical one.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..likelihoods import Categorical
 from ..networks.batch import Support
 from ..networks.body import Weights
+from ..networks.likelihoods import Categorical
 from ..networks.modules import separates_classes, usual_variance
 from ..networks.network import HEAD, Network
 from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting

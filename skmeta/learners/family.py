@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..likelihoods import Categorical, Outputs
 from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.depths import MOST_HIDDEN_VALUES, view_names, views_of
+from ..networks.likelihoods import Categorical, Outputs
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
 from .base import Adapted, Context, Learner

@@ -11,9 +11,9 @@ from sklearn.base import BaseEstimator
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from ..likelihoods import Outputs
 from ..networks.batch import Support
 from ..networks.body import Weights
+from ..networks.likelihoods import Outputs
 from ..networks.network import Network
 from ..networks.runtime import PrivateRandomness, autograd_enabled
 from .base import Adapted, Learner

@@ -14,8 +14,8 @@ from scipy.sparse import issparse
 from torch import Tensor
 
 from ..data.fingerprints import mix
-from ..likelihoods import Likelihood, Outputs
 from ..tasks.packed import PackedTasks
+from .likelihoods import Likelihood, Outputs
 
 PADDING = -2
 UNKNOWN = -1  # A label that the head has no output for. It counts as an error.

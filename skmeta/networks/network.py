@@ -9,9 +9,9 @@ import torch
 from scipy.sparse import issparse
 from torch import Tensor, nn
 
-from ..likelihoods import Likelihood
 from .batch import PADDING, Batch, Stage, Support, rows_as_tensor
 from .body import PREFIX, Body, Weights
+from .likelihoods import Likelihood
 from .modules import MLP
 from .sparse_features import sparse_features
 

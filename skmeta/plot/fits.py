@@ -9,10 +9,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..bounds.wording import is_rate
 from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
-from ..grouped.base import BaseGrouped, table_model_of
-from ..grouped.predictors import Forecasting
 from ..losses.names import kind_of
 from ..metrics import CertificateScorer
+from ..tables.base import BaseGrouped, table_model_of
+from ..tables.predictors import Forecasting
 from .canvas import GREY, MARKERS, Display, as_percent, literal, panel, whole_ticks
 
 _USUAL_COLUMNS = ("train_loss", "valid_loss", "train_error")

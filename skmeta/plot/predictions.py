@@ -14,7 +14,7 @@ from ..data.labels import check_scored_labels
 from ..estimators.base import fitted_of
 from ..estimators.wrappers import unwrap_fitted
 from ..evidence.thresholds import Thresholds, intervals, prediction_sets
-from ..grouped.base import BaseGrouped, table_model_of
+from ..tables.base import BaseGrouped, table_model_of
 from ..tables.labelled import read_table_targets
 from ..tasks.predictions import Predicted, group_mean, task_weights
 from ..tasks.task import holds_tasks

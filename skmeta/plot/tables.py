@@ -10,8 +10,8 @@ from ..certification.selection import get_certificate
 from ..data.containers import take_rows
 from ..data.ids import listed_ids
 from ..estimators.wrappers import unwrap_fitted
-from ..grouped.base import BaseGrouped, table_model_of
-from ..grouped.model import TableModel
+from ..tables.base import BaseGrouped, table_model_of
+from ..tables.model import TableModel
 from ..tasks.predictions import group_mean
 from .canvas import (
     BLUE,

@@ -1,1 +1,1 @@
-"""Reading a flat table with an id column: its schema, its encoding, and each id's history."""
+"""All of the estimators for a flat table with an id column. The lower packages know no table."""

@@ -8,12 +8,12 @@ import pandas as pd
 from sklearn.utils import column_or_1d
 
 from ..data.containers import check_same_rows, to_numpy
+from ..data.encoding import TableEncoder
+from ..data.fields import TRUTHS, Field
 from ..data.fingerprints import first_lookalikes
 from ..data.labels import label_key, read_labels
-from .encoding import TableEncoder
-from .fields import TRUTHS, Field
+from ..data.schema import RawTable, Schema, Table
 from .history import HistoryRows, Panel, history_order
-from .schema import RawTable, Schema, Table
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .fields import Field
-from .schema import Table
+from ..data.fields import Field
+from ..data.schema import Table
 
 _DAY = 86_400.0
 _SECONDS_IN = {

@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 from toys import blob_tasks, quick
 
-from skmeta.one_task import held_out_rows
-from skmeta.one_task.held_out_rows import RowCalibration
+from skmeta.estimators import held_out_rows
+from skmeta.estimators.held_out_rows import RowCalibration
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 N_TRIALS = 120

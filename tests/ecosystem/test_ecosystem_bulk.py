@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from skmeta import Task, TaskTransformer, tasks_from_groups
-from skmeta.steps.pipeline import learns
+from skmeta.tasks.steps import learns
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(120, 5))

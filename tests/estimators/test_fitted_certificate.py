@@ -11,7 +11,7 @@ from scipy import stats
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, noise_tasks, quick
 
 from skmeta import CertificateWarning, MetaAdaptClassifier, bounds, certify, sample_tasks
-from skmeta.training.objectives import layer_norm, published_penalty
+from skmeta.fitting.objectives import layer_norm, published_penalty
 
 
 def marked(tasks, n_prior):

@@ -26,11 +26,11 @@ from skmeta import (
     PACBUSMetaClassifier,
     PACBUSMetaRegressor,
 )
+from skmeta.data import encoding as table_encoding
 from skmeta.datasets import make_orders
-from skmeta.grouped.fit import certified_ids
-from skmeta.tables import encoding as table_encoding
+from skmeta.fitting import ensemble
 from skmeta.tables import history
-from skmeta.training import ensemble
+from skmeta.tables.fit import certified_ids
 
 ORDERS, RETURNED = make_orders(40, random_state=0)
 NEW, NEW_RETURNED = make_orders(12, random_state=1)

@@ -14,8 +14,8 @@ from torch.utils import backend_registration
 from toys import assert_same, blob_tasks, quick
 
 import skmeta
+from skmeta.fitting.net import Processes
 from skmeta.networks.runtime import resolve_device
-from skmeta.training.net import Processes
 
 HERE = Path(__file__).parent
 

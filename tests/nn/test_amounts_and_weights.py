@@ -10,9 +10,9 @@ from toys import assert_same, line_pairs, number_pairs
 
 import skmeta
 from skmeta import PACBUSMetaClassifier, PACBUSMetaRegressor, Task
-from skmeta.gp import function_posterior
-from skmeta.gp.function_posterior import Observations
-from skmeta.likelihoods import QuasiPoisson
+from skmeta.learners import function_posterior
+from skmeta.learners.function_posterior import Observations
+from skmeta.networks.likelihoods import QuasiPoisson
 from skmeta.tasks.targets import Amounts, Numbers
 from skmeta.tasks.task import TracedTask
 

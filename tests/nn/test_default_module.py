@@ -5,7 +5,7 @@ from sklearn.preprocessing import normalize
 from toys import assert_same, blob_tasks, quick
 
 from skmeta import PACBUSMetaClassifier, load, sample_tasks, save
-from skmeta.training.objectives import perceptron_decay
+from skmeta.fitting.objectives import perceptron_decay
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 12, 8, 8), dtype=np.uint8)
 LABELS = np.arange(12) % 2

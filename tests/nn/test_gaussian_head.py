@@ -12,14 +12,14 @@ from toys import assert_same, blob_tasks, line_pairs, number_pairs, quick, ragge
 import skmeta
 from skmeta import PACBUSMetaRegressor, Task
 from skmeta.data.row_format import RowFormat
-from skmeta.gp import function_posterior
-from skmeta.gp.function_posterior import Observations
-from skmeta.likelihoods import Bernoulli, Categorical, Gaussian
+from skmeta.fitting.objectives import TaskLoss
+from skmeta.learners import function_posterior
+from skmeta.learners.function_posterior import Observations
 from skmeta.networks.batch import Stage, cut_batches
+from skmeta.networks.likelihoods import Bernoulli, Categorical, Gaussian
 from skmeta.tasks.packed import recut
 from skmeta.tasks.packing import Packer
 from skmeta.tasks.task import TracedTask
-from skmeta.training.objectives import TaskLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 

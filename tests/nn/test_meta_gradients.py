@@ -8,9 +8,9 @@ from torch.func import functional_call
 from toys import assert_same, blob_tasks, quick, ragged_tasks
 
 from skmeta import MetaAdaptClassifier, Task
+from skmeta.fitting.objectives import TaskLoss
 from skmeta.networks.batch import Stage, cut_batches
 from skmeta.tasks.packing import Packer
-from skmeta.training.objectives import TaskLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fitted certificate does not cover")
 

@@ -2,11 +2,12 @@ import weakref
 
 import numpy as np
 import pytest
+from skmeta.adaptation import encoded_tasks
 from toys import ESTIMATORS, assert_same, blob_tasks, quick
 
 from skmeta import Task, certify, sample_tasks
-from skmeta.adaptation import encoded_tasks, predictor
 from skmeta.datasets import make_circle_tasks
+from skmeta.learners import predictor
 from skmeta.tasks import packing
 
 

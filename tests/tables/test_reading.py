@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from toy_tables import classifier, regressor, rmse, twin, walks
 
 import skmeta
-from skmeta.tables.fields import Field
+from skmeta.data.fields import Field
 
 
 def read(values, **options):

@@ -16,7 +16,7 @@ from sklearn.preprocessing import FunctionTransformer
 from toy_tables import classifier, regressor, walks
 
 import skmeta
-from skmeta.grouped.fit import certified_ids
+from skmeta.tables.fit import certified_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 

@@ -9,8 +9,8 @@ import torch
 from toys import assert_same, line_pairs, quick
 
 from skmeta import PACBUSMetaRegressor, Task
-from skmeta.likelihoods import Gaussian, Outputs, QuasiPoisson
-from skmeta.training.ensemble import deal_folds
+from skmeta.fitting.ensemble import deal_folds
+from skmeta.networks.likelihoods import Gaussian, Outputs, QuasiPoisson
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 

@@ -23,7 +23,8 @@ from torch import nn
 from toys import assert_same, blob_tasks, quick
 
 import skmeta
-from skmeta.training import checkpoints, whole_files
+from skmeta import _files as whole_files
+from skmeta.fitting import checkpoints
 
 TASKS = blob_tasks(12, noise=1.0)
 

@@ -1,1 +1,0 @@
-"""A network with its learner: adapting to batches of tasks, and predicting their queries."""

@@ -1,0 +1,377 @@
+"""Parsing the numbers, durations and times that a table holds as text.
+
+pandas does the parsing. This file decides which spelling a column has, and refuses a column that
+can be read in two ways. Each function takes a column's distinct texts, in lower case, without gaps.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .containers import as_seconds, distinct_values, lost_zone_error
+from .fingerprints import canonical_id
+
+GAPS = frozenset(
+    {"", "?", "-", "--", "–", "—", ".", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "<na>"}
+    | {"#n/a", "#value!", "#div/0!", "#num!", "#ref!"}
+)
+TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+_YEAR = r"(?:1[6-9]|2\d)\d\d"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
+_CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?"
+_ZONE = r"(:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)$"
+# Captures a date's three numbers, and the time of day if one follows.
+_NUMERIC_DATE = r"^(\d{1,4})[-/.] ?(\d{1,2})[-/.] ?(\d{1,4})(?:/\d{4}-\d\d-\d\d|[t ,]+(\d.*))?$"
+# What each kind of value looks like. The first kind that fits is taken.
+_PATTERNS = {
+    "time": "|".join(
+        [
+            r"\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d{1,4}(?:/\d{4}-\d\d-\d\d|[t ,]+\d{1,2}:.*)?",
+            rf"{_YEAR}(?:[-/m]\d{{1,2}}|[- ]?q[1-4]|-?w\d\d)|(?:\d{{1,2}}[-/]|q[1-4][-/ ]){_YEAR}",
+            rf"(?:[a-z]{{3,9}},? )?(?:{_DAY}[-/ ]?)?{_MONTH}[-/ ,]*\d.{{0,30}}",
+            rf"{_YEAR}[-/ ]{_MONTH}(?:[-/ ]\d.*)?",
+        ]
+    ),
+    "duration": rf"{_CLOCK}|-?\d+ days?(?:,? \+?{_CLOCK})?",
+    "number": (
+        r"[-+(<>~]? ?[$€£¥]?[-+]?(?:inf|[.,]?\d[\d.,' ]*(?:e[-+]?\d+)?) ?[$€£¥%)]?"
+        r"|[-+]?\d+[.,]\d+ ?[a-z°/]{1,5}|true|false|yes|no"
+    ),
+}
+_NEARLY_ALL = 0.8
+# For each spelling of numbers: its decimal mark, and its marks between thousands.
+_NUMBER_SPELLINGS = {"decimal point": (".", ",' "), "decimal comma": (",", ".' ")}
+# For each spelling of dates: the places of year, month and day.
+_DATE_SPELLINGS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (2, 0, 1)}
+
+
+class UnreadableError(ValueError):
+    """A column cannot be parsed. The message is written to follow the column's name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parsed:
+    """The values of a column as floats, with what was learned of how they were written."""
+
+    values: np.ndarray  # Times and durations are in seconds.
+    spelling: str | None = None  # None if the texts allow several spellings.
+    offset: float | None = None  # For times with a zone: the largest offset from UTC, in seconds.
+
+
+def kind_of_text(texts: pd.Series, counts: np.ndarray) -> str:
+    """Return "time", "duration" or "number" if nearly all rows look like one, else "level".
+
+    ``counts`` gives the number of rows that hold each text.
+    """
+    for kind, pattern in _PATTERNS.items():
+        matches = texts.str.fullmatch(pattern).to_numpy(bool)
+        if counts[matches].sum() < _NEARLY_ALL * counts.sum():
+            continue
+        # "yes", "no" and a rare "maybe" are levels.
+        is_answer = texts.isin(list(TRUTHS)).any() and not matches.all()
+        return "level" if is_answer else kind
+    return "level"
+
+
+def parse_numbers(texts: pd.Series, known_spelling: str | None) -> Parsed:
+    """Parse numbers that have a decimal point or a decimal comma."""
+    readings = {name: _read_numbers(texts, *marks) for name, marks in _NUMBER_SPELLINGS.items()}
+    if known_spelling not in readings and not texts.str.contains(",").any():
+        del readings["decimal comma"]  # 1.234 is a fraction, as it is to every CSV reader.
+    ambiguity = "whose comma may mark decimals or thousands. Read the file with decimal= set"
+    return _only_reading(texts, readings, known_spelling, "numbers", ambiguity)
+
+
+def parse_durations(texts: pd.Series, known_spelling: str | None) -> Parsed:
+    """Parse times of day and durations into seconds. They have only one spelling."""
+    clocks = texts.where(texts.str.fullmatch(_CLOCK))
+    moments = pd.to_datetime("1970-01-01 " + clocks, format="mixed", errors="coerce")
+    spans = pd.to_timedelta(texts.where(texts.str.contains("day|:.*:")), errors="coerce")
+    seconds = as_seconds(moments.to_numpy())
+    readings = {"duration": np.where(np.isnan(seconds), as_seconds(spans.to_numpy()), seconds)}
+    return Parsed(_only_reading(texts, readings, None, "durations", "").values)
+
+
+def parse_times(texts: pd.Series, known_spelling: str | None) -> Parsed:
+    """Parse dates into seconds since 1970 in UTC, whichever of year, month and day comes first."""
+    clocks = texts.str.replace(_ZONE, r"\1", regex=True)
+    has_zone = (clocks != texts).to_numpy(bool)
+    if has_zone.any() and not has_zone.all():
+        raise UnreadableError(
+            f"holds times with a zone, such as {texts[has_zone].iloc[0]!r}, and without, such as "
+            f"{texts[~has_zone].iloc[0]!r}. Give all of them one."
+        )
+    readings = {name: _read_dates(texts, places) for name, places in _DATE_SPELLINGS.items()}
+    ambiguity = "whose day may come first or second. Convert it with pandas.to_datetime(format=...)"
+    parsed = _only_reading(texts, readings, known_spelling, "dates", ambiguity)
+    if not has_zone.any():
+        return parsed
+    local = _read_dates(clocks, _DATE_SPELLINGS[parsed.spelling or known_spelling or "year first"])
+    return Parsed(parsed.values, parsed.spelling, float(np.nanmax(local - parsed.values)))
+
+
+def _only_reading(
+    texts: pd.Series, readings: dict[str, np.ndarray], known: str | None, noun: str, ambiguity: str
+) -> Parsed:
+    """Return the values under the spellings in which every text parses, if those agree.
+
+    ``readings`` holds the values under each spelling, with NaN for a failure. The ``known``
+    spelling settles a disagreement. ``noun`` and ``ambiguity`` word the errors.
+    """
+    complete = {name: values for name, values in readings.items() if not np.isnan(values).any()}
+    if not complete:
+        failures = min(map(np.isnan, readings.values()), key=np.sum)
+        raise UnreadableError(
+            f"holds {noun}, but also {texts[failures].iloc[0][:40]!r}. Write them all one way, "
+            "with gaps for what is missing; or make the column categorical."
+        )
+    name, first = next(iter(complete.items()))
+    differs = np.any([values != first for values in complete.values()], axis=0)
+    if not differs.any():
+        return Parsed(first, name if len(complete) == 1 else None)
+    if known in complete:
+        return Parsed(complete[known], known)
+    raise UnreadableError(f"holds {texts[differs].iloc[0]!r}, {ambiguity}.")
+
+
+def _read_numbers(texts: pd.Series, decimal: str, thousands: str) -> np.ndarray:
+    """Return the numbers under one spelling, with NaN where a text does not fit it."""
+    is_grouped = texts.str.fullmatch(
+        rf"[-+]?[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+(?:[{decimal}]\d*)?"
+    )
+    plain = texts.mask(is_grouped, texts.str.replace(f"[{thousands}]", "", regex=True))
+    plain = plain.mask(plain.str.contains(thousands[0], regex=False)).str.replace(decimal, ".")
+    is_number = pd.to_numeric(plain, errors="coerce").notna()
+    # Unlike to_numeric, a cast gives the very number that was written.
+    numbers = plain.where(is_number).astype(np.float64)
+    return numbers.fillna(texts.map(TRUTHS)).to_numpy(np.float64)
+
+
+def _read_dates(texts: pd.Series, positions: tuple[int, int, int]) -> np.ndarray:
+    """Return seconds since 1970, or NaN, with year, month and day at these positions."""
+    captured = texts.str.extract(_NUMERIC_DATE)
+    year, month, day = (captured[position] for position in positions)
+    dashed = year + "-" + month + "-" + day
+    dates = _dates_in_format(dashed, "%Y-%m-%d").fillna(_dates_in_format(dashed, "%y-%m-%d"))
+    mondays_of_weeks = _dates_in_format(texts.str.replace("-", "") + "1", "%Gw%V%u")
+    days = dates.fillna(mondays_of_weeks).dt.strftime("%Y-%m-%d").astype("string")
+    iso_texts = days + " " + captured[3].astype("string").fillna("")
+
+    # Other dates are left to pandas, but not those without a year: it would make one up.
+    has_year = texts.str.contains(rf"{_YEAR}|^\d\d?[-/ ]{_MONTH}[-/ ]\d\d")
+    is_other_date = captured[0].isna() & has_year & texts.str.fullmatch(_PATTERNS["time"])
+    other_dates = _with_plain_months(texts).astype("string").where(is_other_date)
+
+    readable = iso_texts.fillna(other_dates).str.upper().str.strip()
+    moments = pd.to_datetime(readable, format="mixed", errors="coerce", utc=True)
+    return as_seconds(moments.dt.tz_localize(None).to_numpy("datetime64[us]"))
+
+
+def _with_plain_months(texts: pd.Series) -> pd.Series:
+    """Rewrite "q2 2024", "2024q2" and "2024m4" as "2024-4"."""
+    texts = texts.str.replace(r"^(q[1-4])[-/ ](\d{4})$", r"\2\1", regex=True)
+    texts = texts.str.replace(
+        r"^(\d{4})[- ]?q([1-4])$", lambda match: f"{match[1]}-{3 * int(match[2]) - 2}", regex=True
+    )
+    return texts.str.replace(r"^(\d{4})m(\d)", r"\1-\2", regex=True)
+
+
+def _dates_in_format(texts: pd.Series, form: str) -> pd.Series:
+    return pd.to_datetime(texts, format=form, errors="coerce")
+
+
+GAP = ""  # The level of a missing value.
+Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
+
+_PARSERS = {"number": parse_numbers, "duration": parse_durations, "time": parse_times}
+_NUMERIC_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
+_PLURALS = {"number": "numbers", "duration": "durations", "time": "dates", "level": "text"}
+
+
+@dataclass(frozen=True)
+class Field:
+    """A Field describes one column of a schema, and reads later columns in the same way.
+
+    ``kind`` is one of:
+
+    - "number", "duration" or "time";
+    - "level": text or categories;
+    - "rank": an ordered categorical that serves as the order;
+    - "empty": it had only gaps in ``fit``, and so is never read.
+    """
+
+    name: str
+    kind: str
+    spelling: str | None = None  # How text wrote its numbers or dates, such as "day first".
+    zone: str | None = None
+    offset: float = 0.0  # The zone's largest offset from UTC, in seconds.
+    is_all_words: bool = False  # No level could come back from a file as a number or a date.
+    ranks: tuple[str, ...] = ()  # The levels of a "rank", in their order.
+
+    @classmethod
+    def of(cls, name: str, column: pd.Series, is_order: bool = False) -> "Field":
+        """Describe a column that ``fit`` got. ``is_order`` says that it orders the rows."""
+        is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
+        kind = _kind_of_column(name, column)
+        if is_categorical and is_order and kind == "level" and column.cat.ordered:
+            return cls(name, "rank", ranks=tuple(map(level_key, column.cat.categories)))
+        if is_categorical and not is_order and kind not in ("time", "empty"):
+            return cls(name, "level", is_all_words=kind == "level" and _are_words(name, column))
+        if kind in ("level", "empty"):
+            return cls(name, kind, is_all_words=_are_words(name, column))
+        parsed = cls(name, kind)._parse(column, kind)
+        if parsed.offset is None:
+            return cls(name, kind, parsed.spelling)
+        zone = str(getattr(column.dtype, "tz", f"UTC{parsed.offset / 3600:+g}"))
+        return cls(name, kind, parsed.spelling, zone, parsed.offset)
+
+    def __str__(self) -> str:
+        return f"{self.kind} in {self.zone}" if self.zone else self.kind
+
+    def read(self, column: pd.Series) -> Values:
+        """Return a column's values, and refuse a column whose kind has changed since ``fit``."""
+        if self.kind == "empty":
+            return np.full(len(column), np.nan)
+        if self.kind == "level":
+            return self._read_levels(column)
+        if self.kind == "rank":
+            return self._read_ranks(column)
+        new_kind = _kind_of_column(self.name, column)
+        if new_kind == "empty":
+            return np.full(len(column), np.nan)
+        parsed = self._parse(column, self.kind_to_parse(column, new_kind))
+        if self.kind == "time":
+            self._check_zone(column, parsed.offset)
+        is_infinite = np.isinf(parsed.values)
+        if is_infinite.any():
+            raise ValueError(
+                f"Column {self.name!r} holds infinity in row {is_infinite.argmax()}. Replace it "
+                "with a number, or with a gap."
+            )
+        return parsed.values
+
+    def kind_to_parse(self, column: pd.Series, found: str) -> str:
+        """Return the kind to parse a column as, or refuse one that is ``found`` to be another."""
+        # Text that is no number or date is parsed all the same, which names the value in the way.
+        if found not in (self.kind, "level"):
+            raise self._changed_kind_error(column, _PLURALS[found])
+        return self.kind
+
+    def _parse(self, column: pd.Series, kind: str) -> Parsed:
+        """Return a column of numbers, durations or times as floats, with NaN for gaps."""
+        if _holds_text(column):
+            return self._parse_text(column, kind)
+        if kind == "number":
+            return Parsed(column.to_numpy(np.float64, na_value=np.nan))
+        if kind == "duration":
+            return Parsed(as_seconds(column.to_numpy("timedelta64[us]")))
+        if isinstance(column.dtype, pd.PeriodDtype):
+            column = column.dt.start_time
+        local_seconds = as_seconds(column.dt.tz_localize(None).to_numpy("datetime64[us]"))
+        if column.dt.tz is None:
+            return Parsed(local_seconds)
+        utc_seconds = as_seconds(column.dt.tz_convert(None).to_numpy("datetime64[us]"))
+        return Parsed(utc_seconds, offset=float(np.nanmax(local_seconds - utc_seconds)))
+
+    def _parse_text(self, column: pd.Series, kind: str) -> Parsed:
+        texts, is_present, codes = _distinct_texts(self.name, column)
+        try:
+            parsed = _PARSERS[kind](texts[is_present], self.spelling)
+        except UnreadableError as error:
+            raise ValueError(f"Column {self.name!r} {error}") from None
+        values = np.full(len(texts) + 1, np.nan)  # The last serves nulls, whose code is -1.
+        values[np.flatnonzero(is_present)] = parsed.values
+        return Parsed(values[codes], parsed.spelling, parsed.offset)
+
+    def _check_zone(self, column: pd.Series, offset: float | None) -> None:
+        """Refuse times that have lost or gained a zone, unless that zone is UTC."""
+        if self.zone is not None and offset is None and self.offset != 0:
+            raise lost_zone_error(self.name, self.zone, _example(column))
+        if self.zone is None and offset:
+            raise ValueError(
+                f"Column {self.name!r} had no zone in fit, and now has one, as in "
+                f"{_example(column)!r}. Convert it to the clock of fit, and drop the zone with "
+                ".dt.tz_localize(None)."
+            )
+
+    def _read_levels(self, column: pd.Series) -> pd.Categorical:
+        if self.is_all_words and not _holds_text(column) and column.notna().any():
+            raise self._changed_kind_error(column, _PLURALS[_kind_of_column(self.name, column)])
+        values, codes = distinct_values(self.name, column)
+        texts = [v.strip() if isinstance(v, str) else level_key(v) for v in values]
+        # The gap comes last, to serve nulls, whose code is -1.
+        level_codes, levels = pd.factorize(np.array([*texts, GAP], object))
+        return pd.Categorical.from_codes(level_codes[codes], pd.Index(levels, dtype=object))
+
+    def _read_ranks(self, column: pd.Series) -> np.ndarray:
+        """Return each value's position in the order, which a later column may extend."""
+        ranks = self.ranks
+        if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
+            categories = tuple(map(level_key, column.cat.categories))
+            if categories[: len(ranks)] == ranks:
+                ranks = categories
+        position_of = {rank: float(position) for position, rank in enumerate(ranks)}
+        values, codes = distinct_values(self.name, column)
+        positions = []
+        for value in values:
+            if level_key(value) not in position_of:
+                raise ValueError(
+                    f"Column {self.name!r} holds {value!r}, which has no place in its order. Pass "
+                    "an ordered categorical whose categories start with those of fit."
+                )
+            positions.append(position_of[level_key(value)])
+        return np.array([*positions, np.nan])[codes]
+
+    def _changed_kind_error(self, column: pd.Series, new_kind: str) -> ValueError:
+        return ValueError(
+            f"Column {self.name!r} held {_PLURALS[self.kind]} in fit, and now holds {new_kind}, "
+            f"such as {_example(column)!r}. Convert it to what it was."
+        )
+
+
+def level_key(value: Any) -> str:
+    """Return one key for all spellings of a level: letter case, spaces and type do not count."""
+    return str(canonical_id(value))
+
+
+def _holds_text(column: pd.Series) -> bool:
+    """Return whether a column holds text, or objects such as dates that are read as text."""
+    if column.dtype.kind in "biufmM" or isinstance(column.dtype, pd.PeriodDtype):
+        return False
+    is_object = column.dtype == object
+    return not (is_object and pd.api.types.infer_dtype(column.dropna()) in _NUMERIC_OBJECTS)
+
+
+def _kind_of_column(name: str, column: pd.Series) -> str:
+    """Return "number", "duration", "time", "level" or "empty", judged from the values."""
+    if _holds_text(column):
+        texts, is_present, codes = _distinct_texts(name, column)
+        counts = np.bincount(codes[codes >= 0], minlength=len(texts))
+        return kind_of_text(texts[is_present], counts[is_present]) if is_present.any() else "empty"
+    if column.isna().all():
+        return "empty"
+    if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
+        return "time"
+    return "duration" if column.dtype.kind == "m" else "number"
+
+
+def _distinct_texts(name: str, column: pd.Series) -> tuple[pd.Series, np.ndarray, np.ndarray]:
+    """Return the distinct values as tidy text, which of them are not gaps, and the rows' codes."""
+    values, codes = distinct_values(name, column)
+    tidy = [" ".join(str(value).split()).lower().replace("−", "-") for value in values]
+    is_present = np.array([text not in GAPS for text in tidy], bool)
+    return pd.Series(tidy, dtype=str), is_present, codes
+
+
+def _are_words(name: str, column: pd.Series) -> bool:
+    """Return whether no value of a column looks like a number, a date or a boolean."""
+    texts = _distinct_texts(name, column)[0]
+    return not texts.str.fullmatch(r"[-+\d.:/e ]+|true|false|yes|no").any()
+
+
+def _example(column: pd.Series) -> str:
+    return str(column.dropna().iloc[0])[:40]

@@ -1,0 +1,248 @@
+"""A table as columns by name, and the schema from `fit` that later tables are read against."""
+
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+from sklearn.utils import check_array
+
+from .containers import (
+    are_default_names,
+    as_pandas,
+    check_holds_rows,
+    column_names,
+    is_table,
+    repeated_names_error,
+    spelled,
+    to_numpy,
+)
+from .fields import Field, Values, level_key
+from .fingerprints import hash_name, mix
+from .ids import Ids, read_ids
+
+
+@dataclass(frozen=True, eq=False)
+class RawTable:
+    """A RawTable holds a user's columns by name, before their values are read."""
+
+    columns: dict[str, pd.Series]  # In the table's order. An array's are named by position.
+    has_names: bool  # False for an array, and for a frame whose columns are named 0, 1, 2...
+
+    @classmethod
+    def of(cls, X: Any) -> "RawTable":
+        """Return the columns of a dataframe, an array or a list of rows."""
+        check_holds_rows(X)
+        if not is_table(X):
+            dtype = object if isinstance(X, list | tuple) else None
+            cells = check_array(X, dtype=dtype, ensure_all_finite=False, input_name="X")
+            if np.ma.is_masked(X):
+                cells = np.where(X.mask, None, cells)
+            return cls({str(j): pd.Series(values) for j, values in enumerate(cells.T)}, False)
+        names = spelled(column_names(X))
+        repeated = sorted({name for name in names if names.count(name) > 1})
+        if repeated:
+            raise repeated_names_error(repeated)
+        table = nw.from_native(X, eager_only=True)
+        if len(table) == 0:
+            raise ValueError("X has no rows. Pass at least one.")
+        columns = dict(zip(names, map(as_pandas, table.iter_columns()), strict=True))
+        return cls(columns, has_names=not are_default_names(names))
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def check_lacks_target(self, y: Any) -> None:
+        """Refuse a ``y`` that names one of the columns, or that is a copy of one."""
+        name = y if isinstance(y, str) else getattr(y, "name", None)
+        if isinstance(name, str) and name in self.columns:
+            if isinstance(y, str):
+                raise ValueError(f"y must hold the targets: pass y=X.pop({name!r}).")
+            if np.array_equal(to_numpy(y).astype(str), self.columns[name].to_numpy().astype(str)):
+                raise ValueError(f"The target {name!r} is also a column of X. Drop it from X.")
+
+    def find(self, wanted: Any, parameter: str) -> str:
+        """Return the name of the column that ``parameter`` gives by name or by position."""
+        names = list(self.columns)
+        (name,) = spelled([wanted])
+        if name in self.columns:
+            return name
+        if isinstance(wanted, Integral) and -len(names) <= int(wanted) < len(names):
+            return names[int(wanted)]
+        raise ValueError(f"{parameter}={wanted!r} is not a column of X. {self._remedy_for(name)}")
+
+    def _remedy_for(self, missing_name: str) -> str:
+        names = list(self.columns)
+        if not self.has_names:
+            return f"X has no column names, so pass a position below {len(names)}."
+        if len(names) == 1:
+            return f"Its only column is {names[0][:60]!r}: check the file's separator."
+        by_lower_case = {name.lower(): name for name in names}
+        close = get_close_matches(missing_name.lower(), by_lower_case, 1)
+        if close:
+            return f"Did you mean {by_lower_case[close[0]]!r}?"
+        return f"Its columns are {names[:20]}. If it is the index, call reset_index()."
+
+    def named_as(self, names: list[str], had_names: bool, owner: str) -> "RawTable":
+        """Return this table under the column names that the estimator ``owner`` was fitted on.
+
+        Columns are matched by name if both tables have names, and else by position.
+        """
+        if self.has_names and had_names:
+            self._check_has_exactly(names)
+            return self
+        if len(self.columns) != len(names):
+            raise ValueError(
+                f"X has {len(self.columns)} features, but {owner} is expecting {len(names)} "
+                "features as input. Pass the columns that fit got."
+            )
+        return RawTable(dict(zip(names, self.columns.values(), strict=True)), had_names)
+
+    def _check_has_exactly(self, names: list[str]) -> None:
+        missing = sorted(set(names) - set(self.columns))
+        new = sorted(set(self.columns) - set(names))
+        problems = []
+        if missing:
+            problems.append(
+                f"Columns {missing} are missing: add them, with gaps where a value is unknown."
+            )
+        if new:
+            problems.append(f"Columns {new} are new: drop them, or fit again with them.")
+        if problems:
+            raise ValueError(" ".join(problems))
+
+
+_ORDERED_KINDS = ("number", "duration", "time", "rank")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A Table holds rows that a `Schema` has read: their ids, values and times."""
+
+    ids: Ids
+    values: dict[str, Values]  # Of every column but the id's.
+    times: np.ndarray  # Zeros if there is no order.
+    has_order: bool
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def take(self, rows: np.ndarray) -> "Table":
+        """Return only the rows at these positions."""
+        if len(rows) == len(self) and np.array_equal(rows, np.arange(len(rows))):
+            return self
+        values = {name: column[rows] for name, column in self.values.items()}
+        return Table(self.ids.take(rows), values, self.times[rows], self.has_order)
+
+    @cached_property
+    def row_hashes(self) -> np.ndarray:
+        """A fingerprint of each row's features and time, which survives a trip through a file."""
+        hashes = np.zeros(len(self), np.uint64)
+        for name in sorted(self.values):
+            hashes = mix(hashes + _value_hashes(self.values[name]))
+        return mix(hashes + self.times.view(np.uint64)) if self.has_order else hashes
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A Schema records a table's columns: which hold the id and the order, and their kinds."""
+
+    columns: list[str]
+    has_names: bool  # If not, the columns are named by their positions.
+    id_columns: list[str]
+    order_column: str | None
+    fields: list[Field]  # Of every column but the id's.
+
+    @classmethod
+    def of(cls, table: RawTable, group: Any, order: Any) -> "Schema":
+        """Return the schema of a table, given the estimator's ``group`` and ``order``."""
+        id_columns = find_id_columns(table, group)
+        is_auto = isinstance(order, str) and order == "auto" and order not in table.columns
+        order_column = None if order is None or is_auto else table.find(order, "order")
+        if order_column in id_columns:
+            raise ValueError(f"order={order!r} is part of the id. Pass a column of time.")
+        fields = [
+            Field.of(name, column, name == order_column)
+            for name, column in table.columns.items()
+            if name not in id_columns
+        ]
+        schema = cls(list(table.columns), table.has_names, id_columns, order_column, fields)
+        if is_auto:
+            return replace(schema, order_column=schema._find_order_column(table))
+        if schema.order is not None and schema.order.kind not in _ORDERED_KINDS:
+            raise ValueError(
+                f"order={order!r} holds {table.columns[schema.order.name].iloc[0]!r}, which has no "
+                "order. Use dates, periods, numbers or an ordered categorical."
+            )
+        return schema
+
+    @property
+    def order(self) -> Field | None:
+        """The field of the column that orders the rows, if there is one."""
+        return next((field for field in self.fields if field.name == self.order_column), None)
+
+    def names_of(self, kind: str) -> list[str]:
+        """Return the names of the columns of one kind, such as "time"."""
+        return [field.name for field in self.fields if field.kind == kind]
+
+    def read(self, table: RawTable, needs_time: np.ndarray | bool = True) -> Table:
+        """Read a table that has the schema's column names.
+
+        ``needs_time`` is a mask of the rows that will be used, and so may have no gap in the order.
+        """
+        values = {field.name: field.read(table.columns[field.name]) for field in self.fields}
+        ids = read_ids({name: table.columns[name] for name in self.id_columns})
+        if self.order is None:
+            return Table(ids, values, np.zeros(len(table)), False)
+        times = values[self.order.name] + 0.0  # Adding zero turns -0.0 into 0.0.
+        lacks_time = np.isnan(times) & needs_time
+        if lacks_time.any():
+            raise ValueError(
+                f"Row {lacks_time.argmax()} has a gap in {self.order_column!r}, so it has no "
+                "place in the order. Fill it in, drop the row, or fit with order=None."
+            )
+        # A file may round a time, and a row's own label must not then seem earlier than the row.
+        return Table(ids, values, times.round(9) if self.order.kind == "number" else times, True)
+
+    def _find_order_column(self, table: RawTable) -> str | None:
+        """Return the one column of dates that varies within an id, if there is one."""
+        if not self.names_of("time"):
+            return None
+        read = self.read(table)
+        varying = [
+            name
+            for name in self.names_of("time")
+            if pd.Series(read.values[name]).groupby(read.ids.of_row).nunique().max() > 1
+        ]
+        if len(varying) > 1:
+            raise ValueError(
+                f"The columns {varying} all hold times that vary within an id. Pass the one that "
+                "says when a row happened as order=, or order=None if the rows have no order."
+            )
+        return varying[0] if varying else None
+
+
+def find_id_columns(table: RawTable, group: Any) -> list[str]:
+    """Return the names of the columns that the estimator's ``group`` gives."""
+    wanted = group if isinstance(group, list) else [group]
+    if not wanted or (np.size(wanted[0]) > 1 and not isinstance(wanted[0], tuple)):
+        raise ValueError(
+            "group must name the id's column of X, give its position, or list several. To use "
+            "an array of ids, add it to X as a column."
+        )
+    return [table.find(name, "group") for name in wanted]
+
+
+def _value_hashes(values: Values) -> np.ndarray:
+    """Return a uint64 for each value of a column, which survives a trip through a file."""
+    if isinstance(values, pd.Categorical):
+        levels = [hash_name(level_key(level)) for level in values.categories]
+        return np.array(levels, np.uint64)[values.codes]
+    # Files round fractions, while large whole numbers are codes in which every digit counts.
+    rounded = np.clip(values, -(2.0**24), 2.0**24).astype(np.float32)
+    kept = np.where(np.abs(values) < 2.0**24, rounded, values)
+    return np.where(np.isnan(values), np.inf, kept + 0.0).view(np.uint64)

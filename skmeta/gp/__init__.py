@@ -1,1 +1,0 @@
-"""The Gaussian process behind the Gaussian head, on tensors alone."""

@@ -1,1 +1,0 @@
-"""Finding out which tasks are independent samples, and whether a fit has seen them."""

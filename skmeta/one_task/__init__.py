@@ -1,1 +1,0 @@
-"""A model adapted to one given task, and that task's own certificate."""

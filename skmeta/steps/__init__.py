@@ -1,1 +1,0 @@
-"""Running scikit-learn's row transformers on tasks, as steps of a pipeline."""

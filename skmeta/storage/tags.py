@@ -1,0 +1,223 @@
+"""The tag under which each class is stored. Together with their fields, these are the format.
+
+A class may move or be renamed freely, but a tag or a field may not. A new field needs a default
+under which stored models answer as before. Any other change needs a new `FORMAT` and a migration.
+"""
+
+from typing import Any
+
+from sklearn import config_context
+
+from .. import baselines
+from ..bounds import claim
+from ..certification.watches import PeriodWatch, TaskWatch
+from ..data.encoding import ExactValues, Levels, Number, TableEncoder
+from ..data.fields import Field
+from ..data.ids import Spellings
+from ..data.row_format import RowFormat
+from ..data.schema import Schema
+from ..data.target_encoding import Words
+from ..estimators.adapted import Adaptation, AdaptedModel, LabelledRows, MetaTrained
+from ..estimators.familiarity import Familiarity
+from ..estimators.held_out_rows import HeldOutRows
+from ..estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
+from ..estimators.multilabel import LabelHeads
+from ..estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
+from ..evidence import designs
+from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal
+from ..evidence.scoring import KeptOutcomes
+from ..fitting.building import Blueprint
+from ..fitting.scheme import Measured
+from ..losses.base import Guess
+from ..losses.classes import (
+    BalancedError,
+    Brier,
+    Cost,
+    ErrorRate,
+    OneMinusAUC,
+    OneMinusPrecision,
+    OneMinusRecall,
+)
+from ..losses.numbers import AbsoluteError, SquaredError, Tolerance
+from ..networks.body import InputForm
+from ..tables.estimators import GroupedClassifier, GroupedRegressor
+from ..tables.forecasting.forecaster import Forecaster, Trees
+from ..tables.forecasting.history_reader import HistoryReader
+from ..tables.forecasting.links import Identity, Log, Logit
+from ..tables.forecasting.perceptron import Perceptron
+from ..tables.forecasting.windows import MovingMean
+from ..tables.history import HistoryRows
+from ..tables.model import TableModel
+from ..tables.periods import Calendar
+from ..tables.predictors import Adapting, Forecasting, IdModel
+from ..tables.record import RecordedRows
+from ..tables.support_certificates import (
+    CertificatesBySupport,
+    IdOutcomes,
+    Scenario,
+    SupportCertificate,
+)
+from ..tasks.predictions import Outcomes
+from ..tasks.seen import SeenData
+from ..tasks.step_layout import TableLayout
+from ..tasks.targets import Amounts, Classes, Numbers
+from ..tasks.transforming import RowStep
+from . import legacy, stand_ins
+from .codec import Codec
+
+FORMAT = 4
+
+STORED_CLASSES: dict[str, type] = {
+    # Whole models
+    "task estimator": stand_ins.SavedEstimator,
+    "unfitted estimator": stand_ins.UnfittedEstimator,
+    "grouped estimator": stand_ins.SavedTable,
+    "wrapper": stand_ins.SavedWrapper,
+    "adapted estimator": stand_ins.SavedAdapted,
+    "monitor": stand_ins.SavedMonitor,
+    # A fit of tasks
+    "fit": stand_ins.StoredFit,
+    "tensor": stand_ins.StoredTensor,
+    "blueprint": Blueprint,
+    "row format": RowFormat,
+    "input form": InputForm,
+    "classes": Classes,
+    "numbers": Numbers,
+    "amounts": Amounts,
+    "seen data": SeenData,
+    "measured": Measured,
+    # Claims
+    "claim": claim.Claim,
+    "bound": claim.Bound,
+    "claimed loss": claim.ClaimedLoss,
+    "support sizes": claim.SupportSizes,
+    "new task": claim.NewTask,
+    "new row": claim.NewRow,
+    "this task": claim.ThisTask,
+    "task like others": claim.TaskLikeOthers,
+    "calibrated row": claim.CalibratedRow,
+    "new id": claim.NewId,
+    "rows far ahead": claim.RowsFarAhead,
+    "stream of tasks": claim.StreamOfTasks,
+    "next period": claim.NextPeriod,
+    "quoted": claim.Quoted,
+    # Evidence
+    "evidence": Evidence,
+    "calibrated evidence": CalibratedEvidence,
+    "refusal": Refusal,
+    "doubts": Doubts,
+    "guess": Guess,
+    "held out": designs.HeldOut,
+    "held out in quotas": designs.HeldOutQuotas,
+    "one draw": designs.OneDraw,
+    "draw per task": designs.DrawPerTask,
+    "kept outcomes": KeptOutcomes,
+    "outcomes": Outcomes,
+    # Losses
+    "error": ErrorRate,
+    "balanced_error": BalancedError,
+    "brier": Brier,
+    "1-recall": OneMinusRecall,
+    "1-precision": OneMinusPrecision,
+    "1-auc": OneMinusAUC,
+    "cost": Cost,
+    "absolute_error": AbsoluteError,
+    "squared_error": SquaredError,
+    "tolerance": Tolerance,
+    # A model adapted to one task
+    "adapted model": AdaptedModel,
+    "meta-trained": MetaTrained,
+    "row step": RowStep,
+    "table layout": TableLayout,
+    "adaptation": Adaptation,
+    "labelled rows": LabelledRows,
+    "familiarity": Familiarity,
+    "label heads": LabelHeads,
+    "held-out rows": HeldOutRows,
+    # A frame's schema and encoding
+    "schema": Schema,
+    "field": Field,
+    "spellings": Spellings,
+    "table encoder": TableEncoder,
+    "number column": Number,
+    "level column": Levels,
+    "exact-value column": ExactValues,
+    "text column": Words,
+    # A table's model
+    "table model": TableModel,
+    "id model": IdModel,
+    "adapting": Adapting,
+    "forecasting": Forecasting,
+    "history": stand_ins.StoredHistory,
+    "history rows": HistoryRows,
+    "certificates by support": CertificatesBySupport,
+    "support certificate": SupportCertificate,
+    "scenario": Scenario,
+    "id outcomes": IdOutcomes,
+    "period record": stand_ins.StoredRecord,
+    "recorded rows": RecordedRows,
+    "calendar": Calendar,
+    # The forecaster
+    "forecaster": Forecaster,
+    "history reader": HistoryReader,
+    "time process": stand_ins.StoredProcess,
+    "perceptron": Perceptron,
+    "perceptron ensemble": stand_ins.StoredEnsemble,
+    "trees": Trees,
+    "identity link": Identity,
+    "log link": Log,
+    "logit link": Logit,
+    "moving mean": MovingMean,
+    # A monitor
+    "monitor state": stand_ins.MonitorState,
+    "task watch": TaskWatch,
+    "period watch": PeriodWatch,
+    # Only from earlier formats
+    "held out, even bets": legacy.HeldOutWithEvenBets,
+    "one draw, no bets": legacy.OneDrawWithoutBets,
+    "row format in ticks": legacy.RowFormatInTicks,
+    "stages": legacy.Stages,
+    "grouped estimator of format 2": stand_ins.SavedTableOfFormat2,
+    "measured by support": legacy.MeasuredBySupport,
+    "number or time field": legacy.NumberOrTimeField,
+    "folded spellings": legacy.FoldedSpellings,
+    "unnamed outcomes": legacy.UnnamedOutcomes,
+    "all later rows certificate": legacy.AllLaterRowsCertificate,
+    "single-model table": legacy.SingleModelTable,
+}
+CODEC = Codec(STORED_CLASSES)
+
+
+TASK_ESTIMATORS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        PACBUSMetaClassifier,
+        PACBUSMetaRegressor,
+        MetaAdaptClassifier,
+        MetaAdaptRegressor,
+        *(getattr(baselines, name) for name in baselines.__all__),
+    )
+}
+GROUPED_ESTIMATORS: dict[str, Any] = {
+    kind.__name__: kind for kind in (GroupedClassifier, GroupedRegressor)
+}
+ATTRIBUTES = ("classes_", "n_features_in_", "feature_names_in_")
+_ROUTED_METHODS = ("fit", "partial_fit", "predict", "predict_proba", "score")
+
+
+def requests_of(estimator: Any) -> dict[str, Any]:
+    """Return the metadata that an estimator has asked scikit-learn to route to each method."""
+    if "_metadata_request" not in vars(estimator):
+        return {}
+    routing = estimator.get_metadata_routing()
+    requests = {name: dict(getattr(routing, name).requests) for name in _ROUTED_METHODS}
+    return {name: asked for name, asked in requests.items() if asked}
+
+
+def with_requests(estimator: Any, requests: dict[str, Any]) -> Any:
+    """Make the estimator ask for this metadata again, and return it."""
+    with config_context(enable_metadata_routing=True):
+        for name in _ROUTED_METHODS:
+            if name in requests:
+                getattr(estimator, f"set_{name}_request")(**requests[name])
+    return estimator

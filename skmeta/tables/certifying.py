@@ -1,0 +1,313 @@
+"""Scoring the certified ids as users will meet them, for each count of labelled rows."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._warnings import warn
+from ..bounds.claim import Claim, NewId, RowsFarAhead, SupportSizes
+from ..evidence.claims import guessing_among
+from ..evidence.designs import DrawPerTask
+from ..evidence.evidence import CertifiedSamples, Doubts, Refusal, required
+from ..evidence.of_losses import default_loss_for, evidence_of_scores
+from ..evidence.scoring import MOST_ROWS, Scores
+from ..evidence.thresholds import abstention_levels
+from ..fitting import auto
+from ..tasks.doubts import independence_doubts
+from ..tasks.predictions import Predicted, outcomes_of, ranks_within
+from ..tasks.targets import Numbers
+from .cutting import checked_tasks, training_tasks
+from .history import Panel, RowsWithHistory
+from .labelled import LabelledTable
+from .plan import TablePlan
+from .predictors import Adapting, RowPredictor, frozen_part_of
+from .support_certificates import (
+    CertificatesBySupport,
+    IdOutcomes,
+    Scenario,
+    SupportCertificate,
+    rows_after_first,
+    rows_with_count_between,
+)
+from .training import TrainedOnTable
+
+_USUAL_SIZES = (0, 1, 3, 10, 30, 100)
+_ROWS_FOR_CAP = 1000
+_MOST_SUPPORT_ROWS = 2**15  # For one size, where a task estimator adapts anew for each row.
+_NO_IDS = Refusal(
+    "No id was left to certify with this many labelled rows: they are one group, all train, or are "
+    "too small. Pass more ids, lower prior_size or support_size, or pass new ids to "
+    "skmeta.certify. Short of a certificate, there is skmeta.cross_val_estimate."
+)
+_ONE_SET_OF_WEIGHTS = Refusal(
+    "With predictor='gibbs' the rows of an id do not share a draw of their own, and ids without "
+    "labelled rows all share a draw, so no bound covers them. Fit with predictor='draw'."
+)
+
+
+def certify_support_sizes(
+    plan: TablePlan,
+    trained: TrainedOnTable,
+    training_ids: LabelledTable,
+    held_out_ids: LabelledTable | None,
+    main_size: int,
+) -> CertificatesBySupport:
+    """Certify each support size on the held-out ids.
+
+    Sizes, caps and levels are chosen on the training ids alone, so the bounds stay valid.
+    """
+    training = training_ids.panel(trained.encoder, True, plan.seed)
+    _warn_of_lost_classes(plan, training)
+
+    certified, doubts = None, Doubts()
+    if held_out_ids is not None:
+        certified, doubts = _independent_ids(plan, trained, training_ids, held_out_ids, main_size)
+
+    certifier = _Certifier(plan, trained, training, certified, doubts, main_size)
+    ranges = _size_ranges(training, main_size, plan.is_in_time)
+    return CertificatesBySupport([certifier.certify(size, end) for size, end in ranges], main_size)
+
+
+def _size_ranges(training: Panel, main_size: int, is_in_time: bool) -> list[tuple[int, int]]:
+    """Return the start and the end of each range of labelled rows that gets a certificate."""
+    common = [size for size in _USUAL_SIZES if np.mean(training.sizes > size) >= 0.25]
+    sizes = sorted({0, main_size, *common})
+    if not is_in_time:
+        return [(size, size + 1) for size in sizes]
+    longest = int(training.with_history(np.arange(len(training))).counts.max())
+    ends = [*sizes[1:], max(longest, sizes[-1]) + 1]
+    return list(zip(sizes, ends, strict=True))
+
+
+def _independent_ids(
+    plan: TablePlan,
+    trained: TrainedOnTable,
+    training_ids: LabelledTable,
+    held_out_ids: LabelledTable,
+    size: int,
+) -> tuple[Panel | None, Doubts]:
+    """Return the held-out ids that are no copies of others, and any doubts about them."""
+    # Both are encoded as new ids are, so that copies get equal features.
+    training = training_ids.panel(trained.encoder, False, plan.seed)
+    held_out = held_out_ids.panel(trained.encoder, False, plan.seed)
+    both = training.followed_by(held_out)
+    is_held_out = np.arange(len(both.keys)) >= len(training.keys)
+    tasks = training_tasks(both, size, 0, is_held_out, plan.is_in_time, plan.classes)
+    summary = checked_tasks(tasks, trained.encoder, plan.classes is not None).summary
+
+    # Copies now share a group, of which the first id is kept.
+    first_tasks = np.unique(summary.groups, return_index=True)[1][summary.certifiable]
+    if len(first_tasks) == 0:
+        return None, Doubts()
+    kept_ids = np.array([task.group for task in tasks])[first_tasks] - len(training.keys)
+    doubts = independence_doubts(summary, summary.tasks_of(summary.certifiable))
+    return held_out.take(np.isin(held_out.owners, kept_ids)), Doubts(tuple(doubts))
+
+
+@dataclass(frozen=True, eq=False)
+class _RowSample:
+    """Some of a panel's rows, with the labels that they are to be predicted from."""
+
+    panel: Panel
+    places: np.ndarray
+    rows: RowsWithHistory
+    weights: np.ndarray  # Of all the rows that each one stands for.
+
+    @property
+    def owners(self) -> np.ndarray:
+        return self.panel.owners[self.places]
+
+    def predicted_by(self, predictor: RowPredictor) -> Predicted:
+        """Return the predictions beside the truth, with each id as a task."""
+        sizes = np.unique(self.owners, return_counts=True)[1]
+        return predictor.predict(self.rows).as_tasks(sizes, self.panel.rows.y[self.places])
+
+
+@dataclass(frozen=True, eq=False)
+class _FixedInAdvance:
+    """What is chosen for one size on the training ids, before any certified id is scored."""
+
+    cap: float | None  # Of a regressor's errors.
+    confidence_levels: np.ndarray
+    pooled_up_to: float | None  # If rows count alike: the most rows that one id may count for.
+
+
+class _Certifier:
+    """Scores the certified ids of one fit, one size after another."""
+
+    def __init__(
+        self,
+        plan: TablePlan,
+        trained: TrainedOnTable,
+        training: Panel,
+        certified: Panel | None,
+        doubts: Doubts,
+        main_size: int,
+    ) -> None:
+        self.plan = plan
+        self.trained = trained
+        self.training = training
+        self.certified = certified
+        self.doubts = doubts
+        self.main_size = main_size
+        # If an id's length follows its targets, so would a weight of one over that length.
+        self.pools_rows = plan.is_in_time and _ends_with_event(training, plan.classes is not None)
+        self.rng = np.random.default_rng(plan.seed)
+
+    def certify(self, size: int, end: int) -> SupportCertificate:
+        """Measure the rows that have ``size`` to ``end - 1`` labelled rows."""
+        budget = self._row_budget(size)
+        fixed = self._fix_in_advance(size, end, budget)
+        samples = [] if self.certified is None else self._samples(self.certified, size, end, budget)
+        if refusal := self._refusal(has_rows=bool(samples)):
+            return SupportCertificate(size, end, fixed.cap, [Scenario(refusal, refusal)])
+
+        claim = Claim(self._scope(size, end, fixed), support=SupportSizes(size, end - 1))
+        scenarios = [self._score(sample, claim, fixed) for sample in samples]
+        if not self.plan.is_in_time:
+            return SupportCertificate(size, end, fixed.cap, scenarios)
+
+        last = self._last_row_ahead(size, end)
+        far_ahead = self._score_far_ahead(size, last, fixed, budget // 8)
+        return SupportCertificate(size, end, fixed.cap, scenarios, last - size, far_ahead)
+
+    def _row_budget(self, size: int) -> int:
+        """Return how many rows may be scored at this size."""
+        predictor = self.trained.predictor
+        if self.plan.is_in_time and isinstance(predictor, Adapting):
+            return _MOST_SUPPORT_ROWS // min(predictor.window, size + 4)
+        return MOST_ROWS
+
+    def _fix_in_advance(self, size: int, end: int, budget: int) -> _FixedInAdvance:
+        predictor = self.trained.at_prior or self.trained.predictor
+        samples = self._samples(self.training, size, end, min(budget // 4, _ROWS_FOR_CAP))
+        if not samples:  # No training id has that many rows.
+            samples = self._samples(self.training, 0, end, _ROWS_FOR_CAP)
+        predicted = [sample.predicted_by(predictor) for sample in samples]
+
+        cap = None
+        if isinstance(predictor.target, Numbers):
+            errors = np.concatenate([part.errors(part.y_true) for part in predicted])
+            cap = auto.error_cap(errors, predictor.target.scale)
+        pooled_up_to = None
+        if self.pools_rows:
+            totals = np.bincount(samples[0].owners, samples[0].weights)
+            pooled_up_to = float(np.quantile(totals[totals > 0], 0.99, method="higher"))
+        return _FixedInAdvance(cap, abstention_levels(predicted), pooled_up_to)
+
+    def _refusal(self, has_rows: bool) -> Refusal | None:
+        design = self.trained.design
+        if isinstance(design, Refusal):
+            return design
+        if isinstance(design, DrawPerTask):
+            return _ONE_SET_OF_WEIGHTS
+        return None if has_rows else _NO_IDS
+
+    def _scope(self, size: int, end: int, fixed: _FixedInAdvance) -> NewId:
+        assert self.certified is not None
+        schema = self.plan.schema
+        return NewId(
+            id_names=tuple(schema.id_columns) if schema.has_names else (),
+            is_weighted=bool(np.ptp(self.certified.rows.weights) > 0),
+            is_in_time=self.plan.is_in_time,
+            last_row_ahead=self._last_row_ahead(size, end) if self.plan.is_in_time else 0,
+            pooled_up_to=fixed.pooled_up_to,
+        )
+
+    def _last_row_ahead(self, size: int, end: int) -> int:
+        """Return the last row that is covered if an id's labels stop after its first ``size``."""
+        return max(1, self.main_size) if size == 0 else min(end, 3 * size + 1)
+
+    def _samples(self, panel: Panel, size: int, end: int, budget: int) -> list[_RowSample]:
+        """Return the rows to score in each scenario; none if no id has enough.
+
+        With an order there are two: labels come row by row, or they stop after the first ``size``.
+        """
+        if self.plan.is_in_time:
+            places, rows = rows_with_count_between(panel, size, end)
+        else:
+            places, rows = rows_after_first(panel, size)
+        if len(places) == 0:
+            return []
+        samples = [self._thinned(panel, places, rows, budget)]
+
+        if self.plan.is_in_time:
+            places, rows = rows_with_count_between(panel, size, self._last_row_ahead(size, end))
+            if (rows.counts > size).any():
+                samples.append(self._thinned(panel, places, rows.with_first(size), budget))
+        return samples
+
+    def _thinned(
+        self, panel: Panel, places: np.ndarray, rows: RowsWithHistory, budget: int
+    ) -> _RowSample:
+        """Keep a random sample of each id's rows, which keeps the expected value of its mean."""
+        owners = panel.owners[places]
+        allowance = max(1, budget // len(np.unique(panel.owners)))
+        is_kept = ranks_within(owners, self.rng.random(len(places))) < allowance
+        stands_for = np.maximum(1, np.bincount(owners)[owners] / allowance)
+        weights = stands_for * panel.rows.weights[places]
+        return _RowSample(panel, places[is_kept], rows.take(is_kept), weights[is_kept])
+
+    def _score_far_ahead(
+        self, size: int, last: int, fixed: _FixedInAdvance, budget: int
+    ) -> Scenario | None:
+        """Score the rows past an id's first ``last``, as predicted from its first ``size``."""
+        assert self.certified is not None
+        places, rows = rows_with_count_between(self.certified, last, len(self.certified))
+        if len(places) == 0:
+            return None
+        sample = self._thinned(self.certified, places, rows.with_first(size), budget)
+        claim = Claim(RowsFarAhead(last), support=SupportSizes(size, size))
+        return self._score(sample, claim, replace(fixed, pooled_up_to=None))
+
+    def _score(self, sample: _RowSample, claim: Claim, fixed: _FixedInAdvance) -> Scenario:
+        """Predict a sample of the certified rows, and return the evidence that they give."""
+        panel, predictor = sample.panel, self.trained.predictor
+        outcomes = outcomes_of(sample.predicted_by(predictor))
+        totals = np.bincount(outcomes.task_of_row, sample.weights)
+        pooling_weights = None
+        if fixed.pooled_up_to is not None:
+            pooling_weights = np.minimum(totals / fixed.pooled_up_to, 1)
+        kept = IdOutcomes(
+            replace(outcomes, weights=sample.weights / totals[outcomes.task_of_row]),
+            groups=np.arange(len(totals)),
+            is_whole=np.array_equal(sample.weights, panel.rows.weights[sample.places]),
+            confidence_levels=fixed.confidence_levels,
+            pooling_weights=pooling_weights,
+            ids=[panel.keys[owner] for owner in np.unique(sample.owners)],
+        )
+        samples = CertifiedSamples(
+            claim=claim,
+            design=required(self.trained.design),
+            groups=kept.groups,
+            doubts=self.doubts,
+            guess=guessing_among(0 if self.plan.classes is None else len(self.plan.classes)),
+        ).with_proviso(frozen_part_of(predictor))
+        scores = Scores.of_kept(default_loss_for(fixed.cap), kept)
+        return Scenario(evidence_of_scores(samples, scores), kept)
+
+
+def _ends_with_event(panel: Panel, are_classes: bool) -> bool:
+    """Return whether an id's last row differs from other ids' rows at that place, as if it left."""
+    y, ranks = panel.rows.y, panel.ranks
+    columns = y == np.unique(y)[:, None] if are_classes else [y]
+    is_last = ranks == panel.sizes[panel.owners] - 1
+    rows_per_rank = np.bincount(ranks)
+    chance_of_last = (np.bincount(ranks, is_last) / rows_per_rank)[ranks]
+    for values in columns:
+        excess = values - (np.bincount(ranks, values) / rows_per_rank)[ranks]
+        noise = np.sqrt(np.sum(excess**2 * (is_last - chance_of_last) ** 2))
+        if abs(excess @ is_last) > 3.5 * noise + 1e-9:
+            return True
+    return False
+
+
+def _warn_of_lost_classes(plan: TablePlan, training: Panel) -> None:
+    if plan.classes is None:
+        return
+    lost = np.delete(plan.classes, np.unique(training.rows.y).astype(int))
+    if len(lost):
+        warn(
+            f"The classes {lost[:10].tolist()} occur only among the ids that were set aside to "
+            "certify, and will never be predicted for a new id. Merge rare classes."
+        )

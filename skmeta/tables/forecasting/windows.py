@@ -1,0 +1,202 @@
+"""Each row's latest labelled rows as a padded window, and the lags and means read from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..history import Panel, RowsWithHistory
+from ..periods import Calendar
+from .links import Link
+
+_SEASONS = (4, 5, 7, 12, 24, 52)  # The lengths that are tried, in periods.
+_FEWEST_PAIRS = 30  # Fewer pairs of changes, one season apart, cannot show a season.
+
+
+@dataclass(frozen=True, eq=False)
+class PaddedSeries:
+    """Labelled rows, as a forecast reads them. A last row of zeros serves as padding."""
+
+    values: np.ndarray  # (rows + 1, outputs)
+    inputs: np.ndarray  # (rows + 1, features), scaled.
+    positions: np.ndarray  # Each row's time, in periods.
+    weights: np.ndarray
+
+    @classmethod
+    def of(
+        cls, values: np.ndarray, inputs: np.ndarray, positions: np.ndarray, weights: np.ndarray
+    ) -> "PaddedSeries":
+        """Add the row of padding to each array."""
+        return cls(*map(_with_zero_row, (values, inputs, positions, weights)))
+
+
+def _with_zero_row(array: np.ndarray) -> np.ndarray:
+    return np.concatenate([array, np.zeros((1, *array.shape[1:]), array.dtype)])
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """The latest labelled rows before each of some rows, as arrays (rows, window, ...).
+
+    The latest comes last, and padding first.
+    """
+
+    index: np.ndarray  # Into the series.
+    values: np.ndarray
+    ages: np.ndarray  # In periods before the row.
+    weights: np.ndarray  # 0 for padding.
+
+    @classmethod
+    def of(
+        cls, series: PaddedSeries, asked_rows: RowsWithHistory, calendar: Calendar, size: int
+    ) -> "Windows":
+        """Cut a window of ``size`` rows out of the series for each of the asked rows."""
+        steps_back = np.arange(size, 0, -1)
+        is_real = steps_back <= asked_rows.counts[:, None]
+        index = np.where(is_real, asked_rows.ends[:, None] - steps_back, -1)
+        elapsed = calendar.position_of(asked_rows.times)[:, None] - series.positions[index]
+        ages = np.where(is_real, np.maximum(elapsed, 0), 0)
+        return cls(index, series.values[index], ages, series.weights[index])
+
+    def latest(self, size: int) -> "Windows":
+        """Return the last ``size`` rows of each window."""
+        return Windows(*(array[:, -size:] for array in vars(self).values()))
+
+
+def find_season(panel: Panel, values: np.ndarray, calendar: Calendar) -> int:
+    """Return the number of periods after which ids' changes repeat most clearly, or 0 if never."""
+    periods = calendar.period_of(panel.rows.times)
+    periods -= periods.min()
+    span = int(periods.max()) + 2 * max(_SEASONS)
+    # A cell is one id in one period. Ids are numbered so far apart that no season spans two.
+    cells, cell_of_row = np.unique(panel.owners * span + periods, return_inverse=True)
+    means = np.bincount(cell_of_row, values[:, -1]) / np.bincount(cell_of_row)
+    follows = np.diff(cells) == 1
+    cells = cells[1:][follows]
+    changes = np.diff(means)[follows]
+    best = 0
+    strongest = 0.1
+    for season in _SEASONS:
+        _, later, earlier = np.intersect1d(cells, cells + season, True, return_indices=True)
+        if len(later) < _FEWEST_PAIRS or min(changes[later].std(), changes[earlier].std()) == 0:
+            continue
+        strength = np.corrcoef(changes[later], changes[earlier])[0, 1]
+        # A season's multiples repeat too, so a longer one must be clearly better.
+        to_beat = 1.2 * strongest if best else strongest
+        by_chance = 4 / np.sqrt(len(later))
+        if strength > max(to_beat, by_chance):
+            best, strongest = season, strength
+    return best
+
+
+_HALF_LIVES = (1, 3, 10, 1000)  # In periods.
+_N_MOMENTS = 3
+
+
+def moving_weights(windows: Windows, half_life: float) -> np.ndarray:
+    """Return the windows' weights, halved for every ``half_life`` periods before the latest row."""
+    since_latest = np.maximum(windows.ages - windows.ages[:, -1:], 0)
+    return windows.weights * np.exp2(-since_latest / half_life)
+
+
+def lag_features(windows: Windows, link: Link, level: np.ndarray, season: int) -> np.ndarray:
+    """Return each window's latest values, moving means and seasonal lags, as (rows, features).
+
+    They are given as differences from ``level``, so that all ids look alike.
+    """
+    ages, weights = windows.ages, windows.weights
+    # Rows of one time are one moment. The latest is number 0.
+    is_new = np.diff(ages[:, ::-1], axis=1, prepend=ages[:, -1:]) != 0
+    moments = is_new.cumsum(1)[:, ::-1]
+    weightings = [weights * (moments == number) for number in range(_N_MOMENTS)]
+    weightings += [moving_weights(windows, half_life) for half_life in _HALF_LIVES]
+    if season:
+        gap = ages[:, -1:]
+        season_ago = season * np.maximum(1, np.ceil(gap / season))
+        # One to three seasons ago, the periods on either side, and a season before the latest row.
+        for age in (
+            season_ago,
+            season_ago + season,
+            season_ago + 2 * season,
+            season_ago - 1,
+            season_ago + gap,
+            season_ago + 1,
+        ):
+            weightings.append(weights * (np.abs(ages - age) < 0.5))
+    means = link.averages(np.stack(weightings, axis=1), windows.values)
+    return (means - level[:, None]).reshape(len(means), -1)
+
+
+def spread_features(windows: Windows) -> np.ndarray:
+    """Return how much the series has moved from row to row, lately and over the whole window."""
+    changes = np.abs(np.diff(windows.values, axis=1)).mean(2)
+    has_pair = windows.weights[:, :-1] > 0
+    weightings = [moving_weights(windows, half_life)[:, 1:] * has_pair for half_life in (3, 1000)]
+    with np.errstate(invalid="ignore"):
+        return np.column_stack(
+            [(weights * changes).sum(1) / weights.sum(1) for weights in weightings]
+        )
+
+
+def input_changes(windows: Windows, past: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """Return each feature's difference from the id's latest row, or NaN if there is none."""
+    changes = inputs - past[windows.index[:, -1]]
+    return np.where(windows.weights[:, -1:] > 0, changes, np.nan)
+
+
+MOVING_MEAN_WINDOW = 64
+_CANDIDATE_HALF_LIVES = (0.1, 1.0, 3.0, 10.0, 1000.0)  # In periods.
+_MOVING_MEAN_VALUES_PER_PASS = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class MovingMean:
+    """The forecast that needs no model, and that a backtest is read against.
+
+    It is a moving mean of an id's targets, or of its classes' flags. An id that has no labelled
+    row gets the mean of all ids.
+    """
+
+    half_life: float
+    overall: np.ndarray  # One number, or each class's share.
+    are_classes: bool
+
+    @classmethod
+    def fit(cls, panel: Panel, calendar: Calendar, n_classes: int | None) -> "MovingMean":
+        """Return the moving mean whose half-life suits these rows best."""
+        y = panel.rows.y
+        overall = np.array([y.mean()])
+        if n_classes is not None:
+            overall = np.bincount(y.astype(int), minlength=n_classes) / len(y)
+        positions = np.arange(len(panel))[:: 1 + len(panel) // 3000]
+        periods = calendar.period_of(panel.rows.times[positions])
+        asked_rows = panel.with_history(positions, calendar.start_of(periods))
+        candidates = [
+            cls(half_life, overall, n_classes is not None) for half_life in _CANDIDATE_HALF_LIVES
+        ]
+        truth = candidates[0]._values(y[positions])
+        errors = [np.square(c.predict(asked_rows, calendar) - truth).sum() for c in candidates]
+        return candidates[errors.index(min(errors))]
+
+    def predict(self, asked_rows: RowsWithHistory, calendar: Calendar) -> np.ndarray:
+        """Return each row's moving mean, with one column for a number, or one for each class."""
+        past = asked_rows.past
+        no_inputs = past.features[:, :0]
+        series = PaddedSeries.of(
+            self._values(past.y), no_inputs, calendar.position_of(past.times), past.weights
+        )
+        step = max(1, _MOVING_MEAN_VALUES_PER_PASS // (MOVING_MEAN_WINDOW * len(self.overall)))
+        means = []
+        for start in range(0, len(asked_rows), step):
+            chunk = asked_rows.take(slice(start, start + step))
+            size = int(np.clip(chunk.counts.max(), 1, MOVING_MEAN_WINDOW))
+            windows = Windows.of(series, chunk, calendar, size)
+            weights = moving_weights(windows, self.half_life)[:, None]
+            # The overall mean's tiny weight counts only where a window is empty.
+            sums = (weights @ windows.values)[:, 0] + 1e-9 * self.overall
+            means.append(sums / (weights.sum(2) + 1e-9))
+        return np.concatenate(means)
+
+    def _values(self, y: np.ndarray) -> np.ndarray:
+        if self.are_classes:
+            return (y[:, None] == np.arange(len(self.overall))).astype(np.float32)
+        return y[:, None]

@@ -1,0 +1,299 @@
+"""All that a fitted grouped estimator holds: two models, their ids' rows, and the evidence."""
+
+import threading
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ..bounds.certificate import Certificate
+from ..data.fingerprints import hash_names, mix
+from ..data.ids import Ids, Spellings
+from ..data.schema import RawTable, Schema, Table
+from ..evidence.evidence import Evidence
+from ..evidence.thresholds import ThresholdRule
+from ..tasks.predictions import Predicted
+from .backtest import recorded_rows
+from .forecasting.windows import MovingMean
+from .history import History
+from .labelled import LabelledTable, class_codes
+from .predictors import Adapting, IdModel
+from .record import PeriodRecord, RecordedRows, next_period_certificate
+from .support_certificates import CertificatesBySupport, IdOutcomes
+from .thresholds import ThresholdChooser
+
+_ROWS_PER_PASS = 2**18
+
+
+class RecordAddition(NamedTuple):
+    """Rows for the record, as they were predicted at one horizon."""
+
+    horizon: int
+    periods: np.ndarray
+    rows: RecordedRows
+
+
+@dataclass(eq=False)
+class TableModel:
+    """A model for new ids, which is certified, beside one for the ids of the fitted table."""
+
+    schema: Schema
+    spellings: Spellings
+    classes: np.ndarray | None
+    weight_unit: float  # The ``sample_weight`` that counts as 1.
+    for_new_ids: IdModel  # Trained on a share of the ids, and certified on the others.
+    for_fitted_ids: IdModel  # Trained on all ids of fit.
+    certificates: CertificatesBySupport
+    held_out_rows: IdOutcomes | None = None  # Without an order: they calibrate the fitted ids.
+    record: PeriodRecord | None = None  # With an order.
+    naive: MovingMean | None = None  # What the record compares the model with.
+    has_forgotten: bool = False  # An id of fit.
+    has_negatives: bool = False  # Among the targets of `update`.
+    learning_step: str | None = None  # In front of it in a pipeline, which voids its evidence.
+    lock: Any = field(default_factory=threading.RLock, init=False)
+
+    chooser_type: ClassVar[type[ThresholdChooser]] = ThresholdChooser
+
+    def __post_init__(self) -> None:
+        self.spellings.add([*self.for_fitted_ids.history.by_key, *self.for_new_ids.history.by_key])
+
+    # Reading the user's tables
+
+    def raw(self, X: Any) -> RawTable:
+        """Return a table's columns as they are, under the names that they had in fit."""
+        owner = "GroupedRegressor" if self.classes is None else "GroupedClassifier"
+        return RawTable.of(X).named_as(self.schema.columns, self.schema.has_names, owner)
+
+    def read(self, X: Any) -> Table:
+        """Read a table against the schema."""
+        return self._with_known_spellings(self.schema.read(self.raw(X)))
+
+    def read_labelled(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        takes_new_classes: bool = True,
+        may_be_empty: bool = False,
+    ) -> LabelledTable:
+        """Read the rows that have a target. A class that fit never saw becomes -1."""
+        are_classes = self.classes is not None
+        labelled = LabelledTable.read(self.schema, self.raw(X), X, y, sample_weight, are_classes)
+        table = self._with_known_spellings(labelled.table)
+        targets = labelled.y
+        if self.classes is not None:
+            targets = _checked_codes(labelled.y, self.classes, takes_new_classes)
+        if not may_be_empty:
+            labelled.check_not_empty()
+        unit = 1.0 if sample_weight is None else self.weight_unit
+        return LabelledTable(
+            labelled.positions, table, targets.astype(np.float64), labelled.weights / unit
+        )
+
+    def _with_known_spellings(self, table: Table) -> Table:
+        return replace(table, ids=self.spellings.resolve(table.ids))
+
+    # Predicting
+
+    def is_fitted_id(self, ids: Ids) -> np.ndarray:
+        """Return for each row whether its id is one of the fitted table's."""
+        fitted = self.for_fitted_ids.history.by_key
+        return np.array([key in fitted for key in ids.keys], bool)[ids.of_row]
+
+    def count(self, key: Hashable) -> int:
+        """Return how many labelled rows the model holds of an id."""
+        return self.for_fitted_ids.history.count(key) or self.for_new_ids.history.count(key)
+
+    def by_model(self, ids: Ids) -> Iterator[tuple[IdModel, np.ndarray]]:
+        """Yield each of the two models that has rows to answer, with the positions of those."""
+        is_fitted = self.is_fitted_id(ids)
+        for model, is_own in ((self.for_fitted_ids, is_fitted), (self.for_new_ids, ~is_fitted)):
+            if is_own.any():
+                yield model, np.flatnonzero(is_own)
+
+    def _passes(self, table: Table) -> Iterator[tuple[IdModel, np.ndarray]]:
+        """Yield what `by_model` does, but sorted by id and a bounded number of rows at a time."""
+        for model, positions in self.by_model(table.ids):
+            positions = positions[np.argsort(table.ids.of_row[positions], kind="stable")]
+            for start in range(0, len(positions), _ROWS_PER_PASS):
+                yield model, positions[start : start + _ROWS_PER_PASS]
+
+    def predict(self, table: Table) -> tuple[Predicted, np.ndarray]:
+        """Predict each row as of its time. Also return how many labelled rows each had."""
+        parts = []
+        counts = np.zeros(len(table), np.int64)
+        for model, positions in self._passes(table):
+            rows = model.with_history(table.take(positions))
+            parts.append((positions, model.predictor.predict(rows)))
+            counts[positions] = rows.counts
+        return Predicted.gather(parts), counts
+
+    def predict_as_new(self, table: Table) -> Predicted:
+        """Predict each row as if its id had no labelled rows."""
+        model = self.for_new_ids
+        blank = replace(model, history=replace(model.history, by_key={}))
+        return model.predictor.predict(blank.with_history(table))
+
+    # What is promised
+
+    def check_no_leak(self) -> None:
+        """Raise if a step in front of the model learned from the certified data."""
+        if self.learning_step:
+            raise ValueError(
+                f"The step {self.learning_step} learned from the certified data, which voids every "
+                "guarantee. Leave it out, as this model scales and encodes for itself; or fit it "
+                "on other rows and wrap it in sklearn.frozen.FrozenEstimator."
+            )
+
+    def period_record(self) -> PeriodRecord:
+        """Return the record of periods, or raise why there is none."""
+        if self.record is None:
+            raise ValueError(
+                "This model keeps no record of periods. Fit it with order= naming a column of time."
+            )
+        return self.record
+
+    def evidence(
+        self, support_size: int | None, loss: Any, pos_label: Any, error_above: float | None
+    ) -> Evidence:
+        """Return the evidence about a new id, or raise why there is none."""
+        self.check_no_leak()
+        certificate = self.certificates.at(support_size)
+        evidence = certificate.evidence(self.classes, loss, pos_label, error_above)
+        if self.record is not None and self.record.has_shocks:
+            return replace(evidence, claim=evidence.claim.with_caveat("shared shocks"))
+        return evidence
+
+    def next_period_certificate(
+        self, delta: float, horizon: int, loss: Any, n_candidates: int
+    ) -> Certificate:
+        """Bound the mean loss of a coming period."""
+        self.check_no_leak()
+        return next_period_certificate(self.period_record(), delta, horizon, loss, n_candidates)
+
+    def apply_thresholds(
+        self, table: Table, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
+    ) -> np.ndarray:
+        """Give the rule each row's prediction with the thresholds that hold for that row."""
+        self.check_no_leak()
+        chooser = self.chooser_type(
+            self.certificates, self.record, self.held_out_rows, n_candidates, elementary, abstains
+        )
+        all_positions, results = [], []
+        for model, positions in self._passes(table):
+            choose = chooser.for_fitted_ids if model.has_trained else chooser.for_new_ids
+            for places, thresholds, rows in choose(model, table.take(positions)):
+                all_positions.append(positions[places])
+                results.append(rule(thresholds, model.predictor.predict(rows)))
+        return np.concatenate(results)[np.argsort(np.concatenate(all_positions))]
+
+    def share_already_held(self, labelled: LabelledTable) -> float:
+        """Return the share of rows whose own label trained the model, or is in their support."""
+        rows, ids = labelled.rows(None, False), labelled.table.ids
+        histories = [self.for_fitted_ids.history]
+        if self.schema.order is None:  # With an order, no row is predicted from its own label.
+            histories.append(self.for_new_ids.history)
+        held = [np.zeros(0, np.uint64)]
+        for history in histories:
+            for place, key in enumerate(ids.keys):
+                if key in history.by_key:
+                    held.append(mix(history.by_key[key].labelled_hashes() + np.uint64(place)))
+
+        given = mix(rows.labelled_hashes() + ids.of_row.astype(np.uint64))
+        is_held = np.isin(given, np.concatenate(held))
+        if self.record is not None:
+            is_held &= self.record.calendar.period_of(rows.times) <= self.record.last_fitted
+        return float(is_held.mean())
+
+    # Changing
+
+    def update(self, labelled: LabelledTable) -> None:
+        """Add labelled rows. All that can fail comes before the first change."""
+        with self.lock:
+            labelled = replace(labelled, table=self._with_known_spellings(labelled.table))
+            histories, additions = self.plan_update(labelled)
+            for model, history in histories:
+                model.history.by_key.update(history.by_key)
+            self.spellings.add(labelled.table.ids.keys)
+            self.has_negatives |= bool((labelled.y < 0).any())
+            for addition in additions:
+                self.period_record().add(*addition)
+
+    def plan_update(
+        self, labelled: LabelledTable
+    ) -> tuple[list[tuple[IdModel, History]], list[RecordAddition]]:
+        """Return the new histories of the rows' ids, and what the rows would add to the record."""
+        histories, additions = [], []
+        for model, positions in self.by_model(labelled.table.ids):
+            rows = labelled.take(positions)
+            is_extra = model.has_trained and self.held_out_rows is not None
+            panel = rows.panel(model.encoder, model.has_trained, model.history.seed, is_extra)
+            history = model.history.with_rows(panel)
+            histories.append((model, history))
+            additions += self._as_predicted_earlier(replace(model, history=history), rows)
+        return histories, additions
+
+    def _as_predicted_earlier(
+        self, model: IdModel, labelled: LabelledTable
+    ) -> list[RecordAddition]:
+        """Predict rows at each horizon, from the labels known that long before their period."""
+        record = self.record
+        if record is None or self.naive is None:
+            return []
+        periods = record.calendar.period_of(labelled.table.times)
+        # The model has trained on earlier periods, so its answers there would flatter it.
+        later = np.flatnonzero(periods > record.last_fitted)
+        if len(later) == 0:
+            return []
+        labelled, periods = labelled.take(later), periods[later]
+
+        ids, truth = labelled.table.ids, labelled.rows(None, False)
+        id_hashes = hash_names(ids.keys)[ids.of_row]
+        is_known = np.full(len(periods), model.has_trained)
+        additions = []
+        for horizon in range(1, record.horizon + 1):
+            cutoffs = record.calendar.start_of(periods - horizon + 1)
+            rows = model.with_history(labelled.table, cutoffs)
+            naive = self.naive.predict(rows, record.calendar)
+            recorded = recorded_rows(
+                model.predictor.predict(rows), naive, truth, id_hashes, is_known
+            )
+            additions.append(RecordAddition(horizon, periods, recorded))
+        return additions
+
+    def forget(self, ids: Ids) -> list[Hashable]:
+        """Drop the ids' names, rows and targets. Return those of them that were not held."""
+        with self.lock:
+            keys = set(self.spellings.resolve(ids).keys)
+            unknown = sorted((key for key in keys if not self.count(key)), key=str)
+            fitted = keys & self.for_fitted_ids.history.by_key.keys()
+            for model in (self.for_fitted_ids, self.for_new_ids):
+                if isinstance(model.predictor, Adapting):
+                    model.predictor.cache.clear()
+                for key in keys:
+                    model.history.by_key.pop(key, None)
+            self.spellings.forget(keys)
+
+            if fitted:
+                self.has_forgotten = True
+                self.certificates = self.certificates.without(fitted)
+                if self.held_out_rows is not None:
+                    self.held_out_rows = self.held_out_rows.without(fitted)
+            if self.record is not None:
+                self.record.forget(hash_names(keys))
+            return unknown
+
+
+def _checked_codes(y: np.ndarray, classes: np.ndarray, takes_new_classes: bool) -> np.ndarray:
+    """Return each label's place among the classes. Labels that are all new are always refused."""
+    codes = class_codes(y, classes)
+    is_new = codes < 0
+    are_all_new = is_new.all() and len(np.unique(y)) > 1
+    if are_all_new or (is_new.any() and not takes_new_classes):
+        raise ValueError(
+            f"The labels {np.unique(y[is_new])[:10].tolist()} are not among the classes "
+            f"{classes[:10].tolist()}. Spell them as at fit; for a new class, fit again."
+        )
+    return codes

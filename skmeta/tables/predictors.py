@@ -1,0 +1,217 @@
+"""The two ways to predict a row from its id's labelled rows, and the `IdModel` that uses one."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ..data.encoding import TableEncoder
+from ..data.fingerprints import hash_rows, mix
+from ..data.schema import Table
+from ..estimators.base import BaseMetaEstimator, fitted_of
+from ..evidence.claims import frozen_part
+from ..networks.body import Weights
+from ..networks.runtime import torch_threads
+from ..tasks.packed import PackedTasks
+from ..tasks.packing import TaskStore
+from ..tasks.predictions import Predicted
+from ..tasks.targets import Amounts, Classes, Target
+from .forecasting.forecaster import Forecaster
+from .forecasting.windows import MOVING_MEAN_WINDOW
+from .history import History, RowsWithHistory
+
+_ENTRIES_PER_PACK = 2**20
+_LONG_SUPPORT = 512
+_MOST_CACHED = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Forecasting:
+    """Predicts with the forecaster, which reads an id's earlier rows as a series in time."""
+
+    forecaster: Forecaster
+    target: Target
+    classes: np.ndarray | None  # All of the table's. The target has those that it trained on.
+
+    @property
+    def window(self) -> int:
+        """The most labelled rows that a prediction uses: the latest."""
+        return self.forecaster.reader.window
+
+    def predict(self, rows: RowsWithHistory) -> Predicted:
+        """Predict the rows. Probabilities are over all of the table's classes."""
+        target = self.target
+        if not isinstance(target, Classes):
+            with torch_threads():
+                means, deviations = self.forecaster.predict(rows)
+            if target.floor is not None:
+                means = np.maximum(means, target.floor)
+            return Predicted.of_rows(means[:, 0], None, deviations)
+
+        labels = target.labels
+        assert labels is not None and self.classes is not None
+        past = rows.past._replace(y=places_among(labels, rows.past.y, self.classes))
+        with torch_threads():
+            probabilities = self.forecaster.predict(replace(rows, past=past))[0][:, : len(labels)]
+        probabilities = target.weighted(probabilities / probabilities.sum(1, keepdims=True))
+        return Predicted.of_rows(probabilities, labels).over(self.classes)
+
+
+def places_among(labels: np.ndarray, y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Turn places among the classes into places among some of them, with -1 for the others."""
+    places = np.where(np.isin(classes, labels), labels.searchsorted(classes), -1)
+    return np.append(places, -1)[y.astype(int)].astype(np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Adapting:
+    """Predicts with a task estimator, for which an id's labelled rows are a support."""
+
+    estimator: BaseMetaEstimator
+    classes: np.ndarray | None  # All of the table's.
+    window: int  # The most labelled rows that a prediction uses: the latest.
+    # Adapting to a long support takes long, so its result is kept, by the support's fingerprint.
+    cache: dict[int, Weights] = field(default_factory=dict, init=False)
+
+    @property
+    def target(self) -> Target:
+        """What the estimator was trained to predict."""
+        return fitted_of(self.estimator).blueprint.target
+
+    def predict(self, rows: RowsWithHistory) -> Predicted:
+        """Predict the rows. Probabilities are over all of the table's classes."""
+        task_of_row, ends, sizes = self._supports(rows)
+        is_long = sizes > _LONG_SUPPORT
+        is_cached = is_long & (is_long.sum() <= _MOST_CACHED)
+
+        parts = []
+        for task in np.flatnonzero(is_cached):
+            places = np.flatnonzero(task_of_row == task)
+            parts.append((places, self._predict_cached(rows.take(places), ends[task], sizes[task])))
+
+        pack_of_task = np.cumsum(np.where(is_cached, 0, sizes)) // _ENTRIES_PER_PACK
+        for pack in np.unique(pack_of_task[~is_cached]):
+            is_in_pack = (pack_of_task == pack) & ~is_cached
+            places = np.flatnonzero(is_in_pack[task_of_row])
+            tasks = np.unique(task_of_row[places], return_inverse=True)[1]
+            packed, order = self._pack(
+                rows.take(places), tasks, ends[is_in_pack], sizes[is_in_pack]
+            )
+            parts.append((places[order], self._predict_packed(packed)))
+
+        predicted = Predicted.gather(parts)
+        return predicted if self.classes is None else predicted.over(self.classes)
+
+    def _supports(self, rows: RowsWithHistory) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Make one task of the rows that have the same labelled rows.
+
+        Return each row's task, and the end and the size of each task's support in ``rows.past``.
+        """
+        sizes = np.minimum(rows.counts, self.window)
+        ends = np.where(sizes > 0, rows.ends, 0)
+        supports, task_of_row = np.unique(ends * (self.window + 1) + sizes, return_inverse=True)
+        return task_of_row, *np.divmod(supports, self.window + 1)
+
+    def _predict_packed(self, packed: PackedTasks) -> Predicted:
+        estimator = self.estimator
+        store = TaskStore.holding(packed)
+        runner = fitted_of(estimator).runner(
+            store, packed.sizes, packed.n_classes, estimator.device, estimator.n_jobs
+        )
+        return Predicted.concatenate(runner.predictions())
+
+    def _predict_cached(self, rows: RowsWithHistory, end: int, size: int) -> Predicted:
+        """Predict rows that share one support, adapting to it only if that was not done before."""
+        fitted = fitted_of(self.estimator)
+        predictor = fitted.predictor.on(self.estimator.device)
+        support = rows.past.take(slice(end - size, end))
+        contents = mix(support.row_hashes + support.y.view(np.uint64))
+        key = int(mix(contents + support.weights.view(np.uint64)).sum())
+
+        weights = self.cache.get(key)
+        if weights is None:
+            first_row = rows.take(slice(1))
+            packed, _ = self._pack(first_row, np.zeros(1, int), np.array([end]), np.array([size]))
+            weights = predictor.adapt_one(self.target.encode(packed)).weights
+            if len(self.cache) >= _MOST_CACHED:
+                self.cache.clear()
+            self.cache[key] = weights
+        return predictor.predict_rows(weights, fitted.shared_labels, rows.features)
+
+    def _pack(
+        self, rows: RowsWithHistory, task_of_row: np.ndarray, ends: np.ndarray, sizes: np.ndarray
+    ) -> tuple[PackedTasks, np.ndarray]:
+        """Pack the rows as the queries of tasks. Also return the permutation of the queries."""
+        n_queries = len(rows)
+        support_entries = np.repeat(ends - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+        used, support_entries = np.unique(support_entries, return_inverse=True)
+        past = rows.past.take(used)
+
+        # The queries come first among the distinct rows, and then the labelled ones.
+        features = np.concatenate([rows.features, past.features])
+        y = np.append(np.full(n_queries, np.nan), past.y)
+        if isinstance(self.target, Amounts):
+            y = np.maximum(y, 0)
+        weights = np.append(np.ones(n_queries), past.weights)
+        hashes = hash_rows(features)
+
+        # Within a task, the support keeps its order, and queries follow in that of their hashes.
+        index = np.append(np.arange(n_queries), n_queries + support_entries)
+        is_query = index < n_queries
+        tasks = np.append(task_of_row, np.repeat(np.arange(len(sizes)), sizes))
+        index = index[np.lexsort((hashes[index] * is_query, is_query, tasks))]
+
+        are_numbers = self.classes is None
+        labels = np.zeros(1, int) if self.classes is None else self.classes
+        packed = PackedTasks(
+            rows=features,
+            index=index,
+            codes=np.where(np.isnan(y), -1, 0 if are_numbers else y).astype(np.int32)[index],
+            hashes=hashes[index],
+            n_support=sizes,
+            n_query=np.bincount(task_of_row),
+            n_classes=np.full(len(sizes), len(labels)),
+            labels=[labels] * len(sizes),
+            shuffled=np.zeros(len(sizes), bool),
+            in_order=np.zeros(len(sizes), bool),
+            numbers=y[index] if are_numbers else None,
+            weights=None if (weights == 1).all() else weights[index],
+        )
+        return packed, index[index < n_queries]
+
+
+RowPredictor = Forecasting | Adapting
+
+
+def frozen_part_of(predictor: RowPredictor) -> str | None:
+    """Name the part of a predictor that was trained elsewhere, if any, for a claim's proviso."""
+    if isinstance(predictor, Forecasting):
+        return None
+    return frozen_part(fitted_of(predictor.estimator).predictor.model)
+
+
+@dataclass(frozen=True, eq=False)
+class IdModel:
+    """A predictor with its encoder, and the labelled rows of the ids that it answers."""
+
+    encoder: TableEncoder
+    predictor: RowPredictor
+    history: History
+    has_trained: bool  # On these ids.
+
+    def __post_init__(self) -> None:
+        if self.history.width != self.encoder.width:
+            raise ValueError("the table's encoding does not match its rows")
+
+    def with_history(
+        self,
+        table: Table,
+        cutoffs: np.ndarray | None = None,
+        skips_extra: bool = False,
+        least_window: int = 0,
+    ) -> RowsWithHistory:
+        """Encode a table's rows, and give each its id's labels, as `History.as_history_of` does."""
+        features = self.encoder.encode(table, self.has_trained)
+        window = max(self.predictor.window, MOVING_MEAN_WINDOW, least_window)
+        return self.history.as_history_of(
+            table.ids.keys, table.ids.of_row, features, table.times, window, cutoffs, skips_extra
+        )

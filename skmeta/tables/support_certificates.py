@@ -1,0 +1,137 @@
+"""What a table's certified ids showed, for each count of labelled rows that a new id may have."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ..evidence.evidence import CertifiedSamples, Evidence, Refusal
+from ..evidence.of_losses import evidence_of_kept
+from ..evidence.scoring import KeptOutcomes
+from ..evidence.thresholds import GroupThresholds
+from .history import Panel, RowsWithHistory
+
+
+@dataclass(frozen=True, eq=False)
+class IdOutcomes(KeptOutcomes):
+    """Kept outcomes that know whose they are, so that an id can be forgotten."""
+
+    ids: list[Hashable] = field(default_factory=list)  # Of each task; None once it is forgotten.
+
+    def without(self, keys: set[Hashable]) -> Self:
+        """Return these outcomes without the names and targets of some ids."""
+        is_gone = np.array([key in keys for key in self.ids])
+        if not is_gone.any():
+            return self
+        return replace(self.erased(is_gone), ids=[None if key in keys else key for key in self.ids])
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    """One way in which labels may come, and how the certified ids' rows did under it."""
+
+    evidence: Evidence | Refusal
+    kept: IdOutcomes | Refusal
+
+    def without(self, keys: set[Hashable]) -> "Scenario":
+        """Return the scenario without the names and targets of some ids."""
+        if isinstance(self.kept, Refusal):
+            return self
+        return Scenario(self.evidence, self.kept.without(keys))
+
+
+@dataclass(frozen=True, eq=False)
+class SupportCertificate:
+    """The evidence about rows that are predicted from ``size`` to ``end - 1`` labelled rows."""
+
+    size: int
+    end: int
+    cap: float | None  # Of a regressor's errors.
+    scenarios: list[Scenario]  # The claim holds under each.
+    # With an order: how many rows after the latest label they cover, and the rows past those.
+    reach: int | None = None
+    far_ahead: Scenario | None = None
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether no id was certified at this size."""
+        return isinstance(self.scenarios[0].evidence, Refusal)
+
+    def evidence(
+        self, classes: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None
+    ) -> Evidence:
+        """Return the evidence about a loss that the user names, or raise why there is none."""
+        first, *others = (
+            evidence_of_kept(each.evidence, each.kept, classes, loss, pos_label, error_above)
+            for each in self.scenarios
+        )
+        return replace(first, other_scenarios=tuple(others))
+
+    def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
+        """Return the thresholds that hold under every scenario."""
+        scenarios: list[tuple[CertifiedSamples | Refusal, KeptOutcomes | Refusal]] = [
+            (scenario.evidence, scenario.kept) for scenario in self.scenarios
+        ]
+        return GroupThresholds(scenarios, n_candidates, elementary)
+
+    def rows_covered(self, panel: Panel, is_in_time: bool) -> tuple[np.ndarray, RowsWithHistory]:
+        """Return the places of a panel's rows that this speaks of, and each one's labels."""
+        if is_in_time:
+            return rows_with_count_between(panel, self.size, self.end)
+        return rows_after_first(panel, self.size)
+
+    def without(self, keys: set[Hashable]) -> Self:
+        """Return this without the names and targets of some ids."""
+        far_ahead = None if self.far_ahead is None else self.far_ahead.without(keys)
+        scenarios = [scenario.without(keys) for scenario in self.scenarios]
+        return replace(self, scenarios=scenarios, far_ahead=far_ahead)
+
+
+@dataclass(frozen=True, eq=False)
+class CertificatesBySupport:
+    """A `SupportCertificate` for each of a few sizes, which were fixed at `fit`."""
+
+    certificates: list[SupportCertificate]  # By rising size.
+    main_size: int  # The one that is meant if none is named.
+
+    @property
+    def sizes(self) -> list[int]:
+        """The counts of labelled rows at which the certificates start."""
+        return [certificate.size for certificate in self.certificates]
+
+    def at(self, size: int | None = None) -> SupportCertificate:
+        """Return the certificate that starts at this size, by default the main one."""
+        size = self.main_size if size is None else size
+        if size not in self.sizes:
+            raise ValueError(
+                f"support_size must be one of {self.sizes}, which were fixed at fit; got {size!r}. "
+                "For another, fit with it, or pass make_tasks(X, y, support_size=...) of new ids "
+                "to skmeta.certify."
+            )
+        return self.certificates[self.sizes.index(size)]
+
+    def size_reached(self, counts: np.ndarray) -> np.ndarray:
+        """Return the largest certified size that each count of labelled rows reaches."""
+        certified = [each.size for each in self.certificates if not each.is_refused]
+        sizes = np.array(certified or self.sizes)
+        return sizes[np.maximum(0, sizes.searchsorted(counts, "right") - 1)]
+
+    def without(self, keys: set[Hashable]) -> "CertificatesBySupport":
+        """Return these without the names and targets of some ids."""
+        return replace(self, certificates=[each.without(keys) for each in self.certificates])
+
+
+def rows_with_count_between(
+    panel: Panel, least: int, end: int
+) -> tuple[np.ndarray, RowsWithHistory]:
+    """Select the rows that have ``least`` to ``end - 1`` labelled rows before their time."""
+    rows = panel.with_history(np.arange(len(panel)))
+    places = np.flatnonzero((least <= rows.counts) & (rows.counts < end))
+    return places, rows.take(places)
+
+
+def rows_after_first(panel: Panel, size: int) -> tuple[np.ndarray, RowsWithHistory]:
+    """Select each id's rows after its first ``size``, to be predicted from those alone."""
+    places = np.flatnonzero(panel.ranks >= size)
+    return places, panel.with_history(places, np.full(len(places), np.inf)).with_first(size)

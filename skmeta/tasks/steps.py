@@ -1,0 +1,341 @@
+"""Pipelines for tasks, whose row transformers learn without voiding the certificate."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.utils import Tags, TransformerTags, get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._pickling import Versioned
+from ..data.containers import (
+    check_holds_rows,
+    column_names,
+    count_rows,
+    in_column_order,
+    indexable,
+    spelled,
+    stack_rows,
+    take_rows,
+    to_numpy,
+    unshared,
+)
+from ..data.fingerprints import hash_name, id_fingerprint, possible_fingerprints
+from ..data.labels import read_targets
+from .known_transformers import dates_read_as_numbers, pin_selectors
+from .packing import naming_task
+from .splitting import as_seed, group_name, number_tasks, reserve_groups
+from .step_layout import TableLayout
+from .task import (
+    Pool,
+    PoolPart,
+    Task,
+    as_sequence,
+    as_task,
+    deck_of,
+    gather_rows,
+    holds_tasks,
+    table_of,
+)
+from .transforming import RowStep, TransformedTasks, supports_and_queries
+
+
+def learns(step: Any) -> bool:
+    """Return whether fitting a pipeline step may take anything from the data."""
+    if step is None or isinstance(step, str | FrozenEstimator):
+        return False
+    if isinstance(step, Pipeline):
+        return any(learns(inner) for _, inner in step.steps)
+    return not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit
+
+
+class TaskTransformer(Versioned, BaseEstimator):
+    """Apply a row transformer to the rows of tasks.
+
+    A transformer that learns is fitted on a share of the groups only. Their tasks are marked
+    ``certifiable=False``, at every later `transform` too, so they train the prior and stay out of
+    the bound. The transformer's own parameters can be set without the ``transformer__`` prefix.
+
+    Parameters
+    ----------
+    transformer : scikit-learn transformer
+        It must treat each row on its own once it is fitted.
+    fit_size : float in (0, 1]
+        The share of groups to learn from. Groups that are marked already are all used, and count
+        towards it. Blocks from `sample_tasks` are taken only if no task is marked.
+    random_state : int, RandomState, Generator or None
+        Picks those groups.
+
+    Attributes
+    ----------
+    transformer_
+        The fitted copy of ``transformer``.
+    """
+
+    transformer_: Any
+    _learned_from: set[int]  # The `_task_identity` of each task that the transformer learned from.
+    _layout: TableLayout
+
+    def __init__(self, transformer: Any, *, fit_size: float = 0.3, random_state: Any = 0) -> None:
+        self.transformer = transformer
+        self.fit_size = fit_size
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: None = None) -> "TaskTransformer":
+        """Fit a copy of the transformer on the rows of a share of the tasks ``X``."""
+        self._fit(_as_tasks(X))
+        return self
+
+    def _fit(self, tasks: Any) -> set[int]:
+        """Fit, and return the positions of the tasks that the transformer learned from."""
+        if not isinstance(self.fit_size, int | float | np.number) or not 0 < self.fit_size <= 1:
+            raise ValueError(f"fit_size must be a share in (0, 1]; got {self.fit_size!r}.")
+        is_learning = learns(self.transformer)
+        # A transformer that learns nothing still needs one task, to see the columns.
+        positions = self._tasks_to_learn_from(tasks) if is_learning else [0]
+        chosen = {i: as_task(tasks[i], i) for i in positions}
+        blocks, labels = _rows_to_learn_from(chosen)
+
+        transformer = clone(self.transformer)
+        layout = TableLayout.of(blocks[0], dates_read_as_numbers(transformer, blocks[0]))
+        if layout.in_seconds:
+            pin_selectors(transformer, blocks[0])
+        rows = stack_rows([layout.arrange(block) for block in blocks])
+        transformer.fit(rows, labels)
+        _check_row_wise(transformer, rows)
+
+        learned_from = chosen if is_learning else {}
+        self.transformer_ = transformer
+        self._layout = layout
+        self._learned_from = {_task_identity(task, i) for i, task in learned_from.items()}
+        return set(learned_from)
+
+    def _tasks_to_learn_from(self, tasks: Any) -> list[int]:
+        """Return the positions of all tasks of a share ``fit_size`` of the groups."""
+        groups, numbers = number_tasks(tasks)
+        certifiable = np.array(numbers.certifiable)
+        has_blocks = any(isinstance(name, PoolPart) for name in numbers.named)
+        if len(certifiable) == 1:
+            share = 1.0
+        elif has_blocks and not certifiable.all():
+            share = 0.0  # `sample_tasks` has set tasks aside already, and blocks are scarce.
+        else:
+            share = self.fit_size
+        rng = np.random.default_rng([as_seed(self.random_state), len(groups)])
+        reserved = reserve_groups(certifiable, share, rng)
+        return np.flatnonzero(reserved[groups]).tolist()
+
+    def transform(self, X: Any) -> Sequence[Task]:
+        """Return the tasks ``X`` with transformed rows: a list, or lazily if ``X`` is lazy."""
+        check_is_fitted(self, "transformer_")
+        learned = _LearnedTasks(identities=self._learned_from, positions=set())
+        return TransformedTasks(_as_tasks(X), row_step(self), learned).like_its_input()
+
+    def fit_transform(self, X: Any, y: None = None) -> Sequence[Task]:
+        """Fit on a share of the tasks ``X``, and return all of them transformed."""
+        tasks = _as_tasks(X)
+        # Marking by contents would also take tasks that are equal by chance, and skew the rest.
+        learned = _LearnedTasks(identities=set(), positions=self._fit(tasks))
+        return TransformedTasks(tasks, row_step(self), learned).like_its_input()
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Return the names of the transformed columns."""
+        check_is_fitted(self, "transformer_")
+        return self.transformer_.get_feature_names_out(input_features)
+
+    def set_output(self, *, transform: str | None = None) -> "TaskTransformer":
+        """Choose the container of the rows inside the tasks, as for any transformer."""
+        for transformer in (self.transformer, getattr(self, "transformer_", None)):
+            if hasattr(transformer, "set_output"):
+                transformer.set_output(transform=transform)  # type: ignore[union-attr]
+        return self
+
+    def set_params(self, **params: Any) -> "TaskTransformer":
+        """Set parameters of this step, or of the transformer inside it."""
+        own_params = self.get_params(deep=False)
+        prefixed = {
+            name if name.split("__")[0] in own_params else f"transformer__{name}": value
+            for name, value in params.items()
+        }
+        return super().set_params(**prefixed)
+
+    def _as_row_step(self) -> RowStep:
+        return RowStep(self.transformer_, self._layout)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags = TransformerTags()
+        return tags
+
+
+def row_step(step: Any) -> RowStep:
+    """Return any fitted step of a pipeline, for tasks or for rows, as a step for plain rows."""
+    if isinstance(step, FrozenEstimator) and isinstance(step.estimator, TaskTransformer):
+        return row_step(step.estimator)
+    return step._as_row_step() if isinstance(step, TaskTransformer) else RowStep.of(step)
+
+
+def make_task_pipeline(*steps: Any, memory: Any = None, verbose: bool = False) -> Pipeline:
+    """Make an ordinary `Pipeline` for tasks, with each row transformer in a `TaskTransformer`.
+
+    Steps are named as by ``make_pipeline``, so a search can set ``pca__n_components``.
+    """
+    named_steps = []
+    for number, (name, step) in enumerate(make_pipeline(*steps).steps, start=1):
+        is_final_predictor = number == len(steps) and hasattr(step, "predict")
+        if hasattr(step, "transform") and not is_final_predictor and not _takes_tasks(step):
+            step = TaskTransformer(step)
+        named_steps.append((name, step))
+    return Pipeline(named_steps, memory=memory, verbose=verbose)
+
+
+def _takes_tasks(step: Any) -> bool:
+    if isinstance(step, FrozenEstimator):
+        return _takes_tasks(step.estimator)
+    if isinstance(step, Pipeline):
+        return any(_takes_tasks(inner) for _, inner in step.steps)
+    return isinstance(step, TaskTransformer)
+
+
+@dataclass(frozen=True)
+class _LearnedTasks:
+    """Calling this tells whether a step learned from a task, by its identity or its position."""
+
+    identities: set[int]
+    positions: set[int]
+
+    def __call__(self, task: Task, position: int) -> bool:
+        if not self.identities:
+            return position in self.positions
+        if task.group is None:
+            return _task_identity(task, position) in self.identities
+        return not self.identities.isdisjoint(possible_fingerprints(group_name(task, position)))
+
+
+def _as_tasks(X: Any) -> Any:
+    if not holds_tasks(X):
+        raise TypeError("TaskTransformer takes a list of tasks. For rows, use make_pipeline.")
+    return as_sequence(X)
+
+
+def _rows_to_learn_from(tasks: dict[int, Task]) -> tuple[list[Any], np.ndarray]:
+    """Return the tasks' rows as a list of blocks, and all their labels. A pool's row comes once."""
+    tables = [table_of(task) for task in tasks.values()]
+    labels = []
+    if tables[0] is not None and all(table is tables[0] for table in tables):
+        rows, _ = gather_rows(list(tasks.values()))
+        for task in tasks.values():
+            labels += [y for y in (task.y_support, task.y_query) if y is not None]
+        return [rows], np.concatenate(labels)
+
+    blocks = []
+    for pool, is_dealt in _rows_dealt(tasks.values()).items():
+        blocks.append(take_rows(pool.X, np.flatnonzero(is_dealt)))
+        labels.append(pool.y[is_dealt])
+    other_tasks = {position: task for position, task in tasks.items() if deck_of(task) is None}
+    for position, name, X in supports_and_queries(other_tasks):
+        label_name = name.replace("X", "y")
+        with naming_task(position):
+            y = getattr(tasks[position], label_name)
+            labels.append(read_targets(y, count_rows(X), label_name))
+        blocks.append(X)
+    return blocks, np.concatenate(labels)
+
+
+def _rows_dealt(tasks: Iterable[Any]) -> dict[Pool, np.ndarray]:
+    """Return for each pool a mask of the rows that the episodes among these tasks use."""
+    masks: dict[Pool, np.ndarray] = {}
+    for task in tasks:
+        deck = deck_of(task)
+        if deck is not None:
+            is_dealt = masks.setdefault(deck.pool, np.zeros(len(deck.pool.y), dtype=bool))
+            is_dealt[np.concatenate(deck.deal(task.number))] = True
+    return masks
+
+
+def _task_identity(task: Any, position: int) -> int:
+    """Return a hash by which a task is recognised later: of its group, or else of its contents."""
+    if task.group is not None:
+        return id_fingerprint(group_name(task, position))
+    deck = deck_of(task)
+    if deck is not None:
+        return hash_name((deck.origin.pool, deck.seed, task.number))
+    digest = blake2b(digest_size=8)
+    for X in (task.X_support, task.y_support, task.X_query):
+        with naming_task(position):
+            arrays = _contents(X)
+        for values in arrays:
+            if values.dtype.kind in "biuf":
+                digest.update(values.astype(np.float64).tobytes())
+            else:
+                digest.update(repr(values.tolist()).encode())
+    return int.from_bytes(digest.digest(), "little")
+
+
+def _contents(X: Any) -> list[np.ndarray]:
+    """Return arrays that hold the values of ``X``, whatever the order of its named columns."""
+    check_holds_rows(X)
+    names = spelled(column_names(X))
+    if len(set(names)) == len(names):
+        X = in_column_order(indexable(X), tuple(sorted(names)))
+    return [X.tocsr().data, X.tocsr().indices] if issparse(X) else [to_numpy(X)]
+
+
+def _check_row_wise(transformer: Any, rows: Any) -> None:
+    """Refuse a transformer whose result for a row depends on the other rows."""
+    together = _first_result(transformer, rows, min(8, count_rows(rows)))
+    alone = _first_result(transformer, rows, 1)
+    if together.dtype.kind != "f":
+        return
+    if together.shape == alone.shape:
+        tolerance = 1e-3 * np.nan_to_num(np.abs(together)).max()
+        if np.allclose(together, alone, rtol=1e-3, atol=tolerance, equal_nan=True):
+            return
+    raise ValueError(
+        f"{type(transformer).__name__} gives a row another result alone than among others, so "
+        "tasks would leak into each other. Learn such statistics in fit, as scalers do."
+    )
+
+
+def _first_result(transformer: Any, rows: Any, n_rows: int) -> np.ndarray:
+    """Transform the first ``n_rows`` together, and return the first row of the result."""
+    transformed = transformer.transform(unshared(take_rows(rows, slice(0, n_rows))))
+    first = take_rows(transformed, slice(0, 1))
+    return first.toarray() if issparse(first) else to_numpy(first)
+
+
+def learning_step_before(estimator: Any) -> str | None:
+    """Return the name of a step that learns before this estimator, in a pipeline being fitted.
+
+    scikit-learn tells a step nothing of its pipeline, so this looks up the stack of calls.
+    Otherwise ``pipeline[-1]`` would hand out the guarantees that the pipeline is refused.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_fit = frame.f_code.co_name.startswith("fit")
+        caller = frame.f_locals.get("self") if is_fit else None
+        if isinstance(caller, Pipeline) and _ends_in(caller, type(estimator)):
+            for _, step in caller.steps[:-1]:
+                if learns(step):
+                    return type(step).__name__
+        frame = frame.f_back
+    return None
+
+
+def _ends_in(model: Any, kind: type) -> bool:
+    """Return whether a model's innermost estimator has this type. A search fits only clones."""
+    while not isinstance(model, kind):
+        if isinstance(model, Pipeline):
+            model = model.steps[-1][1]
+        else:
+            model = getattr(model, "estimator", None)
+        if model is None:
+            return False
+    return True

@@ -1,1 +1,0 @@
-"""The skorch net that meta-trains, and its objectives."""
