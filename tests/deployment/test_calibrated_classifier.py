@@ -278,7 +278,7 @@ def test_a_calibrated_model_is_whole_after_saving_or_pickling(wide, is_multilabe
 
 
 def test_a_model_of_an_earlier_release_says_how_to_get_the_new_methods():
-    folder = Path(__file__).parents[1] / "persistence" / "release_2"
+    folder = Path(__file__).parents[1] / "storage" / "release_2"
     model = skmeta.load(folder / "few_shot_classifier.safetensors")
     with pytest.raises(ValueError, match="Adapt it again"):
         model.score_samples(np.zeros((1, model.n_features_in_)))

@@ -175,7 +175,7 @@ def test_files_and_pickles_keep_it_and_format_1_is_refused(classifier, tmp_path)
         for method in ("predict_set", "can_answer"):
             masks = (getattr(model, method)(TASKS[:5], 0.3) for model in (twin, classifier))
             assert np.array_equal(*map(np.concatenate, masks))
-    old = skmeta.load(Path(__file__).parents[1] / "persistence" / "format_1" / "draw.safetensors")
+    old = skmeta.load(Path(__file__).parents[1] / "storage" / "format_1" / "draw.safetensors")
     assert old.certificate_(loss="error") == old.certificate_()
     for ask in (lambda: old.certificate_(loss="brier"), lambda: old.predict_set(TASKS)):
         with pytest.raises(ValueError, match=r"format 1.*Fit it again"):
