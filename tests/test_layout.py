@@ -13,25 +13,25 @@ ROOT = Path(skmeta.__file__).parent
 WITHOUT_TORCH = [
     "_version",
     "_warnings",
+    "_pickling",
+    "_files",
     "bounds",
     "data",
     "tasks",
-    "independence",
-    "steps",
-    "tables",
     "losses",
 ]
-WITHOUT_SKORCH = [*WITHOUT_TORCH, "likelihoods", "networks", "gp", "learners", "adaptation"]
+WITHOUT_SKORCH = [*WITHOUT_TORCH, "networks", "learners", "evidence"]
 LAYERS = [
     *WITHOUT_SKORCH,
-    "training",
-    "evidence",
     "fitting",
-    "forecasting",
-    "one_task",
-    "grouped",
     "estimators",
+    "baselines",
+    "tables",
     "certification",
+    "metrics",
+    "datasets",
+    "plot",
+    "storage",
 ]
 FORBIDDEN = dict.fromkeys(WITHOUT_SKORCH, frozenset({"skorch"}))
 FORBIDDEN |= dict.fromkeys(WITHOUT_TORCH, frozenset({"torch", "skorch"}))
@@ -75,6 +75,10 @@ def test_imports_point_downward(layer):
             assert not any(is_within(name, other) for other in FORBIDDEN.get(layer, ())), importer
             if is_within(name, "skmeta"):
                 assert any(is_within(name, lower) for lower in allowed), (importer, name)
+
+
+def test_every_part_has_a_layer():
+    assert {name.split(".")[1] for name in GRAPH if name != "skmeta"} == set(LAYERS)
 
 
 def test_no_files_import_each_other_in_a_circle():

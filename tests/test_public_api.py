@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 
 import skmeta
+from skmeta.losses.base import Loss
 
 ROOT = Path(__file__).parents[1]
 RECORDED = json.loads((ROOT / "tests" / "released_api.json").read_text())
@@ -39,7 +40,8 @@ def public_callables():
                 continue
             yield f"{module.__name__}.{name}", value
             for own, method in inspect.getmembers(value, inspect.isfunction):
-                if own[0] != "_" and method.__module__.startswith("skmeta"):
+                is_hook = own in vars(Loss)  # Users only build a loss. The reference hides these.
+                if own[0] != "_" and not is_hook and method.__module__.startswith("skmeta"):
                     yield f"{module.__name__}.{name}.{own}", method
 
 
@@ -159,10 +161,7 @@ def test_a_listed_break_really_happened(listed):
 
 
 @pytest.mark.parametrize("listed", BREAKS, ids=lambda listed: listed.then)
-def test_a_listed_break_has_its_upgrade_step(listed, request):
-    if listed.then == "max_queries=64":
-        reason = "The changelog does not say how to keep 64 queries inside a grouped estimator."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_listed_break_has_its_upgrade_step(listed):
     rows = re.findall(r"^\| (.+) \| (.+) \|$", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
     assert any(listed.change in change and listed.step in step for change, step in rows)
 

@@ -147,7 +147,7 @@ def test_links_between_pages_lead_somewhere(page):
         "bounds.dirichlet",
         "bounds.kl",
         "bounds.planning",
-        "estimators.grouped",
+        "tables.estimators",
         "estimators.pacbus",
         "estimators.meta_adapt",
     ],

@@ -15,7 +15,7 @@ from skmeta.bounds.dirichlet import Dirichlet
 from skmeta.bounds.kl import kl_shift_bound
 from skmeta.bounds.thresholds import certified_level_count, marginal_threshold, pac_threshold
 from skmeta.losses import classes as losses
-from skmeta.tasks.predictions import ClassPredictions, outcomes_of
+from skmeta.tasks.predictions import Predicted, outcomes_of
 
 DELTA = 0.05
 ALPHA = 0.1
@@ -50,14 +50,14 @@ def outcomes(rng, n):
     truth = rng.random(len(kinds)) < POSITIVE[kinds]
     answers = truth ^ (rng.random(len(kinds)) < np.where(truth, MISSED[kinds], FALSE_ALARM[kinds]))
     probabilities = np.column_stack([~answers, answers]).astype(float)
-    return outcomes_of(ClassPredictions(sizes, probabilities, 1 * truth, [LABELS] * n, LABELS))
+    return outcomes_of(Predicted(sizes, probabilities, 1 * truth, labels=[LABELS] * n))
 
 
 def ratio_fails(loss, rng, n, n_kept=None):
     rows = outcomes(rng, n)
     if n_kept:
         rows = rows.thinned(np.full(n, n_kept), rng.integers(2**63, size=n, dtype=np.uint64))
-    return Dirichlet().proves(loss(rows), TRUTHS[loss], DELTA, loss._totals(rows))
+    return Dirichlet().proves(loss(rows), TRUTHS[loss], DELTA, loss.totals(rows))
 
 
 def pooled_recall_fails(rng, n):

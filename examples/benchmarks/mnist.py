@@ -18,6 +18,7 @@ from torch import nn
 
 from skmeta import CertificateWarning, MetaAdaptClassifier, Task
 from skmeta.datasets import make_permuted_label_tasks, make_shuffled_pixel_tasks, read_idx
+from skmeta.estimators.base import fitted_of
 
 MAKERS = {"permuted": make_permuted_label_tasks, "shuffled": make_shuffled_pixel_tasks}
 
@@ -103,7 +104,7 @@ def adapting_with(estimator, **changes):
     inside only to save that time. The fitted certificate does not cover the result.
     """
     twin = deepcopy(estimator)
-    model = twin._fitted.predictor.model
+    model = fitted_of(twin).predictor.model
     model.learner = replace(getattr(model.learner, "recipe", model.learner), **changes)
     return twin
 

@@ -169,10 +169,10 @@ def _row_clauses(claim: Claim) -> list[str]:
 
 
 def _scope_clauses(claim: Claim) -> list[str]:
-    support = claim.support or SupportSizes(0, 0)
+    support = claim.support
     match claim.scope:
         case NewTask() as scope:
-            return [_new_task(scope, _labelled_rows_of_tasks(support))]
+            return [_new_task(scope, support)]
         case NewRow():
             return ["a new row"]
         case ThisTask() as scope:
@@ -185,8 +185,10 @@ def _scope_clauses(claim: Claim) -> list[str]:
                 f"drawn as its {scope.n_rows:,} calibration rows were",
             ]
         case NewId() as scope:
+            assert support is not None
             return [_new_id(scope, support)]
         case RowsFarAhead(past_row):
+            assert support is not None
             labels = _labelled_rows_of_id(support.least)
             return [f"a new id's rows past its first {past_row}, predicted from {labels}"]
         case RowsOfFittedIds():
@@ -199,8 +201,9 @@ def _scope_clauses(claim: Claim) -> list[str]:
             return [words, *asides]
 
 
-def _new_task(scope: NewTask, labelled_rows: str) -> str:
-    task = f"a new task with {labelled_rows}"
+def _new_task(scope: NewTask, support: SupportSizes | None) -> str:
+    with_rows = "" if support is None else f" with {_labelled_rows_of_tasks(support)}"
+    task = f"a new task{with_rows}"
     if scope.reused == "classes":
         return f"{task} (of classes that may have been seen)"
     if scope.reused == "class numbers":
@@ -210,9 +213,9 @@ def _new_task(scope: NewTask, labelled_rows: str) -> str:
     if scope.novelty == "rows":
         return f"{task} (same classes, unseen rows)"
     if scope.novelty == "episodes":
-        return f"a new episode with {labelled_rows} from this same pool"
+        return f"a new episode{with_rows} from this same pool"
     if scope.is_grouped:
-        return f"a task of a new group (each group counting once) with {labelled_rows}"
+        return f"a task of a new group (each group counting once){with_rows}"
     return task
 
 

@@ -2,26 +2,39 @@ import copy
 import json
 import math
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from skmeta import bounds
-from skmeta.bounds import Certificate, CertificateWarning
-from skmeta.evidence.evidence import Evidence
+from skmeta.bounds import CertificateWarning
+from skmeta.bounds.certificate import make_certificate
+from skmeta.bounds.claim import ERROR_RATE, Claim, ClaimedLoss, NewTask, Quoted
+from skmeta.evidence.designs import DrawPerTask, HeldOut, HeldOutQuotas, OneDraw
+from skmeta.evidence.evidence import Doubts, Evidence, guessing_at_random
+from skmeta.storage.legacy import HeldOutWithEvenBets, OneDrawWithoutBets, Stages
 
 LOSSES = np.tile([0, 0.05, 0.1, 0.1, 0.2], 20)
-KINDS = ["held-out", "held-out rows", "stages", "draw", "gibbs"]
+KINDS = [HeldOut, HeldOutQuotas, Stages, OneDraw, DrawPerTask]
+SCALED_LOSS = ClaimedLoss("scaled cross-entropy", scaling=(2, 4.0))
 
 
-def evidence(kind="held-out", losses=LOSSES, **details):
+def evidence(kind=HeldOut, losses=LOSSES, loss=ERROR_RATE, groups=None, stability=0.0, **design):
     losses = np.atleast_2d(losses).astype(float)
-    usual = {"groups": np.arange(losses.shape[1]), "about": "a new task", "assumptions": ()}
-    return Evidence(kind, losses, chance=0.5, **usual | details)
+    return Evidence(
+        claim=Claim(NewTask(), loss),
+        design=kind(**design),
+        groups=np.arange(losses.shape[1]) if groups is None else groups,
+        guess=guessing_at_random(0.5),
+        losses=losses,
+        stability=stability,
+    )
 
 
 def with_value(value, delta=0.05):
-    return Certificate(value, **vars(evidence().certificate(delta)))
+    certificate = evidence().certificate(delta)
+    return make_certificate(certificate.claim, replace(certificate.bound, value=value))
 
 
 def test_a_certificate_is_a_float_that_cannot_be_changed():
@@ -37,7 +50,7 @@ def test_a_certificate_is_a_float_that_cannot_be_changed():
     "twin", [copy.copy, copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))]
 )
 def test_a_copy_keeps_the_value_and_every_detail(twin):
-    certificate = evidence("draw", divergence=5.0).certificate(0.05)
+    certificate = evidence(OneDraw, divergence=5.0).certificate(0.05)
     assert twin(certificate).to_dict() == certificate.to_dict()
 
 
@@ -65,8 +78,9 @@ def test_to_dict_survives_json_also_from_numpy_arguments(kind):
 
 def test_html_escapes_what_users_wrote():
     text = "<script>alert(1)</script>"
+    claim = Claim(Quoted(text, assumptions=(text,)))
     with pytest.warns(CertificateWarning, match="alert"):
-        certificate = evidence(about=text, assumptions=(text,), warnings=(text,)).certificate(0.05)
+        certificate = replace(evidence(), claim=claim, doubts=Doubts((text,))).certificate(0.05)
     assert "<script>" not in certificate._repr_html_()
     assert certificate._repr_html_().count("&lt;script&gt;") == 3
     assert f"Warning: {text}" in str(certificate)
@@ -86,9 +100,9 @@ def test_extreme_evidence_gives_a_value_between_the_measured_loss_and_one(kind, 
 @pytest.mark.parametrize(
     ("kind", "value", "plain"),
     [
-        ("held-out", 0.119256, 0.175964),
-        ("held-out rows", 0.175964, 0.175964),
-        ("draw", 0.166898, 0.274434),
+        (HeldOut, 0.119256, 0.175964),
+        (HeldOutQuotas, 0.175964, 0.175964),
+        (OneDraw, 0.166898, 0.274434),
     ],
 )
 def test_each_kind_of_evidence_gets_its_own_bound(kind, value, plain):
@@ -101,12 +115,12 @@ def test_each_kind_of_evidence_gets_its_own_bound(kind, value, plain):
     [
         ({}, True, 0.122459),
         ({"stopped": True}, False, 0.122459),
-        ({"kind": "stages"}, False, 0.122459),
-        ({"per_row": True, "loss": "absolute error"}, False, 0.119256),
+        ({"kind": Stages}, False, 0.122459),
+        ({"per_row": True, "loss": ClaimedLoss("absolute error")}, False, 0.119256),
         ({"per_row": True, "losses": np.arange(30) < 3}, True, 0.238598),
-        ({"first_release": True}, False, 0.129381),
-        ({"first_release": True, "kind": "draw", "divergence": 5.0}, False, 0.183557),
-        ({"per_row": True, "kind": "draw", "divergence": 5.0}, False, 0.183557),
+        ({"kind": HeldOutWithEvenBets}, False, 0.129381),
+        ({"kind": OneDrawWithoutBets, "divergence": 5.0}, False, 0.183557),
+        ({"per_row": True, "kind": OneDraw, "divergence": 5.0}, False, 0.183557),
     ],
 )
 def test_the_design_picks_the_inequality(details, elementary, value):
@@ -122,7 +136,9 @@ def test_held_out_tasks_do_not_take_the_lesser_of_two_bounds():
 def test_a_draw_per_task_shares_delta_with_the_monte_carlo_step():
     passes = np.tile(LOSSES, (3, 1))
     expected = min(bounds.monte_carlo_bounds(passes, bounds.pac_bayes_budget(5, 100, 0.04), 0.01))
-    assert evidence("gibbs", passes, divergence=5.0).certificate(0.05) == pytest.approx(expected)
+    assert evidence(DrawPerTask, passes, divergence=5.0).certificate(0.05) == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -135,7 +151,7 @@ def test_candidates_divide_delta_and_a_group_counts_once(kind):
     assert "among 5 candidates" in str(chosen)
 
 
-@pytest.mark.parametrize("kind", ["held-out", "gibbs"])
+@pytest.mark.parametrize("kind", [HeldOut, DrawPerTask])
 def test_a_stopping_rule_costs_a_little(kind):
     gap = evidence(kind, stopped=True).certificate(0.05) - evidence(kind).certificate(0.05)
     assert 0 < gap < 0.01
@@ -144,11 +160,11 @@ def test_a_stopping_rule_costs_a_little(kind):
 def test_the_share_of_bad_tasks_is_binomial_only_for_a_fixed_number_of_single_tasks():
     exact = evidence().certificate(0.05, error_above=0.1)
     assert (exact, exact.error_bound) == (bounds.binomial_bound(20, 100, 0.05), None)
-    for details in ({"stopped": True}, {"groups": np.arange(100) // 2}, {"kind": "stages"}):
+    for details in ({"stopped": True}, {"groups": np.arange(100) // 2}, {"kind": Stages}):
         assert "binomial" not in evidence(**details).certificate(0.05, error_above=0.1).method
 
 
-@pytest.mark.parametrize("details", [{"per_row": True}, {"loss_scale": (2, 4.0)}])
+@pytest.mark.parametrize("details", [{"per_row": True}, {"loss": SCALED_LOSS}])
 def test_the_share_of_bad_tasks_needs_errors_of_tasks(details):
     with pytest.raises(ValueError, match="error_above"):
         evidence(**details).certificate(0.05, error_above=0.1)
@@ -156,11 +172,11 @@ def test_the_share_of_bad_tasks_needs_errors_of_tasks(details):
 
 def test_stability_is_added_and_the_scaled_loss_is_turned_into_an_error():
     losses = LOSSES / 10
-    found = evidence(losses=losses, stability=0.01, loss_scale=(2, 4.0)).certificate(0.05)
+    found = evidence(losses=losses, stability=0.01, loss=SCALED_LOSS).certificate(0.05)
     assert found == pytest.approx(bounds.dirichlet_bound(losses, 0.05) + 0.01)
     assert found.error_bound == bounds.error_from_scaled_loss(found, 2, 4.0)
     assert "scaled cross-entropy" in str(found) and "So the expected error" in str(found)
-    assert evidence(stability=math.inf, loss_scale=(2, 4.0)).certificate(0.05) == 1
+    assert evidence(stability=math.inf, loss=SCALED_LOSS).certificate(0.05) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ from threading import Thread
 
 import pytest
 
-from skmeta.datasets import fetch_mnist, fetch_omniglot
+from skmeta.datasets import fetch_mnist, fetch_omniglot, images
 from skmeta.datasets import mnist as _mnist
-from skmeta.datasets import omniglot as _omniglot
 
 pytest.importorskip("pooch")
 IMAGES, LABELS = "t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"
@@ -104,7 +103,7 @@ def test_omniglot_fetches_only_the_archives_of_its_subset(mirror, monkeypatch):
         with zipfile.ZipFile(stream, "w") as archive:
             archive.writestr(f"images_{part}/{alphabet}/character01/1_01.png", picture.getvalue())
         mirror.files[f"images_{part}.zip"] = stream.getvalue()
-    monkeypatch.setattr(_omniglot, "_CHECKSUMS", checksums(mirror.files))
+    monkeypatch.setattr(images, "_CHECKSUMS", checksums(mirror.files))
     assert fetch_omniglot("evaluation", **mirror.options).alphabet.tolist() == ["Angelic"]
     data = fetch_omniglot("all", **mirror.options)
     assert data.alphabet.tolist() == ["Latin", "Angelic"] and data.target.tolist() == [0, 1]

@@ -10,7 +10,10 @@ from scipy import stats
 from toys import blob_tasks, quick
 
 from skmeta.estimators import held_out_rows
-from skmeta.estimators.held_out_rows import RowCalibration
+from skmeta.estimators.few_shot import adapted_of
+from skmeta.estimators.held_out_rows import RowThresholds
+from skmeta.evidence.thresholds import prediction_sets
+from skmeta.tasks.predictions import Predicted
 
 pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 N_TRIALS = 120
@@ -63,16 +66,17 @@ def test_the_certificate_covers_the_error_and_the_measured_error_does_not(study)
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_sets_and_strangers_keep_their_rates(study, is_broken, monkeypatch):
     if is_broken:
-        monkeypatch.setattr(RowCalibration, "_quantile", plain_quantile)
+        monkeypatch.setattr(RowThresholds, "_largest_score", plain_quantile)
     scores = study.model.score_samples(study.X)
-    predictions = study.model.predict_proba(study.X)
+    predicted = Predicted.of_rows(study.model.predict_proba(study.X), study.model.classes_)
 
     def measure(model):  # The public calls are these rules, after a pass over all rows each.
-        rules = model._calibration(1)
-        by_class = study.missed(rules.set_rule(0.25, None, by_class=True)(predictions))
+        thresholds = adapted_of(model).row_thresholds(1)
+        by_class = study.missed(prediction_sets(thresholds, predicted, 0.25, None, by_class=True))
+        sets = [prediction_sets(thresholds, predicted, 0.1, d, False) for d in (None, DELTA)]
         return [
-            *(study.missed(rules.set_rule(0.1, d)(predictions)).mean() for d in (None, DELTA)),
-            *((scores < rules.least_familiarity(0.1, d)).mean() for d in (None, DELTA)),
+            *(study.missed(each).mean() for each in sets),
+            *((scores < thresholds.least_familiarity(0.1, d)).mean() for d in (None, DELTA)),
             *(by_class[study.y == label].mean() for label in range(4)),
         ]
 

@@ -7,6 +7,7 @@ from toys import blob_tasks, line_pairs, quick
 
 from skmeta import Task
 from skmeta.datasets import make_circle_tasks
+from skmeta.estimators.base import fitted_of
 from skmeta.fitting.auto import max_epochs_after_pilot
 from skmeta.metrics import task_scorer
 from skmeta.networks.batch import Stage, cut_batches
@@ -60,6 +61,6 @@ def test_few_circles_share_their_labels_and_arbitrary_classes_do_not():
 
 def test_a_pair_is_cut_anew_at_every_step_of_training():
     pairs = line_pairs(4)
-    packed = quick(max_epochs=0).fit(pairs)._fitted.packer("score").pack([Task(*pairs[0])], [0])
+    packed = fitted_of(quick(max_epochs=0).fit(pairs)).packer("score").pack([Task(*pairs[0])], [0])
     batches = [next(cut_batches(packed, Stage.RAW, (1, 1), True, seed)) for seed in range(20)]
     assert len({frozenset(batch.support.index.flat) for batch in batches}) == 20

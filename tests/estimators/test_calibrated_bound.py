@@ -18,6 +18,7 @@ from skmeta import (
     Task,
     sample_tasks,
 )
+from skmeta.bounds import wording
 from skmeta.plot import plot_certificate_vs_tasks
 
 
@@ -76,6 +77,18 @@ def test_it_covers_the_true_loss_of_new_tasks(kind, make, params):
         errors = np.abs(adapted.predict(task.X_query) - task.y_query)
         failures += np.minimum(errors, bound.cap or 1).mean() > bound
     assert stats.binom.sf(failures - 1, 20, 0.2) > 0.05
+
+
+def test_no_refusal_depends_on_the_words_of_a_certificate(monkeypatch):
+    monkeypatch.setattr(wording, "subject", lambda claim: "something, on labeled rows")
+    monkeypatch.setattr(wording, "rows_covered", lambda claim: "labeled rows")
+    estimator = calibrated().fit(cut(line_pairs(100, rows=60)))
+    assert "something" in estimator.certificate_().subject
+    smaller = estimator.adapt(NEW.X_support[:8], NEW.y_support[:8])
+    with pytest.raises(ValueError, match="has 8 rows, but the bound was calibrated on"):
+        smaller.certificate_()
+    with pytest.raises(ValueError, match="has 8 labelled rows, but fit calibrated on 10"):
+        smaller.predict_set(NEW.X_query)
 
 
 def test_what_it_does_not_cover_is_refused_or_flagged(fitted):

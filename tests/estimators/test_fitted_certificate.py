@@ -11,6 +11,7 @@ from scipy import stats
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, noise_tasks, quick
 
 from skmeta import CertificateWarning, MetaAdaptClassifier, bounds, certify, sample_tasks
+from skmeta.estimators.base import fitted_of
 from skmeta.fitting.objectives import layer_norm, published_penalty
 
 
@@ -29,7 +30,10 @@ def test_it_is_the_bound_on_the_errors_of_predict_at_the_true_density_ratio(kind
     tasks = marked(blob_tasks(40, noise=1.0), 20)
     estimator = quick(kind, prior_std=0.02, lr=0.05).fit(tasks)
     losses, certificate = errors(estimator, tasks[20:]), estimator.certificate_(0.1)
-    gaussian, drawn = estimator.net_.module_.gaussian, estimator._fitted.predictor.fixed.double()
+    gaussian, drawn = (
+        estimator.net_.module_.gaussian,
+        fitted_of(estimator).predictor.weights.double(),
+    )
     mean, std, shift, log_scale = (
         t.detach().double()
         for t in (gaussian.prior_mean, gaussian.prior_std, gaussian.shift, gaussian.log_scale)
@@ -127,7 +131,7 @@ def test_the_draw_follows_the_count_of_tasks_and_not_their_contents():
             tasks
         )
         return (
-            estimator._fitted.predictor.fixed - estimator.net_.module_.gaussian.prior_mean
+            fitted_of(estimator).predictor.weights - estimator.net_.module_.gaussian.prior_mean
         ).detach()
 
     torch.testing.assert_close(noise(blob_tasks(9)), noise(blob_tasks(9, seed=1)))

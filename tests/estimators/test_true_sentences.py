@@ -30,6 +30,7 @@ from skmeta import (
     tasks_from_groups,
 )
 from skmeta.data.fingerprints import hash_name
+from skmeta.estimators.base import fitted_of
 
 both = pytest.mark.parametrize("kind", [PACBUSMetaClassifier, PACBUSMetaRegressor])
 
@@ -183,7 +184,7 @@ def test_a_seen_group_is_known_in_another_spelling(kind, seen, later):
 
 
 def test_ids_that_the_first_release_kept_as_written_are_still_known():
-    seen = untrained().fit(named([0, 1]))._fitted.seen
+    seen = fitted_of(untrained().fit(named([0, 1]))).seen
     seen = replace(seen, group_names=np.array([hash_name(7), hash_name("Ann")], np.uint64))
     assert seen.seen_ids([7, "7", "Ann", 8, "Bob"]) == [7, "7", "Ann"]
 

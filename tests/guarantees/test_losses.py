@@ -11,10 +11,11 @@ from toys import blob_tasks, line_pairs, number_pairs, quick
 
 import skmeta
 from skmeta import PACBUSMetaRegressor, Task, bounds, certify, get_certificate
-from skmeta.evidence import kept as keeping
+from skmeta.estimators.base import fitted_of
+from skmeta.evidence import scoring
 from skmeta.losses import AbsoluteError, Cost, Custom, Tolerance
 from skmeta.losses.names import resolve_loss
-from skmeta.tasks.predictions import ClassPredictions, outcomes_of
+from skmeta.tasks.predictions import Predicted, outcomes_of
 
 NAMES = np.array(["churn", "stay"])
 COSTS = np.array([[-1, 5], [2, 0]])
@@ -140,12 +141,12 @@ def test_a_sample_of_the_rows_has_the_expected_loss_of_them_all(name):
     churn = np.round(rng.beta(4 - 2 * truth, 2 + truth), 1)
     copies = 3000
     tiled = np.tile(np.c_[churn, 1 - churn], (copies, 1)), np.tile(truth, copies)
-    whole = outcomes_of(ClassPredictions(np.full(copies, 40), *tiled, [NAMES] * copies, NAMES))
+    whole = outcomes_of(Predicted(np.full(copies, 40), *tiled, labels=[NAMES] * copies))
     thin = whole.thinned(np.full(copies, 4), rng.integers(2**63, size=copies, dtype=np.uint64))
     options = {"loss": name, "pos_label": None} | OPTIONS[name]
     loss = resolve_loss(*options.values(), "classes", NAMES.tolist, None)
     assert thin.sizes.max() == 4
-    for part in (loss, loss._totals):
+    for part in (loss, loss.totals):
         sampled = part(thin)
         assert abs(sampled.mean() - part(whole)[0]) <= 4 * sampled.std() / copies**0.5 + 1e-9
 
@@ -153,10 +154,10 @@ def test_a_sample_of_the_rows_has_the_expected_loss_of_them_all(name):
 def test_what_is_kept_is_bounded_and_the_default_certificate_stays_exact(monkeypatch):
     tasks = [replace(task, group=i // 10) for i, task in enumerate(blob_tasks(240))]
     whole = quick(max_epochs=0).fit(tasks)
-    monkeypatch.setattr(keeping, "MOST_ROWS", 120)
-    monkeypatch.setattr(keeping, "MOST_GROUPS", 10)
+    monkeypatch.setattr(scoring, "MOST_ROWS", 120)
+    monkeypatch.setattr(scoring, "MOST_GROUPS", 10)
     thin = quick(max_epochs=0).fit(tasks)
-    assert len(thin._fitted.measured.kept.outcomes.truth) == 120
+    assert len(fitted_of(thin).measured.kept.outcomes.truth) == 120
     assert thin.certificate_() == whole.certificate_()
     assert (thin.certificate_(loss="brier").n, whole.certificate_(loss="brier").n) == (10, 12)
     # No group of 12 is above 0.99, so the bound is that of 12 coins that all fell one way.
@@ -186,7 +187,7 @@ def test_files_and_pickles_keep_it_and_format_1_is_refused(classifier, tmp_path)
 def test_on_plain_rows_recall_is_the_binomial_limit_among_positives():
     X, y = line_pairs(1, rows=300)[0]
     model = quick(kl_weight=np.inf).fit(X, y)
-    rows = model._fitted.measured.kept.outcomes
+    rows = fitted_of(model).measured.kept.outcomes
     is_positive = rows.truth == rows.place_of(1)
     missed = int((rows.answers != rows.truth)[is_positive].sum())
     expected = bounds.binomial_bound(missed, is_positive.sum(), 0.05)
@@ -228,3 +229,13 @@ def test_a_shift_loosens_a_bound_by_its_kl(classifier, regressor):
         shifted.under_shift(kl=0.1)
     with pytest.raises(ValueError, match="is a ratio"):
         classifier.certificate_(loss="1-auc").under_shift(kl=0.1)
+
+
+def test_a_function_that_is_called_error_is_not_taken_for_the_error_rate():
+    def error(y_true, y_pred):
+        return 0.0
+
+    tasks = line_pairs(40)
+    model = quick(max_epochs=0).fit(tasks[:10])
+    assert certify(model, tasks[10:]).error_bound > 0
+    assert certify(model, tasks[10:], loss=Custom(error, 0, 1)).error_bound is None

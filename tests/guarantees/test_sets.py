@@ -5,6 +5,7 @@ import pytest
 from toys import blob_tasks, line_pairs, number_pairs, quick
 
 from skmeta import CertificateWarning, PACBUSMetaRegressor, Task, bounds, sample_tasks
+from skmeta.estimators.base import fitted_of
 
 
 def split(pairs, n_free=0):
@@ -60,7 +61,7 @@ def test_a_stopped_count_of_blocks_does_not_get_the_rule_for_a_fixed_one():
     X, y = line_pairs(1, rows=2400)[0]
     tasks = sample_tasks(X, y, 200, n_ways=2, n_shots=2, novel="rows", random_state=0)
     model = quick(kl_weight=np.inf, max_epochs=0).fit(tasks)
-    assert not model._fitted.measured.calibration(1, False)._is_exchangeable()
+    assert not fitted_of(model).evidence().design.is_exchangeable()
 
 
 def test_adapted_models_and_tasks_get_the_same_answers(classifier, regressor):

@@ -10,6 +10,7 @@ from toys import assert_same, line_pairs, number_pairs
 
 import skmeta
 from skmeta import PACBUSMetaClassifier, PACBUSMetaRegressor, Task
+from skmeta.estimators.base import runner_for
 from skmeta.learners import function_posterior
 from skmeta.learners.function_posterior import Observations
 from skmeta.networks.likelihoods import QuasiPoisson
@@ -63,7 +64,7 @@ def test_levels_a_thousandfold_apart_each_add_up_and_have_their_own_spread(tmp_p
     levels = np.geomspace(1, 1000, 90)
     model = fit_to(Amounts(), count_tasks(levels, 0)[0], max_epochs=8)
     tasks, means = count_tasks(levels, 1)
-    (chunk,) = model._fitted.read(tasks, "score", "cpu", None).predictions()
+    (chunk,) = runner_for(model, tasks)[0].predictions()
     for third in np.split(np.arange(means.size), 3):
         truth = means.ravel()[third]
         assert chunk.answers[third].sum() == pytest.approx(truth.sum(), rel=0.06)

@@ -14,6 +14,7 @@ from torch import nn
 from toys import ESTIMATORS, assert_same, blob_tasks, quick
 
 from skmeta import Task, sample_tasks
+from skmeta.estimators.base import fitted_of
 
 each_estimator = pytest.mark.parametrize("kind", ESTIMATORS)
 each_scope = pytest.mark.parametrize("adapt_params", ["head", "all"])
@@ -25,7 +26,7 @@ def state(module):
 
 
 def model_of(estimator):
-    return estimator._fitted.predictor.model
+    return fitted_of(estimator).predictor.model
 
 
 @each_estimator
@@ -92,7 +93,7 @@ def test_frozen_unused_and_tied_parameters_need_no_flag(kind, adapt_params):
         for n in ("first.weight", "first.bias", "second.bias", "unused.weight", "unused.bias")
     ]
     assert torch.equal(model.network.body.module.frozen.weight, module.frozen.weight)
-    weights = model.gaussian.named(estimator._fitted.predictor.fixed)
+    weights = model.gaussian.named(fitted_of(estimator).predictor.weights)
     twin = copy.deepcopy(module)
     twin.first.weight.data, twin.first.bias.data, twin.second.bias.data = (
         weights[n][0] for n in trained[:3]

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import assert_same, blob_tasks, quick
 
 import skmeta
+from skmeta.estimators.base import fitted_of
 
 TASKS = blob_tasks(8)
 each_scope = pytest.mark.parametrize("adapt_params", ["head", "all"])
@@ -199,8 +200,8 @@ def test_a_fitted_model_can_be_pickled_copied_cloned_and_saved(build, tmp_path):
 def test_spectral_norm_keeps_its_layer_at_norm_one(normalise, adapt_params):
     module = seeded(lambda: normalise(nn.Linear(4, 3, bias=False)))
     estimator = fitted(module, adapt_params=adapt_params, max_epochs=10)
-    predictor = pickle.loads(pickle.dumps(estimator))._fitted.predictor
-    weights = predictor.model.gaussian.named(predictor.fixed)
+    predictor = fitted_of(pickle.loads(pickle.dumps(estimator))).predictor
+    weights = predictor.model.gaussian.named(predictor.weights)
     matrix = predictor.model.network.body.shared(weights, torch.eye(4))
     assert float(torch.linalg.matrix_norm(matrix, 2)) == pytest.approx(1, abs=0.05)
 
@@ -339,5 +340,5 @@ def test_attention_gets_the_kernel_that_has_a_second_derivative_on_every_device(
             return nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1)
 
     estimator = fitted(Attending, adapt_params="all")
-    assert estimator._fitted.predictor.model.network.body.plain_kernels
+    assert fitted_of(estimator).predictor.model.network.body.plain_kernels
     assert np.isfinite(np.stack(answers(estimator))).all()

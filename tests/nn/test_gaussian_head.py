@@ -12,6 +12,7 @@ from toys import assert_same, blob_tasks, line_pairs, number_pairs, quick, ragge
 import skmeta
 from skmeta import PACBUSMetaRegressor, Task
 from skmeta.data.row_format import RowFormat
+from skmeta.estimators.base import fitted_of
 from skmeta.fitting.objectives import TaskLoss
 from skmeta.learners import function_posterior
 from skmeta.learners.function_posterior import Observations
@@ -95,7 +96,7 @@ def test_meta_gradients_match_finite_differences(name, most_anchors, monkeypatch
     monkeypatch.setattr(function_posterior, "_STEPS_IN_TRAINING", 12)
     estimator, tasks = PROBLEMS[name]
     module = torch.nn.LazyLinear(3, dtype=torch.float64)
-    fitted = clone(estimator).set_params(module=module, max_epochs=0).fit(tasks)._fitted
+    fitted = fitted_of(clone(estimator).set_params(module=module, max_epochs=0).fit(tasks))
     model = fitted.predictor.model
     read = [Task(*task) if isinstance(task, tuple) else task for task in tasks[:3]]
     packed = model.target.encode(fitted.packer("score").pack(read, range(3)))
@@ -218,11 +219,11 @@ def test_recutting_respects_how_a_task_was_split(kind):
 def test_a_covariance_far_above_the_noise_trains_on_the_answers_that_it_predicts():
     tasks = [Task(X[:12], y[:12], X[12:], y[12:]) for X, y in number_pairs(8)]
     estimator = bayes(PACBUSMetaRegressor).fit(tasks)
-    model = estimator._fitted.predictor.model
+    model = fitted_of(estimator).predictor.model
     weights = model.gaussian.named(model.gaussian.prior_mean.detach().clone())
     weights["learner.scales"][..., 0] = np.log(1e3) / 5  # The intercept's deviation.
     weights["learner.scales"][..., 2] = np.log(1e-2) / 5  # The noise's.
-    packed = model.target.encode(estimator._fitted.packer("score").pack(tasks, range(8)))
+    packed = model.target.encode(fitted_of(estimator).packer("score").pack(tasks, range(8)))
     (batch,) = cut_batches(packed, Stage.RAW, (1, 1), False)
     support, _, in_training = model(weights, batch)
     adapted = model.learner.adapt(model.network, weights, support, train=False)

@@ -8,6 +8,7 @@ from torch.func import functional_call
 from toys import assert_same, blob_tasks, quick, ragged_tasks
 
 from skmeta import MetaAdaptClassifier, Task
+from skmeta.estimators.base import fitted_of
 from skmeta.fitting.objectives import TaskLoss
 from skmeta.networks.batch import Stage, cut_batches
 from skmeta.tasks.packing import Packer
@@ -52,7 +53,7 @@ def built(factory, tasks, **params):
     """An untrained float64 model with weights that are nowhere special, and its loss."""
     settings = {"max_epochs": 0, "inner_lr": 0.3, "label_space": "shared"} | params
     estimator = quick(module=lambda: factory().double(), **settings).fit(blob_tasks(4, ways=5))
-    fitted = estimator._fitted
+    fitted = fitted_of(estimator)
     model = fitted.predictor.model
     noise = np.random.default_rng(0).normal(size=len(model.gaussian))
     flat = (model.gaussian.prior_mean.detach() + 0.1 * torch.from_numpy(noise)).requires_grad_()
@@ -191,7 +192,7 @@ def test_ridge_and_prototypes_match_their_closed_forms():
 def test_one_huge_task_does_not_pad_the_small_ones():
     X, y = np.zeros((100_000, 4), "float32"), np.arange(100_000) % 2
     tasks = [*blob_tasks(300), Task(X[:10], y[:10], X, y)]
-    fitted = quick(max_epochs=0).fit(tasks[:4])._fitted
+    fitted = fitted_of(quick(max_epochs=0).fit(tasks[:4]))
     packed = Packer(fitted.blueprint.row_format, None, "score").pack(tasks, range(len(tasks)))
     batches = list(cut_batches(packed, Stage.RAW, (1, 1), True))
     assert sum(b.support.index.size + b.query.index.size for b in batches) < 2.1 * len(packed.index)

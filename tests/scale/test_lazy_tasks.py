@@ -2,12 +2,11 @@ import weakref
 
 import numpy as np
 import pytest
-from skmeta.adaptation import encoded_tasks
 from toys import ESTIMATORS, assert_same, blob_tasks, quick
 
 from skmeta import Task, certify, sample_tasks
 from skmeta.datasets import make_circle_tasks
-from skmeta.learners import predictor
+from skmeta.learners import predictor, runner
 from skmeta.tasks import packing
 
 
@@ -37,7 +36,7 @@ class Lazy:
 def little_memory(monkeypatch):
     monkeypatch.setattr(packing, "_KEPT_BYTES_IF_LAZY", 0)
     monkeypatch.setattr(packing, "_CHUNK_TASKS", 16)
-    monkeypatch.setattr(encoded_tasks, "_CHUNK_VALUES", 2**10)
+    monkeypatch.setattr(runner, "_CHUNK_VALUES", 2**10)
 
 
 @pytest.mark.parametrize("kind", ESTIMATORS)

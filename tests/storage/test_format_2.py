@@ -9,6 +9,7 @@ import pytest
 from release_cases import needs_newer_libraries
 
 import skmeta
+from skmeta.tables.base import table_model_of
 
 EXPECTED = json.loads((cases.FOLDER / "expected.json").read_text())
 HOLD_STOCK_STEPS = ("table_pipeline", "search")
@@ -18,7 +19,7 @@ def assert_answers(model, name):
     if name.startswith("grouped"):
         # These were asked about their own rows, and then used later labels too. To compare the
         # stored weights and rows with those answers, every label is dated back.
-        for rows in model._model.known.history.by_key.values():
+        for rows in table_model_of(model).for_fitted_ids.history.by_key.values():
             rows.times[:] = -np.inf
     found = cases.answers(model, cases.MODELS[name][1])
     np.testing.assert_allclose(found, EXPECTED[name], rtol=1e-4, atol=1e-4)

@@ -14,8 +14,6 @@ from toys import blob_tasks, quick
 
 import skmeta
 from skmeta.data.fingerprints import stable_digest
-from skmeta.fitting import document
-from skmeta.networks.body import InputForm
 
 TASKS = blob_tasks(8)
 
@@ -49,9 +47,3 @@ def test_a_request_for_metadata_survives_a_file(tmp_path):
 def test_skops_is_told_of_our_own_safe_format():
     with pytest.raises(TypeError, match=r"Use skmeta\.save"):
         skops.io.dumps(quick().fit(TASKS))
-
-
-def test_a_field_that_no_schema_lists_is_not_stored_unnoticed(tmp_path, monkeypatch):
-    monkeypatch.setitem(document.SCHEMAS, InputForm, "integers")
-    with pytest.raises(TypeError, match=r"InputForm has \['layout'\]"):
-        skmeta.save(quick().fit(TASKS), tmp_path / "model")

@@ -5,8 +5,10 @@ import json
 import pickle
 
 import joblib
+import numpy as np
 import pytest
 import release_3_cases as cases
+import release_3_parts as parts
 from release_cases import needs_newer_libraries
 
 import skmeta
@@ -57,3 +59,11 @@ def test_a_pickle_answers_as_it_did(name):
 @pytest.mark.parametrize("name", cases.STORED_ANEW)
 def test_a_model_of_an_earlier_release_answers_as_it_did_on_the_third(name):
     assert_answers(cases.STORED_ANEW[name][0](), name)
+
+
+@needs_newer_libraries
+@pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("name", parts.PARTS)
+def test_other_things_that_were_pickled_work_as_they_did(name):
+    content, expected = pickle.loads(parts.PATH.read_bytes())[name]
+    np.testing.assert_allclose(parts.PARTS[name][1](pickle.loads(content)), expected, atol=1e-5)
