@@ -338,7 +338,7 @@ def test_the_earlier_classes_show_which_directions_of_embeddings_mislead(monkeyp
     estimator = skmeta.load(tmp_path / "model")
     X, y = X[y >= 40], y[y >= 40]
     learned = estimator.adapt(X[:40], y[:40]).score(X[40:], y[40:])
-    monkeypatch.setattr("skmeta.learners.prototype._EVENING", 0)
+    monkeypatch.setattr("skmeta.learners.closed_form._EVENING", 0)
     assert learned > estimator.adapt(X[:40], y[:40]).score(X[40:], y[40:]) + 0.02
 
 

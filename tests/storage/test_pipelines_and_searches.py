@@ -231,7 +231,8 @@ def test_steps_that_were_changed_are_refused(change, message, tmp_path):
     path = tmp_path / "model"
     save(make_task_pipeline(StandardScaler(), small(max_epochs=0)).fit(BLOBS), path)
     document = _container.read(path, 2**20)
-    document["wrapper"] = np.frombuffer(change(document["wrapper"].tobytes()), np.uint8)
+    wrapper = document["model"]
+    wrapper["archive"] = np.frombuffer(change(wrapper["archive"].tobytes()), np.uint8)
     _container.write(path, document)
     with pytest.raises(ValueError, match=message):
         load(path)

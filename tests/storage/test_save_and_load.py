@@ -161,9 +161,9 @@ def test_oversized_and_newer_files_are_refused(saved, tmp_path):
     with pytest.raises(ValueError, match="max_bytes=100"):
         load(saved, max_bytes=100)
     with safe_open(saved, "np") as file:
-        metadata = file.metadata() | {"skmeta_format": "4"}
+        metadata = file.metadata() | {"skmeta_format": "5"}
     safetensors.numpy.save_file(safetensors.numpy.load_file(saved), tmp_path / "newer", metadata)
-    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 5.*Upgrade"):
         load(tmp_path / "newer")
 
 
@@ -175,14 +175,16 @@ def test_oversized_and_newer_files_are_refused(saved, tmp_path):
             lambda d: d.update(module={"name": "os.system", "is_instance": False, "layers": None}),
             "runs no code",
         ),
-        (lambda d: d.pop("measured"), "corrupt"),
+        (lambda d: d["fit"].pop("measured"), "corrupt"),
+        (lambda d: d["fit"].update(seed="one"), "corrupt"),
+        (lambda d: d["fit"].update({"@type": "os.system"}), "corrupt"),
     ],
 )
 def test_a_file_with_a_valid_checksum_still_cannot_run_code_or_exhaust_memory(
     saved, tmp_path, change, message
 ):
     document = _container.read(saved, 2**30)
-    change(document)
+    change(document["model"])
     _container.write(tmp_path / "edited", document)
     with pytest.raises(ValueError, match=message):
         load(tmp_path / "edited")
@@ -211,7 +213,7 @@ def test_a_pickle_names_none_of_our_internal_classes():
             b"FewShotClassifier",
             b"restore",
         }
-        assert b"skmeta.estimators.record\nrestore" in named
+        assert b"skmeta.storage.pickles\nrestore" in named
 
 
 FIXTURES = Path(__file__).parent / "format_1"

@@ -32,6 +32,7 @@ from skmeta import (
 )
 from skmeta.data.row_format import RowFormat
 from skmeta.networks.modules import Standardize
+from skmeta.storage.legacy import RowFormatInTicks
 
 RNG = np.random.default_rng(0)
 N_ROWS = 960
@@ -211,7 +212,7 @@ def test_plain_rows_take_dates_and_any_column_names():
 def test_a_format_of_the_first_release_reads_dates_in_their_own_unit():
     table = pd.DataFrame({"on": pd.to_datetime(["1970-01-02"]).as_unit("ms"), "n": [3.0]})
     for rows in (table, pl.from_pandas(table)):
-        assert RowFormat((2,), ("on", "n")).read(rows).tolist() == [[86_400_000, 3]]
+        assert RowFormatInTicks((2,), ("on", "n")).read(rows).tolist() == [[86_400_000, 3]]
 
 
 def month(table):
