@@ -29,9 +29,10 @@ from ..tasks.task import as_sequence
 from . import auto
 from .building import Blueprint, build, users_module
 from .fitted import Fitted
-from .net import MetaNet, Processes
+from .net import MetaNet
 from .phases import Trainer, trainer_of
 from .plan import Plan
+from .processes import Processes
 from .row_scheme import RowScheme
 from .scheme import Scheme, Trained
 from .training_set import CheckedTasks, TrainingSet

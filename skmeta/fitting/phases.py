@@ -23,9 +23,10 @@ from .callbacks import for_phase, needs_validation
 from .checkpoints import Origin, digest
 from .ensemble import EnsembleNet, EnsembleObjective, FoldedSchedule, deal_folds
 from .hyper_prior import learn_hyper_prior
-from .net import MetaNet, Processes, Schedule
+from .net import MetaNet, Schedule
 from .objectives import PosteriorObjective, PriorObjective, TaskLoss, perceptron_decay
 from .plan import Plan, TrainingPlan
+from .processes import Processes
 from .training_set import TrainingSet
 
 # A trial run ends when it gains less than this share in so many epochs, and so many steps.

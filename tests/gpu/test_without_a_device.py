@@ -14,7 +14,7 @@ from torch.utils import backend_registration
 from toys import assert_same, blob_tasks, quick
 
 import skmeta
-from skmeta.fitting.net import Processes
+from skmeta.fitting.processes import Processes
 from skmeta.networks.runtime import resolve_device
 
 HERE = Path(__file__).parent
