@@ -3,6 +3,7 @@
 `learners/family.py` explains the members of a family, its recipe and its kinds.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -230,21 +231,26 @@ def _whole_tasks(
 
 
 def _minimise(objective: Callable[[], Tensor], values: list[Tensor], steps: int) -> None:
-    """Minimise the objective over the values, in place. If any ends up not finite, undo it all."""
-    before = [value.clone() for value in values]
+    """Move the values, in place, to the best point that L-BFGS tries.
+
+    That need not be its last one: a line search that meets a NaN runs on to absurd values.
+    """
+    best = [value.clone() for value in values]
+    least_loss = math.inf
     optimizer = torch.optim.LBFGS(
         [value.requires_grad_() for value in values], max_iter=steps, line_search_fn="strong_wolfe"
     )
 
     def closure() -> Tensor:
+        nonlocal best, least_loss
         optimizer.zero_grad()
         loss = objective()
         loss.backward()
+        loss = loss.detach().cpu()
+        if loss <= least_loss:
+            best, least_loss = [value.detach().clone() for value in values], float(loss)
         return loss
 
     optimizer.step(closure)
-    has_failed = not all(bool(value.isfinite().all()) for value in values)
-    for value, old in zip(values, before, strict=True):
-        value.requires_grad_(False)
-        if has_failed:
-            value.copy_(old)
+    for value, best_value in zip(values, best, strict=True):
+        value.requires_grad_(False).copy_(best_value)

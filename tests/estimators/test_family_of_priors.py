@@ -12,6 +12,7 @@ from toys import assert_same, blob_tasks, line_pairs, number_pairs, quick, ragge
 
 import skmeta
 from skmeta import MetaAdaptClassifier, MetaAdaptRegressor, PACBUSMetaClassifier, Task
+from skmeta.fitting.hyper_prior import _minimise
 from skmeta.learners.family import ridge_path
 from skmeta.networks.batch import Support
 from skmeta.plot import plot_kl_traces, plot_trust
@@ -236,3 +237,15 @@ def test_on_embeddings_a_class_with_one_row_is_found_as_by_the_cosine_centroid(k
     assert estimator.head_init_ == "cosine"
     assert np.mean(ours[:, :10] == 0) > np.mean(theirs[:, :10] == 0) - 0.03 > 0.85
     assert estimator.score(tests) > np.mean(theirs == tests[0].y_query) - 0.02
+
+
+@pytest.mark.parametrize("cliff", [3.0, 30.0])
+def test_a_search_that_runs_into_nan_ends_at_a_better_point_than_it_began(cliff):
+    value = torch.zeros(1)
+
+    def objective():  # It falls steadily, and past the cliff only its slope is defined.
+        return -value.sum() + (0.0 if value < cliff else torch.nan)
+
+    with torch.no_grad():
+        _minimise(objective, [value], 15)
+    assert 0 < value < cliff
