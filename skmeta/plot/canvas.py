@@ -7,10 +7,21 @@ from typing import Any
 
 import numpy as np
 
+# From the palette of Okabe and Ito, whose colours stay apart for colour-blind readers.
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+PINK = "#CC79A7"
+RED = "#D55E00"
+SKY = "#56B4E9"
+GREY = "0.4"
+MARKERS = "os^DvPX"
+_LONGEST_TEXT = 30
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Display:
-    """A drawn plot, and the numbers in it.
+    """A Display holds a drawn plot, and the numbers in it.
 
     Attributes
     ----------
@@ -25,67 +36,75 @@ class Display:
 
     @property
     def figure_(self) -> Any:
-        return (self.ax_ if hasattr(self.ax_, "figure") else self.ax_[0]).figure
+        """The figure that holds the axes."""
+        return np.ravel(self.ax_)[0].figure
 
     def __repr__(self) -> str:
         return f"<Display of {', '.join(self.data_)}>"
 
 
-# From the palette of Okabe and Ito, whose colours stay apart for colour-blind readers.
-BLUE, ORANGE, GREEN, PINK, RED, SKY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#CC79A7",
-    "#D55E00",
-    "#56B4E9",
-)
-GREY = "0.4"
-MARKERS = "os^DvPX"
-
-
-def require(part: str) -> ModuleType:
-    """A submodule of matplotlib."""
+def import_matplotlib(submodule: str) -> ModuleType:
+    """Import a submodule of matplotlib, or say how to install it."""
     try:
-        return import_module(f"matplotlib.{part}")
+        return import_module(f"matplotlib.{submodule}")
     except ImportError as error:
         raise ImportError(
             'skmeta.plot needs matplotlib. In the skmeta folder, run: pip install ".[plot]"'
         ) from error
 
 
-def panels(ax: Any, count: int, size: tuple[float, float]) -> np.ndarray:
-    """The caller's axes, or those of a new figure of ``size`` inches."""
+def get_axes(ax: Any, count: int, size: tuple[float, float]) -> np.ndarray:
+    """Return the caller's ``count`` axes, or those of a new figure of ``size`` inches."""
     if ax is None:
-        _, ax = require("pyplot").subplots(1, count, figsize=size, layout="constrained")
-        for one in np.ravel(ax):
-            one.spines[["top", "right"]].set_visible(False)
+        _, ax = import_matplotlib("pyplot").subplots(1, count, figsize=size, layout="constrained")
+        for new_ax in np.ravel(ax):
+            new_ax.spines[["top", "right"]].set_visible(False)
     axes = np.ravel(ax)
     if len(axes) != count:
         raise ValueError(f"This plot needs {count} axes in ax; got {len(axes)}.")
     return axes
 
 
-def panel(ax: Any, size: tuple[float, float] = (6.4, 3.8)) -> Any:
-    return panels(ax, 1, size)[0]
+def get_ax(ax: Any, size: tuple[float, float] = (6.4, 3.8)) -> Any:
+    """Return the caller's one Axes, or that of a new figure of ``size`` inches."""
+    return get_axes(ax, 1, size)[0]
 
 
-def literal(value: Any) -> str:
-    """Text that matplotlib shows as it is, also if the caller draws the legend again."""
+def escaped(value: Any) -> str:
+    """Return text that matplotlib shows as it is, also if the caller draws the legend again."""
     text = str(value)
-    if require("pyplot").rcParams["text.parse_math"]:
+    if import_matplotlib("pyplot").rcParams["text.parse_math"]:
         text = text.replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text  # Legends skip a leading underscore.
 
 
-def as_percent(axis: Any) -> None:
-    axis.set_major_formatter(require("ticker").FuncFormatter(lambda v, _: f"{100 * v:.4g}%"))
+def label_prefix(label: str | None) -> str:
+    """Return what goes before a curve's entries in the legend, given the caller's ``label``."""
+    return "" if label is None else f"{escaped(label)}: "
 
 
-def from_zero(ax: Any) -> None:
+def capitalized(text: str) -> str:
+    """Make the first letter a capital. Unlike `str.capitalize`, this keeps the "AUC" in a name."""
+    return text[:1].upper() + text[1:]
+
+
+def shortened(text: str) -> str:
+    """Cut a text that is too long for a legend or a tick, and end it with an ellipsis."""
+    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…"
+
+
+def use_percent_ticks(axis: Any) -> None:
+    """Label the ticks of an axis of shares as percentages."""
+    ticker = import_matplotlib("ticker")
+    axis.set_major_formatter(ticker.FuncFormatter(lambda share, _: f"{100 * share:.4g}%"))
+
+
+def use_integer_ticks(axis: Any) -> None:
+    """Put the ticks of an axis of counts at round integers."""
+    ticker = import_matplotlib("ticker")
+    axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
+def start_y_at_zero(ax: Any) -> None:
     """Start the y axis at zero, with room for all that is on it, from earlier calls too."""
     ax.set_ylim(min(0, 1.1 * ax.dataLim.y0), max(0, 1.1 * ax.dataLim.y1) or 1)
-
-
-def whole_ticks(axis: Any) -> None:
-    axis.set_major_locator(require("ticker").MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from textwrap import fill
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,21 @@ from ..estimators.few_shot import BaseFewShot, adapted_of
 from ..estimators.wrappers import is_ours
 from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, required
 from ..tasks.task import holds_tasks
-from .canvas import BLUE, GREY, ORANGE, PINK, Display, as_percent, from_zero, literal, panel
+from .canvas import (
+    BLUE,
+    GREY,
+    ORANGE,
+    PINK,
+    Display,
+    escaped,
+    get_ax,
+    label_prefix,
+    start_y_at_zero,
+    use_percent_ticks,
+)
+
+_BAR_HEIGHT = 0.6
+_MOST_SAMPLES = 10_000_000  # Of a projection, which holds each sample in memory.
 
 
 def plot_certificate(
@@ -55,56 +69,19 @@ def plot_certificate(
             raise ValueError("A Certificate is drawn as it is. Leave out X, loss and n_candidates.")
         certificate = fitted
     else:
-        has_own = isinstance(fitted, BaseFewShot) or is_ours(fitted)
-        held_out = None if has_own else X
-        evidence, n_candidates = evidence_of(fitted, held_out, loss, pos_label, n_candidates)
+        has_fitted_certificate = isinstance(fitted, BaseFewShot) or is_ours(fitted)
+        held_out = None if has_fitted_certificate else X
+        evidence, n_candidates = _evidence_of(fitted, held_out, loss, pos_label, n_candidates)
         certificate = evidence.certificate(delta, n_candidates)
-        if has_own and X is not None:
+        if has_fitted_certificate and X is not None:
             test_error = _test_loss(fitted, X, y, loss, pos_label)
-    form = certificate.form
-    is_scaled = certificate.claim.loss.scaling is not None
-    what = literal(certificate.loss)
-    parts = [
-        (f"Measured {'loss' if is_scaled else what}", certificate.empirical, BLUE),
-        ("Complexity", certificate.complexity, ORANGE),
-        *([("Stability", certificate.stability, PINK)] if is_scaled else []),
-    ]
-    heading = "Certificate\n(scaled loss)" if is_scaled else "Certificate"
-    rows = [(heading, float(certificate), f"≤ {rounded_up(certificate, form)}")]
-    if is_scaled and (implied := certificate.error_bound) is not None:
-        # A scaled loss does not compare with the test error, but this does.
-        rows.append(("Implied error bound", implied, f"≤ {as_percentage(implied)}"))
-    if test_error is not None:
-        rows.append(
-            (f"Test {'error' if is_scaled else what}", test_error, as_measured(test_error, form))
-        )
-    title = [fill(line, 72) for line in str(certificate).splitlines()]
+    bars = _bars(certificate, test_error)
+    title_lines = [fill(line, 72) for line in str(certificate).splitlines()]
 
-    ax = panel(ax, (6.4, 1.1 + 0.5 * len(rows) + 0.25 * len(title)))
-    left = 0.0
-    for name, width, colour in parts:
-        ax.barh(0, width, 0.6, left, color=colour, label=f"{name} {as_measured(width, form)}")
-        left += width
-    for place, (_, value, text) in enumerate(rows):
-        if place:
-            ax.barh(place, value, 0.6, color=GREY)
-        ax.annotate(text, (value, place), (4, 0), textcoords="offset points", va="center")
-    ax.set_yticks(range(len(rows)), [name for name, *_ in rows])
-    # The empty band under the last bar holds the legend.
-    ends = [0, certificate.empirical, *(value for _, value, _ in rows)]
-    ax.set(xlim=(np.nanmin(ends), np.nanmax(ends) + 0.2 * (np.nanmax(ends) - np.nanmin(ends))))
-    ax.set(ylim=(len(rows) + 0.2, -0.5))
-    if is_rate(form):
-        as_percent(ax.xaxis)
-    ax.legend(loc="lower left", ncols=3, frameon=False, fontsize="small", columnspacing=1)
-    ax.set_title(literal("\n".join(title)), loc="left", fontsize="small")
+    ax = get_ax(ax, (6.4, 1.1 + 0.5 * len(bars) + 0.25 * len(title_lines)))
+    _draw_bars(ax, certificate, bars)
+    ax.set_title(escaped("\n".join(title_lines)), loc="left", fontsize="small")
     return Display(ax, {"certificate": certificate, "test_error": test_error})
-
-
-def _test_loss(fitted: Any, X: Any, y: Any, loss: Any, pos_label: Any) -> float:
-    if isinstance(fitted, BaseFewShot) or not holds_tasks(X):
-        return score_rows(fitted, X, y, loss, pos_label).mean
-    return score(fitted, X, loss, pos_label).mean
 
 
 def plot_certificate_vs_delta(
@@ -139,26 +116,22 @@ def plot_certificate_vs_delta(
     Display
         ``data_`` has the arrays ``"delta"`` and ``"certificate"``, and ``"empirical"``.
     """
-    levels = np.unique(np.logspace(-6, -1, 11) if deltas is None else np.asarray(deltas, float))
-    if len(levels) == 0:
+    if deltas is None:
+        deltas = np.logspace(-6, -1, 11)
+    deltas = np.unique(np.asarray(deltas, float))
+    if len(deltas) == 0:
         raise ValueError("deltas is empty. Pass at least one value between 0 and 1.")
-    evidence, n_candidates = evidence_of(fitted, tasks, loss, pos_label, n_candidates)
-    certificates = [evidence.certificate(delta, n_candidates) for delta in levels.tolist()]
-    values, first = np.array(certificates), certificates[0]
+    evidence, n_candidates = _evidence_of(fitted, tasks, loss, pos_label, n_candidates)
+    certificates = [evidence.certificate(delta, n_candidates) for delta in deltas.tolist()]
+    bounds = np.array(certificates)
 
-    ax, name = panel(ax), "" if label is None else f"{literal(label)}: "
-    (line,) = ax.plot(levels, values, marker=".", label=f"{name}certificate")
-    measured = np.full(len(levels), first.empirical)
-    what = literal(first.loss)
-    ax.plot(levels, measured, ":", color=line.get_color(), label=f"{name}measured {what}")
+    ax = get_ax(ax)
+    prefix = label_prefix(label)
+    (line,) = ax.plot(deltas, bounds, marker=".", label=f"{prefix}certificate")
     ax.set(xscale="log", xlabel="δ, the chance that the bound fails")
-    label_bound_axis(ax.yaxis, first)
-    from_zero(ax)
-    ax.legend(loc="lower left", frameon=False)
-    return Display(ax, {"delta": levels, "certificate": values, "empirical": first.empirical})
-
-
-_MOST_SAMPLES = 10_000_000  # Each is held in memory.
+    _finish_curve(ax, deltas, certificates[0], line.get_color(), prefix)
+    data = {"delta": deltas, "certificate": bounds, "empirical": certificates[0].empirical}
+    return Display(ax, data)
 
 
 def plot_certificate_vs_tasks(
@@ -199,67 +172,36 @@ def plot_certificate_vs_tasks(
     Display
         ``data_`` has the arrays ``"n_tasks"`` and ``"projection"``, and the real ``"certificate"``.
     """
-    evidence, n_candidates = evidence_of(fitted, tasks, loss, pos_label, n_candidates)
+    evidence, n_candidates = _evidence_of(fitted, tasks, loss, pos_label, n_candidates)
     if not isinstance(evidence, Evidence):
         raise ValueError(
             "A calibrated bound does not follow the number of this task's rows by a formula, so it "
             "cannot be projected. Use plot_certificate, or task_bound='split'."
         )
-    real = evidence.certificate(delta, n_candidates)
-    counts = _counts(n_tasks, real.n)
-    projection = np.array(
-        [_resized(evidence, n).certificate(delta, real.n_candidates) for n in counts.tolist()]
-    )
-    unit = (
-        "Rows"
-        if evidence.design.per_row
-        else "Groups"
-        if real.n < len(evidence.groups)
-        else "Tasks"
-    )
+    certificate = evidence.certificate(delta, n_candidates)
+    counts = _sample_counts(n_tasks, certificate.n)
+    projected = (_resized(evidence, n) for n in counts.tolist())
+    projection = np.array([each.certificate(delta, certificate.n_candidates) for each in projected])
 
-    ax, name = panel(ax), "" if label is None else f"{literal(label)}: "
-    (line,) = ax.plot(counts, projection, "--", label=f"{name}projection, not a bound")
-    colour, measured = line.get_color(), np.full(len(counts), real.empirical)
-    ax.plot(real.n, float(real), "o", color=colour, label=f"{name}certificate of this fit")
-    ax.plot(counts, measured, ":", color=colour, label=f"{name}measured {literal(real.loss)}")
-    ax.set(xscale="log", xlabel=f"{unit} in the bound")
+    ax = get_ax(ax)
+    prefix = label_prefix(label)
+    (line,) = ax.plot(counts, projection, "--", label=f"{prefix}projection, not a bound")
+    colour = line.get_color()
+    point = certificate.n, float(certificate)
+    ax.plot(*point, "o", color=colour, label=f"{prefix}certificate of this fit")
+    ax.set(xscale="log", xlabel=f"{_name_of_samples(evidence)} in the bound")
     ax.xaxis.set_major_formatter("{x:,.0f}")
-    label_bound_axis(ax.yaxis, real)
-    from_zero(ax)
-    ax.legend(loc="lower left", frameon=False)
-    return Display(ax, {"n_tasks": counts, "projection": projection, "certificate": real})
+    _finish_curve(ax, counts, certificate, colour, prefix)
+    return Display(ax, {"n_tasks": counts, "projection": projection, "certificate": certificate})
 
 
-def _counts(n_tasks: ArrayLike | None, present: int) -> np.ndarray:
-    if n_tasks is None:
-        counts = np.unique(np.ceil(present * 2.0 ** np.arange(-3, 6)).astype(int))
-        return counts[counts <= max(present, _MOST_SAMPLES)]
-    counts = np.unique(n_tasks)
-    for count in counts.tolist():
-        check_count(1, n_tasks=count)
-    if len(counts) == 0 or counts[-1] > _MOST_SAMPLES:
-        raise ValueError(f"n_tasks must list at least one count, and none above {_MOST_SAMPLES:,}.")
-    return counts
-
-
-def _resized(evidence: Evidence, n: int) -> Evidence:
-    """``n`` even quantiles of the samples: at a multiple of their number, exact copies."""
-    samples = evidence.group_means(evidence.losses)
-    ranks = (2 * np.arange(n) + 1) * samples.shape[1] // (2 * n)
-    if evidence.totals is None:
-        resized = replace(evidence, losses=samples[:, samples.mean(0).argsort()[ranks]])
-    else:
-        (totals,) = evidence.group_means(evidence.totals[None])
-        chosen = np.lexsort((samples[0], totals))[ranks]
-        resized = replace(evidence, losses=samples[:, chosen], totals=totals[chosen])
-    return replace(resized, groups=np.arange(n), doubts=Doubts())
-
-
-def evidence_of(
+def _evidence_of(
     fitted: Any, tasks: Any, loss: Any, pos_label: Any, n_candidates: int
 ) -> tuple[Evidence | CalibratedEvidence, int]:
-    """From held-out tasks if there are any, else from the fit; and the candidates to pay for."""
+    """Return the evidence, and the number of candidates to pay for.
+
+    The evidence is from held-out ``tasks`` if there are any, and else from the fit.
+    """
     check_count(1, n_candidates=n_candidates)
     if tasks is not None:
         return held_out_evidence(fitted, tasks, loss, pos_label), n_candidates
@@ -276,7 +218,114 @@ def evidence_of(
     return evidence, n_candidates * n_searched
 
 
-def label_bound_axis(axis: Any, certificate: Certificate) -> None:
-    axis.set_label_text(literal(f"Bound on the {certificate.loss}"))
+def _test_loss(fitted: Any, X: Any, y: Any, loss: Any, pos_label: Any) -> float:
+    if isinstance(fitted, BaseFewShot) or not holds_tasks(X):
+        return score_rows(fitted, X, y, loss, pos_label).mean
+    return score(fitted, X, loss, pos_label).mean
+
+
+class _Bar(NamedTuple):
+    name: str
+    length: float
+    caption: str  # Stands at the bar's end.
+
+
+def _bars(certificate: Certificate, test_error: float | None) -> list[_Bar]:
+    """Return the certificate's bar, and then those to compare it with."""
+    form = certificate.form
+    is_scaled = certificate.claim.loss.scaling is not None
+    name = "Certificate\n(scaled loss)" if is_scaled else "Certificate"
+    bars = [_Bar(name, float(certificate), f"≤ {rounded_up(certificate, form)}")]
+    error_bound = certificate.error_bound
+    if is_scaled and error_bound is not None:
+        # A scaled loss does not compare with the test error, but this does.
+        bars.append(_Bar("Implied error bound", error_bound, f"≤ {as_percentage(error_bound)}"))
+    if test_error is not None:
+        name = "Test error" if is_scaled else f"Test {escaped(certificate.loss)}"
+        bars.append(_Bar(name, test_error, as_measured(test_error, form)))
+    return bars
+
+
+def _draw_bars(ax: Any, certificate: Certificate, bars: list[_Bar]) -> None:
+    _draw_terms(ax, certificate)
+    for position, bar in enumerate(bars):
+        if position > 0:
+            ax.barh(position, bar.length, _BAR_HEIGHT, color=GREY)
+        end = bar.length, position
+        ax.annotate(bar.caption, end, (4, 0), textcoords="offset points", va="center")
+    ax.set_yticks(range(len(bars)), [bar.name for bar in bars])
+    ends = [0, certificate.empirical] + [bar.length for bar in bars]
+    low, high = np.nanmin(ends), np.nanmax(ends)
+    ax.set_xlim(low, high + 0.2 * (high - low))
+    ax.set_ylim(len(bars) + 0.2, -0.5)  # The empty band under the last bar holds the legend.
     if is_rate(certificate.form):
-        as_percent(axis)
+        use_percent_ticks(ax.xaxis)
+    ax.legend(loc="lower left", ncols=3, frameon=False, fontsize="small", columnspacing=1)
+
+
+def _draw_terms(ax: Any, certificate: Certificate) -> None:
+    """Draw the first bar: the terms that add up to the certificate, end to end."""
+    is_scaled = certificate.claim.loss.scaling is not None
+    loss_name = "loss" if is_scaled else escaped(certificate.loss)
+    terms = [
+        (f"Measured {loss_name}", certificate.empirical, BLUE),
+        ("Complexity", certificate.complexity, ORANGE),
+    ]
+    if is_scaled:
+        terms.append(("Stability", certificate.stability, PINK))
+    start = 0.0
+    for name, length, colour in terms:
+        label = f"{name} {as_measured(length, certificate.form)}"
+        ax.barh(0, length, _BAR_HEIGHT, start, color=colour, label=label)
+        start += length
+
+
+def _finish_curve(
+    ax: Any, x: np.ndarray, certificate: Certificate, colour: Any, prefix: str
+) -> None:
+    """Add the measured loss under a curve of bounds, and then the y axis and the legend."""
+    measured = np.full(len(x), certificate.empirical)
+    ax.plot(x, measured, ":", color=colour, label=f"{prefix}measured {escaped(certificate.loss)}")
+    ax.set_ylabel(escaped(f"Bound on the {certificate.loss}"))
+    if is_rate(certificate.form):
+        use_percent_ticks(ax.yaxis)
+    start_y_at_zero(ax)
+    ax.legend(loc="lower left", frameon=False)
+
+
+def _sample_counts(n_tasks: ArrayLike | None, present: int) -> np.ndarray:
+    """Return the sorted counts to project to: those given, or some around the present one."""
+    if n_tasks is None:
+        counts = np.unique(np.ceil(present * 2.0 ** np.arange(-3, 6)).astype(int))
+        return counts[counts <= max(present, _MOST_SAMPLES)]
+    counts = np.unique(n_tasks)
+    for count in counts.tolist():
+        check_count(1, n_tasks=count)
+    if len(counts) == 0 or counts[-1] > _MOST_SAMPLES:
+        raise ValueError(f"n_tasks must list at least one count, and none above {_MOST_SAMPLES:,}.")
+    return counts
+
+
+def _resized(evidence: Evidence, n: int) -> Evidence:
+    """Return the evidence with ``n`` samples, which are evenly spaced quantiles of the real ones.
+
+    If ``n`` is a multiple of their number, each real sample is copied equally often.
+    """
+    samples = evidence.group_means(evidence.losses)
+    ranks = (2 * np.arange(n) + 1) * samples.shape[1] // (2 * n)
+    if evidence.totals is None:
+        chosen = samples.mean(0).argsort()[ranks]
+        totals = None
+    else:
+        all_totals = evidence.group_means(evidence.totals)
+        chosen = np.lexsort((samples[0], all_totals))[ranks]
+        totals = all_totals[chosen]
+    return replace(
+        evidence, losses=samples[:, chosen], totals=totals, groups=np.arange(n), doubts=Doubts()
+    )
+
+
+def _name_of_samples(evidence: Evidence) -> str:
+    if evidence.design.per_row:
+        return "Rows"
+    return "Groups" if evidence.n < len(evidence.groups) else "Tasks"

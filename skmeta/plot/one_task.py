@@ -1,4 +1,4 @@
-"""How one task adapted: the priors that it trusted, and the course of its meta-adaptation."""
+"""Pictures of how one task adapted: the priors that it trusted, and its meta-adaptation."""
 
 from typing import Any
 
@@ -6,7 +6,24 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from ..estimators.few_shot import BaseFewShot, adapted_of
-from .canvas import BLUE, GREY, ORANGE, Display, as_percent, literal, panel, panels, whole_ticks
+from .canvas import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Display,
+    escaped,
+    get_ax,
+    get_axes,
+    label_prefix,
+    use_integer_ticks,
+    use_percent_ticks,
+)
+
+_TRACE_TITLES = {
+    "kl_to_learned": "KL to the learned prior (nats)",
+    "kl_to_zero": "KL to the prior at zero (nats)",
+    "loss": "Loss on the support",
+}
 
 
 def plot_trust(model: Any, *, ax: Any = None) -> Display:
@@ -31,45 +48,39 @@ def plot_trust(model: Any, *, ax: Any = None) -> Display:
             f"{type(model).__name__}."
         )
     check_is_fitted(model, "adaptation_")
-    found = model.adaptation_
-    if "trust" not in found:
+    adaptation = model.adaptation_
+    if "trust" not in adaptation:
         raise ValueError(
             "This model had one prior. Adapt a MetaAdaptClassifier or MetaAdaptRegressor that was "
             "fitted with priors='family'."
         )
-    sources = [name.rsplit(": ", 1)[0] for name in found["priors"].tolist()]
+    # A prior is named "source: width", and each source gets one bar.
+    sources = [name.rsplit(": ", 1)[0] for name in adaptation["priors"].tolist()]
     names = list(dict.fromkeys(sources))
-    bar_of = np.array([names.index(source) for source in sources])
-    data = {key: np.bincount(bar_of, found[key]) for key in ("initial_trust", "trust")}
-    places = np.arange(len(names))
-    is_learned = np.isin(places, bar_of[found["is_learned"]])
+    bar_of_prior = np.array([names.index(source) for source in sources])
+    initial_trust = np.bincount(bar_of_prior, adaptation["initial_trust"])
+    trust = np.bincount(bar_of_prior, adaptation["trust"])
+    bars = np.arange(len(names))
+    is_learned = np.isin(bars, bar_of_prior[adaptation["is_learned"]])
 
-    ax = panel(ax, (6.4, 1.5 + 0.3 * len(names)))
-    for chosen, colour, label in (
-        (is_learned, BLUE, "meta-learned"),
-        (~is_learned, ORANGE, "closer to learning alone"),
-    ):
-        if chosen.any():
-            ax.barh(places[chosen], data["trust"][chosen], color=colour, label=label)
-    ax.plot(data["initial_trust"], places, "D", color=GREY, label="before the support")
-    ax.set_yticks(places, [literal(name) for name in names])
+    ax = get_ax(ax, (6.4, 1.5 + 0.3 * len(names)))
+    if is_learned.any():
+        ax.barh(bars[is_learned], trust[is_learned], color=BLUE, label="meta-learned")
+    if not is_learned.all():
+        label = "closer to learning alone"
+        ax.barh(bars[~is_learned], trust[~is_learned], color=ORANGE, label=label)
+    ax.plot(initial_trust, bars, "D", color=GREY, label="before the support")
+    ax.set_yticks(bars, [escaped(name) for name in names])
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.set_xlim(0, 1)
-    as_percent(ax.xaxis)
+    use_percent_ticks(ax.xaxis)
     ax.set_xlabel("Weight in the prediction")
-    title = f"The meta-learned priors keep {data['trust'][is_learned].sum():.0%} of the weight"
-    if found["has_left_prior"]:
+    title = f"The meta-learned priors keep {trust[is_learned].sum():.0%} of the weight"
+    if adaptation["has_left_prior"]:
         title = "This task has left the learned prior"
     ax.set_title(title, fontsize="medium")
     ax.legend(loc="best", frameon=False, fontsize="small")
-    return Display(ax, {"priors": np.array(names)} | data)
-
-
-_TITLES = {
-    "kl_to_learned": "KL to the learned prior (nats)",
-    "kl_to_zero": "KL to the prior at zero (nats)",
-    "loss": "Loss on the support",
-}
+    return Display(ax, {"priors": np.array(names), "initial_trust": initial_trust, "trust": trust})
 
 
 def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None) -> Display:
@@ -102,19 +113,29 @@ def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None)
             "Only MetaAdaptClassifier with base_learner='variational', and the baselines built on "
             "it, record KL traces."
         )
-    traces = {key: classifier.adaptation_[key].copy() for key in _TITLES}
+    traces = {key: classifier.adaptation_[key].copy() for key in _TRACE_TITLES}
     recipe = adapted_of(classifier).source.record.recipe
-    steps, turn = np.arange(1, len(traces["loss"]) + 1), recipe.meta_steps * recipe.inner_steps
+    steps = np.arange(1, len(traces["loss"]) + 1)
+    moves_prior = steps <= recipe.meta_steps * recipe.inner_steps
 
-    axes, name = panels(ax, 3, (9.6, 3.2)), "" if label is None else f"{literal(label)}: "
-    for one, (key, values) in zip(axes, traces.items(), strict=True):
-        colour = None
-        if turn:
-            (line,) = one.plot(steps[:turn], values[:turn], ".-", label=f"{name}moving prior")
-            colour = line.get_color()
-        one.plot(steps[turn:], values[turn:], ".--", color=colour, label=f"{name}last posterior")
-        one.set_title(_TITLES[key], fontsize="medium")
-        one.set_xlabel("Step")
-        whole_ticks(one.xaxis)
+    axes = get_axes(ax, 3, (9.6, 3.2))
+    for panel, (key, values) in zip(axes, traces.items(), strict=True):
+        _draw_trace(panel, steps, values, moves_prior, label_prefix(label))
+        panel.set_title(_TRACE_TITLES[key], fontsize="medium")
     axes[0].legend(loc="best", frameon=False, fontsize="small")
     return Display(axes, traces)
+
+
+def _draw_trace(
+    ax: Any, steps: np.ndarray, values: np.ndarray, moves_prior: np.ndarray, prefix: str
+) -> None:
+    """Draw the steps that move the prior as a solid line, and the later ones dashed."""
+    colour = None
+    if moves_prior.any():
+        label = f"{prefix}moving prior"
+        (line,) = ax.plot(steps[moves_prior], values[moves_prior], ".-", label=label)
+        colour = line.get_color()
+    label = f"{prefix}last posterior"
+    ax.plot(steps[~moves_prior], values[~moves_prior], ".--", color=colour, label=label)
+    ax.set_xlabel("Step")
+    use_integer_ticks(ax.xaxis)

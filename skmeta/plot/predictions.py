@@ -1,4 +1,4 @@
-"""How predictions fare on test data: errors by task, coverage and calibration."""
+"""Pictures of how predictions fare on test data: errors by task, coverage and calibration."""
 
 from typing import Any
 
@@ -18,7 +18,20 @@ from ..tables.base import BaseGrouped, table_model_of
 from ..tables.labelled import read_table_targets
 from ..tasks.predictions import Predicted, group_mean, task_weights
 from ..tasks.task import holds_tasks
-from .canvas import BLUE, GREY, Display, as_percent, from_zero, literal, panel, panels
+from .canvas import (
+    BLUE,
+    GREY,
+    Display,
+    capitalized,
+    escaped,
+    get_ax,
+    get_axes,
+    label_prefix,
+    start_y_at_zero,
+    use_percent_ticks,
+)
+
+_USUAL_ALPHAS = (0.05, 0.1, 0.15, 0.2, 0.3)
 
 
 def plot_task_errors(
@@ -55,35 +68,30 @@ def plot_task_errors(
     if not holds_tasks(tasks):
         raise TypeError("plot_task_errors takes a list of tasks, not rows.")
     scores = score(fitted, tasks, loss, pos_label)
-    what = literal(scores.loss.name)
-    form = scores.loss.form
     is_defined = scores.totals > 0
     if not is_defined.any():
         raise ValueError(f"The loss {scores.loss.name!r} is undefined on every one of these tasks.")
     errors = np.where(is_defined, scores.losses, np.nan) / np.where(is_defined, scores.totals, 1)
-    mean = scores.mean
     # A histogram would show false peaks, as errors on few queries take few values.
-    levels, places = np.unique(errors[is_defined], return_inverse=True)
-    running = np.bincount(places, task_weights(scores.groups)[is_defined]).cumsum()
-    above = 1 - running / running[-1]
+    levels, shares = _shares_above(errors[is_defined], task_weights(scores.groups)[is_defined])
 
-    ax, name = panel(ax), "" if label is None else f"{literal(label)}: "
+    ax = get_ax(ax)
+    prefix = label_prefix(label)
+    loss_name = escaped(scores.loss.name)
     low = scores.loss.limits[0]
-    count = f"{name}{is_defined.sum():,} tasks"
-    (line,) = ax.step(np.r_[low, levels], np.r_[1, above], where="post", label=count)
-    text = f"{name}mean {what} {as_measured(mean, form)}"
-    ax.axvline(mean, linestyle=":", color=line.get_color(), label=text)
-    ax.set_xlabel(f"{what[:1].upper()}{what[1:]} on a task's queries")
-    ax.set_ylabel(f"Share of tasks with a higher {what}")
-    ax.set(xlim=(low, low + (1.05 * (ax.dataLim.x1 - low) or 1)), ylim=(0, 1.02))
-    if is_rate(form):
-        as_percent(ax.xaxis)
-    as_percent(ax.yaxis)
+    curve_label = f"{prefix}{is_defined.sum():,} tasks"
+    (line,) = ax.step(np.r_[low, levels], np.r_[1, shares], where="post", label=curve_label)
+    mean_label = f"{prefix}mean {loss_name} {as_measured(scores.mean, scores.loss.form)}"
+    ax.axvline(scores.mean, linestyle=":", color=line.get_color(), label=mean_label)
+    ax.set_xlabel(f"{capitalized(loss_name)} on a task's queries")
+    ax.set_ylabel(f"Share of tasks with a higher {loss_name}")
+    width = 1.05 * (ax.dataLim.x1 - low) or 1
+    ax.set(xlim=(low, low + width), ylim=(0, 1.02))
+    if is_rate(scores.loss.form):
+        use_percent_ticks(ax.xaxis)
+    use_percent_ticks(ax.yaxis)
     ax.legend(loc="upper right", frameon=False)
-    return Display(ax, {"errors": errors, "mean": mean})
-
-
-_USUAL_ALPHAS = (0.05, 0.1, 0.15, 0.2, 0.3)
+    return Display(ax, {"errors": errors, "mean": scores.mean})
 
 
 def plot_coverage(
@@ -115,53 +123,34 @@ def plot_coverage(
     estimator = unwrap_fitted(fitted, "plot_coverage").estimator
     if not holds_tasks(tasks):
         raise TypeError("plot_coverage takes a list of tasks, not rows.")
-    levels = np.unique(np.asarray(alphas, float))
-    if len(levels) == 0:
+    alphas = np.unique(np.asarray(alphas, float))
+    if len(alphas) == 0:
         raise ValueError("alphas is empty. Pass at least one value between 0 and 1.")
     thresholds = _thresholds_for(estimator, tasks)
     has_sets = is_classifier(estimator)
     by_task, groups = predict_each_task(fitted, tasks, has_sets)
-    results = np.array(
-        [[_judged(thresholds, task, alpha, delta) for task in by_task] for alpha in levels.tolist()]
-    )
-    coverage, size = np.apply_along_axis(group_mean, 1, results, groups).T
+    coverage, size = np.zeros((2, len(alphas)))
+    for i, alpha in enumerate(alphas.tolist()):
+        results = np.array([_coverage_and_size(thresholds, task, alpha, delta) for task in by_task])
+        coverage[i] = group_mean(results[:, 0], groups)
+        size[i] = group_mean(results[:, 1], groups)
 
-    axes = left, right = panels(ax, 2, (8.4, 3.4))
-    promised = 1 - levels
+    axes = get_axes(ax, 2, (8.4, 3.4))
+    left, right = axes
+    promised = 1 - alphas
     left.plot(promised, promised, "--", color=GREY, label="Promised")
     left.plot(promised, coverage, "o-", color=BLUE, label=f"On {len(by_task):,} test tasks")
     left.set_ylabel("Rows covered")
     left.legend(loc="upper left", frameon=False)
-    as_percent(left.yaxis)
+    use_percent_ticks(left.yaxis)
     right.plot(promised, size, "o-", color=BLUE)
     right.set_ylabel("Classes in a set" if has_sets else "Width of an interval")
     if np.isfinite(size).any():
-        from_zero(right)
-    for one in (left, right):
-        one.set_xlabel("Coverage asked for")
-        as_percent(one.xaxis)
-    return Display(np.asarray(axes), {"alpha": levels, "coverage": coverage, "size": size})
-
-
-def _thresholds_for(estimator: Any, tasks: Any) -> Thresholds:
-    if not isinstance(estimator, BaseGrouped):
-        return fitted_of(estimator).thresholds(n_candidates=1, elementary=False)
-    certificates = table_model_of(estimator).certificates
-    least_support = min(len(task.y_support) for task in tasks)
-    size = int(certificates.size_reached(np.array(least_support)))
-    return certificates.at(size).thresholds(n_candidates=1, elementary=False)
-
-
-def _judged(
-    thresholds: Thresholds, task: Predicted, alpha: float, delta: float | None
-) -> tuple[float, float]:
-    """Return the share of a task's rows that are covered, and the mean size of what covers them."""
-    truth = task.y_true
-    if task.labels is None:
-        low, high = intervals(thresholds, task, alpha, delta).T
-        return np.mean((low <= truth) & (truth <= high)), np.mean(high - low)
-    sets = prediction_sets(thresholds, task, alpha, delta, by_class=False)
-    return (sets & (truth[:, None] == task.classes)).any(1).mean(), sets.sum(1).mean()
+        start_y_at_zero(right)
+    for panel in axes:
+        panel.set_xlabel("Coverage asked for")
+        use_percent_ticks(panel.xaxis)
+    return Display(axes, {"alpha": alphas, "coverage": coverage, "size": size})
 
 
 def plot_calibration(
@@ -190,7 +179,7 @@ def plot_calibration(
     check_count(1, n_bins=n_bins)
     if holds_tasks(X):
         raise TypeError("plot_calibration takes rows and their targets, not tasks.")
-    predicted, observed, what = _pairs(fitted, X, y)
+    predicted, observed, quantity = _predicted_and_observed(fitted, X, y)
     # Equal predictions share a bin, or the order of the rows would split them.
     edges = np.quantile(predicted, np.linspace(0, 1, n_bins + 1)[1:-1])
     bins = np.unique(edges.searchsorted(predicted), return_inverse=True)[1]
@@ -201,25 +190,57 @@ def plot_calibration(
         "rows": counts,
     }
 
-    ax = panel(ax, (4.6, 4.2))
-    name = f"{len(predicted):,} rows" if label is None else literal(label)
-    ax.axline(2 * (data["predicted"][0],), slope=1, color=GREY, linewidth=0.8)
+    ax = get_ax(ax, (4.6, 4.2))
+    name = f"{len(predicted):,} rows" if label is None else escaped(label)
+    lowest = data["predicted"][0]
+    ax.axline((lowest, lowest), slope=1, color=GREY, linewidth=0.8)
     ax.plot(data["predicted"], data["observed"], "o-", label=name)
-    ax.set(xlabel=literal(f"Predicted {what}"), ylabel=literal(f"Observed {what}"))
+    ax.set(xlabel=escaped(f"Predicted {quantity}"), ylabel=escaped(f"Observed {quantity}"))
     if is_classifier(fitted):
-        as_percent(ax.xaxis)
-        as_percent(ax.yaxis)
+        use_percent_ticks(ax.xaxis)
+        use_percent_ticks(ax.yaxis)
     ax.legend(loc="upper left", frameon=False)
     return Display(ax, data)
 
 
-def _pairs(fitted: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray, str]:
-    rows, truth = read_table_targets(X, y, count_rows(X), is_classifier(fitted))
-    if not rows.any():
+def _shares_above(errors: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct errors in rising order, and the share of the weight above each."""
+    levels, level_of_task = np.unique(errors, return_inverse=True)
+    weight_up_to = np.bincount(level_of_task, weights).cumsum()
+    return levels, 1 - weight_up_to / weight_up_to[-1]
+
+
+def _thresholds_for(estimator: Any, tasks: Any) -> Thresholds:
+    """Return the estimator's thresholds; for a grouped one, those of the smallest support."""
+    if not isinstance(estimator, BaseGrouped):
+        return fitted_of(estimator).thresholds(n_candidates=1, elementary=False)
+    certificates = table_model_of(estimator).certificates
+    least_support = min(len(task.y_support) for task in tasks)
+    size = int(certificates.size_reached(np.array(least_support)))
+    return certificates.at(size).thresholds(n_candidates=1, elementary=False)
+
+
+def _coverage_and_size(
+    thresholds: Thresholds, task: Predicted, alpha: float, delta: float | None
+) -> tuple[float, float]:
+    """Return the share of a task's rows that are covered, and the mean size of what covers them."""
+    truth = task.y_true
+    if task.labels is None:
+        low, high = intervals(thresholds, task, alpha, delta).T
+        return np.mean((low <= truth) & (truth <= high)), np.mean(high - low)
+    sets = prediction_sets(thresholds, task, alpha, delta, by_class=False)
+    is_covered = (sets & (truth[:, None] == task.classes)).any(1)
+    return is_covered.mean(), sets.sum(1).mean()
+
+
+def _predicted_and_observed(fitted: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray, str]:
+    """Return both values of each row that has a target, and the name of their mean."""
+    has_target, truth = read_table_targets(X, y, count_rows(X), is_classifier(fitted))
+    if not has_target.any():
         raise ValueError("Every target in y is missing. Give some rows one.")
     if not is_classifier(fitted):
-        return fitted.predict(X)[rows], truth, "mean"
-    probabilities = fitted.predict_proba(X)[rows]
+        return fitted.predict(X)[has_target], truth, "mean"
+    probabilities = fitted.predict_proba(X)[has_target]
     classes = fitted.classes_
     check_scored_labels(truth, classes)
     if len(classes) == 2:

@@ -1,3 +1,5 @@
+"""The plots of task classifiers draw the models' own numbers, and explain bad input."""
+
 import sys
 from dataclasses import replace
 
@@ -25,6 +27,7 @@ from skmeta import (
 )
 from skmeta.bounds import dirichlet_bound
 from skmeta.datasets import make_circle_tasks
+from skmeta.estimators.base import fitted_of
 from skmeta.metrics import certificate_scorer, task_scorer
 
 mpl.use("Agg")
@@ -117,7 +120,7 @@ def test_the_projection_is_labelled_and_passes_through_the_certificate(name, req
 
 
 def test_the_projection_is_the_bound_on_copies_of_the_losses(search):
-    losses = search.best_estimator_[-1]._fitted.evidence.losses[0]
+    losses = fitted_of(search.best_estimator_[-1]).measured.evidence.losses[0]
     line = plot.plot_certificate_vs_tasks(search, [3 * len(losses)]).ax_.lines[0]
     assert line.get_ydata() == pytest.approx([dirichlet_bound(np.tile(losses, 3), 0.05 / 2)])
 
@@ -237,9 +240,9 @@ def test_a_missing_matplotlib_names_the_extra(estimator, monkeypatch):
 
 
 def test_a_finished_certificate_is_drawn_as_it_is(estimator):
-    found = certify(estimator, NEW, 0.1)
-    ax = plot.plot_certificate(found).ax_
-    assert sum(bar.get_width() for bar in ax.patches) == pytest.approx(found)
+    certificate = certify(estimator, NEW, 0.1)
+    ax = plot.plot_certificate(certificate).ax_
+    assert sum(bar.get_width() for bar in ax.patches) == pytest.approx(certificate)
     assert "90%" in ax.get_title("left")
     with pytest.raises(ValueError, match="Leave out X"):
-        plot.plot_certificate(found, NEW)
+        plot.plot_certificate(certificate, NEW)

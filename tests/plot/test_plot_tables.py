@@ -1,3 +1,5 @@
+"""Plots of calibration, and of grouped models without an order."""
+
 import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
