@@ -1,4 +1,4 @@
-"""Meta-learning by adjusting priors."""
+"""MLAP, meta-learning by adjusting priors, with the bound that its authors published."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,42 +19,6 @@ from ..tasks.packed import PackedTasks
 from .simple import VariationalClassifier, published_terms
 
 
-class _MLAPScheme(Scheme):
-    """Also measures the terms of the authors' bound."""
-
-    def measure(self, trained: Trained) -> Measured:
-        measured = super().measure(trained)
-        evidence = measured.evidence
-        if isinstance(evidence, Refusal):
-            return measured
-        data = trained.data
-        of_tasks = np.hstack(trained.runner.on_tasks(data.bound).run(_support_errors_and_kls))
-        errors, kls = evidence.group_means(of_tasks)
-        terms = {
-            "empirical": float(errors.mean()),
-            "hyper_kl": trained.runner.predictor.model.gaussian.exact_kl(),
-            "task_kls": kls,
-            "m": int(data.summary.n_support[data.bound].min()),
-        }
-        return replace(measured, published_terms=terms)
-
-
-def _support_errors_and_kls(
-    predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
-) -> np.ndarray:
-    """(2, tasks): each posterior's error on its support, and its KL to the prior."""
-    results = np.zeros((2, len(packed)))
-    likelihood = predictor.model.network.likelihood
-    with autograd_enabled(), torch.no_grad():
-        for part in predictor.adapted_batches(packed, stage, seeds):
-            outputs = predictor.support_outputs(part)
-            outputs = replace(outputs, values=outputs.values.cpu().double())
-            _, errors = loss_and_error(likelihood, outputs, part.batch.support)
-            kls = part.adapted.report["kl_to_learned"][:, -1].clamp_min(0).cpu()
-            results[:, part.batch.tasks] = errors, kls
-    return results
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class MLAPClassifier(VariationalClassifier):
     """Learn a prior by descending a bound on support rows alone (Amit and Meir 2018).
@@ -69,7 +33,7 @@ class MLAPClassifier(VariationalClassifier):
     meta_loss: str = fixed("support")
 
     def published_bound(self, delta: float = 0.05, *, empirical: float | None = None) -> float:
-        """The authors' bound on the error, to compare with `certificate_`. It may exceed 1.
+        """Return the authors' bound on the error, to compare with `certificate_`. It may exceed 1.
 
         It takes sampled values where the theorem needs means, so it is not a certificate. For
         another loss in [0, 1], pass its mean on the certified tasks' supports as ``empirical``.
@@ -78,3 +42,39 @@ class MLAPClassifier(VariationalClassifier):
 
     def _plan(self) -> Plan:
         return replace(super()._plan(), scheme=_MLAPScheme())
+
+
+class _MLAPScheme(Scheme):
+    """This scheme measures the terms of MLAP's published bound, besides the usual evidence."""
+
+    def measure(self, trained: Trained) -> Measured:
+        measured = super().measure(trained)
+        evidence = measured.evidence
+        if isinstance(evidence, Refusal):
+            return measured
+        data = trained.data
+        by_task = np.hstack(trained.runner.on_tasks(data.bound).run(_support_errors_and_kls))
+        errors, kls = evidence.group_means(by_task)
+        terms = {
+            "empirical": float(errors.mean()),
+            "hyper_kl": trained.runner.predictor.model.gaussian.exact_kl(),
+            "task_kls": kls,
+            "m": int(data.summary.n_support[data.bound].min()),
+        }
+        return replace(measured, published_terms=terms)
+
+
+def _support_errors_and_kls(
+    predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
+) -> np.ndarray:
+    """Return each posterior's error on its support and its KL to the prior, as (2, tasks)."""
+    results = np.zeros((2, len(packed)))
+    likelihood = predictor.model.network.likelihood
+    with autograd_enabled(), torch.no_grad():
+        for adapted_batch in predictor.adapted_batches(packed, stage, seeds):
+            outputs = predictor.support_outputs(adapted_batch)
+            outputs = replace(outputs, values=outputs.values.cpu().double())
+            _, errors = loss_and_error(likelihood, outputs, adapted_batch.batch.support)
+            kls = adapted_batch.adapted.report["kl_to_learned"][:, -1].clamp_min(0).cpu()
+            results[:, adapted_batch.batch.tasks] = errors, kls
+    return results

@@ -1,4 +1,4 @@
-"""Meta-regularised MAML."""
+"""MR-MAML, meta-regularised MAML, with the bound that its authors published."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -23,52 +23,9 @@ _LEARNS_FREELY = Refusal(
 )
 
 
-class _EncoderKLObjective(LinearKLObjective):
-    def draws(self, model: MetaModel, seed: int) -> Tensor:
-        drawn = super().draws(model, seed)
-        return torch.where(_is_encoder(model), drawn, model.gaussian.draw(torch.zeros_like(drawn)))
-
-    def penalty(self, model: MetaModel) -> Tensor:
-        gaussian = model.gaussian
-        terms = standard_kl(gaussian.shift_unit * gaussian.shift, gaussian.log_scale)
-        return self.kl_weight * (terms * _is_encoder(model)).sum()
-
-
-def _is_encoder(model: MetaModel) -> Tensor:
-    """A mask of the flat weights."""
-    names = set(model.network.body.names) - set(model.network.adapted)
-    if not names:
-        raise ValueError(
-            "random_weights='encoder' needs trainable layers that do not adapt. Use "
-            "adapt_params='head', or name the later layers."
-        )
-    mask = torch.zeros_like(model.gaussian.prior_std, dtype=torch.bool)
-    for name, part in model.gaussian.named(mask).items():
-        part.fill_(name in names)
-    return mask
-
-
-class _MRMAMLScheme(Scheme):
-    """Also gathers the terms of the authors' bound."""
-
-    def measure(self, trained: Trained) -> Measured:
-        measured = super().measure(trained)
-        evidence = measured.evidence
-        if isinstance(evidence, Refusal):
-            return measured
-        data = trained.data
-        terms = {
-            "empirical": float(evidence.group_means(evidence.losses).mean()),
-            "kl": evidence.design.divergence,
-            "n": data.n_samples,
-            "n_queries": int(data.summary.n_query[data.bound].min()),
-        }
-        return replace(measured, published_terms=terms)
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class MRMAMLClassifier(PACBUSMetaClassifier):
-    """MAML on Gaussian weights, which pay ``kl_weight`` for each nat of KL (Yin et al. 2020).
+    """Run MAML on Gaussian weights, which pay ``kl_weight`` per nat of KL (Yin et al. 2020).
 
     Parameters
     ----------
@@ -100,7 +57,7 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
     }
 
     def published_bound(self, delta: float = 0.05, *, empirical: float | None = None) -> float:
-        """The authors' bound on the error, to compare with `certificate_`. It may exceed 1.
+        """Return the authors' bound on the error, to compare with `certificate_`. It may exceed 1.
 
         It takes a sampled mean as if it were exact, so it is not a certificate. For another loss
         in [0, 1], pass its mean on the certified tasks' queries as ``empirical``.
@@ -115,3 +72,49 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
         plan.settings.pop("random_weights")  # It stays out of a checkpoint's signature.
         posterior = replace(plan.posterior, objective=LinearKLObjective)
         return replace(plan, posterior=posterior, scheme=_MRMAMLScheme())
+
+
+class _EncoderKLObjective(LinearKLObjective):
+    """This objective draws only the encoder's weights at random, and charges only their KL."""
+
+    def draws(self, model: MetaModel, seed: int) -> Tensor:
+        drawn = super().draws(model, seed)
+        mean = model.gaussian.draw(torch.zeros_like(drawn))
+        return torch.where(_encoder_mask(model), drawn, mean)
+
+    def penalty(self, model: MetaModel) -> Tensor:
+        gaussian = model.gaussian
+        kl_by_weight = standard_kl(gaussian.shift_unit * gaussian.shift, gaussian.log_scale)
+        return self.kl_weight * (kl_by_weight * _encoder_mask(model)).sum()
+
+
+def _encoder_mask(model: MetaModel) -> Tensor:
+    """Return a mask of the flat weights, which is true for those that do not adapt."""
+    encoder_names = set(model.network.body.names) - set(model.network.adapted)
+    if not encoder_names:
+        raise ValueError(
+            "random_weights='encoder' needs trainable layers that do not adapt. Use "
+            "adapt_params='head', or name the later layers."
+        )
+    mask = torch.zeros_like(model.gaussian.prior_std, dtype=torch.bool)
+    for name, view in model.gaussian.named(mask).items():
+        view.fill_(name in encoder_names)
+    return mask
+
+
+class _MRMAMLScheme(Scheme):
+    """This scheme gathers the terms of MR-MAML's published bound, besides the usual evidence."""
+
+    def measure(self, trained: Trained) -> Measured:
+        measured = super().measure(trained)
+        evidence = measured.evidence
+        if isinstance(evidence, Refusal):
+            return measured
+        data = trained.data
+        terms = {
+            "empirical": float(evidence.group_means(evidence.losses).mean()),
+            "kl": evidence.design.divergence,
+            "n": data.n_samples,
+            "n_queries": int(data.summary.n_query[data.bound].min()),
+        }
+        return replace(measured, published_terms=terms)

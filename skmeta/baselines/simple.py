@@ -1,4 +1,4 @@
-"""The baselines that need no learner or objective of their own, and the base of all."""
+"""MAML, FLI, prototypical networks and variational inference, and what the baselines share."""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -20,17 +20,23 @@ from ..networks.body import Weights
 
 
 def published_terms(estimator: BaseMetaEstimator, empirical: float | None) -> dict[str, Any]:
-    """Return the arguments of the authors' bound, as they were measured at fit."""
+    """Return the arguments of the authors' bound, as they were measured at fit.
+
+    A given ``empirical`` takes the place of the measured error.
+    """
     measured = fitted_of(estimator).measured
-    required(measured.evidence)
+    required(measured.evidence)  # Raises if the fit has no certificate.
     if measured.published_terms is None:
         raise ValueError("The published bound is about tasks, but fit got rows. Fit on tasks.")
-    return measured.published_terms | ({} if empirical is None else {"empirical": empirical})
+    terms = dict(measured.published_terms)
+    if empirical is not None:
+        terms["empirical"] = empirical
+    return terms
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class UncertifiedBaseline(TaskClassifier):
-    """Trains one set of weights on all the tasks, so none is left for a bound."""
+    """Such a baseline trains one set of weights on all tasks, and leaves none for a bound."""
 
     prior_size: float | str = fixed(1.0)
     prior_std: float | str = fixed(0.0)
@@ -62,6 +68,8 @@ class MAMLClassifier(UncertifiedBaseline):
 
 
 class _DistanceToLastIterate(TaskLoss):
+    """FLI's loss is half the squared distance from the starting weights to the adapted ones."""
+
     def __call__(self, model: MetaModel, weights: Weights, batch: Batch) -> TaskLossResult:
         with torch.no_grad():
             support, adapted, outputs = model(weights, batch)
@@ -109,7 +117,7 @@ class PrototypicalClassifier(UncertifiedBaseline):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class VariationalClassifier(MetaAdaptClassifier):
-    """Bayesian variational inference on each task, from a meta-learned Gaussian prior.
+    """Adapt to each task by variational inference, from a meta-learned Gaussian prior.
 
     It adapts to all support rows and predicts with one draw. The parameters are those of
     `MetaAdaptClassifier` with the same names; ``kl_weight=1`` gives the evidence lower bound.

@@ -1,3 +1,5 @@
+"""Each baseline learns, is stored, and matches the formula that its authors published."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +17,8 @@ PAIRS, TESTS = line_pairs(40), line_pairs(40, seed=1)
 
 
 def small(kind, **params):
-    return kind(
-        **{"module": nn.Identity(), "max_epochs": 10, "lr": 0.05, "random_state": 0} | params
-    )
+    defaults = {"module": nn.Identity(), "max_epochs": 10, "lr": 0.05, "random_state": 0}
+    return kind(**(defaults | params))
 
 
 @pytest.mark.parametrize("name", baselines.__all__)
@@ -65,6 +66,7 @@ def test_mr_maml_pays_for_its_kl_and_its_own_bound_is_looser_than_ours():
 
 
 def marked_and_certified():
+    """Return 20 tasks that are marked to train the prior, and 20 for the bound."""
     tasks = [Task(X[:10], y[:10], X[10:], y[10:]) for X, y in PAIRS]
     return [replace(task, certifiable=False) for task in tasks[:20]], tasks[20:]
 
@@ -72,9 +74,9 @@ def marked_and_certified():
 def test_the_bound_of_mr_maml_is_its_formula_on_the_certified_tasks():
     marked, certified = marked_and_certified()
     estimator = small(baselines.MRMAMLClassifier).fit(marked + certified)
-    found = estimator.certificate_()
-    gap = (26**-0.5 + 38**-0.5) * np.sqrt(found.divergence + np.log(20 * 15 / 0.1))
-    assert estimator.published_bound(0.1) == pytest.approx(found.empirical + gap)
+    certificate = estimator.certificate_()
+    gap = (26**-0.5 + 38**-0.5) * np.sqrt(certificate.divergence + np.log(20 * 15 / 0.1))
+    assert estimator.published_bound(0.1) == pytest.approx(certificate.empirical + gap)
     assert estimator.published_bound(0.1, empirical=0.25) == pytest.approx(0.25 + gap)
 
 
