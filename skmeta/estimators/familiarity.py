@@ -1,7 +1,7 @@
-"""How near a row lies to a support's classes, among the network's features.
+"""Telling rows of unknown classes from known ones, by how near they lie to a support's classes.
 
-The largest probability is a poor sign of a stranger: it is high whenever one class is nearest,
-however far that is.
+Nearness is measured among the network's features. The largest probability is a poor sign of an
+unknown class: it is high whenever one class is nearest, however far that is.
 """
 
 from collections.abc import Iterator
@@ -24,9 +24,9 @@ _ROWS_PER_PASS = 256
 
 @dataclass(frozen=True, eq=False)
 class Familiarity:
-    """Scores a row by its largest cosine to a class's mean, or by minus its least distance."""
+    """A Familiarity scores a row by its largest cosine to a class's mean, or minus its distance."""
 
-    means: np.ndarray  # (classes, features)
+    means: np.ndarray  # (classes, features). Each has length 1 if `by_cosine`.
     by_cosine: bool
 
     @classmethod
@@ -43,18 +43,19 @@ class Familiarity:
     def of_features(self, features: Tensor) -> Tensor:
         """Score features of shape (rows, width), which are in double precision."""
         means = torch.from_numpy(self.means)
-        products = features @ means.T
-        squares = (features * features).sum(1)
+        dot_products = features @ means.T
+        square_norms = (features * features).sum(1)
         if self.by_cosine:
-            return products.amax(1) / (squares + 1e-30).sqrt()
-        least_square_distance = squares + ((means * means).sum(1) - 2 * products).amin(1)
+            return dot_products.amax(1) / (square_norms + 1e-30).sqrt()
+        # |x - m|² = |x|² + |m|² - 2 x·m, which rounding can make a little negative.
+        least_square_distance = square_norms + ((means * means).sum(1) - 2 * dot_products).amin(1)
         return -least_square_distance.abs().sqrt()
 
 
 def features_of(
     network: Network, weights: Weights, rows: Any
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Yield the places and the features of a few rows at a time, in double precision."""
+    """Yield the positions and the features of a few rows at a time, in double precision."""
     n_rows = rows.shape[0]
     step = int(np.clip(_VALUES_PER_PASS // np.prod(rows.shape[1:]), 1, _ROWS_PER_PASS))
     body = network.body

@@ -1,4 +1,4 @@
-"""`MetaAdaptClassifier` and `MetaAdaptRegressor`."""
+"""The meta-adapting estimators, which move a learned prior to one task and certify that task."""
 
 import math
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ from .base import BaseMetaEstimator
 from .params import COMMON_RULES, FLAG, SHARE, WEIGHT, Rule, fixed, integer, number, one_of
 from .task_models import TaskClassifier, TaskRegressor
 
-_PARTICLE_PRIORS = 16
+_PARTICLE_PRIORS = 16  # The Gibbs learner shares its particles among so many priors.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MetaAdaptSettings(BaseMetaEstimator):
-    """The parameters that the meta-adapting classifier and regressor share, and their plan."""
+    """This base holds the parameters of both meta-adapting estimators, and makes their plan."""
 
     priors: str = "auto"
     hyper_prior: str = "adaptive"
@@ -59,25 +59,12 @@ class MetaAdaptSettings(BaseMetaEstimator):
     }
 
     def _plan(self) -> Plan:
-        posterior = PosteriorPlan(usual_kl_weight=1.0)
-        scheme = Scheme()
-        if self.task_bound == "calibrated":
-            if self.prior_size == 0 or self.prior_std not in ("auto", 0):
-                raise ValueError(
-                    "task_bound='calibrated' trains nothing on the certified tasks, so it has no "
-                    "use for prior_std or prior_size=0. Leave them at their defaults."
-                )
-            posterior = PosteriorPlan(kl_weight=math.inf)
-            scheme = CalibratedScheme()
-        if self.task_bound == "auto":
-            scheme = CalibratedScheme(skips_split_tasks=True)
-            if self.prior_size != 0 and self.prior_std == "auto":  # Keep certified tasks held out.
-                posterior = PosteriorPlan(kl_weight=math.inf)
+        posterior = self._posterior_plan()
         plan = self._plan_with(
             learner=self._learner(),
             task_loss=MLAPLoss(self.kl_weight, on_queries=self.meta_loss == "query"),
             posterior=posterior,
-            scheme=scheme,
+            scheme=self._scheme(),
         )
         if not (isinstance(plan.learner, FamilyLearner) or self.tune_kl_weight):
             # These have no effect then, so they stay out of a checkpoint's signature.
@@ -85,14 +72,38 @@ class MetaAdaptSettings(BaseMetaEstimator):
                 plan.settings.pop(name, None)
         return plan
 
-    def _learner(self) -> Learner:
-        holdout: float | None = self.holdout_size
+    def _posterior_plan(self) -> PosteriorPlan:
+        """Decide whether the certified tasks may train a hyper-posterior, or stay held out."""
+        held_out = PosteriorPlan(kl_weight=math.inf)
+        if self.task_bound == "calibrated":
+            if self.prior_size == 0 or self.prior_std not in ("auto", 0):
+                raise ValueError(
+                    "task_bound='calibrated' trains nothing on the certified tasks, so it has no "
+                    "use for prior_std or prior_size=0. Leave them at their defaults."
+                )
+            return held_out
+        if self.task_bound == "auto" and self.prior_size != 0 and self.prior_std == "auto":
+            return held_out
+        return PosteriorPlan(usual_kl_weight=1.0)
+
+    def _scheme(self) -> Scheme:
+        if self.task_bound == "calibrated":
+            return CalibratedScheme()
+        if self.task_bound == "auto":
+            return CalibratedScheme(skips_split_tasks=True)
+        return Scheme()
+
+    def _holdout(self) -> float | None:
+        """Return the share of a support that is kept out of adaptation, to certify the task on."""
         if self.task_bound == "pac-bayes":
-            holdout = None  # All rows both adapt and certify.
-        elif self.task_bound == "calibrated":
-            holdout = 0.0
+            return None  # All rows both adapt and certify.
+        return 0.0 if self.task_bound == "calibrated" else self.holdout_size
+
+    def _learner(self) -> Learner:
+        """Return the variational learner: alone, inside a family, or as trainer of particles."""
+        holdout = self._holdout()
         has_family = self._has_family()
-        shared: dict[str, Any] = {
+        common_settings: dict[str, Any] = {
             "hyper_prior": self.hyper_prior,
             "meta_steps": self.meta_steps,
             "kl_weight": self.kl_weight,
@@ -101,7 +112,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
             "splits_only_large": self.task_bound == "auto",
         }
         variational = VariationalLearner(
-            **shared,
+            **common_settings,
             steps=self.inner_steps,
             step_size=None if isinstance(self.inner_lr, str) else self.inner_lr,
             norm_weight=self.norm_weight,
@@ -120,7 +131,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
                 "they cannot start from its class means. Use task_bound='split'."
             )
         return ParticleLearner(
-            **shared,
+            **common_settings,
             n_priors=_PARTICLE_PRIORS,
             particles_per_prior=self.n_particles // _PARTICLE_PRIORS,
             trainer=variational,

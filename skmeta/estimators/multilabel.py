@@ -1,4 +1,4 @@
-"""Several labels to a row: ridge regression of each on the network's features.
+"""Multi-label prediction, by ridge regression of each label on the network's features.
 
 A softmax over the labels would make them compete. One logistic link, which all labels share, turns
 the scores into probabilities. It and the penalty are fitted to leave-one-out scores.
@@ -18,7 +18,7 @@ from ..data.containers import column_names, in_column_order, is_table, spelled, 
 _PENALTIES = (1.0, 3.0, 0.3, 10.0, 0.1)  # With no row to judge by, the first is taken.
 # Until rows say otherwise, a row gets its best label and any that is nearly as good.
 _USUAL_LINK = np.array([0.0, 30.0, 3.0])
-_PULL = 0.01
+_PULL = 0.01  # The weight of the penalty that draws a fitted link towards the usual one.
 _NOT_INDICATORS = (
     "A 2-D y must hold only 0 and 1, with a column for each label. For lists of labels, use "
     "scikit-learn's MultiLabelBinarizer."
@@ -27,33 +27,30 @@ _NOT_INDICATORS = (
 
 @dataclass(frozen=True, eq=False)
 class LabelHeads:
-    """A linear score for each label, and the link that turns scores into log odds."""
+    """LabelHeads hold a linear score for each label, and the link from scores to log odds."""
 
     slopes: np.ndarray  # (features, labels)
-    centre: np.ndarray
+    centre: np.ndarray  # The mean of the support's features.
     link: np.ndarray  # Weights of a label's score, of its gap to the row's best, and of 1.
 
     @classmethod
     def of(cls, features: np.ndarray, indicators: np.ndarray) -> "LabelHeads":
         """Fit the heads under each penalty, and return those that do best on left-out rows."""
         centre = features.mean(0)
-        unit = np.sqrt(np.square(features - centre).sum(1).mean()) + 1e-30
-        left, sizes, right = np.linalg.svd((features - centre) / unit, full_matrices=False)
+        scale = np.sqrt(np.square(features - centre).sum(1).mean()) + 1e-30
+        svd = np.linalg.svd((features - centre) / scale, full_matrices=False)
         targets = indicators - indicators.mean(0)
-        along = left.T @ targets
         is_judged = indicators.sum(0) > 1  # A label's only row says nothing when it is left out.
-        candidates = []
+        candidates, losses = [], []
         for penalty in _PENALTIES:
-            shrinkage = sizes**2 / (sizes**2 + penalty)
-            slopes = right.T @ (along * (sizes / (sizes**2 + penalty))[:, None])
-            # At one length, a label with few rows can win against those with many.
+            slopes, left_out_scores = _ridge(svd, targets, penalty)
+            # With slopes of one length, a label with few rows can win against those with many.
             lengths = np.linalg.norm(slopes, axis=0) + 1e-12
-            # The exact error on each row when it is left out.
-            misses = (targets - (left * shrinkage) @ along) / (1 - left**2 @ shrinkage)[:, None]
-            inputs = _link_inputs(torch.from_numpy((targets - misses) / lengths)).numpy()
+            inputs = _link_inputs(torch.from_numpy(left_out_scores / lengths)).numpy()
             loss, link = _fit_link(inputs[:, is_judged], indicators[:, is_judged])
-            candidates.append((loss, cls(slopes / lengths / unit, centre, link)))
-        return min(candidates, key=lambda candidate: candidate[0])[1]
+            candidates.append(cls(slopes / lengths / scale, centre, link))
+            losses.append(loss)
+        return candidates[losses.index(min(losses))]
 
     def logits(self, features: Tensor) -> Tensor:
         """Return log odds (rows, labels) from features (rows, width) in double precision."""
@@ -71,7 +68,8 @@ def is_multilabel(y: Any) -> bool:
     widths = {np.size(row) for row in y}
     if len(widths) > 1 or isinstance(y[0], set):
         raise ValueError(_NOT_INDICATORS)
-    return widths.pop() > 1
+    (width,) = widths
+    return width > 1
 
 
 def label_names(y: Any) -> np.ndarray:
@@ -94,7 +92,23 @@ def read_indicators(y: Any, n_rows: int, names: np.ndarray) -> np.ndarray:
     return values.astype(bool)
 
 
+def _ridge(svd: Any, targets: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:
+    """Regress the targets on the features, given the features' singular value decomposition.
+
+    Return the slopes (features, labels), and the scores (rows, labels) that each row would get from
+    a fit without it. Those are exact, and need no refit.
+    """
+    left, singular_values, right = svd
+    projected = left.T @ targets
+    slopes = right.T @ (projected * (singular_values / (singular_values**2 + penalty))[:, None])
+    shrinkage = singular_values**2 / (singular_values**2 + penalty)
+    residuals = targets - (left * shrinkage) @ projected
+    leverages = left**2 @ shrinkage
+    return slopes, targets - residuals / (1 - leverages)[:, None]
+
+
 def _link_inputs(scores: Tensor) -> Tensor:
+    """Return what the link weighs, as (rows, labels, 3): the score, its gap to the best, and 1."""
     behind_best = scores - scores.amax(1, keepdim=True)
     return torch.stack([scores, behind_best, torch.ones_like(scores)], dim=2)
 
@@ -103,11 +117,12 @@ def _fit_link(inputs: np.ndarray, indicators: np.ndarray) -> tuple[float, np.nda
     """Fit the link by logistic regression, and return its loss and its weights."""
     X, y = inputs.reshape(-1, len(_USUAL_LINK)), indicators.ravel()
 
-    def loss_and_slope(link: np.ndarray) -> tuple[float, np.ndarray]:
-        logits, moved = X @ link, link - _USUAL_LINK
+    def loss_and_gradient(link: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = X @ link
+        moved = link - _USUAL_LINK
         loss = (np.logaddexp(0, logits) - y * logits).sum() + _PULL * moved @ moved / 2
         return loss, X.T @ (expit(logits) - y) + _PULL * moved
 
     bounds = [(0, None), (0, None), (None, None)]  # A higher score never makes a label less likely.
-    best = minimize(loss_and_slope, _USUAL_LINK, jac=True, bounds=bounds)
+    best = minimize(loss_and_gradient, _USUAL_LINK, jac=True, bounds=bounds)
     return float(best.fun), best.x

@@ -1,4 +1,4 @@
-"""`export_onnx`, which checks an exported classifier against the original before it writes."""
+"""Exporting an adapted classifier to ONNX, after checking the graph against the original."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from ..networks.runtime import autograd_enabled
 from .adapted import AdaptedModel
 from .few_shot import FewShotClassifier, adapted_of
 
-_CHECKED_ROWS = 16
+_MOST_CHECKED_ROWS = 16
 _TOLERANCE = 1e-3
 
 
@@ -57,47 +57,63 @@ def export_onnx(
             "when serving, and export pipeline[-1].adapt(transformed, y)."
         )
     try:
-        import onnxruntime
+        import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
 
-        from .onnx_graph import OneRow, onnx_model
+        from .onnx_graph import RowPredictor, onnx_model
     except ImportError as error:
         raise ImportError(
             f'export_onnx needs {error.name}. In the skmeta folder, run: pip install ".[onnx]"'
         ) from error
     thresholds = None
-    metadata = {"classes": json.dumps(classifier.classes_.tolist())}
-    if columns := adapted.source.fitted.blueprint.row_format.columns:
-        metadata["columns"] = json.dumps(columns)
     if adapted.adaptation.held_out is not None:
         calibration = adapted.row_thresholds(n_candidates=1)
-        least_probabilities = calibration.least_probabilities(
-            classifier.classes_, alpha, None, by_class
+        thresholds = (
+            calibration.least_probabilities(classifier.classes_, alpha, None, by_class),
+            calibration.least_familiarity(known_alpha, None),
         )
-        thresholds = least_probabilities, calibration.least_familiarity(known_alpha, None)
-        metadata["certificate"] = str(classifier.certificate_())
+    metadata = _metadata(classifier)
     rows = _rows_to_check(adapted)
     with autograd_enabled():
-        one_row = OneRow(adapted)
-        X = one_row.as_input(rows)
-        model = onnx_model(one_row, X[0], classifier.classes_, thresholds)
+        predictor = RowPredictor(adapted)
+        X = predictor.as_input(rows)
+        model = onnx_model(predictor, X[0], classifier.classes_, thresholds)
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
     content = model.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    (found,) = session.run(["probabilities"], {"X": X})
-    if not (gap := np.abs(found - classifier.predict_proba(rows)).max()) <= _TOLERANCE:
-        raise ValueError(
-            f"The exported graph's probabilities differ from the model's by {gap:.2g}, so nothing "
-            "was written. The module may branch on its rows' values, which a graph cannot follow."
-        )
+    _check_graph(content, X, expected=classifier.predict_proba(rows))
     write_whole(Path(os.path.realpath(path)), content)
 
 
+def _metadata(classifier: FewShotClassifier) -> dict[str, str]:
+    adapted = adapted_of(classifier)
+    metadata = {"classes": json.dumps(classifier.classes_.tolist())}
+    columns = adapted.source.fitted.blueprint.row_format.columns
+    if columns:
+        metadata["columns"] = json.dumps(columns)
+    if adapted.adaptation.held_out is not None:
+        metadata["certificate"] = str(classifier.certificate_())
+    return metadata
+
+
 def _rows_to_check(adapted: AdaptedModel) -> Any:
-    """Some labelled ones; made-up ones for a model from a file, which holds none."""
+    """Return some labelled rows, or made-up ones for a model from a file, which holds none."""
     if adapted.labelled is None:
         blueprint = adapted.source.fitted.blueprint
         return probe_rows(blueprint).numpy() + np.array(blueprint.row_format.offsets or 0)
     rows = adapted.labelled.rows
-    return rows[:: 1 + (rows.shape[0] - 1) // _CHECKED_ROWS]
+    return rows[:: 1 + (rows.shape[0] - 1) // _MOST_CHECKED_ROWS]
+
+
+def _check_graph(content: bytes, X: np.ndarray, expected: np.ndarray) -> None:
+    """Run the serialised model on ``X``, and raise unless it gives the expected probabilities."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    (probabilities,) = session.run(["probabilities"], {"X": X})
+    gap = np.abs(probabilities - expected).max()
+    if np.isnan(gap) or gap > _TOLERANCE:
+        raise ValueError(
+            f"The exported graph's probabilities differ from the model's by {gap:.2g}, so nothing "
+            "was written. The module may branch on its rows' values, which a graph cannot follow."
+        )

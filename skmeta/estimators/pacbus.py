@@ -1,4 +1,4 @@
-"""`PACBUSMetaClassifier` and `PACBUSMetaRegressor`."""
+"""The PAC-BUS estimators, which meta-learn a starting point and certify it on a new task."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _MEAN_IS_NOT_COVERED = Refusal(
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class PACBUSSettings(BaseMetaEstimator):
-    """The parameters that the PAC-BUS classifier and regressor share, and their plan."""
+    """This base holds the parameters of both PAC-BUS estimators, and turns them into a plan."""
 
     kl_weight: float | str = "auto"
     stability_weight: float = 0.0
@@ -72,6 +72,7 @@ class PACBUSSettings(BaseMetaEstimator):
         )
 
     def _learner(self) -> Learner:
+        """Return the learner that ``base_learner`` names."""
         if self.base_learner in _BY_DESCENT:
             return GradientLearner(self.inner_steps, self._step_size(), self.first_order)
         if self.adapt_params not in ("head", ["head"]):
@@ -85,26 +86,24 @@ class PACBUSSettings(BaseMetaEstimator):
 
     def _stable_learner(self) -> Learner:
         """Return the learner that the stability bound covers, or refuse a setting that voids it."""
-        from_means = self.head_init in ("prototype", "cosine")
-        voiding = {
-            "base_learner": (
-                self.base_learner not in _BY_DESCENT,
-                "the theorem is about gradient descent",
-            ),
-            "head_init": (from_means, "the start may not depend on the support"),
-            "label_space": (self.label_space == "per_task", "one row could change the classes"),
-        }
-        for name, (voids, reason) in voiding.items():
-            if voids:
-                raise ValueError(
-                    f"{name}={getattr(self, name)!r} voids bound='stability', as {reason}. Leave "
-                    f"{name} at its default, or use bound='query'."
-                )
+        if self.base_learner not in _BY_DESCENT:
+            raise self._voids_stability("base_learner", "the theorem is about gradient descent")
+        if self.head_init in ("prototype", "cosine"):
+            raise self._voids_stability("head_init", "the start may not depend on the support")
+        if self.label_space == "per_task":
+            raise self._voids_stability("label_space", "one row could change the classes")
         return ProjectedLearner(
             self.inner_steps, self._step_size(), self.first_order, logit_norm=self.max_logit_norm
         )
 
+    def _voids_stability(self, name: str, reason: str) -> ValueError:
+        return ValueError(
+            f"{name}={getattr(self, name)!r} voids bound='stability', as {reason}. Leave "
+            f"{name} at its default, or use bound='query'."
+        )
+
     def _step_size(self) -> float | None:
+        """Return ``inner_lr`` as a number, or None for "auto"."""
         return None if isinstance(self.inner_lr, str) else float(self.inner_lr)
 
 

@@ -1,4 +1,4 @@
-"""What each parameter may be, checked from one table."""
+"""The rules for what each parameter of an estimator may be, and the check that applies them."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch
 
 
 class Rule(NamedTuple):
-    """What one parameter may be. Rules are joined with ``|``."""
+    """A Rule says which values one parameter takes. ``a | b`` takes those of either rule."""
 
     wording: str  # Completes "... must be".
     accepts: Callable[[Any], bool]
@@ -66,13 +66,17 @@ def fixed(value: Any) -> Any:
 
 
 def _is_device(value: Any) -> bool:
+    if not isinstance(value, str | torch.device):
+        return False
     try:
-        return isinstance(value, str | torch.device) and torch.device(value) is not None
+        torch.device(value)
     except RuntimeError:
         return False
+    return True
 
 
 def _is_patterns(value: Any) -> bool:
+    """Return whether the value is a string, or a list or tuple of one or more strings."""
     patterns = [value] if isinstance(value, str) else value
     return isinstance(patterns, list | tuple) and {type(p) for p in patterns} == {str}
 
@@ -114,6 +118,10 @@ def check_params(estimator: Any, rules: dict[str, Rule]) -> None:
     for name, value in estimator.get_params(deep=False).items():
         rule = rules.get(name)
         if rule is not None and not rule.accepts(value):
-            close = get_close_matches(value, rule.options, 1) if isinstance(value, str) else []
-            hint = f" Did you mean {close[0]!r}?" if close else ""
+            hint = _typo_hint(value, rule.options)
             raise ValueError(f"{name} must be {rule.wording}; got {value!r}.{hint}")
+
+
+def _typo_hint(value: Any, options: tuple[str, ...]) -> str:
+    close = get_close_matches(value, options, 1) if isinstance(value, str) else []
+    return f" Did you mean {close[0]!r}?" if close else ""
