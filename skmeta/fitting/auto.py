@@ -1,5 +1,6 @@
-"""Every rule behind an "auto". Each returns a given value as it is.
+"""The rules that choose a value for each parameter that is left at "auto".
 
+A rule's argument ``given`` is the user's setting, which it returns as it is unless it is "auto".
 A rule may look at the prior's tasks and at counts of groups, but never at the bound's tasks.
 """
 
@@ -24,14 +25,15 @@ from .training_set import TrainingSet
 
 # For each phase: the optimizer steps to aim for, and the most epochs.
 _BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
-_IMAGE_EPOCHS = 12
+_IMAGE_EPOCHS = 12  # The most, for a family of priors on images.
+# With new classes, the prior's training ends after about so many tasks of words or of embeddings.
 _WORD_TASKS = 320
 _EMBEDDING_TASKS = 2000
 _POSTERIOR_SAMPLES = 1000  # Below this, PAC-Bayes costs a trained prior more than it wins.
 
 
 def prior_size(given: float | str, summary: TaskSummary) -> float:
-    """The share of groups to top the prior's up to."""
+    """Return the share of groups that the prior should have, counting those marked for it."""
     if not isinstance(given, str):
         return given
     # `sample_tasks` has made this choice already, and its blocks are few.
@@ -40,10 +42,12 @@ def prior_size(given: float | str, summary: TaskSummary) -> float:
 
 
 def prior_size_of_rows(given: float | str) -> float:
+    """Return the share that trains the prior when `fit` gets plain rows in place of tasks."""
     return 0.7 if isinstance(given, str) else given
 
 
 def label_space(given: str, data: TrainingSet) -> str:
+    """Return "shared" if labels seem to mean the same in all the prior's tasks, else "per_task"."""
     if given != "auto":
         return given
     if len(data.prior) == 0 or "classes" in data.summary.novel(data.prior):
@@ -52,6 +56,7 @@ def label_space(given: str, data: TrainingSet) -> str:
 
 
 def head_init(given: str, has_shared_head: bool, module: nn.Module) -> str:
+    """Return where a task's head starts: at the learned head, or at the support's class means."""
     if given != "auto":
         return given
     if has_shared_head:
@@ -60,7 +65,7 @@ def head_init(given: str, has_shared_head: bool, module: nn.Module) -> str:
 
 
 def with_inner_lr(learner: Learner, smallest_task: int) -> Learner:
-    """The learner with a step size, unless it has one or meta-learns it."""
+    """Return the learner with a step size filled in, unless it has one or meta-learns it."""
     if isinstance(learner, FamilyLearner):
         return replace(learner, recipe=_with_variational_step(learner.recipe))
     if isinstance(learner, ParticleLearner):
@@ -77,6 +82,7 @@ def _with_variational_step(learner: VariationalLearner) -> VariationalLearner:
 
 
 def _stable_step(learner: ProjectedLearner, smallest_task: int) -> float:
+    """Return a step size that is small enough to keep the stability term of the bound low."""
     steps = max(1, learner.steps)
     if len(learner.layers) == 1:
         return min(MAX_HEAD_STEP, math.sqrt(smallest_task) / (3 * steps))
@@ -85,16 +91,20 @@ def _stable_step(learner: ProjectedLearner, smallest_task: int) -> float:
 
 
 def max_epochs(given: int | str, phase: str, steps_per_epoch: int) -> int:
+    """Return the number of epochs that spends the phase's budget of optimizer steps."""
     if not isinstance(given, str):
         return given
-    budget, most = _BUDGETS[phase]
-    return min(most, math.ceil(budget / max(1, steps_per_epoch)))
+    n_steps, most_epochs = _BUDGETS[phase]
+    return min(most_epochs, math.ceil(n_steps / max(1, steps_per_epoch)))
 
 
 def max_epochs_of_wide_rows(
     given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel
 ) -> int:
-    """Fewer, for the built-in networks on rows where each pass is dear and a few suffice."""
+    """Lower ``n_epochs`` for the built-in networks on images, words and embeddings.
+
+    On such rows each pass is costly, and a few suffice.
+    """
     if not isinstance(given, str):
         return n_epochs
     module = model.network.body.module
@@ -111,9 +121,9 @@ def max_epochs_of_wide_rows(
 
 
 def pilot_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel) -> int:
-    """The most epochs of a trial run; 0 for none.
+    """Return the most epochs of a trial run that looks for overfitting, or 0 if none is needed.
 
-    It takes many passes over few tasks of a table to learn their own labels by heart.
+    The risk is in many passes over few tasks of a table, which learn those tasks' labels by heart.
     """
     is_table = len(data.row_format.shape) == 1 and data.summary.novel(data.prior) == {None}
     is_at_risk = is_table and not model.has_per_task_labels and len(model.gaussian) > 0
@@ -122,35 +132,45 @@ def pilot_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: Meta
 
 
 def max_epochs_after_pilot(n_epochs: int, n_allowed: int, validation_losses: np.ndarray) -> int:
-    """Fewer, if the trial's loss turned upward for good, or levelled off before its time was up."""
+    """Lower ``n_epochs`` if the trial run's loss turned upward for good, or levelled off.
+
+    The trial could take ``n_allowed`` epochs, and has a validation loss for each that it ran.
+    """
     best = int(validation_losses.argmin())
     later = validation_losses[best + 1 :]
     around_best = validation_losses[max(0, best - 1) : best + 2].mean()
-    # The falling rate covers half the ground of the trial's constant one.
+    # Counts are doubled, as the real run's falling rate covers half the ground of a constant one.
     if len(later) >= 6 and later[-4:].mean() > around_best:
         return 2 * (best + 1)
-    return 2 * len(validation_losses) if len(validation_losses) < n_allowed else n_epochs
+    has_stopped_early = len(validation_losses) < n_allowed
+    return 2 * len(validation_losses) if has_stopped_early else n_epochs
 
 
 def max_epochs_of_ensemble(given: int | str, n_rows: int) -> int:
-    """Its epochs have a fixed number of steps, and its members stop early."""
+    """Return the most epochs for the ensemble of ``base_learner="bayes"``.
+
+    They grow with the rows, since its epochs have a fixed number of steps. Its members stop early.
+    """
     if not isinstance(given, str):
         return given
     return int(np.clip(n_rows // 500, 40, 400))
 
 
 def prior_std(given: float | str, gaussian: GaussianWeights, has_prior: bool) -> Tensor:
-    """The prior's width in each coordinate."""
+    """Return the prior's width for each weight. ``has_prior`` is false for a data-free prior."""
     if not isinstance(given, str):
         return torch.full_like(gaussian.prior_std, given)
     widths = gaussian.typical_sizes() * (0.03 if has_prior else 0.3)
-    if not has_prior and HEAD in gaussian.shapes:  # It starts at zero.
+    if not has_prior and HEAD in gaussian.shapes:  # It starts at zero, so has no typical size.
         gaussian.named(widths)[HEAD].fill_(0.3)
     return widths
 
 
 def kl_weight(given: float | str, usual: float, data: TrainingSet, is_asked_for: bool) -> float:
-    """``is_asked_for``: another setting has no effect without a posterior."""
+    """Return ``usual`` if a posterior is worth training, and else infinity, which trains none.
+
+    ``is_asked_for`` says that another setting would have no effect without a posterior.
+    """
     if not isinstance(given, str):
         return given
     # The count of row blocks is random, so the kind of bound must not follow it.
@@ -159,7 +179,7 @@ def kl_weight(given: float | str, usual: float, data: TrainingSet, is_asked_for:
 
 
 def error_cap(errors: np.ndarray, target_scale: float) -> float:
-    """Where to cap a regressor's errors, from their sizes on the prior's tasks.
+    """Return the cap on a regressor's errors, from their sizes on the prior's tasks.
 
     For Gaussian errors this is about three deviations. It is rounded, to be read in a sentence.
     """

@@ -32,10 +32,12 @@ from . import auto
 from .plan import Plan
 from .training_set import TrainingSet
 
+_MOST_SAMPLED_VALUES = 2**23
+
 
 @dataclass(frozen=True, eq=False)
 class Blueprint:
-    """What, besides the plan, it takes to build the model again."""
+    """A Blueprint holds all that it takes, besides the plan, to build a model again."""
 
     row_format: RowFormat
     input_form: InputForm
@@ -43,12 +45,14 @@ class Blueprint:
     seed: int
     head_init: str
     # Among the tasks that may inform the model:
-    smallest_task: int
-    typical_support: float | None
-    layers: tuple[str, ...] = ()  # Of the body, on whose inputs priors rest.
+    smallest_task: int  # In rows.
+    typical_support: float | None  # The median size.
+    # The names of the body's layers on whose inputs a family of priors rests.
+    layers: tuple[str, ...] = ()
 
 
 def users_module(plan: Plan, seed: int) -> nn.Module | None:
+    """Return a private instance of the user's module, or None if the plan has no module."""
     if plan.network.module is None:
         return None
     seed = derive_seed(seed, SeedUse.INIT)
@@ -56,6 +60,7 @@ def users_module(plan: Plan, seed: int) -> nn.Module | None:
 
 
 def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:
+    """Return a new perceptron or CNN for rows of this shape, with weights drawn from the seed."""
     adapts_body = plan.network.adapt_params not in ("head", ["head"])
     smooth = plan.learner.bounds_weights and adapts_body
     with PrivateRandomness(derive_seed(seed, SeedUse.INIT)):
@@ -66,13 +71,17 @@ def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:
 def build(
     plan: Plan, module: nn.Module | None, data: TrainingSet, target: Target, seed: int
 ) -> tuple[MetaModel, nn.Module, Blueprint]:
-    """``module`` is the user's, or None for a built-in one."""
+    """Build the untrained model, and return it with its module and its blueprint.
+
+    ``module`` is the user's, or None for a built-in one.
+    """
     rows = _sample_rows(data)
     has_prior = len(data.prior) > 0
     channels_last = data.row_format.channels_last and module is not None
     if module is None:
         module = built_in_module(plan, data.row_format.shape, seed)
-        if has_prior and (calibrate := getattr(module, "calibrate", None)):
+        calibrate = getattr(module, "calibrate", None)
+        if has_prior and calibrate is not None:
             calibrate(rows.float(), data.has_same_classes())
     probe = rows[:6]
     form = find_input_form(module, probe, channels_last)
@@ -97,6 +106,7 @@ def build(
 def assemble(
     plan: Plan, blueprint: Blueprint, body: Body, width: int, feature_norm: float = 1.0
 ) -> MetaModel:
+    """Put a head and the plan's learner on a body that gives ``width`` features."""
     target = blueprint.target
     if isinstance(target, Amounts) and not isinstance(plan.learner, BayesLearner):
         raise ValueError("Counts and amounts need base_learner='bayes'. Or model them as numbers.")
@@ -119,33 +129,42 @@ def assemble(
 
 
 def try_out(plan: Plan, model: MetaModel, probe: Tensor) -> None:
-    """Find how tasks can run under their own weights, and refuse a learner that leaks."""
+    """Run the model on the probe rows, to choose how it batches tasks that differ in weights.
+
+    Also check a user's learner, and refuse one that leaks.
+    """
     network = model.network
     if network.body.names and (network.body_adapts or plan.posterior.predictor == "gibbs"):
         order = model.learner.derivative_order if network.body_adapts else 0
         choose_task_strategy(network.body, probe, order)
     if isinstance(model.learner, UsersLearner):
-        kind = "per_task" if model.has_per_task_labels else "shared"
-        kind = "numbers" if isinstance(model.target, Numbers) else kind
+        if isinstance(model.target, Numbers):
+            kind = "numbers"
+        else:
+            kind = "per_task" if model.has_per_task_labels else "shared"
         check_learner(model.learner.head, target=kind, n_features=network.width)
 
 
 def probe_rows(blueprint: Blueprint) -> torch.Tensor:
     """Return two made-up rows in a model's format, the same in every release."""
     shape = (2, *blueprint.row_format.shape)
-    numbers = (mix(np.arange(np.prod(shape))) >> np.uint64(56)).reshape(shape).astype(np.int64)
-    return torch.from_numpy(numbers % 2 if blueprint.input_form.integers else numbers / 128 - 1)
+    top_bytes = mix(np.arange(np.prod(shape))) >> np.uint64(56)
+    numbers = top_bytes.reshape(shape).astype(np.int64)
+    if blueprint.input_form.integers:
+        return torch.from_numpy(numbers % 2)
+    return torch.from_numpy(numbers / 128 - 1)
 
 
 @torch.no_grad()
 def _mean_square_norm(body: Body, rows: Tensor) -> float:
+    """Return the mean squared length of the rows' features, at the initial weights."""
     weights = {name: value[None] for name, value in body.initial_weights().items()}
     return float(body.shared(weights, body.encode(rows)).square().sum(1).mean())
 
 
 def _sample_rows(data: TrainingSet) -> Tensor:
-    """Rows of the prior's tasks. If there are none, any rows, only to try the module on."""
+    """Return some rows of the prior's tasks; without those, any rows, only to try the module on."""
     packed = data.sample() if len(data.prior) else data.store.take(np.zeros(1, int))
-    used = np.random.default_rng(0).permutation(np.unique(packed.index))
-    count = max(8, 2**23 // int(np.prod(data.row_format.shape)))
-    return rows_as_tensor(packed.rows, used[:count], torch.device("cpu"))
+    shuffled = np.random.default_rng(0).permutation(np.unique(packed.index))
+    count = max(8, _MOST_SAMPLED_VALUES // int(np.prod(data.row_format.shape)))
+    return rows_as_tensor(packed.rows, shuffled[:count], torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""Training a built model: first its prior, then its posterior. Its learner names the trainer."""
+"""The two phases of training a built model: first its prior, and then its posterior."""
 
 import math
 from copy import deepcopy
@@ -38,7 +38,10 @@ _MAY_CHANGE_ON_RESUMING = ("callbacks", "device", "verbose", "n_jobs", "distribu
 
 @dataclass(frozen=True)
 class Trainer:
-    """Gradient descent on the loss after adapting."""
+    """A Trainer runs both phases, by gradient descent on the loss after adapting.
+
+    A subclass trains the prior in another way. `trainer_of` gives the one that a model needs.
+    """
 
     plan: Plan
     model: MetaModel
@@ -57,6 +60,7 @@ class Trainer:
         n_rows: int = 1,
         decay: Tensor | None = None,
     ) -> PriorObjective:
+        """Return what the prior's phase minimises. The defaults serve a net that will not train."""
         return PriorObjective(task_loss, n_samples, decay)
 
     @classmethod
@@ -68,10 +72,14 @@ class Trainer:
         n_epochs: int,
         is_first: bool = True,
     ) -> MetaNet:
-        """Of several processes, only the first shows progress and writes files."""
+        """Return the initialised skorch net for the objective's phase.
+
+        ``is_first`` says that this is the first process, the only one to show progress and write
+        files.
+        """
         options = {f"optimizer__{key}": value for key, value in training.optimizer_params.items()}
-        kind = cls.prior_net if objective.phase == "prior" else MetaNet
-        return kind(
+        net_class = cls.prior_net if objective.phase == "prior" else MetaNet
+        return net_class(
             model,
             objective,
             optimizer=training.optimizer,
@@ -86,49 +94,58 @@ class Trainer:
         ).initialize()
 
     def train(self) -> dict[str, MetaNet]:
-        """The net of each phase that ran."""
+        """Train the model in place, and return the net of each phase that ran."""
         data = self.data
         self.model.signature.fill_(self._signature())
         origin = self._origin() if self.plan.training.callbacks else {}
         nets = {"prior": self._train_prior(origin)}
         self._set_prior_width()
         posterior = self._posterior_objective()
-        positions = data.bound if len(data.prior) or len(data.bound) else data.known
+        positions = data.bound
+        if len(data.prior) == 0 and len(data.bound) == 0:  # No task would train anything.
+            positions = data.known
         if posterior is not None and len(positions):
-            nets["posterior"] = self._run(posterior, positions, SeedUse.POSTERIOR, origin)
-        self._warn_of_idle_weights("posterior" in nets)
+            nets["posterior"] = self._run_phase(posterior, positions, SeedUse.POSTERIOR, origin)
+        self._warn_of_unused_settings("posterior" in nets)
         if not torch.cat(list(self.model.gaussian.parameters())).isfinite().all():
             raise DivergenceError("Training diverged: some weights are not finite.")
         return nets
 
     def _train_prior(self, origin: Origin) -> MetaNet:
-        return self._run(self._prior_objective(), self.data.prior, SeedUse.PRIOR, origin)
+        return self._run_phase(self._prior_objective(), self.data.prior, SeedUse.PRIOR, origin)
 
-    def _warn_of_idle_weights(self, has_posterior: bool) -> None:
-        """Both weights act on the posterior alone, so a search over them may compare equal fits."""
-        plan = self.plan
-        asked = plan.posterior
-        idle = ["stability_weight"] if asked.stability_weight > 0 else []
-        if asked.kl_weight not in ("auto", math.inf) and "kl_weight" in plan.settings:
-            idle.insert(0, "kl_weight")
-        if not len(self.model.gaussian):
-            cause = "the model has no weights to learn. Unfreeze some, or use another base_learner"
-        elif asked.kl_weight == math.inf:
-            cause = "kl_weight=inf keeps the prior's mean. Give kl_weight a finite value"
-        elif plan.prior_std == 0:
-            cause = "prior_std=0 leaves the posterior no room. Raise prior_std"
-        elif not has_posterior:
-            cause = "no task is left to train the posterior. Lower prior_size"
-        elif self.model.learner.inner_steps == 0:
-            idle = [name for name in idle if name != "kl_weight"]
+    def _warn_of_unused_settings(self, has_posterior: bool) -> None:
+        """Warn if ``kl_weight`` or ``stability_weight`` was set, but had no effect.
+
+        Both act on the posterior alone, so a search over them may compare equal fits.
+        """
+        asked = self.plan.posterior
+        cause = self._why_posterior_is_unused(has_posterior)
+        has_kl_weight = "kl_weight" in self.plan.settings
+        if cause and has_kl_weight and asked.kl_weight not in ("auto", math.inf):
+            warn(f"kl_weight has no effect in this fit, as {cause}.")
+        if cause is None and self.model.learner.inner_steps == 0:
             cause = "inner_steps=0 takes no step that it could steady. Raise inner_steps"
-        else:
-            return
-        for name in idle:
-            warn(f"{name} has no effect in this fit, as {cause}.")
+        if cause and asked.stability_weight > 0:
+            warn(f"stability_weight has no effect in this fit, as {cause}.")
+
+    def _why_posterior_is_unused(self, has_posterior: bool) -> str | None:
+        """Return why no posterior was learned and what to do about it, or None if one was."""
+        if not len(self.model.gaussian):
+            return "the model has no weights to learn. Unfreeze some, or use another base_learner"
+        if self.plan.posterior.kl_weight == math.inf:
+            return "kl_weight=inf keeps the prior's mean. Give kl_weight a finite value"
+        if self.plan.prior_std == 0:
+            return "prior_std=0 leaves the posterior no room. Raise prior_std"
+        if not has_posterior:
+            return "no task is left to train the posterior. Lower prior_size"
+        return None
 
     def _signature(self) -> int:
-        """Tells this fit's checkpoints, and its fellow processes, from those of any other."""
+        """Return a number that identifies this fit, and check that all processes have the same.
+
+        It tells this fit's checkpoints from those of any other.
+        """
         settings = {
             name: value
             for name, value in self.plan.settings.items()
@@ -144,7 +161,10 @@ class Trainer:
         return signature
 
     def _origin(self) -> Origin:
-        """What a checkpoint must share with this fit, by name. The signature holds only scalars."""
+        """Return, by name, digests of all that a checkpoint must share with this fit.
+
+        This covers more than the signature, which takes in only the settings that are scalars.
+        """
         origin: Origin = {
             name: digest(value)
             for name, value in self.plan.settings.items()
@@ -177,7 +197,7 @@ class Trainer:
             gaussian.shift_unit.copy_(1 / gaussian.prior_std.mean().nan_to_num(1).clamp_min(1e-6))
 
     def _posterior_objective(self) -> PosteriorObjective | None:
-        """None keeps the prior's mean, which is then certified as held out."""
+        """Return what the posterior minimises, or None to certify the prior's mean as held out."""
         plan = self.plan
         posterior = plan.posterior
         is_asked_for = (
@@ -197,9 +217,10 @@ class Trainer:
             posterior.published_penalty,
         )
 
-    def _run(
+    def _run_phase(
         self, objective: PriorObjective, positions: np.ndarray, use: SeedUse, origin: Origin
     ) -> MetaNet:
+        """Run one phase on the tasks at these positions, and return its net."""
         seed = derive_seed(self.seed, use)
         schedule, n_epochs = self._schedule_and_epochs(objective, positions, seed)
         is_first = self.processes.rank == 0
@@ -212,6 +233,7 @@ class Trainer:
     def _schedule_and_epochs(
         self, objective: PriorObjective, positions: np.ndarray, seed: int
     ) -> tuple[Schedule, int]:
+        """Return the order in which a phase takes its tasks, and how many epochs it runs."""
         given = self.plan.training.max_epochs
         if needs_validation(self.plan.training.callbacks) and len(positions):
             schedule = self._schedule_with_validation(positions, seed)
@@ -220,11 +242,14 @@ class Trainer:
         n_epochs = auto.max_epochs(given, objective.phase, len(schedule))
         if objective.phase == "prior":
             n_epochs = auto.max_epochs_of_wide_rows(given, n_epochs, self.data, self.model)
-            n_epochs = self._epochs_that_pay(objective, seed, n_epochs)
+            n_epochs = self._epochs_after_trial_run(objective, seed, n_epochs)
         return schedule, n_epochs
 
-    def _epochs_that_pay(self, objective: PriorObjective, seed: int, n_epochs: int) -> int:
-        """From a trial run at a constant rate, on a copy and on most of the prior's tasks."""
+    def _epochs_after_trial_run(self, objective: PriorObjective, seed: int, n_epochs: int) -> int:
+        """Return ``n_epochs``, or fewer if a trial run shows that they would not all help.
+
+        The trial trains a copy of the model at a constant rate, on most of the prior's tasks.
+        """
         training = self.plan.training
         n_trial = auto.pilot_epochs(training.max_epochs, n_epochs, self.data, self.model)
         if n_trial == 0:
@@ -239,23 +264,35 @@ class Trainer:
         return auto.max_epochs_after_pilot(n_epochs, n_trial, losses)
 
     def _schedule_with_validation(self, positions: np.ndarray, seed: int) -> Schedule:
+        """Return a schedule that sets some of the groups aside for validation."""
         groups = np.unique(self.data.summary.groups[positions], return_inverse=True)[1]
-        everyone = np.ones(groups.max() + 1, bool)
-        aside = reserve_groups(everyone, _VALIDATION_SHARE, np.random.default_rng(seed))[groups]
-        validation = self._schedule(positions[aside] if aside.any() else positions, seed, None)
-        return self._schedule(positions[~aside], seed, validation)
+        all_groups = np.ones(groups.max() + 1, bool)
+        rng = np.random.default_rng(seed)
+        is_aside = reserve_groups(all_groups, _VALIDATION_SHARE, rng)[groups]
+        validation = self._schedule(
+            positions[is_aside] if is_aside.any() else positions, seed, None
+        )
+        return self._schedule(positions[~is_aside], seed, validation)
 
     def _schedule(self, positions: np.ndarray, seed: int, validation: Schedule | None) -> Schedule:
+        """Return a schedule in which every group counts alike, and the tasks' weights average 1."""
         groups = self.data.summary.groups[positions]
         weights = 1 / np.bincount(groups)[groups]
         weights *= len(weights) / (weights.sum() or 1)
-        training = self.plan.training
-        sizes = training.batch_size, training.max_queries
-        return Schedule(self.encoded, positions, weights, *sizes, seed, self.processes, validation)
+        return Schedule(
+            self.encoded,
+            positions,
+            weights,
+            self.plan.training.batch_size,
+            self.plan.training.max_queries,
+            seed,
+            self.processes,
+            validation,
+        )
 
 
 class EnsembleTrainer(Trainer):
-    """Trains the members of the Gaussian head, each without one fold of the prior's groups."""
+    """This trainer fits the Gaussian head's members, each without a fold of the prior's groups."""
 
     prior_net = EnsembleNet
 
@@ -267,6 +304,7 @@ class EnsembleTrainer(Trainer):
         n_rows: int = 1,
         decay: Tensor | None = None,
     ) -> PriorObjective:
+        """Return the ensemble's own objective, which uses neither ``task_loss`` nor ``decay``."""
         return EnsembleObjective(model, n_samples, n_rows)
 
     def _schedule_and_epochs(
@@ -287,7 +325,7 @@ class EnsembleTrainer(Trainer):
 
 
 class FamilyTrainer(Trainer):
-    """Then learns how likely each of a family of priors is."""
+    """This trainer fits the prior, and then learns how likely each of a family of priors is."""
 
     def _train_prior(self, origin: Origin) -> MetaNet:
         net = super()._train_prior(origin)
@@ -299,5 +337,6 @@ class FamilyTrainer(Trainer):
 
 
 def trainer_of(model: MetaModel) -> type[Trainer]:
+    """Return the class of trainer that the model's learner asks for."""
     trainers = {"descent": Trainer, "ensemble": EnsembleTrainer, "family": FamilyTrainer}
     return trainers[model.learner.trained_by]

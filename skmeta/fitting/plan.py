@@ -1,4 +1,4 @@
-"""All that a fit needs to know, as an estimator describes it."""
+"""The plan of a fit: all that it needs to know, made by an estimator from its parameters."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from .scheme import Scheme
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NetworkPlan:
-    """The network, and which part of it adapts to a task."""
+    """A NetworkPlan names the module, and the weights that adapt to a task."""
 
     module: Any
     module_params: dict[str, Any]
@@ -22,7 +22,7 @@ class NetworkPlan:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TrainingPlan:
-    """The settings of gradient descent, which the prior and the posterior share."""
+    """A TrainingPlan holds the settings of descent, which the prior and the posterior share."""
 
     max_epochs: int | str
     batch_size: int
@@ -36,19 +36,19 @@ class TrainingPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class PosteriorPlan:
-    """Whether a posterior is trained on the bound's tasks, and what then predicts."""
+    """A PosteriorPlan says whether the bound's tasks train a posterior, and what then predicts."""
 
     kl_weight: float | str = "auto"  # Infinite: the prior's mean is kept.
     usual_kl_weight: float = 0.2  # What "auto" takes if it trains a posterior.
     stability_weight: float = 0.0
-    published_penalty: bool = False
+    published_penalty: bool = False  # The penalty on instability is that of PAC-BUS(H).
     objective: type[PosteriorObjective] = PosteriorObjective
     predictor: str = "draw"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Plan:
-    """One fit of tasks. A field that has a parameter's name holds that parameter."""
+    """A Plan describes one fit of tasks. A field named as a parameter holds that parameter."""
 
     target: Target  # Before it has learned anything.
     label_space: str
