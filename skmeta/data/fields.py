@@ -1,7 +1,8 @@
-"""Parsing the numbers, durations and times that a table holds as text.
+"""One column of a table: its kind, and reading its values as that kind.
 
-pandas does the parsing. This file decides which spelling a column has, and refuses a column that
-can be read in two ways. Each function takes a column's distinct texts, in lower case, without gaps.
+Numbers, durations and times may come as text. pandas parses those; this file decides which spelling
+a column has, and refuses a column that can be read in two ways. Each function that takes ``texts``
+gets a column's distinct texts, in lower case, without gaps.
 """
 
 from dataclasses import dataclass
@@ -13,11 +14,16 @@ import pandas as pd
 from .containers import as_seconds, distinct_values, lost_zone_error
 from .fingerprints import canonical_id
 
+Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
+
+GAP = ""  # The level of a missing value.
 GAPS = frozenset(
     {"", "?", "-", "--", "–", "—", ".", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "<na>"}
     | {"#n/a", "#value!", "#div/0!", "#num!", "#ref!"}
 )
 TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_NUMERIC_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
+_PLURALS = {"number": "numbers", "duration": "durations", "time": "dates", "level": "text"}
 
 _YEAR = r"(?:1[6-9]|2\d)\d\d"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -60,136 +66,6 @@ class Parsed:
     values: np.ndarray  # Times and durations are in seconds.
     spelling: str | None = None  # None if the texts allow several spellings.
     offset: float | None = None  # For times with a zone: the largest offset from UTC, in seconds.
-
-
-def kind_of_text(texts: pd.Series, counts: np.ndarray) -> str:
-    """Return "time", "duration" or "number" if nearly all rows look like one, else "level".
-
-    ``counts`` gives the number of rows that hold each text.
-    """
-    for kind, pattern in _PATTERNS.items():
-        matches = texts.str.fullmatch(pattern).to_numpy(bool)
-        if counts[matches].sum() < _NEARLY_ALL * counts.sum():
-            continue
-        # "yes", "no" and a rare "maybe" are levels.
-        is_answer = texts.isin(list(TRUTHS)).any() and not matches.all()
-        return "level" if is_answer else kind
-    return "level"
-
-
-def parse_numbers(texts: pd.Series, known_spelling: str | None) -> Parsed:
-    """Parse numbers that have a decimal point or a decimal comma."""
-    readings = {name: _read_numbers(texts, *marks) for name, marks in _NUMBER_SPELLINGS.items()}
-    if known_spelling not in readings and not texts.str.contains(",").any():
-        del readings["decimal comma"]  # 1.234 is a fraction, as it is to every CSV reader.
-    ambiguity = "whose comma may mark decimals or thousands. Read the file with decimal= set"
-    return _only_reading(texts, readings, known_spelling, "numbers", ambiguity)
-
-
-def parse_durations(texts: pd.Series, known_spelling: str | None) -> Parsed:
-    """Parse times of day and durations into seconds. They have only one spelling."""
-    clocks = texts.where(texts.str.fullmatch(_CLOCK))
-    moments = pd.to_datetime("1970-01-01 " + clocks, format="mixed", errors="coerce")
-    spans = pd.to_timedelta(texts.where(texts.str.contains("day|:.*:")), errors="coerce")
-    seconds = as_seconds(moments.to_numpy())
-    readings = {"duration": np.where(np.isnan(seconds), as_seconds(spans.to_numpy()), seconds)}
-    return Parsed(_only_reading(texts, readings, None, "durations", "").values)
-
-
-def parse_times(texts: pd.Series, known_spelling: str | None) -> Parsed:
-    """Parse dates into seconds since 1970 in UTC, whichever of year, month and day comes first."""
-    clocks = texts.str.replace(_ZONE, r"\1", regex=True)
-    has_zone = (clocks != texts).to_numpy(bool)
-    if has_zone.any() and not has_zone.all():
-        raise UnreadableError(
-            f"holds times with a zone, such as {texts[has_zone].iloc[0]!r}, and without, such as "
-            f"{texts[~has_zone].iloc[0]!r}. Give all of them one."
-        )
-    readings = {name: _read_dates(texts, places) for name, places in _DATE_SPELLINGS.items()}
-    ambiguity = "whose day may come first or second. Convert it with pandas.to_datetime(format=...)"
-    parsed = _only_reading(texts, readings, known_spelling, "dates", ambiguity)
-    if not has_zone.any():
-        return parsed
-    local = _read_dates(clocks, _DATE_SPELLINGS[parsed.spelling or known_spelling or "year first"])
-    return Parsed(parsed.values, parsed.spelling, float(np.nanmax(local - parsed.values)))
-
-
-def _only_reading(
-    texts: pd.Series, readings: dict[str, np.ndarray], known: str | None, noun: str, ambiguity: str
-) -> Parsed:
-    """Return the values under the spellings in which every text parses, if those agree.
-
-    ``readings`` holds the values under each spelling, with NaN for a failure. The ``known``
-    spelling settles a disagreement. ``noun`` and ``ambiguity`` word the errors.
-    """
-    complete = {name: values for name, values in readings.items() if not np.isnan(values).any()}
-    if not complete:
-        failures = min(map(np.isnan, readings.values()), key=np.sum)
-        raise UnreadableError(
-            f"holds {noun}, but also {texts[failures].iloc[0][:40]!r}. Write them all one way, "
-            "with gaps for what is missing; or make the column categorical."
-        )
-    name, first = next(iter(complete.items()))
-    differs = np.any([values != first for values in complete.values()], axis=0)
-    if not differs.any():
-        return Parsed(first, name if len(complete) == 1 else None)
-    if known in complete:
-        return Parsed(complete[known], known)
-    raise UnreadableError(f"holds {texts[differs].iloc[0]!r}, {ambiguity}.")
-
-
-def _read_numbers(texts: pd.Series, decimal: str, thousands: str) -> np.ndarray:
-    """Return the numbers under one spelling, with NaN where a text does not fit it."""
-    is_grouped = texts.str.fullmatch(
-        rf"[-+]?[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+(?:[{decimal}]\d*)?"
-    )
-    plain = texts.mask(is_grouped, texts.str.replace(f"[{thousands}]", "", regex=True))
-    plain = plain.mask(plain.str.contains(thousands[0], regex=False)).str.replace(decimal, ".")
-    is_number = pd.to_numeric(plain, errors="coerce").notna()
-    # Unlike to_numeric, a cast gives the very number that was written.
-    numbers = plain.where(is_number).astype(np.float64)
-    return numbers.fillna(texts.map(TRUTHS)).to_numpy(np.float64)
-
-
-def _read_dates(texts: pd.Series, positions: tuple[int, int, int]) -> np.ndarray:
-    """Return seconds since 1970, or NaN, with year, month and day at these positions."""
-    captured = texts.str.extract(_NUMERIC_DATE)
-    year, month, day = (captured[position] for position in positions)
-    dashed = year + "-" + month + "-" + day
-    dates = _dates_in_format(dashed, "%Y-%m-%d").fillna(_dates_in_format(dashed, "%y-%m-%d"))
-    mondays_of_weeks = _dates_in_format(texts.str.replace("-", "") + "1", "%Gw%V%u")
-    days = dates.fillna(mondays_of_weeks).dt.strftime("%Y-%m-%d").astype("string")
-    iso_texts = days + " " + captured[3].astype("string").fillna("")
-
-    # Other dates are left to pandas, but not those without a year: it would make one up.
-    has_year = texts.str.contains(rf"{_YEAR}|^\d\d?[-/ ]{_MONTH}[-/ ]\d\d")
-    is_other_date = captured[0].isna() & has_year & texts.str.fullmatch(_PATTERNS["time"])
-    other_dates = _with_plain_months(texts).astype("string").where(is_other_date)
-
-    readable = iso_texts.fillna(other_dates).str.upper().str.strip()
-    moments = pd.to_datetime(readable, format="mixed", errors="coerce", utc=True)
-    return as_seconds(moments.dt.tz_localize(None).to_numpy("datetime64[us]"))
-
-
-def _with_plain_months(texts: pd.Series) -> pd.Series:
-    """Rewrite "q2 2024", "2024q2" and "2024m4" as "2024-4"."""
-    texts = texts.str.replace(r"^(q[1-4])[-/ ](\d{4})$", r"\2\1", regex=True)
-    texts = texts.str.replace(
-        r"^(\d{4})[- ]?q([1-4])$", lambda match: f"{match[1]}-{3 * int(match[2]) - 2}", regex=True
-    )
-    return texts.str.replace(r"^(\d{4})m(\d)", r"\1-\2", regex=True)
-
-
-def _dates_in_format(texts: pd.Series, form: str) -> pd.Series:
-    return pd.to_datetime(texts, format=form, errors="coerce")
-
-
-GAP = ""  # The level of a missing value.
-Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
-
-_PARSERS = {"number": parse_numbers, "duration": parse_durations, "time": parse_times}
-_NUMERIC_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
-_PLURALS = {"number": "numbers", "duration": "durations", "time": "dates", "level": "text"}
 
 
 @dataclass(frozen=True)
@@ -375,3 +251,128 @@ def _are_words(name: str, column: pd.Series) -> bool:
 
 def _example(column: pd.Series) -> str:
     return str(column.dropna().iloc[0])[:40]
+
+
+def kind_of_text(texts: pd.Series, counts: np.ndarray) -> str:
+    """Return "time", "duration" or "number" if nearly all rows look like one, else "level".
+
+    ``counts`` gives the number of rows that hold each text.
+    """
+    for kind, pattern in _PATTERNS.items():
+        matches = texts.str.fullmatch(pattern).to_numpy(bool)
+        if counts[matches].sum() < _NEARLY_ALL * counts.sum():
+            continue
+        # "yes", "no" and a rare "maybe" are levels.
+        is_answer = texts.isin(list(TRUTHS)).any() and not matches.all()
+        return "level" if is_answer else kind
+    return "level"
+
+
+def parse_numbers(texts: pd.Series, known_spelling: str | None) -> Parsed:
+    """Parse numbers that have a decimal point or a decimal comma."""
+    readings = {name: _read_numbers(texts, *marks) for name, marks in _NUMBER_SPELLINGS.items()}
+    if known_spelling not in readings and not texts.str.contains(",").any():
+        del readings["decimal comma"]  # 1.234 is a fraction, as it is to every CSV reader.
+    ambiguity = "whose comma may mark decimals or thousands. Read the file with decimal= set"
+    return _only_reading(texts, readings, known_spelling, "numbers", ambiguity)
+
+
+def parse_durations(texts: pd.Series, known_spelling: str | None) -> Parsed:
+    """Parse times of day and durations into seconds. They have only one spelling."""
+    clocks = texts.where(texts.str.fullmatch(_CLOCK))
+    moments = pd.to_datetime("1970-01-01 " + clocks, format="mixed", errors="coerce")
+    spans = pd.to_timedelta(texts.where(texts.str.contains("day|:.*:")), errors="coerce")
+    seconds = as_seconds(moments.to_numpy())
+    readings = {"duration": np.where(np.isnan(seconds), as_seconds(spans.to_numpy()), seconds)}
+    return Parsed(_only_reading(texts, readings, None, "durations", "").values)
+
+
+def parse_times(texts: pd.Series, known_spelling: str | None) -> Parsed:
+    """Parse dates into seconds since 1970 in UTC, whichever of year, month and day comes first."""
+    clocks = texts.str.replace(_ZONE, r"\1", regex=True)
+    has_zone = (clocks != texts).to_numpy(bool)
+    if has_zone.any() and not has_zone.all():
+        raise UnreadableError(
+            f"holds times with a zone, such as {texts[has_zone].iloc[0]!r}, and without, such as "
+            f"{texts[~has_zone].iloc[0]!r}. Give all of them one."
+        )
+    readings = {name: _read_dates(texts, places) for name, places in _DATE_SPELLINGS.items()}
+    ambiguity = "whose day may come first or second. Convert it with pandas.to_datetime(format=...)"
+    parsed = _only_reading(texts, readings, known_spelling, "dates", ambiguity)
+    if not has_zone.any():
+        return parsed
+    local = _read_dates(clocks, _DATE_SPELLINGS[parsed.spelling or known_spelling or "year first"])
+    return Parsed(parsed.values, parsed.spelling, float(np.nanmax(local - parsed.values)))
+
+
+_PARSERS = {"number": parse_numbers, "duration": parse_durations, "time": parse_times}
+
+
+def _only_reading(
+    texts: pd.Series, readings: dict[str, np.ndarray], known: str | None, noun: str, ambiguity: str
+) -> Parsed:
+    """Return the values under the spellings in which every text parses, if those agree.
+
+    ``readings`` holds the values under each spelling, with NaN for a failure. The ``known``
+    spelling settles a disagreement. ``noun`` and ``ambiguity`` word the errors.
+    """
+    complete = {name: values for name, values in readings.items() if not np.isnan(values).any()}
+    if not complete:
+        failures = min(map(np.isnan, readings.values()), key=np.sum)
+        raise UnreadableError(
+            f"holds {noun}, but also {texts[failures].iloc[0][:40]!r}. Write them all one way, "
+            "with gaps for what is missing; or make the column categorical."
+        )
+    name, first = next(iter(complete.items()))
+    differs = np.any([values != first for values in complete.values()], axis=0)
+    if not differs.any():
+        return Parsed(first, name if len(complete) == 1 else None)
+    if known in complete:
+        return Parsed(complete[known], known)
+    raise UnreadableError(f"holds {texts[differs].iloc[0]!r}, {ambiguity}.")
+
+
+def _read_numbers(texts: pd.Series, decimal: str, thousands: str) -> np.ndarray:
+    """Return the numbers under one spelling, with NaN where a text does not fit it."""
+    is_grouped = texts.str.fullmatch(
+        rf"[-+]?[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+(?:[{decimal}]\d*)?"
+    )
+    plain = texts.mask(is_grouped, texts.str.replace(f"[{thousands}]", "", regex=True))
+    plain = plain.mask(plain.str.contains(thousands[0], regex=False)).str.replace(decimal, ".")
+    is_number = pd.to_numeric(plain, errors="coerce").notna()
+    # Unlike to_numeric, a cast gives the very number that was written.
+    numbers = plain.where(is_number).astype(np.float64)
+    return numbers.fillna(texts.map(TRUTHS)).to_numpy(np.float64)
+
+
+def _read_dates(texts: pd.Series, positions: tuple[int, int, int]) -> np.ndarray:
+    """Return seconds since 1970, or NaN, with year, month and day at these positions."""
+    captured = texts.str.extract(_NUMERIC_DATE)
+    year, month, day = (captured[position] for position in positions)
+    dashed = year + "-" + month + "-" + day
+    dates = _dates_in_format(dashed, "%Y-%m-%d").fillna(_dates_in_format(dashed, "%y-%m-%d"))
+    mondays_of_weeks = _dates_in_format(texts.str.replace("-", "") + "1", "%Gw%V%u")
+    days = dates.fillna(mondays_of_weeks).dt.strftime("%Y-%m-%d").astype("string")
+    iso_texts = days + " " + captured[3].astype("string").fillna("")
+
+    # Other dates are left to pandas, but not those without a year: it would make one up.
+    has_year = texts.str.contains(rf"{_YEAR}|^\d\d?[-/ ]{_MONTH}[-/ ]\d\d")
+    is_other_date = captured[0].isna() & has_year & texts.str.fullmatch(_PATTERNS["time"])
+    other_dates = _with_plain_months(texts).astype("string").where(is_other_date)
+
+    readable = iso_texts.fillna(other_dates).str.upper().str.strip()
+    moments = pd.to_datetime(readable, format="mixed", errors="coerce", utc=True)
+    return as_seconds(moments.dt.tz_localize(None).to_numpy("datetime64[us]"))
+
+
+def _with_plain_months(texts: pd.Series) -> pd.Series:
+    """Rewrite "q2 2024", "2024q2" and "2024m4" as "2024-4"."""
+    texts = texts.str.replace(r"^(q[1-4])[-/ ](\d{4})$", r"\2\1", regex=True)
+    texts = texts.str.replace(
+        r"^(\d{4})[- ]?q([1-4])$", lambda match: f"{match[1]}-{3 * int(match[2]) - 2}", regex=True
+    )
+    return texts.str.replace(r"^(\d{4})m(\d)", r"\1-\2", regex=True)
+
+
+def _dates_in_format(texts: pd.Series, form: str) -> pd.Series:
+    return pd.to_datetime(texts, format=form, errors="coerce")

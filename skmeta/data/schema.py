@@ -25,6 +25,8 @@ from .fields import Field, Values, level_key
 from .fingerprints import hash_name, mix
 from .ids import Ids, read_ids
 
+_ORDERED_KINDS = ("number", "duration", "time", "rank")
+
 
 @dataclass(frozen=True, eq=False)
 class RawTable:
@@ -114,9 +116,6 @@ class RawTable:
             problems.append(f"Columns {new} are new: drop them, or fit again with them.")
         if problems:
             raise ValueError(" ".join(problems))
-
-
-_ORDERED_KINDS = ("number", "duration", "time", "rank")
 
 
 @dataclass(frozen=True, eq=False)

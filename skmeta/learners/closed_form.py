@@ -12,7 +12,11 @@ from ..networks.modules import separates_classes, usual_variance
 from ..networks.network import HEAD, Network
 from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
 
+# The names of the meta-learned settings among the weights.
 SHARPNESS = "learner.sharpness"
+_PENALTY = "learner.penalty"
+_GAIN = "learner.gain"
+
 _COSINE_SHARPNESS = 20
 # The descent that separates classes starts from a soft head, which leaves every row a say.
 _SOFT_SHARPNESS = 10
@@ -35,6 +39,42 @@ class PrototypeLearner(Learner):
 
     def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
         return 2 * _sharpness(weights, head_inputs - support.mean(head_inputs), support)
+
+
+@dataclass(frozen=True)
+class RidgeLearner(Learner):
+    """Corrects the shared head in closed form, with a meta-learned penalty and gain."""
+
+    gain: float = 1.0  # The factor from a fitted residual to an output.
+
+    takes_sparse_features = True
+
+    def prepared(self, context: Context) -> "RidgeLearner":
+        return RidgeLearner(6.0 if isinstance(context.network.likelihood, Categorical) else 1.0)
+
+    def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
+        return new_settings(_PENALTY, _GAIN)
+
+    def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
+        head = network.shared_head(weights, support)
+        inputs = network.head_inputs(support.inputs)
+        outputs = support.masked(inputs @ head.mT)
+        residuals = network.likelihood.residuals(outputs, support.targets, 2) * support.is_labelled
+        penalty = self._penalty(weights, inputs, support)
+        inputs = inputs * support.is_labelled
+        if inputs.shape[1] <= inputs.shape[2]:  # Solve the smaller of two equivalent systems.
+            update = _solve(inputs @ inputs.mT, penalty, residuals).mT @ inputs
+        else:
+            update = _solve(inputs.mT @ inputs, penalty, inputs.mT @ residuals).mT
+        return Adapted(weights | {HEAD: head + self.gain * setting(weights, _GAIN) * update})
+
+    def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+        gain = self.gain * setting(weights, _GAIN) * support.sizes.view(-1, 1, 1)
+        return gain / self._penalty(weights, head_inputs, support)
+
+    @staticmethod
+    def _penalty(weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
+        return (0.5 * setting(weights, _PENALTY) + 1e-3) * mean_square_norm(head_inputs, support)
 
 
 def starting_head(
@@ -115,46 +155,6 @@ def _sharpness(weights: Weights, centred: Tensor, support: Support) -> Tensor:
     # Distances are in units of the support's spread, so features of any scale work alike.
     spread = support.mean(centred.square().sum(2, keepdim=True))
     return 4 * setting(weights, SHARPNESS) / (spread + 1e-8)
-
-
-_PENALTY = "learner.penalty"
-_GAIN = "learner.gain"
-
-
-@dataclass(frozen=True)
-class RidgeLearner(Learner):
-    """Corrects the shared head in closed form, with a meta-learned penalty and gain."""
-
-    gain: float = 1.0  # The factor from a fitted residual to an output.
-
-    takes_sparse_features = True
-
-    def prepared(self, context: Context) -> "RidgeLearner":
-        return RidgeLearner(6.0 if isinstance(context.network.likelihood, Categorical) else 1.0)
-
-    def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
-        return new_settings(_PENALTY, _GAIN)
-
-    def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
-        head = network.shared_head(weights, support)
-        inputs = network.head_inputs(support.inputs)
-        outputs = support.masked(inputs @ head.mT)
-        residuals = network.likelihood.residuals(outputs, support.targets, 2) * support.is_labelled
-        penalty = self._penalty(weights, inputs, support)
-        inputs = inputs * support.is_labelled
-        if inputs.shape[1] <= inputs.shape[2]:  # Solve the smaller of two equivalent systems.
-            update = _solve(inputs @ inputs.mT, penalty, residuals).mT @ inputs
-        else:
-            update = _solve(inputs.mT @ inputs, penalty, inputs.mT @ residuals).mT
-        return Adapted(weights | {HEAD: head + self.gain * setting(weights, _GAIN) * update})
-
-    def step_length(self, weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
-        gain = self.gain * setting(weights, _GAIN) * support.sizes.view(-1, 1, 1)
-        return gain / self._penalty(weights, head_inputs, support)
-
-    @staticmethod
-    def _penalty(weights: Weights, head_inputs: Tensor, support: Support) -> Tensor:
-        return (0.5 * setting(weights, _PENALTY) + 1e-3) * mean_square_norm(head_inputs, support)
 
 
 def _solve(gram: Tensor, penalty: Tensor, right: Tensor) -> Tensor:
