@@ -1,4 +1,4 @@
-"""Scorers for searches and cross-validation over tasks, and a rule to choose by."""
+"""Scorers for searches and cross-validation over tasks, and a rule to pick a candidate by."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -81,6 +81,7 @@ def prefer_certified(cv_results: Mapping[str, Any]) -> int:
     """Pick, for a search's ``refit``, the tightest certificate among nearly the best scores.
 
     Those are the scores within one standard error of the best.
+
     Give the search ``scoring={"accuracy": ..., "certificate": certificate_scorer()}``. The score
     is the first one that is not named "certificate". A search with one score records no
     certificates; the largest ``kl_weight``, which pays the least KL, then stands for the tightest.
@@ -101,38 +102,22 @@ def prefer_certified(cv_results: Mapping[str, Any]) -> int:
     return int(max(close, key=lambda candidate: (tightness[candidate], means[candidate])))
 
 
-def _tightness(cv_results: Mapping[str, Any], names: list[str]) -> np.ndarray:
-    """Return for each candidate a number that is greater where the certificate is tighter."""
-    if "certificate" in names:
-        return np.asarray(cv_results["mean_test_certificate"], dtype=float)
-    weights = [
-        next((value for key, value in params.items() if key.split("__")[-1] == "kl_weight"), None)
-        for params in cv_results["params"]
-    ]
-    if len(names) > 1 or not all(isinstance(weight, Real) for weight in weights):
-        raise ValueError(
-            "prefer_certified needs a score named 'certificate', or one score and a number for "
-            "each candidate's kl_weight. Search with scoring={'accuracy': "
-            "task_scorer(accuracy_score), 'certificate': certificate_scorer()}."
-        )
-    return np.array(weights, dtype=float)
-
-
 @dataclass(frozen=True, eq=False)
 class TaskScorer:
-    """What `task_scorer` returns."""
+    """A TaskScorer applies a metric to each task, and averages. `task_scorer` makes one."""
 
     metric: Callable[..., float]
     response_method: str
-    sign: int
+    sign: int  # -1 if a smaller value of the metric is better.
     kwargs: dict[str, Any]
-    weight_request: bool | str | None = True
+    weight_request: bool | str | None = True  # How ``sample_weight`` is routed.
 
     def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
         """Return a copy that is routed ``sample_weight`` under another name, or not at all."""
         return replace(self, weight_request=sample_weight)
 
     def get_metadata_routing(self) -> MetadataRequest:
+        """Tell scikit-learn's routing whether, and under which name, to pass ``sample_weight``."""
         request = MetadataRequest(owner="task_scorer")
         request.score.add_request(param="sample_weight", alias=self.weight_request)
         return request
@@ -142,15 +127,16 @@ class TaskScorer:
             raise TypeError("task_scorer scores tasks. For rows, use sklearn.metrics.make_scorer.")
         by_task, groups = predict_each_task(estimator, X, self.response_method == "predict_proba")
         values = np.array([self._score(task) for task in by_task])
-        defined = ~np.isnan(values)
-        if defined.any() and not defined.all():
+        is_defined = ~np.isnan(values)
+        if is_defined.any() and not is_defined.all():
             warn(
-                f"The metric is undefined for {(~defined).sum()} of {len(values)} tasks, as AUC is "
-                "for queries of one class, or recall without positives. The score leaves them out."
+                f"The metric is undefined for {(~is_defined).sum()} of {len(values)} tasks, as AUC "
+                "is for queries of one class, or recall without positives. The score leaves them "
+                "out."
             )
-            values = values[defined]
-            groups = groups[defined]
-            sample_weight = None if sample_weight is None else np.asarray(sample_weight)[defined]
+            values = values[is_defined]
+            groups = groups[is_defined]
+            sample_weight = None if sample_weight is None else np.asarray(sample_weight)[is_defined]
         return self.sign * group_mean(values, groups, sample_weight)
 
     def _score(self, task: Predicted) -> float:
@@ -168,13 +154,14 @@ class TaskScorer:
             return score()
         if self.metric is not jaccard_score:
             return score(zero_division=np.nan)
-        least = score(zero_division=0)  # This metric refuses NaN.
+        # This metric refuses NaN, so see whether the value for a division by zero matters.
+        least = score(zero_division=0)
         return least if least == score(zero_division=1) else np.nan
 
 
 @dataclass(frozen=True)
 class CertificateScorer:
-    """What `certificate_scorer` returns."""
+    """A CertificateScorer gives minus a model's certificate. `certificate_scorer` makes one."""
 
     delta: float
     loss: Any = None
@@ -185,3 +172,25 @@ class CertificateScorer:
         if is_ours(estimator) or not holds_tasks(X):
             return -float(get_certificate(estimator, self.delta, **options))
         return -float(certify(estimator, X, self.delta, **options))
+
+
+def _tightness(cv_results: Mapping[str, Any], names: list[str]) -> np.ndarray:
+    """Return for each candidate a number that is greater where the certificate is tighter."""
+    if "certificate" in names:
+        return np.asarray(cv_results["mean_test_certificate"], dtype=float)
+    weights = [_kl_weight_in(params) for params in cv_results["params"]]
+    if len(names) > 1 or not all(isinstance(weight, Real) for weight in weights):
+        raise ValueError(
+            "prefer_certified needs a score named 'certificate', or one score and a number for "
+            "each candidate's kl_weight. Search with scoring={'accuracy': "
+            "task_scorer(accuracy_score), 'certificate': certificate_scorer()}."
+        )
+    return np.array(weights, dtype=float)
+
+
+def _kl_weight_in(params: Mapping[str, Any]) -> Any:
+    """Return a candidate's ``kl_weight``, whichever step it is for, or None if it sets none."""
+    for key, value in params.items():
+        if key.split("__")[-1] == "kl_weight":
+            return value
+    return None

@@ -1,4 +1,4 @@
-"""The file: safetensors, with a JSON document and a checksum in its metadata."""
+"""A model's file, which is safetensors with a JSON document and a checksum in its metadata."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from .._files import write_whole
 from .._version import __version__
 from .tags import FORMAT
 
-_MAX_HEADER_BYTES = 2**26
+_MAX_HEADER_BYTES = 2**26  # A safetensors file gives its header's length in its first 8 bytes.
 
 
 def write(path: Path, document: dict[str, Any]) -> None:
@@ -62,6 +62,15 @@ def read(path: Path, max_bytes: int) -> dict[str, Any]:
         raise damaged(path, f"its document cannot be read: {error!r}") from None
 
 
+def can_hold(value: Any) -> bool:
+    """Return whether a value is plain data that a file can hold."""
+    try:
+        json.dumps(_encode(value, {}))
+    except TypeError:
+        return False
+    return True
+
+
 def damaged(path: Path, reason: str) -> ValueError:
     """Return the error for a file that cannot be read."""
     return ValueError(
@@ -71,12 +80,13 @@ def damaged(path: Path, reason: str) -> ValueError:
 
 
 def _check_format(path: Path, metadata: dict[str, str]) -> None:
-    found = metadata.get("skmeta_format", "")
-    if not (found.isascii() and found.isdigit() and len(found) < 9 and int(found) > 0):
+    version = metadata.get("skmeta_format", "")
+    is_short_number = version.isascii() and version.isdigit() and len(version) < 9
+    if not is_short_number or int(version) == 0:
         raise damaged(path, "it has no format version")
-    if int(found) > FORMAT:
+    if int(version) > FORMAT:
         raise ValueError(
-            f"{path} has format {found}, from a newer skmeta; this version reads up to format "
+            f"{path} has format {version}, from a newer skmeta; this version reads up to format "
             f"{FORMAT}. Upgrade skmeta."
         )
 
@@ -92,14 +102,10 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     """Return JSON, in which a "$" key stands for what JSON lacks. Arrays go into ``arrays``."""
     if isinstance(value, np.ndarray):
-        if value.dtype.kind in "UO":
-            return {"$strings" if value.dtype.kind == "U" else "$objects": value.tolist()}
-        if value.dtype.kind == "c":
-            return {"$complex": _encode(np.stack([value.real, value.imag], axis=-1), arrays)}
-        arrays[str(len(arrays))] = np.array(value, order="C")
-        return {"$array": str(len(arrays) - 1)}
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, dict) and all(isinstance(k, str) and k[:1] != "$" for k in value):
+        return _encode_array(value, arrays)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, dict) and all(map(_is_plain_key, value)):
         return {key: _encode(item, arrays) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [_encode(item, arrays) for item in value]
@@ -111,22 +117,32 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     raise TypeError(f"A {type(value).__name__} cannot be saved.")
 
 
-def can_hold(value: Any) -> bool:
-    """Return whether a value is plain data that a file can hold."""
-    try:
-        json.dumps(_encode(value, {}))
-    except TypeError:
-        return False
-    return True
+def _encode_array(array: np.ndarray, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    if array.dtype.kind == "U":
+        return {"$strings": array.tolist()}
+    if array.dtype.kind == "O":
+        return {"$objects": array.tolist()}
+    if array.dtype.kind == "c":
+        return {"$complex": _encode_array(np.stack([array.real, array.imag], axis=-1), arrays)}
+    name = str(len(arrays))
+    arrays[name] = np.array(array, order="C")
+    return {"$array": name}
+
+
+def _is_plain_key(key: Any) -> bool:
+    return isinstance(key, str) and not key.startswith("$")
 
 
 def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Undo `_encode`."""
     match value:
         case {"$array": name}:
             return arrays[name]
         case {"$complex": {"$array": name}}:
-            return arrays[name].view(np.result_type(arrays[name], np.complex64))[..., 0]
+            pairs = arrays[name]  # The last axis holds the real and the imaginary part.
+            return pairs.view(np.result_type(pairs, np.complex64))[..., 0]
         case {"$strings": items}:
+            # numpy pads each string to the longest, so a small file could fill the memory.
             if len(items) * max(map(len, items), default=0) > _MAX_HEADER_BYTES:
                 raise ValueError("labels are too long")
             return np.array(items, dtype=str)

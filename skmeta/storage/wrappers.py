@@ -1,4 +1,4 @@
-"""The pipelines and searches around our estimators, written and read by skops.
+"""Writing and reading, through skops, the pipelines and searches around our estimators.
 
 skops is given scikit-learn's objects alone. Ours are first swapped for tagged dicts, so that a file
 names none of our modules, and our estimators keep their own format.
@@ -6,7 +6,8 @@ names none of our modules, and our estimators keep their own format.
 
 import io
 import zipfile
-from collections.abc import Callable, Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from functools import cache
 from inspect import isclass, isfunction
 from typing import Any
@@ -34,7 +35,7 @@ from .fits import WrongModelError
 
 _TAG = "$skmeta"
 # Files hold these keys, so they must not change.
-_OWN_CLASSES: dict[str, type] = {
+_SKMETA_CLASSES: dict[str, type] = {
     "unfitted grouped classifier": GroupedClassifier,
     "unfitted grouped regressor": GroupedRegressor,
     "task step": TaskTransformer,
@@ -47,8 +48,9 @@ _OWN_CLASSES: dict[str, type] = {
     "squared error": losses.SquaredError,
     "tolerance": losses.Tolerance,
 }
-_OWN_FUNCTIONS = {name: getattr(metrics, name) for name in metrics.__all__}
-_PLAIN_PARTS = (
+_SKMETA_FUNCTIONS = {name: getattr(metrics, name) for name in metrics.__all__}
+# Stock pipelines and searches hold these too, and skops does not trust them by itself.
+_OTHER_STOCK_NAMES = (
     "builtins.frozenset",
     "builtins.range",
     "numpy.dtype",
@@ -68,17 +70,9 @@ def write_wrapper(wrapper: Any) -> tuple[np.ndarray, list[Any]]:
     """Return the bytes of a pipeline or search, and our estimators, which are taken out of it."""
     import skops.io  # Importing it imports all of scikit-learn.
 
-    estimators: list[Any] = []
-
-    def swap(value: Any, walk: Callable[[Any], Any]) -> Any:
-        is_fitted_table = isinstance(value, BaseGrouped) and hasattr(value, "schema_")
-        if is_fitted_table or isinstance(value, BaseMetaEstimator):
-            estimators.append(value)
-            return {_TAG: "estimator", "number": len(estimators) - 1}
-        return _as_plain(value, walk)
-
+    tagger = _Tagger()
     try:
-        content = skops.io.dumps(_rebuilt(wrapper, swap))
+        content = skops.io.dumps(tagger.copy(wrapper))
         # What cannot be read back, such as a lambda, must fail now.
         skops.io.loads(content, trusted=skops.io.get_untrusted_types(data=content))
     except Exception as error:
@@ -86,30 +80,21 @@ def write_wrapper(wrapper: Any) -> tuple[np.ndarray, list[Any]]:
             f"This {type(wrapper).__name__} holds something that cannot be saved without code "
             f"({error!r}). Use scikit-learn's own steps and named functions, or joblib.dump."
         ) from error
-    return np.frombuffer(content, np.uint8), estimators
+    return np.frombuffer(content, np.uint8), tagger.estimators
 
 
 def read_wrapper(stored: np.ndarray, estimators: list[Any], trusted: Collection[str]) -> Any:
     """Build a pipeline or search from its bytes, and put our estimators back into it."""
     import skops.io
 
-    def swap(value: Any, walk: Callable[[Any], Any]) -> Any:
-        match value:
-            case {"$skmeta": "estimator", "number": number}:
-                return estimators[number]
-            case {"$skmeta": "function", "name": name}:
-                return _OWN_FUNCTIONS[name]
-            case {"$skmeta": "distribution", "name": name, "args": args, "kwds": kwds}:
-                return _distribution(name)(*args, **kwds)
-            case {"$skmeta": key, "state": state}:
-                return _own_instance(_OWN_CLASSES[key], walk(state))
-        return value
-
     content = stored.tobytes()
     _check_archive(content)
     needed = skops.io.get_untrusted_types(data=content)
-    allowed = {*_stock_names(), *([trusted] if isinstance(trusted, str) else trusted)}
-    if unknown := [name for name in needed if name not in allowed]:
+    if isinstance(trusted, str):
+        trusted = [trusted]
+    allowed = _stock_names().union(trusted)
+    unknown = [name for name in needed if name not in allowed]
+    if unknown:
         raise WrongModelError(
             f"The pipeline or search uses {unknown}, and load runs no code that a file names. If "
             f"you trust these, allow their import with trusted={unknown}."
@@ -121,80 +106,118 @@ def read_wrapper(stored: np.ndarray, estimators: list[Any], trusted: Collection[
             f"The file is intact, but its steps hold something that is gone ({error}). "
             f"This is scikit-learn {sklearn.__version__}; load it with the version that saved it."
         ) from error
-    return _rebuilt(loaded, swap)
+    return _Untagger(estimators).copy(loaded)
 
 
-def _as_plain(value: Any, walk: Callable[[Any], Any]) -> Any:
-    """Return plain data for an object that skops is not to see, and any other as it is."""
-    for key, kind in _OWN_CLASSES.items():
-        if type(value) is kind:
-            return {_TAG: key, "state": walk(vars(value))}
-    for name, function in _OWN_FUNCTIONS.items():
-        if value is function:
-            return {_TAG: "function", "name": name}
-    if type(value).__name__ in ("rv_continuous_frozen", "rv_discrete_frozen"):
-        name = value.dist.name
-        if type(value.dist) is type(_distribution(name)):
-            return {_TAG: "distribution", "name": name, "args": value.args, "kwds": value.kwds}
-    if type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "tolist"):
-        return value.tolist()  # A choice of columns.
-    return value
+class _SwappingCopier(ABC):
+    """Copies nested containers and estimators, and swaps some of what they hold on the way."""
+
+    def __init__(self) -> None:
+        # Each original is kept beside its copy, so that no other object can get its id.
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    @abstractmethod
+    def swap(self, value: Any) -> Any:
+        """Return what takes the value's place, or the value itself to have it copied."""
+
+    def copy(self, value: Any) -> Any:
+        """Return the copy of a value. An object that is held twice is copied once."""
+        if value is None or isinstance(value, str | int | float | np.generic):
+            return value
+        if id(value) not in self._copies:
+            result = self.swap(value)
+            if result is value:
+                result = self._copy_contents(value)
+            self._copies[id(value)] = value, result
+        return self._copies[id(value)][1]
+
+    def _copy_contents(self, value: Any) -> Any:
+        """Copy a container or an estimator with what it holds. Return anything else as it is."""
+        kind = type(value)
+        if kind in (list, tuple):
+            return kind(map(self.copy, value))
+        if kind is dict:
+            return {key: self.copy(item) for key, item in value.items()}
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            items = np.fromiter(map(self.copy, np.asarray(value).flat), object).reshape(value.shape)
+            return np.ma.array(items, mask=value.mask) if np.ma.isMA(value) else items
+        if _name_of(kind) == "sklearn.utils._metadata_requests.MetadataRequest":
+            return _without_owner(value)
+        is_scorer = _name_of(kind).startswith("sklearn.metrics._scorer.")
+        if isinstance(value, BaseEstimator) or is_scorer:
+            copied = _instance(kind, self.copy(vars(value)))
+            if isinstance(copied, Pipeline):
+                copied.memory = None  # A refit would unpickle whatever lies in that folder.
+            return copied
+        return value
+
+
+class _Tagger(_SwappingCopier):
+    """Swaps each object that skops is not to see for plain data, and collects our estimators."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.estimators: list[Any] = []
+
+    def swap(self, value: Any) -> Any:
+        is_fitted_table = isinstance(value, BaseGrouped) and hasattr(value, "schema_")
+        if is_fitted_table or isinstance(value, BaseMetaEstimator):
+            self.estimators.append(value)
+            return {_TAG: "estimator", "number": len(self.estimators) - 1}
+        for key, kind in _SKMETA_CLASSES.items():
+            if type(value) is kind:
+                return {_TAG: key, "state": self.copy(vars(value))}
+        for name, function in _SKMETA_FUNCTIONS.items():
+            if value is function:
+                return {_TAG: "function", "name": name}
+        if type(value).__name__ in ("rv_continuous_frozen", "rv_discrete_frozen"):
+            name = value.dist.name
+            if type(value.dist) is type(_distribution(name)):
+                return {_TAG: "distribution", "name": name, "args": value.args, "kwds": value.kwds}
+        if type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "tolist"):
+            return value.tolist()  # A choice of columns.
+        return value
+
+
+class _Untagger(_SwappingCopier):
+    """Swaps each tagged dict from a `_Tagger` for the object that it stands for."""
+
+    def __init__(self, estimators: list[Any]) -> None:
+        super().__init__()
+        self.estimators = estimators
+
+    def swap(self, value: Any) -> Any:
+        match value:
+            case {"$skmeta": "estimator", "number": number}:
+                return self.estimators[number]
+            case {"$skmeta": "function", "name": name}:
+                return _SKMETA_FUNCTIONS[name]
+            case {"$skmeta": "distribution", "name": name, "args": args, "kwds": kwds}:
+                return _distribution(name)(*args, **kwds)
+            case {"$skmeta": key, "state": state}:
+                return _skmeta_instance(_SKMETA_CLASSES[key], self.copy(state))
+        return value
 
 
 def _distribution(name: str) -> Any:
-    found = vars(stats).get(name)
-    if not isinstance(found, stats.rv_continuous | stats.rv_discrete):
+    distribution = vars(stats).get(name)
+    if not isinstance(distribution, stats.rv_continuous | stats.rv_discrete):
         raise ValueError(f"{name!r} is none of scipy's distributions")
-    return found
-
-
-def _rebuilt(root: Any, swap: Callable[[Any, Callable[[Any], Any]], Any]) -> Any:
-    """Return a copy with each part that ``swap`` changes replaced. Shared parts stay shared."""
-    done: dict[int, tuple[Any, Any]] = {}
-
-    def walk(value: Any) -> Any:
-        if value is None or isinstance(value, str | int | float | np.generic):
-            return value
-        if id(value) not in done:
-            swapped = swap(value, walk)
-            done[id(value)] = value, _with_parts(value, walk) if swapped is value else swapped
-        return done[id(value)][1]
-
-    return walk(root)
-
-
-def _with_parts(value: Any, walk: Callable[[Any], Any]) -> Any:
-    """Return a copy of a container or an estimator, with ``walk`` applied to what it holds."""
-    kind = type(value)
-    if kind in (list, tuple):
-        return kind(map(walk, value))
-    if kind is dict:
-        return {key: walk(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        items = np.fromiter(map(walk, np.asarray(value).flat), object).reshape(value.shape)
-        return np.ma.array(items, mask=value.mask) if np.ma.isMA(value) else items
-    if _name_of(kind) == "sklearn.utils._metadata_requests.MetadataRequest":
-        return _without_owner(value)
-    if isinstance(value, BaseEstimator) or _name_of(kind).startswith("sklearn.metrics._scorer."):
-        twin = _instance(kind, walk(vars(value)))
-        if isinstance(twin, Pipeline):
-            twin.memory = None  # A refit would unpickle whatever lies in that folder.
-        return twin
-    return value
+    return distribution
 
 
 def _without_owner(request: Any) -> Any:
     """Copy a request for metadata with only the name of the estimator that it points back at."""
-    parts = {
-        name: _without_owner(part) if hasattr(part, "owner") else part
-        for name, part in vars(request).items()
+    state = {
+        name: _without_owner(value) if hasattr(value, "owner") else value
+        for name, value in vars(request).items()
     }
     owner = request.owner
-    name = owner if isinstance(owner, str) else type(owner).__name__
-    return _instance(type(request), parts | {"owner": name})
+    state["owner"] = owner if isinstance(owner, str) else type(owner).__name__
+    return _instance(type(request), state)
 
 
-def _own_instance(kind: type, state: dict[str, Any]) -> Any:
+def _skmeta_instance(kind: type, state: dict[str, Any]) -> Any:
     """Build one of our own objects. Its state may be of an earlier format, as a pickle's may."""
     instance = _instance(kind, {})
     is_versioned = isinstance(instance, Versioned)
@@ -203,6 +226,7 @@ def _own_instance(kind: type, state: dict[str, Any]) -> Any:
 
 
 def _instance(kind: type, state: dict[str, Any]) -> Any:
+    """Make an object that has these attributes, without calling its ``__init__``."""
     instance: Any = object.__new__(kind)
     vars(instance).update(state)
     return instance
@@ -230,9 +254,9 @@ def _stock_names() -> frozenset[str]:
     filters = filter(isfunction, vars(sklearn.feature_selection).values())
     splitters = [v for v in vars(sklearn.model_selection).values() if hasattr(v, "get_n_splits")]
     optimizers = filter(isclass, vars(torch.optim).values())
-    parts = [*scores, *filters, *splitters, *optimizers, make_column_selector, FrozenEstimator]
-    return frozenset(map(_name_of, parts)).union(_PLAIN_PARTS)
+    stock = [*scores, *filters, *splitters, *optimizers, make_column_selector, FrozenEstimator]
+    return frozenset(map(_name_of, stock)).union(_OTHER_STOCK_NAMES)
 
 
-def _name_of(part: Any) -> str:
-    return f"{part.__module__}.{part.__name__}"
+def _name_of(class_or_function: Any) -> str:
+    return f"{class_or_function.__module__}.{class_or_function.__name__}"
