@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from onnxscript import opset18 as op
 from scipy.sparse import issparse
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ from ..evidence.evidence import required
 from ..tasks.targets import Classes
 from .adapted import AdaptedModel
 
-_OPSET = 18
+_OPSET = op.version
 _IR_VERSION = 10
 
 
@@ -142,8 +143,8 @@ class _GraphBuilder:
         self.constants: list[TensorProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
 
-    def add_node(self, op: str, inputs: list[str], outputs: list[str], **attributes: Any) -> None:
-        self.nodes.append(helper.make_node(op, inputs, outputs, **attributes))
+    def add_node(self, kind: str, inputs: list[str], outputs: list[str], **attributes: Any) -> None:
+        self.nodes.append(helper.make_node(kind, inputs, outputs, **attributes))
 
     def add_constant(self, name: str, value: Any) -> TensorProto:
         self.constants.append(numpy_helper.from_array(np.array(value), name))
@@ -171,6 +172,7 @@ def _export_for_one_row(predictor: RowPredictor, example_row: np.ndarray) -> onn
             (torch.from_numpy(example_row),),
             dynamo=True,
             opset_version=_OPSET,
+            custom_translation_table={torch.ops.aten.silu.default: _silu},
             verbose=False,
         )
     assert program is not None
@@ -178,3 +180,12 @@ def _export_for_one_row(predictor: RowPredictor, example_row: np.ndarray) -> onn
     for node in graph.node:  # They hold stack traces, with the paths of the exporting machine.
         del node.metadata_props[:]
     return onnx.compose.add_prefix_graph(graph, "row/")
+
+
+def _silu(self: Any) -> Any:
+    """Write SiLU as x / (1 + exp(-x)).
+
+    Up to 1.30, onnxruntime fuses x * sigmoid(x) into an operator that it lacks for float64. The
+    input is named as in ``aten::silu``, or the exporter of torch 2.10 would pass this over.
+    """
+    return op.Div(self, op.Add(op.CastLike(1.0, self), op.Exp(op.Neg(self))))

@@ -44,11 +44,11 @@ def served(classifier, X, tmp_path, **options):
     export_onnx(classifier, tmp_path / "model.onnx", **options)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     names = [output.name for output in session.get_outputs()]
-    found = dict(zip(names, session.run(None, {"X": X}), strict=True))
-    np.testing.assert_allclose(found["probabilities"], classifier.predict_proba(X), atol=1e-4)
-    np.testing.assert_allclose(found["score"], classifier.score_samples(X), atol=1e-4)
-    np.testing.assert_array_equal(found["label"], classifier.predict(X))
-    return found, session.get_modelmeta().custom_metadata_map
+    outputs = dict(zip(names, session.run(None, {"X": X}), strict=True))
+    np.testing.assert_allclose(outputs["probabilities"], classifier.predict_proba(X), atol=1e-4)
+    np.testing.assert_allclose(outputs["score"], classifier.score_samples(X), atol=1e-4)
+    np.testing.assert_array_equal(outputs["label"], classifier.predict(X))
+    return outputs, session.get_modelmeta().custom_metadata_map
 
 
 BLOBS = blob_tasks(7)
@@ -77,8 +77,14 @@ CASES = {
 def test_every_learner_answers_as_in_python(name, tmp_path):
     params, (*tasks, new) = CASES[name]
     estimator = quick(**{"max_epochs": 1} | params).fit(tasks)
-    found, _ = served(estimator.adapt(new.X_support, new.y_support), new.X_query, tmp_path)
-    assert set(found) == {"label", "probabilities", "score"}
+    outputs, _ = served(estimator.adapt(new.X_support, new.y_support), new.X_query, tmp_path)
+    assert set(outputs) == {"label", "probabilities", "score"}
+
+
+def test_silu_is_written_without_the_sigmoid_that_older_runtimes_cannot_fuse(tmp_path):
+    estimator = quick(base_learner="bayes", max_epochs=0).fit(LINES)
+    export_onnx(estimator.adapt(LINES[0].X_support, LINES[0].y_support), tmp_path / "model.onnx")
+    assert b"Sigmoid" not in (tmp_path / "model.onnx").read_bytes()
 
 
 @pytest.mark.parametrize("is_multilabel", [False, True])
@@ -91,10 +97,10 @@ def test_a_calibrated_model_brings_its_sets_strangers_and_certificate(is_multila
     skmeta.save(classifier, tmp_path / "model.safetensors")
     classifier = skmeta.load(tmp_path / "model.safetensors")
     X = new.X_query[200:]
-    found, metadata = served(classifier, X, tmp_path, alpha=0.2, known_alpha=0.3)
-    np.testing.assert_array_equal(found["set"], classifier.predict_set(X, 0.2))
-    np.testing.assert_array_equal(found["is_known"], classifier.is_known(X, 0.3))
-    assert 0 < found["is_known"].mean() < 1 and 0 < found["set"].mean() < 1
+    outputs, metadata = served(classifier, X, tmp_path, alpha=0.2, known_alpha=0.3)
+    np.testing.assert_array_equal(outputs["set"], classifier.predict_set(X, 0.2))
+    np.testing.assert_array_equal(outputs["is_known"], classifier.is_known(X, 0.3))
+    assert 0 < outputs["is_known"].mean() < 1 and 0 < outputs["set"].mean() < 1
     assert json.loads(metadata["classes"]) == classifier.classes_.tolist()
     assert metadata["certificate"] == str(classifier.certificate_())
     assert b"skmeta/" not in (tmp_path / "model.onnx").read_bytes()
