@@ -188,4 +188,5 @@ def _silu(self: Any) -> Any:
     Up to 1.30, onnxruntime fuses x * sigmoid(x) into an operator that it lacks for float64. The
     input is named as in ``aten::silu``, or the exporter of torch 2.10 would pass this over.
     """
-    return op.Div(self, op.Add(op.CastLike(1.0, self), op.Exp(op.Neg(self))))
+    one: Any = op.Constant(value_float=1.0)
+    return op.Div(self, op.Add(op.CastLike(one, self), op.Exp(op.Neg(self))))
