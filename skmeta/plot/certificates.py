@@ -321,7 +321,12 @@ def _resized(evidence: Evidence, n: int) -> Evidence:
         chosen = np.lexsort((samples[0], all_totals))[ranks]
         totals = all_totals[chosen]
     return replace(
-        evidence, losses=samples[:, chosen], totals=totals, groups=np.arange(n), doubts=Doubts()
+        evidence,
+        losses=samples[:, chosen],
+        totals=totals,
+        groups=np.arange(n),
+        doubts=Doubts(),
+        other_scenarios=tuple(_resized(scenario, n) for scenario in evidence.other_scenarios),
     )
 
 

@@ -38,6 +38,7 @@ from .fits import WrongModelError, mark_trainable, restore_fitted
 from .from_format_1 import from_format_1
 from .from_format_2 import from_format_2, table_of_format_2
 from .from_format_3 import Document, from_format_3, grouped_params
+from .sklearn_state import ATTRIBUTES, with_requests
 from .stand_ins import (
     SavedAdapted,
     SavedEstimator,
@@ -50,7 +51,7 @@ from .stand_ins import (
     as_tensors,
     part_from_stand_in,
 )
-from .tags import ATTRIBUTES, CODEC, GROUPED_ESTIMATORS, TASK_ESTIMATORS, with_requests
+from .tags import CODEC, GROUPED_ESTIMATORS, TASK_ESTIMATORS
 from .wrappers import read_wrapper
 
 

@@ -21,6 +21,7 @@ from ..networks.runtime import autograd_enabled
 from ..tables.base import BaseGrouped, table_model_of
 from ..tables.model import TableModel
 from . import container, own_code
+from .sklearn_state import ATTRIBUTES, requests_of
 from .stand_ins import (
     MonitorState,
     SavedAdapted,
@@ -32,7 +33,7 @@ from .stand_ins import (
     UnfittedEstimator,
     part_to_stand_in,
 )
-from .tags import ATTRIBUTES, CODEC, FORMAT, GROUPED_ESTIMATORS, TASK_ESTIMATORS, requests_of
+from .tags import CODEC, FORMAT, GROUPED_ESTIMATORS, TASK_ESTIMATORS
 from .wrappers import write_wrapper
 
 

@@ -64,3 +64,16 @@ def test_a_pair_is_cut_anew_at_every_step_of_training():
     packed = fitted_of(quick(max_epochs=0).fit(pairs)).packer("score").pack([Task(*pairs[0])], [0])
     batches = [next(cut_batches(packed, Stage.RAW, (1, 1), True, seed)) for seed in range(20)]
     assert len({frozenset(batch.support.index.flat) for batch in batches}) == 20
+
+
+@pytest.mark.parametrize(
+    ("params", "name"),
+    [
+        ({"kl_weight": 1.0, "prior_size": 1.0}, "kl_weight"),
+        ({"kl_weight": np.inf, "stability_weight": 1.0}, "stability_weight"),
+        ({"kl_weight": 1.0, "stability_weight": 1.0, "inner_steps": 0}, "stability_weight"),
+    ],
+)
+def test_a_weight_that_can_have_no_effect_warns(params, name):
+    with pytest.warns(UserWarning, match=f"^{name} has no effect"):
+        quick(**params).fit(blob_tasks(8))

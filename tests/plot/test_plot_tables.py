@@ -1,4 +1,4 @@
-"""Plots of calibration, and of grouped models without an order."""
+"""Plots of calibration, and of grouped models."""
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -62,3 +62,10 @@ def test_the_worst_ids_are_those_of_the_report_and_their_names_stay_text():
     report = regressor.report(table, NEW_RETURNED)
     assert display.data_["ids"] == list(report["customer"][:4])
     assert display.data_["mean"] == pytest.approx(report["loss"].mean())
+
+
+@pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
+def test_more_ids_lower_the_projection_under_every_way_that_labels_may_come():
+    in_time = GroupedClassifier("customer", by_descent(), support_size=3).fit(ORDERS, RETURNED)
+    data = plot.plot_certificate_vs_tasks(in_time, [10, 100, 1000, 10_000]).data_
+    assert (np.diff(data["projection"]) < 0).all()
