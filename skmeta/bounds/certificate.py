@@ -79,6 +79,11 @@ class Certificate(Versioned, float):
     bound: Bound
 
     def __new__(cls, value: float, **details: Any) -> "Certificate":
+        if details and "claim" not in details:  # Unpickling gives the details afterwards.
+            raise TypeError(
+                "A Certificate cannot be built from its words. To get one back, store it with "
+                "pickle, or store its model."
+            )
         certificate = super().__new__(cls, value)
         vars(certificate).update(details)
         return certificate

@@ -203,9 +203,9 @@ class Claim:
         low, high = self.limits
         return low + (high - low) * share
 
-    def with_proviso(self, part: str) -> Self:
-        """Return the claim, made conditional on ``part`` not having seen the certified data."""
-        return replace(self, provisos=(*self.provisos, part))
+    def with_proviso(self, part: str | None) -> Self:
+        """Return a claim that assumes that ``part``, if any, never saw the certified data."""
+        return self if part is None else replace(self, provisos=(*self.provisos, part))
 
     def with_caveat(self, caveat: Caveat) -> Self:
         """Return the claim with one more caveat."""

@@ -19,7 +19,9 @@ from ..evidence.evidence import Evidence
 from ..tables.base import BaseGrouped, table_model_of
 from ..tasks.splitting import TaskKFold
 from ..tasks.steps import TaskTransformer, learns
+from ..tasks.task import holds_tasks
 from .model_on_tasks import frozen_steps
+from .tables import check_takes_tasks
 
 
 def get_certificate(
@@ -55,7 +57,7 @@ def get_certificate(
         parts, n_searched = _checked_parts(fitted, "get_certificate")
         if not isinstance(parts.estimator, BaseGrouped):
             raise ValueError("Only a grouped model with an order has a certificate for a period.")
-        return parts.estimator.certificate_(
+        certificate = parts.estimator.certificate_(
             delta,
             about=about,
             support_size=support_size,
@@ -65,6 +67,8 @@ def get_certificate(
             n_candidates=n_candidates * n_searched,
             error_above=error_above,
         )
+        claim = certificate.claim.with_proviso(frozen_steps(parts.steps))
+        return make_certificate(claim, certificate.bound, certificate.warnings)
 
     evidence, n_searched = selected_evidence(fitted, loss, pos_label, error_above, support_size)
     n_candidates *= n_searched
@@ -135,6 +139,8 @@ def _call(
             f"{type(parts.estimator).__name__} has no {name}: a classifier has sets, and a "
             "regressor intervals."
         )
+    if isinstance(parts.estimator, BaseGrouped) and holds_tasks(X):
+        check_takes_tasks(parts)
     method = getattr(parts.estimator, name)
     return method(parts.transform(X), *arguments, n_candidates=n_candidates * n_searched, **options)
 

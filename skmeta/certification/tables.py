@@ -157,15 +157,20 @@ class TableOnTasks(ModelOnTasks):
         return samples.with_proviso(frozen_steps(self.parts.steps))
 
 
-def _with_queries(parts: Unwrapped, tasks: Any, support_size: Any) -> list[Task]:
-    """Return the tasks as a list, with any pairs split."""
-    if not holds_tasks(tasks):
-        raise TypeError("Expected a list of tasks but got rows. Cut them with make_tasks.")
+def check_takes_tasks(parts: Unwrapped) -> None:
+    """Raise if a grouped model has steps in front of it, which take only rows."""
     if parts.steps:
         raise ValueError(
             "Tasks cannot pass through the steps in front of a grouped model. Pass that model "
             "alone, with pipeline[-1].make_tasks(pipeline[:-1].transform(X), y)."
         )
+
+
+def _with_queries(parts: Unwrapped, tasks: Any, support_size: Any) -> list[Task]:
+    """Return the tasks as a list, with any pairs split."""
+    if not holds_tasks(tasks):
+        raise TypeError("Expected a list of tasks but got rows. Cut them with make_tasks.")
+    check_takes_tasks(parts)
     tasks = [as_task(tasks[position], position) for position in range(len(tasks))]
     if all(task.y_query is not None for task in tasks):
         return tasks

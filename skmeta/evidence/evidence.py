@@ -83,7 +83,7 @@ class CertifiedSamples:
 
     def with_proviso(self, part: str | None) -> Self:
         """Return a copy whose claim assumes that ``part``, if any, never saw these samples."""
-        return self if part is None else replace(self, claim=self.claim.with_proviso(part))
+        return replace(self, claim=self.claim.with_proviso(part))
 
     def with_losses(self, losses: np.ndarray, **details: Any) -> "Evidence":
         """Return the evidence that these losses give. ``details`` are other fields of it."""

@@ -97,7 +97,8 @@ def _is_instance(value: Any, annotation: Any) -> bool:
     if origin in (list, tuple):
         return isinstance(value, list | tuple) and _are_instances(value, arguments)
     if annotation in (bool, int, float):
-        return isinstance(value, Real | np.bool_)
+        is_scalar_array = isinstance(value, np.ndarray) and value.ndim == 0
+        return isinstance(value[()] if is_scalar_array else value, Real | np.bool_)
     return isinstance(value, annotation)
 
 

@@ -1,7 +1,7 @@
 """What our objects put into a pickle, and how a pickle of any release is read.
 
-Public attributes are pickled as they are, and private ones through the codec. So a pickle names
-our public classes, this file's `restore`, and none of our other code.
+The attributes that hold a fit go through the codec, and all others are pickled as they are. So
+the pickle of an estimator names its class, this file's `restore`, and none of our other code.
 """
 
 import copyreg
@@ -29,6 +29,7 @@ from .stand_ins import MonitorState, StoredFit, as_arrays, part_from_stand_in, p
 from .tags import CODEC, FORMAT
 
 _VERSION = "_skmeta_format"  # Earlier formats did not mark an object's state.
+_ENCODED = ("_model", "_adapted", "_layout", "_claim", "_bound")
 
 
 def _encode(value: Any) -> Any:
@@ -139,16 +140,13 @@ def _record_of_format_1(old: Any, prior_net: Any = None, last_net: Any = None) -
 @pack_state.register
 def _pack(owner: Versioned, attributes: State) -> State:
     packed = {
-        name: _encode(value) if name.startswith("_") else value
-        for name, value in attributes.items()
+        name: _encode(value) if name in _ENCODED else value for name, value in attributes.items()
     }
     return packed | {_VERSION: FORMAT}
 
 
 def _unpack(stored: State) -> State:
-    return {
-        name: _decode(value) if name.startswith("_") else value for name, value in stored.items()
-    }
+    return {name: _decode(value) if name in _ENCODED else value for name, value in stored.items()}
 
 
 @pack_state.register

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from skmeta import bounds
-from skmeta.bounds import CertificateWarning
+from skmeta.bounds import Certificate, CertificateWarning
 from skmeta.bounds.certificate import make_certificate
 from skmeta.bounds.claim import ERROR_RATE, Claim, ClaimedLoss, NewTask, Quoted
 from skmeta.evidence.designs import DrawPerTask, HeldOut, HeldOutQuotas, OneDraw
@@ -185,3 +185,14 @@ def test_stability_is_added_and_the_scaled_loss_is_turned_into_an_error():
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(ValueError, match="must"):
         evidence().certificate(*arguments)
+
+
+def test_a_loss_that_only_rounding_lifts_over_the_level_is_not_above_it():
+    assert evidence(losses=[0.1 + 0.2] * 9).certificate(0.05, error_above=0.3).empirical == 0
+    assert evidence(losses=[0.3001] * 9).certificate(0.05, error_above=0.3).empirical == 1
+
+
+def test_a_certificate_is_not_built_from_its_words():
+    details = evidence().certificate(0.05).to_dict()
+    with pytest.raises(TypeError, match="pickle"):
+        Certificate(**details)

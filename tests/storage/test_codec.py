@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -94,3 +95,8 @@ def test_no_tag_or_field_of_the_format_is_lost_and_new_fields_have_defaults():
 def test_every_stored_field_is_on_record():
     present = {tag: " ".join(field_types(kind)) for tag, kind in STORED_CLASSES.items()}
     assert present == RELEASED_FIELDS
+
+
+def test_a_number_may_be_an_array_without_axes():
+    data = CODEC.encode(Box(1, size=(np.array(2.0), 3)), unchanged)
+    assert CODEC.decode(data, unchanged).size == (2, 3)

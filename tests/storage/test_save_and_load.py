@@ -216,6 +216,12 @@ def test_a_pickle_names_none_of_our_internal_classes():
         assert b"skmeta.storage.pickles\nrestore" in named
 
 
+def test_a_pickle_leaves_the_private_attributes_of_a_subclass_as_they_are():
+    model = quick()
+    model._scale = torch.nn.Parameter(torch.ones(1))
+    assert pickle.loads(pickle.dumps(model))._scale.requires_grad
+
+
 FIXTURES = Path(__file__).parent / "format_1"
 
 

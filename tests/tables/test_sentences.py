@@ -150,3 +150,14 @@ def test_sets_and_intervals_pass_through_a_pipeline_and_pay_for_a_search():
         paid, search.best_estimator_.predict_interval(new, 0.3, n_candidates=2)
     )
     assert (np.ptp(paid, axis=1) > np.ptp(plain, axis=1)).all()
+
+
+def test_frozen_steps_are_a_condition_of_every_certificate_and_take_no_tasks():
+    X, y = skmeta.datasets.make_sales(12, 30, random_state=0)
+    step = FrozenEstimator(FunctionTransformer().fit(X))
+    pipeline = make_pipeline(step, regressor("shop", epochs=1)).fit(X, y)
+    for about in ("new_id", "next_period"):
+        certificate = skmeta.get_certificate(pipeline, 0.4, about=about)
+        assert "provided that the frozen steps" in certificate.subject
+    with pytest.raises(ValueError, match="Tasks cannot pass"):
+        skmeta.predict_interval(pipeline, pipeline[-1].make_tasks(X, y))
