@@ -61,9 +61,11 @@ class NewId:
     id_names: tuple[str, ...]  # Of the columns that make the id; empty if they have no names.
     is_weighted: bool
     is_in_time: bool = False  # Each row is predicted from the labelled rows before it.
-    # In time only:
-    last_row_ahead: int = 0  # The claim holds up to this row, even if labels stop coming.
-    pooled_up_to: float | None = None  # Rows count alike, and not ids, up to so many of an id.
+    # The next two are set only in time.
+    # If labels stop at the least count, the claim still covers an id's rows up to this one.
+    last_row_ahead: int = 0
+    # If set, rows count alike in place of ids, and one id counts for at most so many rows.
+    pooled_up_to: float | None = None
 
 
 @dataclass(frozen=True)

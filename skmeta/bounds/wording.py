@@ -443,7 +443,8 @@ def _assumptions_of_scope(claim: Claim) -> list[str]:
             ]
         case Quoted() as scope:
             return list(scope.assumptions)
-    return []
+        case RowsOfFittedIds():  # These only calibrate sets, and get no certificate.
+            return []
 
 
 def _drawn_alike(samples: str) -> str:

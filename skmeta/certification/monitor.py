@@ -36,8 +36,8 @@ class Monitor(Versioned):
     model
         Anything that `certify` takes. Start a new monitor when you fit it again.
     delta : float in (0, 1)
-        The chance that any of its certificates ever fails. While each task's expected loss is
-        within the level, it is also the most that the chance of an alarm within ``horizon`` is.
+        The chance that any of its certificates ever fails. It also bounds the chance of a false
+        alarm within ``horizon``, as long as each task's expected loss is within the level.
     horizon : int
         In tasks or periods. The monitor runs on past it, and each further horizon adds ``delta``.
     loss, pos_label
@@ -56,7 +56,9 @@ class Monitor(Versioned):
     alarm_ : int or None
         The count of tasks, or of periods, at which the level was found broken. Once set, it stays.
     level_ : float
+        The loss that the model is held to.
     n_tasks_ : int
+        The tasks, or the settled periods, that have been scored.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Monitor(Versioned):
     ) -> None:
         check_delta(delta)
         check_count(1, horizon=horizon)
+        # An adapted model stands for the estimator that it came from, which can score any task.
         self.model = model.estimator if isinstance(model, BaseFewShot) else model
         self.delta = float(delta)
         self.horizon = int(horizon)

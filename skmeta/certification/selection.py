@@ -47,7 +47,7 @@ def get_certificate(
     ----------
     fitted : skmeta estimator, Pipeline, or one of scikit-learn's searches, nested in any way
     delta, about, horizon, loss, pos_label, support_size, error_above, elementary
-        As in ``certificate_``. Only grouped models take the first two after ``delta``, and
+        As in ``certificate_``. Only grouped models take ``about``, ``horizon`` and
         ``support_size``.
     n_candidates : int
         How many such fitted objects you chose among, on top of any search inside.
@@ -295,8 +295,11 @@ def _prefix(model: Any) -> str:
 
 
 def _draw_is_fresh(search: Any, final: BaseMetaEstimator) -> bool:
-    """Return whether no candidate had as many tasks as the final fit, and so the same draw."""
-    if fitted_of(final).measured.row_weights is not None:
+    """Return whether the refit drew its weights with other noise than every candidate.
+
+    The seed of the draw follows the count of tasks, so each candidate must have had fewer.
+    """
+    if fitted_of(final).measured.is_of_plain_rows:
         return False  # Rows are dealt into tasks, so counts can agree.
     if isinstance(search.cv, list | tuple):
         n_tasks = len(fitted_of(final).seen.fingerprints)

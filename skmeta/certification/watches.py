@@ -77,8 +77,10 @@ class TaskWatch:
 
         group_names = None
         if self.group_names is not None and not has_fitted_groups:
-            are_new = not np.isin(summary.group_names, self.group_names).any()
-            group_names = np.append(self.group_names, summary.group_names) if are_new else None
+            are_new = not np.isin(summary.group_fingerprints, self.group_names).any()
+            group_names = (
+                np.append(self.group_names, summary.group_fingerprints) if are_new else None
+            )
         return TaskWatch(
             _joined(self.evidence, new),
             np.append(self.counts, np.bincount(new.groups)),
@@ -100,7 +102,8 @@ class TaskWatch:
 def _wealth_after_each(evidence: Evidence, levels: np.ndarray, start: Any) -> np.ndarray:
     """Return the wealth of the gamblers who bet that each sample's risk is above its level."""
     (losses,) = evidence.group_means(evidence.losses)
-    if evidence.totals is not None:  # The mean of this is above the level just if the ratio is.
+    if evidence.totals is not None:
+        # E[loss] / E[total] > level exactly when E[level + loss - level * total] > level.
         losses = levels + losses - levels * evidence.group_means(evidence.totals)
     # Each loss is scaled so that one level serves for all.
     least = float(levels.min())

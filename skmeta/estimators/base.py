@@ -258,14 +258,15 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
     def _predict_rows(self, X: Any) -> Predicted:
         """Return the predictions for plain rows, after ``fit(X, y)``."""
         fitted = fitted_of(self)
-        if fitted.measured.row_weights is None:
+        weights = fitted.measured.row_weights
+        if weights is None:
             raise ValueError(
                 "This estimator was fitted on tasks, so it needs a support to predict from. Pass a "
                 "list of tasks, or call adapt(X_support, y_support).predict(X)."
             )
         rows = fitted.read_rows(self._validate_rows(X, "no_validation", reset=False))
         predictor = fitted.predictor.on(self.device)
-        return predictor.predict_rows(fitted.measured.row_weights, fitted.shared_labels, rows)
+        return predictor.predict_rows(weights, fitted.shared_labels, rows)
 
     def _apply_thresholds(
         self, X: Any, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool

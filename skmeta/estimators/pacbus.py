@@ -108,7 +108,10 @@ class PACBUSSettings(BaseMetaEstimator):
 
 
 def free_params(estimator: PACBUSSettings, params: dict[str, Any]) -> set[str]:
-    """Return which of a candidate's settings act on the posterior alone, and so cost no delta."""
+    """Return the parameters that a search may vary without widening the certificate.
+
+    They change only the posterior, and a PAC-Bayes bound already covers any choice of that.
+    """
     weight = params.get("kl_weight", estimator.kl_weight)
     is_finite = not isinstance(weight, str) and weight < math.inf
     return {"kl_weight", "stability_weight"} if is_finite else set()
@@ -118,8 +121,9 @@ def free_params(estimator: PACBUSSettings, params: dict[str, Any]) -> set[str]:
 class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
     """Meta-learn a starting point for few-shot tasks, and certify its error on a new task.
 
-    A prior is trained on some of the tasks, and a Gaussian posterior over its weights on the
-    others, which also give the certificate (after Farid and Majumdar 2021).
+    A prior is trained on some of the tasks, and the others give the certificate (after Farid and
+    Majumdar 2021). By default, those also train a Gaussian posterior only if they form 1,000
+    groups or more; see ``kl_weight``.
 
     Parameters
     ----------

@@ -55,6 +55,7 @@ def tasks_as_samples(
     error_at_random = 1 - 1 / np.maximum(2, summary.n_labels[positions])
     return CertifiedSamples(
         claim=claim,
+        # Blocks of rows are dealt until a class runs out, so a stopping rule set their number.
         design=replace(design, stopped="rows" in novelties),
         groups=groups,
         doubts=Doubts(

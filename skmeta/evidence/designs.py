@@ -33,11 +33,11 @@ class Design(ABC):
 
     per_row: bool = False  # The samples are rows, not tasks.
     stopped: bool = False  # A stopping rule set their number.
-    divergence: float = 0.0  # The nats that are paid for having trained on them.
+    divergence: float = 0.0  # In nats, of a posterior that trained on them; 0 if none did.
 
     @abstractmethod
     def inequality(self, n: int, elementary: bool) -> Inequality:
-        """Return the test for ``n`` such samples. ``elementary`` rules out a preprint's."""
+        """Return the inequality for ``n`` samples. ``elementary`` avoids any from a preprint."""
 
     @abstractmethod
     def bound(

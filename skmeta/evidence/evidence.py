@@ -39,8 +39,9 @@ class Doubts:
     """Signs that an assumption is broken, each as the text of a warning."""
 
     general: tuple[str, ...] = ()
-    of_levels: tuple[str, ...] = ()  # These concern only the share of tasks above a level.
-    of_steps: tuple[str, ...] = ()  # These fall away once a pipeline's steps have been checked.
+    of_levels: tuple[str, ...] = ()  # These are given only with ``error_above``.
+    # About earlier steps of a pipeline. `get_certificate` checks those, and then drops these.
+    of_steps: tuple[str, ...] = ()
 
     @property
     def warnings(self) -> tuple[str, ...]:

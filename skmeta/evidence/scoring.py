@@ -51,7 +51,7 @@ class KeptOutcomes:
     is_whole: bool  # No row was left out.
     # The confidences that abstention may stop at. They were fixed without these tasks.
     confidence_levels: np.ndarray | None = None
-    # If rows and not groups are to count alike: each task's rows over the most that it can have.
+    # Set if rows count alike in place of groups: each task's row count over a fixed cap, up to 1.
     pooling_weights: np.ndarray | None = None
     is_erased: np.ndarray | None = None  # Of each task: its targets are gone, and its errors stay.
     threshold_cache: dict[Any, float] = field(default_factory=dict, init=False)

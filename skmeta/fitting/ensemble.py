@@ -1,4 +1,4 @@
-"""The steps that train an ensemble: tasks from every fold, each cut anew."""
+"""Training the ensemble of ``base_learner="bayes"``: its schedule, its objective and its net."""
 
 import math
 from collections.abc import Iterator

@@ -46,22 +46,29 @@ def run_fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
     rng = np.random.default_rng(derive_seed(seed, SeedUse.SPLIT))
     with autograd_enabled():
         with torch_threads(is_small=plan.network.module is None):
+            # 1. Read
             module = users_module(plan, seed)
             if y is not None:
                 plan, X = _as_tasks(plan, X, y, rng)
             tasks = _read(plan, as_sequence(X), module)
+            # 2. Divide
             data = plan.scheme.divide(tasks, plan.prior_size, plan.label_space == "shared", rng)
+            # 3. Build
             model, module, blueprint = build(plan, module, data, _learn_target(plan, data), seed)
+
         rows_per_step = plan.training.batch_size * int(np.median(data.summary.sizes))
         with torch_threads(model.is_small_work(data.row_format.shape, rows_per_step)):
+            # 4. Train
             encoded = EncodedTasks(data.store, model.to(device))
             trainer = trainer_of(model)(plan, model, encoded, data, seed, processes)
             nets = trainer.train()
-            trained = _finish(trainer, "posterior" in nets)
+            # 5. Measure
+            trained = _fix_predictor(trainer, "posterior" in nets)
             with full_precision(device):
                 measured = plan.scheme.measure(trained)
             predictor = _on_cpu(trained.runner.predictor, nets)
             choices = _choices(model, blueprint, data, nets)
+
     plan = replace(plan, scheme=Scheme())  # A scheme may hold rows, which a fitted model must not.
     seen = SeenData.of(data.summary)
     return Fitted(plan, blueprint, module, predictor, measured, seen, nets, choices)
@@ -93,7 +100,10 @@ def _read(plan: Plan, tasks: Any, module: nn.Module | None) -> CheckedTasks:
 
 
 def _learns_means(plan: Plan) -> bool:
-    """Return whether a built-in network would centre its inputs. The smooth one does not."""
+    """Return whether a built-in network would centre its inputs on the prior's tasks.
+
+    It does not with a data-free prior, or if its body adapts under ``bound="stability"``.
+    """
     is_smooth = plan.learner.bounds_weights and plan.network.adapt_params not in ("head", ["head"])
     return plan.prior_size != 0 and not is_smooth
 
@@ -105,13 +115,14 @@ def _learn_target(plan: Plan, data: TrainingSet) -> Target:
     return plan.target.learned_from(plan.scheme.known_targets(data))
 
 
-def _finish(trainer: Trainer, has_posterior: bool) -> Trained:
-    """Fix the weights that will predict."""
+def _fix_predictor(trainer: Trainer, has_posterior: bool) -> Trained:
+    """Choose the weights that will predict, and return their predictor, ready to be measured."""
     plan = trainer.plan
     data = trainer.data
     summary = data.summary
-    # Shapes tell a search's refit from its candidates. Contents would let the draw, which must be
-    # independent of the tasks, depend on them.
+    # The bound needs noise that is independent of the tasks, so the seed ignores their contents.
+    # It does take their sizes, so that a search's refit, which has more tasks, gets another draw
+    # than its candidates did. `_draw_is_fresh` in certification/selection.py relies on that.
     shapes = len(summary.groups), summary.n_support.sum(), summary.n_query.sum()
     seed = derive_seed(trainer.seed, SeedUse.FINAL_DRAW, *shapes, *data.row_format.shape)
     choice = plan.posterior.predictor if has_posterior else "prior"
@@ -123,17 +134,15 @@ def _finish(trainer: Trainer, has_posterior: bool) -> Trained:
     return Trained(runner, design, data, plan.refusal)
 
 
-def _final_weights(
-    model: MetaModel, predictor: str, seed: int
-) -> tuple[torch.Tensor | None, Design]:
+def _final_weights(model: MetaModel, choice: str, seed: int) -> tuple[torch.Tensor | None, Design]:
     """Return the weights that predict, and how they relate to the bound's tasks."""
     gaussian = model.gaussian
-    if predictor == "prior":
+    if choice == "prior":
         return gaussian.prior_mean.detach().clone(), HeldOut()
-    if predictor == "gibbs":
+    if choice == "gibbs":
         return None, DrawPerTask(divergence=gaussian.exact_kl())
     weights, log_ratio = gaussian.final_draw(seed)
-    if predictor == "mean":  # Its certificate is refused.
+    if choice == "mean":  # Its certificate is refused.
         weights = gaussian.draw(torch.zeros_like(weights)).detach()
     return weights, OneDraw(divergence=log_ratio)
 

@@ -134,7 +134,7 @@ class Fitted:
 
     def check_calibrated_on_tasks(self) -> None:
         """Raise if the thresholds are for plain rows, and so hold for no other support."""
-        if self.measured.row_weights is not None:
+        if self.measured.is_of_plain_rows:
             raise ValueError(
                 "fit(X, y) calibrates for new rows of that one problem, not for other supports. "
                 "Pass rows to the estimator itself, or fit it on tasks."

@@ -92,7 +92,8 @@ class Trained:
     def _doubts_of_draws(self) -> tuple[str, ...]:
         data = self.data
         counts = np.unique(data.summary.support_hashes[data.bound], return_counts=True)[1]
-        # Tasks that share a draw move the error together. Allow that less spread than sampling has.
+        # Equal supports share a draw, so their errors move together. That adds less spread than
+        # sampling does while their ordered pairs number at most a quarter of the tasks.
         are_distinct = (counts * (counts - 1)).sum() <= len(data.bound) / 4
         if are_distinct or not isinstance(self.design, DrawPerTask):
             return ()
@@ -111,9 +112,14 @@ class Measured:
     kept: KeptOutcomes | Refusal = NOTHING_KEPT
     most_classes: int = 0  # Among the certified tasks; 0 if there are none.
     # Each of these comes from one scheme only:
-    row_weights: Weights | None = None  # After `fit(X, y)`: the weights, adapted to its support.
+    row_weights: Weights | None = None  # After `fit(X, y)`: the adapted weights that predict rows.
     for_one_task: CalibratedEvidence | Refusal | None = None
     published_terms: dict[str, Any] | None = None  # The arguments of a baseline's own bound.
+
+    @property
+    def is_of_plain_rows(self) -> bool:
+        """Whether this comes from ``fit(X, y)``, and not from a fit on tasks."""
+        return self.row_weights is not None
 
 
 class Scheme:

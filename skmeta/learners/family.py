@@ -56,14 +56,16 @@ class ClosedFormFits:
     moves: list[Tensor]  # For each view, what ridge regression adds to those, before the gain.
     errors: Tensor  # (tasks, members): leave-one-out, squared. The recipe's comes first.
     sizes: Tensor  # (tasks, 1)
-    caution: Tensor  # (tasks, 1): the power that the hyper-prior is raised to.
+    # (tasks, 1): the hyper-prior's exponent. It is above 1 where classes have too few rows for
+    # the leave-one-out errors to be trusted.
+    caution: Tensor
 
 
 @dataclass(frozen=True)
 class FamilyLearner(Learner):
     """Adapts every member of a family of priors, and mixes them by the trust that each earns."""
 
-    recipe: VariationalLearner
+    recipe: VariationalLearner  # The paper's way to adapt, which is the family's first member.
     is_optional: bool  # Whether very wide rows get the recipe alone, which keeps them sparse.
     layers: tuple[str, ...] = ()  # The body's layers whose inputs are views.
     views: tuple[str, ...] = ()  # The name of each view. The features come first.

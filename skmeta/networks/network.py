@@ -62,24 +62,40 @@ class Network(nn.Module):
         Each index, such as ``batch.support.index``, has shape (tasks, rows) and gives one tensor
         of shape (tasks, rows, ...). That holds features if only the head adapts. If the body
         adapts too, or with ``as_rows``, it holds rows that have passed only the frozen layers.
+        The first two cases below only save memory or time.
         """
         if self._keeps_sparse(batch, indices):
             return [self._sparse_inputs(weights, batch, indices[0])]
         if self._is_faster_in_separate_passes(indices):
             return [self.inputs(weights, batch, index, as_rows=as_rows)[0] for index in indices]
 
-        real_index, sources = _without_padding(indices)
-        rows = rows_as_tensor(batch.rows, real_index, self.like.device)
-        if batch.stage == Stage.RAW:
-            rows = self.body.encode(rows)
+        rows, places = self._past_frozen_layers(batch, indices)
+        are_features = batch.stage == Stage.FEATURES  # A frozen body's are computed in advance.
+        if are_features or self.body_adapts or as_rows:
+            return _arranged_by_task(rows, places, indices)
+        return self._past_body(weights, rows, places, indices)
 
-        if batch.stage == Stage.FEATURES or self.body_adapts or as_rows:
-            return _arranged_by_task(rows, sources, indices)
-        tasks_share_body = all(len(weights[name]) == 1 for name in self.body.names)
-        if tasks_share_body:
-            features = self.body.shared(weights, rows)
-            return _arranged_by_task(features, sources, indices)
-        rows_by_index = _arranged_by_task(rows, sources, indices)
+    def _past_frozen_layers(
+        self, batch: Batch, indices: Sequence[np.ndarray]
+    ) -> tuple[Tensor, np.ndarray | None]:
+        """Return the indexed rows end to end, and the places that `_arranged_by_task` needs."""
+        real_index, places = _without_padding(indices)
+        rows = rows_as_tensor(batch.rows, real_index, self.like.device)
+        if batch.stage == Stage.RAW:  # At any later stage, they have passed those layers already.
+            rows = self.body.encode(rows)
+        return rows, places
+
+    def _past_body(
+        self,
+        weights: Weights,
+        rows: Tensor,
+        places: np.ndarray | None,
+        indices: Sequence[np.ndarray],
+    ) -> list[Tensor]:
+        """Return the rows' features by task: in one pass if all tasks have the same weights."""
+        if all(len(weights[name]) == 1 for name in self.body.names):
+            return _arranged_by_task(self.body.shared(weights, rows), places, indices)
+        rows_by_index = _arranged_by_task(rows, places, indices)
         return [self.body.per_task(weights, task_rows) for task_rows in rows_by_index]
 
     def _is_faster_in_separate_passes(self, indices: Sequence[np.ndarray]) -> bool:
@@ -154,18 +170,18 @@ def _without_padding(indices: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndar
     is_real = joined != PADDING
     if is_real.all():
         return joined, None
-    sources = np.maximum(np.cumsum(is_real) - 1, 0)
+    places = np.maximum(np.cumsum(is_real) - 1, 0)
     if not is_real.any():  # Any row can fill the padding.
-        return np.zeros(1, int), sources
-    return joined[is_real], sources
+        return np.zeros(1, int), places
+    return joined[is_real], places
 
 
 def _arranged_by_task(
-    values: Tensor, sources: np.ndarray | None, indices: Sequence[np.ndarray]
+    values: Tensor, places: np.ndarray | None, indices: Sequence[np.ndarray]
 ) -> list[Tensor]:
     """Undo `_without_padding` for the rows' values: return (tasks, rows, ...) for each index."""
-    if sources is not None:
-        values = values.index_select(0, torch.from_numpy(sources).to(values.device))
+    if places is not None:
+        values = values.index_select(0, torch.from_numpy(places).to(values.device))
     row_shape = values.shape[1:]
     if len(indices) == 1:
         return [values.view(*indices[0].shape, *row_shape)]

@@ -13,7 +13,7 @@ from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
 from ..losses.names import kind_of
 from ..metrics import CertificateScorer
 from ..tables.base import BaseGrouped, table_model_of
-from ..tables.predictors import Forecasting
+from ..tables.predictors import ForecastingPredictor
 from .canvas import (
     GREY,
     MARKERS,
@@ -126,7 +126,7 @@ def _histories(estimator: Any) -> dict[str, Any]:
     """Return the history of each phase that ran."""
     if isinstance(estimator, BaseGrouped):
         predictor = table_model_of(estimator).for_new_ids.predictor
-        if isinstance(predictor, Forecasting):
+        if isinstance(predictor, ForecastingPredictor):
             return {"prior": predictor.forecaster.perceptron.history}
         estimator = estimator.estimator_
     histories = {"prior": estimator.prior_net_.history}

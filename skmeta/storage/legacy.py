@@ -36,7 +36,7 @@ from ..tables.history import History, HistoryRows, Panel, RowsWithHistory
 from ..tables.model import TableModel
 from ..tables.predictors import IdModel
 from ..tables.support_certificates import IdOutcomes, SupportCertificate, rows_after_first
-from ..tables.thresholds import CalibratedRows, ThresholdChooser
+from ..tables.thresholds import RowsWithThresholds, ThresholdChooser
 from ..tasks.packed import PackedTasks
 
 # Format 1
@@ -217,7 +217,7 @@ class AllLaterRowsCertificate(SupportCertificate):
 
 
 class _SameForAllIds(ThresholdChooser):
-    def for_fitted_ids(self, model: IdModel, table: Table) -> Iterator[CalibratedRows]:
+    def for_fitted_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
         return self.for_new_ids(model, table)
 
 

@@ -47,7 +47,7 @@ from ..tables.forecasting.windows import MovingMean
 from ..tables.history import HistoryRows
 from ..tables.model import TableModel
 from ..tables.periods import Calendar
-from ..tables.predictors import Adapting, Forecasting, IdModel
+from ..tables.predictors import AdaptingPredictor, ForecastingPredictor, IdModel
 from ..tables.record import RecordedRows
 from ..tables.support_certificates import (
     CertificatesBySupport,
@@ -144,8 +144,8 @@ STORED_CLASSES: dict[str, type] = {
     # A table's model
     "table model": TableModel,
     "id model": IdModel,
-    "adapting": Adapting,
-    "forecasting": Forecasting,
+    "adapting": AdaptingPredictor,
+    "forecasting": ForecastingPredictor,
     "history": stand_ins.StoredHistory,
     "history rows": HistoryRows,
     "certificates by support": CertificatesBySupport,

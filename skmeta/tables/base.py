@@ -28,7 +28,7 @@ from .labelled import LabelledTable, class_codes, classes_of
 from .model import TableModel
 from .periods import UNITS
 from .plan import table_plan
-from .predictors import Adapting
+from .predictors import AdaptingPredictor
 from .report import id_report
 
 Grouped = TypeVar("Grouped", bound="BaseGrouped")
@@ -160,7 +160,7 @@ class BaseGrouped(CertifiedEstimator):
         `update` extends it. There is a line for each ``period`` and ``horizon``, with the count of
         ``rows``, the model's ``loss``, the ``naive_loss`` of a moving mean, and the share of the
         fitted ids' rows that the intervals or sets at ``alpha`` had ``covered``. The loss is the
-        error rate or the mean absolute error, or with ``loss="squared_error"`` that.
+        error rate or the mean absolute error; ``loss="squared_error"`` gives the mean squared one.
         """
         model = table_model_of(self)
         record = model.period_record()
@@ -249,7 +249,7 @@ class BaseGrouped(CertifiedEstimator):
     def estimator_(self) -> BaseMetaEstimator:
         """The fitted task estimator that answers new ids. It takes encoded rows."""
         predictor = table_model_of(self).for_new_ids.predictor
-        if not isinstance(predictor, Adapting):
+        if not isinstance(predictor, AdaptingPredictor):
             raise AttributeError("With an order, the forecaster answers, and no task estimator.")
         return predictor.estimator
 

@@ -20,7 +20,7 @@ from .cutting import checked_tasks, training_tasks
 from .history import Panel, RowsWithHistory
 from .labelled import LabelledTable
 from .plan import TablePlan
-from .predictors import Adapting, RowPredictor, frozen_part_of
+from .predictors import AdaptingPredictor, RowPredictor, frozen_part_of
 from .support_certificates import (
     CertificatesBySupport,
     IdOutcomes,
@@ -150,12 +150,18 @@ class _Certifier:
         self.certified = certified
         self.doubts = doubts
         self.main_size = main_size
-        # If an id's length follows its targets, so would a weight of one over that length.
+        # Counting each id once weights a row by one over its id's length. If ids end on an event,
+        # such as leaving, that weight depends on the targets. All rows then count alike instead.
         self.pools_rows = plan.is_in_time and _ends_with_event(training, plan.classes is not None)
         self.rng = np.random.default_rng(plan.seed)
 
     def certify(self, size: int, end: int) -> SupportCertificate:
-        """Measure the rows that have ``size`` to ``end - 1`` labelled rows."""
+        """Score the certified ids on the rows that have ``size`` to ``end - 1`` labelled rows.
+
+        The result holds evidence for each way in which labels may come, of which the worst later
+        gives the bound. With an order, it also holds rows too far past the latest label for the
+        claim. Those only calibrate sets and intervals, so a small share of the budget is enough.
+        """
         budget = self._row_budget(size)
         fixed = self._fix_in_advance(size, end, budget)
         samples = [] if self.certified is None else self._samples(self.certified, size, end, budget)
@@ -167,14 +173,16 @@ class _Certifier:
         if not self.plan.is_in_time:
             return SupportCertificate(size, end, fixed.cap, scenarios)
 
-        last = self._last_row_ahead(size, end)
-        far_ahead = self._score_far_ahead(size, last, fixed, budget // 8)
-        return SupportCertificate(size, end, fixed.cap, scenarios, last - size, far_ahead)
+        last_row = self._last_row_ahead(size, end)
+        far_ahead = self._score_far_ahead(size, last_row, fixed, budget // 8)
+        return SupportCertificate(
+            size, end, fixed.cap, scenarios, reach=last_row - size, far_ahead=far_ahead
+        )
 
     def _row_budget(self, size: int) -> int:
         """Return how many rows may be scored at this size."""
         predictor = self.trained.predictor
-        if self.plan.is_in_time and isinstance(predictor, Adapting):
+        if self.plan.is_in_time and isinstance(predictor, AdaptingPredictor):
             return _MOST_SUPPORT_ROWS // min(predictor.window, size + 4)
         return MOST_ROWS
 
@@ -215,7 +223,11 @@ class _Certifier:
         )
 
     def _last_row_ahead(self, size: int, end: int) -> int:
-        """Return the last row that is covered if an id's labels stop after its first ``size``."""
+        """Return the last row, counted from an id's first, that its first ``size`` labels cover.
+
+        Without labels, that is the main size. Otherwise it is ``2 * size + 1`` rows past the
+        labels, but not past ``end``.
+        """
         return max(1, self.main_size) if size == 0 else min(end, 3 * size + 1)
 
     def _samples(self, panel: Panel, size: int, end: int, budget: int) -> list[_RowSample]:

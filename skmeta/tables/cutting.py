@@ -100,7 +100,8 @@ def encoded_task(
 
 def checked_tasks(tasks: list[Task], encoder: TableEncoder, are_classes: bool) -> CheckedTasks:
     """Read encoded tasks, in order to find copies among them."""
-    # Columns that count as derived tell no rows apart, so that equal rows prove nothing.
+    # Derived columns are left out of the test for distinctive rows. If equal rows are no copies
+    # here, all columns are marked as derived, so that equal rows raise no doubt.
     derived = encoder.derived_columns() if _could_be_copies(tasks) else tuple(range(encoder.width))
     row_format = RowFormat((encoder.width,), derived=derived)
     target = Classes() if are_classes else Numbers()

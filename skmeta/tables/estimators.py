@@ -215,4 +215,5 @@ class GroupedRegressor(RegressorMixin, BaseGrouped, IntervalsMixin):
         assert isinstance(target, Numbers)
         if abstains or target.floor is None or self._model.has_negatives:
             return result
-        return np.maximum(result, target.floor)  # No target was ever below it, so no end is.
+        # No target was ever below the floor, so intervals and quantiles are clipped to it.
+        return np.maximum(result, target.floor)

@@ -202,7 +202,7 @@ class History:
         return replace(self, by_key={key: rows.take(latest).copy() for key, rows in merged.items()})
 
     def replaced_hashes(self, new: HistoryRows) -> np.ndarray:
-        """Return the hashes of the rows that the new ones correct."""
+        """Return the hashes of the rows that the new ones correct. Stored models may differ."""
         return new.row_hashes
 
     def _merged(self, key: Hashable, new: HistoryRows) -> HistoryRows:

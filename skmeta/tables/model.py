@@ -18,8 +18,9 @@ from .backtest import recorded_rows
 from .forecasting.windows import MovingMean
 from .history import History
 from .labelled import LabelledTable, class_codes
-from .predictors import Adapting, IdModel
-from .record import PeriodRecord, RecordedRows, next_period_certificate
+from .next_period import next_period_certificate
+from .predictors import AdaptingPredictor, IdModel
+from .record import PeriodRecord, RecordedRows
 from .support_certificates import CertificatesBySupport, IdOutcomes
 from .thresholds import ThresholdChooser
 
@@ -48,11 +49,13 @@ class TableModel:
     held_out_rows: IdOutcomes | None = None  # Without an order: they calibrate the fitted ids.
     record: PeriodRecord | None = None  # With an order.
     naive: MovingMean | None = None  # What the record compares the model with.
-    has_forgotten: bool = False  # An id of fit.
-    has_negatives: bool = False  # Among the targets of `update`.
-    learning_step: str | None = None  # In front of it in a pipeline, which voids its evidence.
+    has_forgotten: bool = False  # `forget` has dropped an id that fit trained on.
+    has_negatives: bool = False  # `update` had a negative target, so intervals have no floor.
+    # The name of an earlier pipeline step that learned from the table, which voids all evidence.
+    learning_step: str | None = None
     lock: Any = field(default_factory=threading.RLock, init=False)
 
+    # `storage/legacy.py` overrides this.
     chooser_type: ClassVar[type[ThresholdChooser]] = ThresholdChooser
 
     def __post_init__(self) -> None:
@@ -270,7 +273,7 @@ class TableModel:
             unknown = sorted((key for key in keys if not self.count(key)), key=str)
             fitted = keys & self.for_fitted_ids.history.by_key.keys()
             for model in (self.for_fitted_ids, self.for_new_ids):
-                if isinstance(model.predictor, Adapting):
+                if isinstance(model.predictor, AdaptingPredictor):
                     model.predictor.cache.clear()
                 for key in keys:
                     model.history.by_key.pop(key, None)

@@ -25,7 +25,7 @@ _MOST_CACHED = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Forecasting:
+class ForecastingPredictor:
     """Predicts with the forecaster, which reads an id's earlier rows as a series in time."""
 
     forecaster: Forecaster
@@ -63,7 +63,7 @@ def places_among(labels: np.ndarray, y: np.ndarray, classes: np.ndarray) -> np.n
 
 
 @dataclass(frozen=True, eq=False)
-class Adapting:
+class AdaptingPredictor:
     """Predicts with a task estimator, for which an id's labelled rows are a support."""
 
     estimator: BaseMetaEstimator
@@ -108,8 +108,10 @@ class Adapting:
         """
         sizes = np.minimum(rows.counts, self.window)
         ends = np.where(sizes > 0, rows.ends, 0)
-        supports, task_of_row = np.unique(ends * (self.window + 1) + sizes, return_inverse=True)
-        return task_of_row, *np.divmod(supports, self.window + 1)
+        # One integer stands for each pair (end, size), so that `unique` finds the distinct pairs.
+        keys, task_of_row = np.unique(ends * (self.window + 1) + sizes, return_inverse=True)
+        task_ends, task_sizes = np.divmod(keys, self.window + 1)
+        return task_of_row, task_ends, task_sizes
 
     def _predict_packed(self, packed: PackedTasks) -> Predicted:
         estimator = self.estimator
@@ -142,6 +144,7 @@ class Adapting:
     ) -> tuple[PackedTasks, np.ndarray]:
         """Pack the rows as the queries of tasks. Also return the permutation of the queries."""
         n_queries = len(rows)
+        # The positions from end - size to end - 1 of every support, laid end to end.
         support_entries = np.repeat(ends - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
         used, support_entries = np.unique(support_entries, return_inverse=True)
         past = rows.past.take(used)
@@ -179,12 +182,12 @@ class Adapting:
         return packed, index[index < n_queries]
 
 
-RowPredictor = Forecasting | Adapting
+RowPredictor = ForecastingPredictor | AdaptingPredictor
 
 
 def frozen_part_of(predictor: RowPredictor) -> str | None:
     """Name the part of a predictor that was trained elsewhere, if any, for a claim's proviso."""
-    if isinstance(predictor, Forecasting):
+    if isinstance(predictor, ForecastingPredictor):
         return None
     return frozen_part(fitted_of(predictor.estimator).predictor.model)
 

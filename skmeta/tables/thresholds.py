@@ -22,12 +22,13 @@ from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
 from ..evidence.thresholds import GroupThresholds, Thresholds, Unbounded
 from .history import RowsWithHistory
+from .next_period import NO_ABSTENTION, PeriodThresholds
 from .predictors import IdModel
-from .record import NO_ABSTENTION, PeriodRecord, PeriodThresholds
+from .record import PeriodRecord
 from .support_certificates import CertificatesBySupport, IdOutcomes, SupportCertificate
 
 
-class CalibratedRows(NamedTuple):
+class RowsWithThresholds(NamedTuple):
     """Some rows of a table, with thresholds that hold if they are predicted from these labels."""
 
     places: np.ndarray  # In the table.
@@ -37,7 +38,10 @@ class CalibratedRows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ThresholdChooser:
-    """Applies the rules above for one call of a grouped model."""
+    """Splits a table's rows by the calibration that covers them, as the table above says.
+
+    Each part comes with the labels to predict it from, which may be fewer than `predict` uses.
+    """
 
     certificates: CertificatesBySupport
     record: PeriodRecord | None
@@ -46,16 +50,16 @@ class ThresholdChooser:
     elementary: bool
     abstains: bool  # The promise is about `predict`, so no labelled row may be left out.
 
-    def for_fitted_ids(self, model: IdModel, table: Table) -> Iterator[CalibratedRows]:
+    def for_fitted_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
         """Yield thresholds for rows of the ids that the model trained on."""
         if self.record is not None:
             yield from self._from_record(self.record, model, table, of_new_ids=False)
         else:
             # The held-out rows were predicted without each other, and without those of `update`.
             rows = model.with_history(table, skips_extra=True)
-            yield CalibratedRows(np.arange(len(table)), self._from_held_out_rows(), rows)
+            yield RowsWithThresholds(np.arange(len(table)), self._from_held_out_rows(), rows)
 
-    def for_new_ids(self, model: IdModel, table: Table) -> Iterator[CalibratedRows]:
+    def for_new_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
         """Yield thresholds for rows of any other ids."""
         record = self.record
         is_tracked = np.zeros(len(table), bool)
@@ -72,14 +76,15 @@ class ThresholdChooser:
 
     def _from_record(
         self, record: PeriodRecord, model: IdModel, table: Table, of_new_ids: bool
-    ) -> Iterator[CalibratedRows]:
+    ) -> Iterator[RowsWithThresholds]:
         """Give each row the thresholds of its period, at its distance from the latest label."""
         calendar = record.calendar
         rows = model.with_history(table)
         # The periods that the model trained on are answered like the first one after them.
         periods = np.maximum(calendar.period_of(table.times), record.last_fitted + 1)
 
-        # A row is as far ahead as the last labelled period, or its own id's last label, is behind.
+        # A row's horizon counts from the later of two periods: the last one that is labelled for
+        # the table, and that of its own id's latest label.
         last_labelled = record.last_full_before(periods, of_new_ids)
         has_labels = rows.counts > 0
         last_of_id = calendar.period_of(rows.past.times[rows.ends[has_labels] - 1])
@@ -93,13 +98,13 @@ class ThresholdChooser:
                 f"Some rows lie more than {record.horizon} {units} after the latest label. Give "
                 "the labels between to update, or fit with a longer horizon."
             )
-            yield CalibratedRows(np.flatnonzero(is_beyond), beyond, rows.take(is_beyond))
+            yield RowsWithThresholds(np.flatnonzero(is_beyond), beyond, rows.take(is_beyond))
 
         pairs = np.unique(np.column_stack([periods, horizons])[~is_beyond], axis=0)
         for period, horizon in pairs.tolist():
             places = np.flatnonzero((periods == period) & (horizons == horizon))
             thresholds = PeriodThresholds(record, period, horizon, of_new_ids)
-            yield CalibratedRows(places, thresholds, rows.take(places))
+            yield RowsWithThresholds(places, thresholds, rows.take(places))
 
     def _from_held_out_rows(self) -> Thresholds:
         kept = self.held_out_rows
@@ -112,8 +117,12 @@ class ThresholdChooser:
         )
         return GroupThresholds([(samples, kept)], self.n_candidates, self.elementary)
 
-    def _from_certified_ids(self, model: IdModel, table: Table) -> Iterator[CalibratedRows]:
-        """Give each row the thresholds of the certificate for its count of labelled rows."""
+    def _from_certified_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
+        """Give each row the thresholds of the certificate for its count of labelled rows.
+
+        A row is *near* if that certificate covers it, *far* if it lies too long after its id's
+        latest label, and *outside* if no certificate has its count.
+        """
         rows = model.with_history(table)
         counts = rows.counts
         sizes = self.certificates.size_reached(counts)
@@ -128,13 +137,13 @@ class ThresholdChooser:
 
             near = np.flatnonzero(is_in_range & ~is_far)
             if len(near):
-                yield CalibratedRows(near, self.thresholds_of(certificate), rows.take(near))
+                yield RowsWithThresholds(near, self.thresholds_of(certificate), rows.take(near))
             far = np.flatnonzero(is_far)
             if len(far):
                 n_labels = int(counts[far].max())
                 far_rows = model.with_history(table.take(far), least_window=n_labels)
                 thresholds = self._far_ahead(certificate, n_labels)
-                yield CalibratedRows(far, thresholds, far_rows.with_first(size))
+                yield RowsWithThresholds(far, thresholds, far_rows.with_first(size))
             outside = np.flatnonzero((sizes == size) & ~is_in_range)
             if len(outside):
                 yield self._outside_range(model, certificate, outside, rows.take(outside))
@@ -155,18 +164,18 @@ class ThresholdChooser:
         certificate: SupportCertificate,
         places: np.ndarray,
         rows: RowsWithHistory,
-    ) -> CalibratedRows:
+    ) -> RowsWithThresholds:
         """Return the thresholds for rows whose count of labelled rows no certificate has."""
         can_drop_labels = not (model.history.is_in_time or self.abstains)
         if can_drop_labels and rows.counts.min() >= certificate.size:
             # More labels would change the scores, so only as many are used as were certified.
             fewer = rows.with_first(certificate.size)
-            return CalibratedRows(places, self.thresholds_of(certificate), fewer)
+            return RowsWithThresholds(places, self.thresholds_of(certificate), fewer)
         unbounded = Unbounded(
             f"Nothing was certified for new ids with {rows.counts.max()} labelled rows; "
             f"support_sizes_ is {self.certificates.sizes}. Fit again with these ids."
         )
-        return CalibratedRows(places, unbounded, rows)
+        return RowsWithThresholds(places, unbounded, rows)
 
     def thresholds_of(self, certificate: SupportCertificate) -> Thresholds:
         """Return a certificate's thresholds, paid for as this call asks."""

@@ -23,7 +23,7 @@ from .history import MAX_ROWS_PER_ID, Panel
 from .labelled import LabelledTable
 from .periods import Calendar
 from .plan import TablePlan, writes_files
-from .predictors import Adapting, Forecasting, RowPredictor, places_among
+from .predictors import AdaptingPredictor, ForecastingPredictor, RowPredictor, places_among
 
 _WINDOW_IN_TIME = 48  # Each row has a support of its own, so their cost must be bounded.
 _ASK_THE_TABLES_MODEL = Refusal(
@@ -44,7 +44,7 @@ class TrainedOnTable:
 def train_for_new_ids(
     plan: TablePlan, training: LabelledTable, certified: LabelledTable | None, support_size: int
 ) -> TrainedOnTable:
-    """Train the model that is certified. Only a posterior, which pays for it, sees those ids."""
+    """Train the model for new ids. Only a posterior may see the certified ids, for its KL."""
     encoder, target, panel = _encode(plan, training)
     if plan.forecasts:
         return TrainedOnTable(encoder, _train_forecaster(plan, training, encoder, panel, target))
@@ -79,7 +79,7 @@ def train_for_fitted_ids(
     encoder, target, panel = _encode(plan, labelled)
     if plan.forecasts:
         n_trees = 0
-        if earlier is not None and isinstance(earlier.predictor, Forecasting):
+        if earlier is not None and isinstance(earlier.predictor, ForecastingPredictor):
             n_trees = max(15, round(1.25 * earlier.predictor.forecaster.trees.count))
         predictor = _train_forecaster(plan, labelled, encoder, panel, target, plan.horizon, n_trees)
         return TrainedOnTable(encoder, predictor)
@@ -150,7 +150,7 @@ def _train_forecaster(
     target: Target,
     horizon: int | None = None,
     n_trees: int = 0,
-) -> Forecasting:
+) -> ForecastingPredictor:
     """Train a forecaster for these ids' later rows or, without a ``horizon``, for other ids."""
     y = panel.rows.y
     link: Link
@@ -170,7 +170,7 @@ def _train_forecaster(
         forecaster = Forecaster.fit(
             panel, link, calendar, training, device, plan.seed, horizon, time_column, n_trees
         )
-    return Forecasting(forecaster, target, plan.classes)
+    return ForecastingPredictor(forecaster, target, plan.classes)
 
 
 def _run_fit(
@@ -192,10 +192,10 @@ def _run_fit(
     return run_fit(tasks_plan, tasks)
 
 
-def _adapting(plan: TablePlan, fitted: Fitted) -> Adapting:
+def _adapting(plan: TablePlan, fitted: Fitted) -> AdaptingPredictor:
     record = FitRecord(plan.recipe, without_rows(fitted))
     window = _WINDOW_IN_TIME if plan.is_in_time else MAX_ROWS_PER_ID
-    return Adapting(adopt_fit(unfitted_copy(plan.recipe), record), plan.classes, window)
+    return AdaptingPredictor(adopt_fit(unfitted_copy(plan.recipe), record), plan.classes, window)
 
 
 def without_rows(fitted: Fitted) -> Fitted:

@@ -47,7 +47,7 @@ class SeenData:
         row_hashes = summary.sketch.hashes if summary.distinctive else np.empty(0, np.uint64)
         return cls(
             fingerprints=summary.fingerprints,
-            group_names=summary.group_names,
+            group_names=summary.group_fingerprints,
             row_hashes=np.unique(row_hashes),
             row_hash_limit=int(summary.sketch.limit),
             pool_rows=_rows_by_pool(summary.parts),

@@ -75,7 +75,7 @@ class TaskSummary:
         return self.n_support + self.n_query
 
     @property
-    def group_names(self) -> np.ndarray:
+    def group_fingerprints(self) -> np.ndarray:
         """The fingerprint of each id in `group_ids`."""
         return np.array([id_fingerprint(name) for name in self.group_ids], np.uint64)
 

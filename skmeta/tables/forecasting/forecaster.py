@@ -12,14 +12,8 @@ import numpy as np
 from ...fitting.plan import TrainingPlan
 from ..history import Panel, RowsWithHistory
 from ..periods import Calendar
-from .history_reader import (
-    LOG_DEVIATION,
-    N_SPREAD_FEATURES,
-    Examples,
-    HistoryReader,
-    examples_for_known_ids,
-    examples_for_new_ids,
-)
+from .examples import Examples, examples_for_known_ids, examples_for_new_ids
+from .history_reader import LOG_DEVIATION, N_SPREAD_FEATURES, HistoryReader
 from .links import Link, Logit
 from .perceptron import Perceptron
 

@@ -14,7 +14,7 @@ from torch.nn.functional import silu
 from ...fitting.callbacks import watches_batches
 from ...fitting.plan import TrainingPlan
 from ...networks.runtime import resolve_device
-from .history_reader import Examples
+from .examples import Examples
 from .links import Link
 
 _N_MEMBERS = 4
