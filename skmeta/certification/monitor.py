@@ -81,9 +81,11 @@ class Monitor(Versioned):
         self.loss = loss
         self.pos_label = pos_label
         self.about = about
-        self._fit = current_fit(self.model)
+        self._fit = current_fit(self.model)  # To notice if the model is fitted again.
         self._given_level = None if level is None else float(level)
         self._levels_by_support: dict[int, float] = {}  # For a table, as each size comes up.
+        # A watch holds the losses so far and the alarm, by task or by period. With about="auto",
+        # the first update may still switch to periods, and change the level too.
         self._watch = self._first_watch()
         self.level_ = self._first_level()
 
@@ -152,7 +154,10 @@ class Monitor(Versioned):
         if isinstance(fit, TableModel) and fit.record is not None:
             has_no_certified_ids = fit.certificates.at().is_refused
             if self.about == "next_period" or (self.about == "auto" and has_no_certified_ids):
-                return PeriodWatch.start(fit, self.delta, self.loss, self._given_level, math.inf)
+                # No period is watched yet, so the whole record sets the level.
+                return PeriodWatch.start(
+                    fit, self.delta, self.loss, self._given_level, first_period=math.inf
+                )
         if self.about not in ("auto", "new_id"):
             raise ValueError(
                 "about must be 'auto', 'new_id' or, for a grouped model with an order, "

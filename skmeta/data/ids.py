@@ -176,7 +176,10 @@ class Spellings:
     by_canonical: dict[Hashable, Hashable] = field(default_factory=dict, init=False)
 
     def resolve(self, ids: Ids) -> Ids:
-        """Return the ids as the model holds them, or refuse one that only looks like another."""
+        """Return the ids unchanged, or refuse one that only looks like another.
+
+        For models of format 2, a subclass returns them as they were first spelled.
+        """
         if self.is_exact:
             return ids
         met: dict[Hashable, Hashable] = {}

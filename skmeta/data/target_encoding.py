@@ -33,7 +33,7 @@ class LevelTargets:
     The methods take ``codes``: for each row, the number of its level in some column.
     """
 
-    within: np.ndarray  # (rows, outputs): the target less its id's mean, which adapting finds.
+    within: np.ndarray  # (rows, outputs): the target less its id's mean, since adapting finds that.
     between: np.ndarray  # (rows, outputs): that mean.
     groups: np.ndarray  # Each row's id, numbered from 0.
     folds: np.ndarray  # Each row's fold.
@@ -63,13 +63,14 @@ class LevelTargets:
         """
         is_first = np.zeros(len(codes), bool)
         is_first[self._first_rows(codes)] = True
-        describes_id = is_first.sum() < 2 * (self.groups.max() + 1)
+        levels_per_id = is_first.sum() / (self.groups.max() + 1)
+        describes_id = levels_per_id < 2
         if describes_id:  # A column such as the id's region tells how ids differ.
             return self._means_by_fold(codes, n_levels, self.between, is_first)
         return self._means_by_fold(codes, n_levels, self.within)
 
     def adds_to_bins(self, codes: np.ndarray, n_levels: int, bins: np.ndarray) -> bool:
-        """Return whether levels explain, in other ids, much of what their bins leave open."""
+        """Return whether exact values predict other ids' targets much better than bins alone."""
         after_bins = self._residuals(self.within, bins, bins.max() + 1)
         after_levels = self._residuals(after_bins, codes, n_levels)
         gains = (np.square(after_bins) - np.square(after_levels)).sum(1)

@@ -168,7 +168,8 @@ class Evidence(CertifiedSamples):
         if self.totals is None:
             is_row_error = self.design.per_row and self.claim.is_about_error_rate
             is_zero_or_one = is_row_error or self.claim.level is not None
-            are_coins = is_zero_or_one and self.n == len(self.groups)
+            has_one_task_per_group = self.n == len(self.groups)
+            are_coins = is_zero_or_one and has_one_task_per_group
             return float(losses.mean()), self.design.bound(losses, delta, are_coins, elementary)
 
         totals = self.group_means(self.totals)

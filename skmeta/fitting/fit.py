@@ -42,7 +42,7 @@ def run_fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
     """Train and measure a model as the plan says. ``X`` holds tasks or, with ``y``, plain rows."""
     device = fitting_device(plan.device, plan.learner.needs_float64)
     processes = Processes.current() if plan.distributed else Processes()
-    seed = processes.gather(as_seed(plan.random_state))[0]
+    seed = processes.gather(as_seed(plan.random_state))[0]  # All processes take the first one's.
     rng = np.random.default_rng(derive_seed(seed, SeedUse.SPLIT))
     with autograd_enabled():
         with torch_threads(is_small=plan.network.module is None):
@@ -54,13 +54,15 @@ def run_fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             # 2. Divide
             data = plan.scheme.divide(tasks, plan.prior_size, plan.label_space == "shared", rng)
             # 3. Build
-            model, module, blueprint = build(plan, module, data, _learn_target(plan, data), seed)
+            target = _learn_target(plan, data)
+            model, module, blueprint = build(plan, module, data, target, seed)
 
         rows_per_step = plan.training.batch_size * int(np.median(data.summary.sizes))
         with torch_threads(model.is_small_work(data.row_format.shape, rows_per_step)):
             # 4. Train
             encoded = EncodedTasks(data.store, model.to(device))
-            trainer = trainer_of(model)(plan, model, encoded, data, seed, processes)
+            trainer_class = trainer_of(model)
+            trainer = trainer_class(plan, model, encoded, data, seed, processes)
             nets = trainer.train()
             # 5. Measure
             trained = _fix_predictor(trainer, "posterior" in nets)

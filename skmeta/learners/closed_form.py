@@ -92,6 +92,7 @@ def starting_head(
     centred = features - centre
     # A class that the support lacks sits at the centre, where it adds nothing to its logit.
     means = support.targets.mT @ centred / support.targets.sum(1).clamp_min(1).unsqueeze(2)
+    # -|x - centre - mean|^2 is 2 mean.x - (2 centre + mean).mean, plus a term that classes share.
     bias = -((2 * centre + means) * means).sum(2, keepdim=True)
     return head + _sharpness(weights, centred, support) * torch.cat([2 * means, bias], dim=2)
 
@@ -145,7 +146,7 @@ def _separated(directions: Tensor, features: Tensor, support: Support) -> Tensor
         step = gain / torch.maximum(curvature, gain / _LONGEST_STEP)
         head = head + step * slope
         logits = logits + step * change
-    # With one row of each class, the means are all that is known.
+    # The share is 1 - classes / rows: with one row a class keep the means, and from two the head.
     share = 1 - row_weights.sum(2, keepdim=True) / support.sizes.view(-1, 1, 1)
     return torch.lerp(directions, head / _SOFT_SHARPNESS, (2 * share).clamp(0, 1))
 

@@ -17,10 +17,11 @@ from .closed_form import SHARPNESS, starting_head
 _STEP = "learner.step"
 _BIAS_STEP = "learner.bias_step"
 _BODY_STEP = "learner.body_step"
-# The share of the loss that one step of the body may promise to remove. With the whole loss,
+# Caps a step of the body: step size * |gradient|^2 is at most this share of the loss. At 1,
 # descent is stable but its meta-gradient is too rough.
 _BODY_SHARE = 0.1
-# A support that is fitted already has no slope, so training would let the step grow without end.
+# Caps the learned step if the starting head has already fitted the support. The gradient is then
+# near 0, so nothing else would keep the step from growing.
 _MOST_AFTER_SEPARATING = 4.0
 
 _StepSizes = dict[str, Tensor | float]  # For each weight that adapts.
@@ -181,6 +182,7 @@ class GradientLearner(Learner):
                 if self.step_size is not None:
                     continue
                 for name in network.adapted:
+                    # A step that was shortened counts as independent of the learned size.
                     is_full_step = taken[name] == step_sizes[name]
                     moves[name] = moves[name] + (end[name] - before[name]) * is_full_step
         return start | {
@@ -257,6 +259,7 @@ def _first_order(start: Tensor, end: Tensor, size: Tensor | float, move: Tensor)
     """
     result = end.detach() + (start - start.detach())
     if isinstance(size, Tensor):
+        # This adds 0, but gives the result the derivative move / size with respect to the size.
         result = result + move * (size / size.detach() - 1)
     return result
 

@@ -57,20 +57,20 @@ class Network(nn.Module):
     def inputs(
         self, weights: Weights, batch: Batch, *indices: np.ndarray, as_rows: bool = False
     ) -> list[Tensor]:
-        """Look up rows of a batch, and send them through all of the network that does not adapt.
+        """Return what a learner starts from: a tensor (tasks, rows, ...) for each index.
 
-        Each index, such as ``batch.support.index``, has shape (tasks, rows) and gives one tensor
-        of shape (tasks, rows, ...). That holds features if only the head adapts. If the body
-        adapts too, or with ``as_rows``, it holds rows that have passed only the frozen layers.
-        The first two cases below only save memory or time.
+        An index, such as ``batch.support.index``, has shape (tasks, rows). The tensor holds the
+        body's features if only the head adapts. It holds rows that have passed just the frozen
+        layers if the body adapts too, or with ``as_rows``, for a learner that runs the body itself.
         """
+        # Two shortcuts, which save memory or time and give the same values.
         if self._keeps_sparse(batch, indices):
             return [self._sparse_inputs(weights, batch, indices[0])]
         if self._is_faster_in_separate_passes(indices):
             return [self.inputs(weights, batch, index, as_rows=as_rows)[0] for index in indices]
 
         rows, places = self._past_frozen_layers(batch, indices)
-        are_features = batch.stage == Stage.FEATURES  # A frozen body's are computed in advance.
+        are_features = batch.stage == Stage.FEATURES  # They were computed in advance.
         if are_features or self.body_adapts or as_rows:
             return _arranged_by_task(rows, places, indices)
         return self._past_body(weights, rows, places, indices)

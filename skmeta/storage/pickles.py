@@ -48,8 +48,8 @@ def _check_version(version: int) -> None:
         )
 
 
-def _is_current(stored: State) -> bool:
-    """Take the version out of a pickled state, and return whether it had one."""
+def _pop_version(stored: State) -> bool:
+    """Remove and check a state's format. Return False if it has none, as before format 4."""
     version = stored.pop(_VERSION, None)
     if version is not None:
         _check_version(version)
@@ -157,7 +157,7 @@ def _pack_task_estimator(owner: BaseMetaEstimator, attributes: State) -> State:
 @unpack_state.register
 def _unpack_task_estimator(owner: BaseMetaEstimator, stored: State) -> State:
     stored["module"] = unwrapped(stored["module"])
-    if _is_current(stored):
+    if _pop_version(stored):
         return _unpack(stored)
     stored = without_stages(stored)
     if "_fitted" not in stored:
@@ -176,7 +176,7 @@ def _pack_grouped(owner: BaseGrouped, attributes: State) -> State:
 
 @unpack_state.register
 def _unpack_grouped(owner: BaseGrouped, stored: State) -> State:
-    if _is_current(stored):
+    if _pop_version(stored):
         return _unpack(stored)
     later_parameters: State = {"horizon": 1, "period": "auto", "exact_ids": False}
     if isinstance(owner, GroupedRegressor):
@@ -196,7 +196,7 @@ def _unpack_grouped(owner: BaseGrouped, stored: State) -> State:
 
 @unpack_state.register
 def _unpack_adapted(owner: BaseFewShot, stored: State) -> State:
-    if _is_current(stored):
+    if _pop_version(stored):
         return _unpack(stored)
     deployment = stored.pop("_deployment", {})
     if "_fitted" in stored:
@@ -225,7 +225,7 @@ def _unpack_adapted(owner: BaseFewShot, stored: State) -> State:
 
 @unpack_state.register
 def _unpack_step(owner: TaskTransformer, stored: State) -> State:
-    if _is_current(stored):
+    if _pop_version(stored):
         return _unpack(stored)
     if "transformer_" in stored and stored.get("_layout") is None:  # Format 1 kept no layout.
         stored["_layout"] = RowStep.of(stored["transformer_"]).layout
@@ -245,7 +245,7 @@ def _pack_monitor(owner: Monitor, attributes: State) -> State:
 @unpack_state.register
 def _unpack_monitor(owner: Monitor, stored: State) -> State:
     model = stored["model"]
-    if _is_current(stored):
+    if _pop_version(stored):
         state = _decode(stored.pop("_state"))
         return stored | state.attributes(model)
     # Format 2 held the record of the fit itself.
@@ -264,7 +264,7 @@ def _pack_certificate(owner: Certificate, attributes: State) -> State:
 
 @unpack_state.register
 def _unpack_certificate(owner: Certificate, stored: State) -> State:
-    if _is_current(stored):
+    if _pop_version(stored):
         claim, bound = stored["_claim"], stored["_bound"]
     else:
         claim, bound = from_format_3.certificate_parts(stored, float(owner))

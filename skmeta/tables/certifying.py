@@ -105,7 +105,7 @@ def _independent_ids(
 
 
 @dataclass(frozen=True, eq=False)
-class _RowSample:
+class _RowsToScore:
     """Some of a panel's rows, with the labels that they are to be predicted from."""
 
     panel: Panel
@@ -156,42 +156,51 @@ class _Certifier:
         self.rng = np.random.default_rng(plan.seed)
 
     def certify(self, size: int, end: int) -> SupportCertificate:
-        """Score the certified ids on the rows that have ``size`` to ``end - 1`` labelled rows.
+        """Measure the loss on new ids that have ``size`` to ``end - 1`` labelled rows so far.
 
-        The result holds evidence for each way in which labels may come, of which the worst later
-        gives the bound. With an order, it also holds rows too far past the latest label for the
-        claim. Those only calibrate sets and intervals, so a small share of the budget is enough.
+        Without an order there is one scenario: an id's first ``size`` rows predict its others.
+        With one there are up to two: each label arrives before the next row, or labels stop after
+        the first ``size``. The worse scenario later gives the bound.
+
+        The second covers only ``reach`` rows past the last label. Later rows are scored apart, as
+        ``far_ahead``: they calibrate sets and intervals, and enter no certificate.
         """
-        budget = self._row_budget(size)
-        fixed = self._fix_in_advance(size, end, budget)
-        samples = [] if self.certified is None else self._samples(self.certified, size, end, budget)
-        if refusal := self._refusal(has_rows=bool(samples)):
-            return SupportCertificate(size, end, fixed.cap, [Scenario(refusal, refusal)])
+        most_rows = self._most_rows(size)
+        fixed = self._fix_in_advance(size, end, most_rows)
+        rows_by_scenario = []
+        if self.certified is not None:
+            rows_by_scenario = self._rows_by_scenario(self.certified, size, end, most_rows)
+        if refusal := self._refusal(has_rows=bool(rows_by_scenario)):
+            return SupportCertificate(
+                size, end, fixed.cap, [Scenario(evidence=refusal, kept=refusal)]
+            )
 
         claim = Claim(self._scope(size, end, fixed), support=SupportSizes(size, end - 1))
-        scenarios = [self._score(sample, claim, fixed) for sample in samples]
+        scenarios = [self._score(to_score, claim, fixed) for to_score in rows_by_scenario]
         if not self.plan.is_in_time:
             return SupportCertificate(size, end, fixed.cap, scenarios)
 
         last_row = self._last_row_ahead(size, end)
-        far_ahead = self._score_far_ahead(size, last_row, fixed, budget // 8)
+        far_ahead = self._score_far_ahead(size, last_row, fixed, most_rows // 8)
         return SupportCertificate(
             size, end, fixed.cap, scenarios, reach=last_row - size, far_ahead=far_ahead
         )
 
-    def _row_budget(self, size: int) -> int:
+    def _most_rows(self, size: int) -> int:
         """Return how many rows may be scored at this size."""
         predictor = self.trained.predictor
         if self.plan.is_in_time and isinstance(predictor, AdaptingPredictor):
             return _MOST_SUPPORT_ROWS // min(predictor.window, size + 4)
         return MOST_ROWS
 
-    def _fix_in_advance(self, size: int, end: int, budget: int) -> _FixedInAdvance:
+    def _fix_in_advance(self, size: int, end: int, most_rows: int) -> _FixedInAdvance:
         predictor = self.trained.at_prior or self.trained.predictor
-        samples = self._samples(self.training, size, end, min(budget // 4, _ROWS_FOR_CAP))
-        if not samples:  # No training id has that many rows.
-            samples = self._samples(self.training, 0, end, _ROWS_FOR_CAP)
-        predicted = [sample.predicted_by(predictor) for sample in samples]
+        rows_by_scenario = self._rows_by_scenario(
+            self.training, size, end, min(most_rows // 4, _ROWS_FOR_CAP)
+        )
+        if not rows_by_scenario:  # No training id has that many rows.
+            rows_by_scenario = self._rows_by_scenario(self.training, 0, end, _ROWS_FOR_CAP)
+        predicted = [to_score.predicted_by(predictor) for to_score in rows_by_scenario]
 
         cap = None
         if isinstance(predictor.target, Numbers):
@@ -199,7 +208,7 @@ class _Certifier:
             cap = auto.error_cap(errors, predictor.target.scale)
         pooled_up_to = None
         if self.pools_rows:
-            totals = np.bincount(samples[0].owners, samples[0].weights)
+            totals = np.bincount(rows_by_scenario[0].owners, rows_by_scenario[0].weights)
             pooled_up_to = float(np.quantile(totals[totals > 0], 0.99, method="higher"))
         return _FixedInAdvance(cap, abstention_levels(predicted), pooled_up_to)
 
@@ -223,14 +232,15 @@ class _Certifier:
         )
 
     def _last_row_ahead(self, size: int, end: int) -> int:
-        """Return the last row, counted from an id's first, that its first ``size`` labels cover.
+        """Return the last row, counted from an id's first, that its first ``size`` labels cover."""
+        if size == 0:
+            return max(1, self.main_size)
+        reach = 2 * size + 1
+        return min(end, size + reach)
 
-        Without labels, that is the main size. Otherwise it is ``2 * size + 1`` rows past the
-        labels, but not past ``end``.
-        """
-        return max(1, self.main_size) if size == 0 else min(end, 3 * size + 1)
-
-    def _samples(self, panel: Panel, size: int, end: int, budget: int) -> list[_RowSample]:
+    def _rows_by_scenario(
+        self, panel: Panel, size: int, end: int, most_rows: int
+    ) -> list[_RowsToScore]:
         """Return the rows to score in each scenario; none if no id has enough.
 
         With an order there are two: labels come row by row, or they stop after the first ``size``.
@@ -241,52 +251,54 @@ class _Certifier:
             places, rows = rows_after_first(panel, size)
         if len(places) == 0:
             return []
-        samples = [self._thinned(panel, places, rows, budget)]
+        rows_by_scenario = [self._thinned(panel, places, rows, most_rows)]
 
         if self.plan.is_in_time:
             places, rows = rows_with_count_between(panel, size, self._last_row_ahead(size, end))
             if (rows.counts > size).any():
-                samples.append(self._thinned(panel, places, rows.with_first(size), budget))
-        return samples
+                rows_by_scenario.append(
+                    self._thinned(panel, places, rows.with_first(size), most_rows)
+                )
+        return rows_by_scenario
 
     def _thinned(
-        self, panel: Panel, places: np.ndarray, rows: RowsWithHistory, budget: int
-    ) -> _RowSample:
+        self, panel: Panel, places: np.ndarray, rows: RowsWithHistory, most_rows: int
+    ) -> _RowsToScore:
         """Keep a random sample of each id's rows, which keeps the expected value of its mean."""
         owners = panel.owners[places]
-        allowance = max(1, budget // len(np.unique(panel.owners)))
+        allowance = max(1, most_rows // len(np.unique(panel.owners)))
         is_kept = ranks_within(owners, self.rng.random(len(places))) < allowance
         stands_for = np.maximum(1, np.bincount(owners)[owners] / allowance)
         weights = stands_for * panel.rows.weights[places]
-        return _RowSample(panel, places[is_kept], rows.take(is_kept), weights[is_kept])
+        return _RowsToScore(panel, places[is_kept], rows.take(is_kept), weights[is_kept])
 
     def _score_far_ahead(
-        self, size: int, last: int, fixed: _FixedInAdvance, budget: int
+        self, size: int, last: int, fixed: _FixedInAdvance, most_rows: int
     ) -> Scenario | None:
         """Score the rows past an id's first ``last``, as predicted from its first ``size``."""
         assert self.certified is not None
         places, rows = rows_with_count_between(self.certified, last, len(self.certified))
         if len(places) == 0:
             return None
-        sample = self._thinned(self.certified, places, rows.with_first(size), budget)
+        to_score = self._thinned(self.certified, places, rows.with_first(size), most_rows)
         claim = Claim(RowsFarAhead(last), support=SupportSizes(size, size))
-        return self._score(sample, claim, replace(fixed, pooled_up_to=None))
+        return self._score(to_score, claim, replace(fixed, pooled_up_to=None))
 
-    def _score(self, sample: _RowSample, claim: Claim, fixed: _FixedInAdvance) -> Scenario:
+    def _score(self, to_score: _RowsToScore, claim: Claim, fixed: _FixedInAdvance) -> Scenario:
         """Predict a sample of the certified rows, and return the evidence that they give."""
-        panel, predictor = sample.panel, self.trained.predictor
-        outcomes = outcomes_of(sample.predicted_by(predictor))
-        totals = np.bincount(outcomes.task_of_row, sample.weights)
+        panel, predictor = to_score.panel, self.trained.predictor
+        outcomes = outcomes_of(to_score.predicted_by(predictor))
+        totals = np.bincount(outcomes.task_of_row, to_score.weights)
         pooling_weights = None
         if fixed.pooled_up_to is not None:
             pooling_weights = np.minimum(totals / fixed.pooled_up_to, 1)
         kept = IdOutcomes(
-            replace(outcomes, weights=sample.weights / totals[outcomes.task_of_row]),
+            replace(outcomes, weights=to_score.weights / totals[outcomes.task_of_row]),
             groups=np.arange(len(totals)),
-            is_whole=np.array_equal(sample.weights, panel.rows.weights[sample.places]),
+            is_whole=np.array_equal(to_score.weights, panel.rows.weights[to_score.places]),
             confidence_levels=fixed.confidence_levels,
             pooling_weights=pooling_weights,
-            ids=[panel.keys[owner] for owner in np.unique(sample.owners)],
+            ids=[panel.keys[owner] for owner in np.unique(to_score.owners)],
         )
         samples = CertifiedSamples(
             claim=claim,

@@ -4,7 +4,7 @@
 |---|---|
 | A fitted id, with an order | The record of periods |
 | A fitted id, without one | Rows of the fitted ids that were held out of training |
-| A new id, after fit's end, if all ids move together | The record of periods |
+| A new id, after fit's end, if all ids share shocks (``has_shocks``) | The record of periods |
 | Any other new id | The certified ids, at its count of labelled rows |
 """
 
@@ -48,7 +48,7 @@ class ThresholdChooser:
     held_out_rows: IdOutcomes | None
     n_candidates: int
     elementary: bool
-    abstains: bool  # The promise is about `predict`, so no labelled row may be left out.
+    abstains: bool  # The call is `can_answer`, which vouches for `predict`, with all its labels.
 
     def for_fitted_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
         """Yield thresholds for rows of the ids that the model trained on."""
@@ -126,7 +126,8 @@ class ThresholdChooser:
         rows = model.with_history(table)
         counts = rows.counts
         sizes = self.certificates.size_reached(counts)
-        # How many rows of its id lie between a row and the latest label, as far as this call shows.
+        # Rows of one id with the same count share their latest label. For each, count those in
+        # this table that come before it.
         ranks = pd.Series(table.times).groupby([table.ids.of_row, counts]).rank("min")
         rows_between = ranks.to_numpy() - 1
 

@@ -31,7 +31,8 @@ def labels_look_shared(packed: PackedTasks) -> bool:
     if has_mixed_types or n_mentions < 2 * len(distinct):
         return False
     # Only a shared head can predict a class that the support lacks.
-    if np.mean(packed.codes >= np.repeat(packed.n_classes, packed.sizes)) > 0.005:
+    is_missing_from_support = packed.codes >= np.repeat(packed.n_classes, packed.sizes)
+    if is_missing_from_support.mean() > 0.005:
         return True
     # If each task has a few of many classes, its support tells which; the others only distract.
     if n_mentions < 0.8 * len(distinct) * len(packed):

@@ -171,6 +171,7 @@ def recut(
     boundary = np.where(packed.in_order, n_support, packed.n_support)
     boundary[packed.shuffled] = 0
     side = 2 * task + (rank >= boundary[task])
+    # Each side of each task has its own integer, so a random fraction shuffles only within it.
     shuffled_entries = np.argsort(side + rng.random(len(task)))
 
     first_query = np.maximum(boundary, n_support)

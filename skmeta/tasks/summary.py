@@ -167,20 +167,21 @@ class TaskSummaryBuilder:
     def finish(self) -> TaskSummary:
         """Put copies of a task in one group, check that blocks are disjoint, and summarise."""
         facts = _TaskFacts(*_join_fields(self._facts_by_chunk))
-        merged = _merge_copies(facts, self._distinctive)
+        new_number = _merge_copies(facts, self._distinctive)  # Of each group; copies share one.
 
         # A merged group may enter a bound only if all the groups in it may.
         was_certifiable = np.array(self._group_numbers.certifiable)
-        certifiable = np.bincount(merged, ~was_certifiable) == 0
-        n_copies = int(was_certifiable.sum()) - len(np.unique(merged[was_certifiable]))
+        n_uncertifiable = np.bincount(new_number, weights=~was_certifiable)
+        certifiable = n_uncertifiable == 0
+        n_copies = int(was_certifiable.sum()) - len(np.unique(new_number[was_certifiable]))
 
-        parts = {}
+        is_block = {}
         for part, group in self._group_of_part.items():
-            parts[part] = group != _NO_GROUP and bool(certifiable[merged[group]])
-        _check_blocks_are_disjoint(parts)
+            is_block[part] = group != _NO_GROUP and bool(certifiable[new_number[group]])
+        _check_blocks_are_disjoint(is_block)
 
         return TaskSummary(
-            groups=merged[facts.groups],
+            groups=new_number[facts.groups],
             n_support=facts.n_support,
             n_query=facts.n_query,
             n_classes=facts.n_classes,
@@ -194,12 +195,12 @@ class TaskSummaryBuilder:
             certifiable=certifiable,
             group_ids=list(self._group_numbers.named),
             class_names=self._class_names,
-            parts=parts,
+            parts=is_block,
             distinctive=self._distinctive,
             distinctive_targets=self._distinctive_targets,
             n_copies=n_copies,
             sketch=self._sketch,
-            merged=merged,
+            merged=new_number,
         )
 
 

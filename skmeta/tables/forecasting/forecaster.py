@@ -155,7 +155,7 @@ class Forecaster:
         return cls(reader, perceptron, trees, spread)
 
     def predict(self, asked_rows: RowsWithHistory) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return means or probabilities (rows, outputs) and, for numbers, a scale for errors."""
+        """Return means or probabilities (rows, outputs) and, for numbers, each row's deviation."""
         means = []
         scales = []
         for features, starts in self.reader.read_in_chunks(asked_rows, _ROWS_PER_PASS):
