@@ -17,7 +17,7 @@ from ..data.labels import join_labels
 from ..evidence.claims import doubts_of_copied_rows
 from ..evidence.evidence import CalibratedEvidence, Evidence, Refusal, required
 from ..evidence.thresholds import Thresholds
-from ..fitting.fitted import Fitted
+from ..fitting.fitted import FIT_ON_THAT_SIZE, Fitted
 from ..learners.predictor import Predictor
 from ..networks.body import Weights
 from ..networks.modules import WIDE
@@ -166,6 +166,7 @@ class Adaptation:
     familiarity: Familiarity | Refusal | None = None  # None until it is first needed.
     heads: LabelHeads | None = None  # If rows may have several labels.
     held_out: HeldOutRows | None = None  # After `calibrate`.
+    n_support: int | None = None  # For any target. None if a stored model did not keep it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,24 +230,24 @@ class AdaptedModel:
         required(self.adaptation.evidence).doubts.warn()
         return RowThresholds(self.adaptation.held_out, n_candidates)
 
-    def class_thresholds(self, n_candidates: int, elementary: bool) -> Thresholds:
-        """Return this classifier's own thresholds, or else the fit's if they hold for it."""
+    def thresholds(self, n_candidates: int, elementary: bool) -> Thresholds:
+        """Return this model's own thresholds, or else the fit's if they hold for it."""
         adaptation = self.adaptation
         if adaptation.held_out is not None or self.is_multilabel:
             return self.row_thresholds(n_candidates)
 
         check_count(1, n_candidates=n_candidates)
-        fitted = self.source.fitted
+        fitted, classes = self.source.fitted, adaptation.classes
         try:
             fitted.check_calibrated_on_tasks()
             thresholds = fitted.thresholds(n_candidates, elementary)
         except ValueError as refusal:
+            if classes is None:  # A regressor has no `calibrate` to point to.
+                raise
             raise ValueError(f"{refusal} {CALL_CALIBRATE}") from None
 
-        assert adaptation.classes is not None
-        hashes = adaptation.support_hashes
-        n_support = np.array([len(hashes)] if isinstance(hashes, np.ndarray) else [])
-        n_classes = np.array([len(adaptation.classes)])
+        n_support = np.array([] if adaptation.n_support is None else [adaptation.n_support])
+        n_classes = np.array([1 if classes is None else len(classes)])
         if problem := fitted.size_mismatch(n_support, n_classes, is_one_task=True):
-            raise ValueError(f"{problem} {CALL_CALIBRATE}")
+            raise ValueError(f"{problem} {FIT_ON_THAT_SIZE if classes is None else CALL_CALIBRATE}")
         return thresholds

@@ -124,7 +124,7 @@ def _adapt(
     }
     if isinstance(predictor.model.learner, FamilyLearner):
         report |= predictor.model.learner.description()
-    return Adaptation(adapted.weights, evidence, report, outputs)
+    return Adaptation(adapted.weights, evidence, report, outputs, n_support=len(y))
 
 
 def _with_one_label(

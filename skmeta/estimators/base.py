@@ -16,7 +16,7 @@ from ..bounds.certificate import Certificate
 from ..evidence.thresholds import ThresholdRule
 from ..fitting.callbacks import check_callbacks
 from ..fitting.fit import run_fit
-from ..fitting.fitted import Fitted, NewTasks
+from ..fitting.fitted import FIT_ON_THAT_SIZE, Fitted, NewTasks
 from ..fitting.net import MetaNet
 from ..fitting.plan import NetworkPlan, Plan, TrainingPlan
 from ..learners.bayes import BayesLearner
@@ -78,6 +78,7 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
 
     _rules: ClassVar[dict[str, Rule]] = COMMON_RULES
     _target: ClassVar[Target]
+    _remedy_for_other_size: ClassVar[str] = FIT_ON_THAT_SIZE
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Meta-train on the tasks ``X``, and keep the losses that `certificate_` needs.
@@ -277,12 +278,10 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
 
         fitted.check_calibrated_on_tasks()
         tasks = self._read_tasks(X, "predict")
-        self._check_calibrated_for(tasks)
+        if problem := fitted.size_mismatch(tasks.n_support, tasks.n_classes):
+            raise ValueError(f"{problem} {self._remedy_for_other_size}")
         thresholds = fitted.thresholds(n_candidates, elementary)
         return object_array([rule(thresholds, task) for task in self._predict_tasks(tasks)])
-
-    def _check_calibrated_for(self, tasks: NewTasks) -> None:
-        """Raise if the fit's thresholds do not hold for tasks like these."""
 
     def _read_training_rows(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         """Check the arguments of ``fit(X, y)``, and set the attributes that describe them."""

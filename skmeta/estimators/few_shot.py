@@ -77,6 +77,13 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
     @abstractmethod
     def _adapt(self, source: MetaTrained, X: Any, y: Any) -> AdaptedModel: ...
 
+    def _apply_thresholds(
+        self, X: Any, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
+    ) -> np.ndarray:
+        adapted = adapted_of(self)
+        thresholds = adapted.thresholds(n_candidates, elementary)
+        return rule(thresholds, adapted.predict(adapted.source.read_rows(X)))
+
     def _source(self) -> MetaTrained:
         """Return what ``estimator`` has meta-learned, after checking that it suits this class."""
         estimator = unwrap_fitted(self.estimator, type(self).__name__).estimator
@@ -228,13 +235,6 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
     def _adapt(self, source: MetaTrained, X: Any, y: Any) -> AdaptedModel:
         return adapt_to_classes(source, X, y, may_be_renumbered=True)
 
-    def _apply_thresholds(
-        self, X: Any, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
-    ) -> np.ndarray:
-        adapted = adapted_of(self)
-        thresholds = adapted.class_thresholds(n_candidates, elementary)
-        return rule(thresholds, adapted.predict(adapted.source.read_rows(X)))
-
 
 class FewShotRegressor(IntervalsMixin, RegressorMixin, BaseFewShot):
     """A regressor whose `fit` adapts a meta-trained model to one task, as `FewShotClassifier`.
@@ -256,15 +256,6 @@ class FewShotRegressor(IntervalsMixin, RegressorMixin, BaseFewShot):
 
     def _adapt(self, source: MetaTrained, X: Any, y: Any) -> AdaptedModel:
         return adapt_to_numbers(source, X, y)
-
-    def _apply_thresholds(
-        self, X: Any, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
-    ) -> np.ndarray:
-        adapted = adapted_of(self)
-        fitted = adapted.source.fitted
-        fitted.check_calibrated_on_tasks()
-        thresholds = fitted.thresholds(n_candidates, elementary)
-        return rule(thresholds, adapted.predict(adapted.source.read_rows(X)))
 
 
 # An estimator's own methods are for users. Other parts of skmeta use these functions.

@@ -11,7 +11,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..data.labels import check_scored_labels, read_numbers
 from ..evidence.scoring import measure
-from ..fitting.fitted import NewTasks
 from ..losses.classes import ErrorRate
 from ..tasks.predictions import Predicted, group_mean, task_weights
 from ..tasks.targets import Classes, Numbers, Target
@@ -26,6 +25,10 @@ class TaskClassifier(SetsMixin, ClassifierMixin, BaseMetaEstimator):
     """An estimator of tasks whose targets are classes."""
 
     _target: ClassVar[Target] = Classes()
+    _remedy_for_other_size: ClassVar[str] = (
+        "Fit on tasks of that size, or adapt to the task and call the result's calibrate(X, y) "
+        "with labelled rows that it was not adapted to."
+    )
 
     def predict(self, X: Any) -> np.ndarray:
         """Adapt to each task's support, and label its queries; for a pair, all of its rows.
@@ -64,13 +67,6 @@ class TaskClassifier(SetsMixin, ClassifierMixin, BaseMetaEstimator):
         There may be any number of classes, with unequal rows. A 2-D ``y`` is multi-label.
         """
         return adapt_classifier(self, X, y)
-
-    def _check_calibrated_for(self, tasks: NewTasks) -> None:
-        if problem := fitted_of(self).size_mismatch(tasks.n_support, tasks.n_classes):
-            raise ValueError(
-                f"{problem} Fit on tasks of that size, or adapt to the task and call the result's "
-                "calibrate(X, y) with labelled rows that it was not adapted to."
-            )
 
     def _read_training_rows(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         X, y = super()._read_training_rows(X, y)

@@ -31,6 +31,7 @@ from .scheme import Measured
 
 # Where sizes vary, this share of new tasks may fall outside the certified range by chance.
 _CHANCE_SHARE = 0.2
+FIT_ON_THAT_SIZE = "Fit on tasks of that size, or give this one as many labelled rows as fit had."
 
 
 class NewTasks:
@@ -169,7 +170,7 @@ class Fitted:
         certified, kept = self.certified_support, self.measured.kept
         if certified is None or isinstance(kept, Refusal):
             return None
-        has_own_classes = self.shared_labels is None
+        has_own_classes = self.predictor.model.has_per_task_labels
 
         ranges = [("labelled rows", n_support, certified.least, certified.most)]
         if has_own_classes:

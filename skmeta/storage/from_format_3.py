@@ -342,6 +342,7 @@ def adaptation(old: Document, attributes: Document) -> Document:
     if "hashes" in deployment:
         return new | {
             "support_hashes": deployment["hashes"],
+            "n_support": len(deployment["hashes"]),
             "familiarity": tagged("familiarity", deployment["familiarity"]),
             "heads": _optional(lambda heads: tagged("label heads", heads), deployment["heads"]),
             "held_out": _optional(

@@ -1,5 +1,7 @@
 """Prediction sets, intervals and abstention, against their rules worked out from `predict`."""
 
+import pickle
+
 import numpy as np
 import pytest
 from toys import blob_tasks, line_pairs, number_pairs, quick
@@ -139,3 +141,19 @@ def test_what_cannot_be_calibrated_is_refused(classifier):
     for alpha in (0, 90, np.nan):
         with pytest.raises(ValueError, match="alpha is the share"):
             classifier.predict_set(LINES, alpha)
+
+
+@pytest.mark.parametrize("n_labelled", [5, 11])
+def test_a_regressor_promises_nothing_at_a_support_size_that_was_not_certified(
+    regressor, n_labelled
+):
+    X, y = number_pairs(1, seed=5)[0]
+    task = Task(X[:n_labelled], y[:n_labelled], X[12:])
+    adapted = pickle.loads(pickle.dumps(regressor.adapt(task.X_support, task.y_support)))
+    message = f"has {n_labelled} labelled rows, but fit calibrated on 8"
+    for model, asked in ((regressor, [task]), (adapted, task.X_query)):
+        with pytest.raises(ValueError, match=message):
+            model.predict_interval(asked)
+        with pytest.raises(ValueError, match=message):
+            model.can_answer(asked, tolerance=5)
+    assert np.isfinite(regressor.adapt(X[:8], y[:8]).predict_interval(X[12:])).all()
