@@ -23,7 +23,13 @@ from ..tasks.packing import naming_task
 from ..tasks.predictions import Predicted
 from ..tasks.targets import Classes, Numbers
 from ..tasks.task import Task, as_task
-from .model_on_tasks import EstimatorOnTasks, ModelOnTasks, frozen_estimators_in, frozen_steps
+from .model_on_tasks import (
+    EstimatorOnTasks,
+    ModelOnTasks,
+    frozen_estimators_in,
+    frozen_steps,
+    parts_of,
+)
 from .stand_ins import stand_ins, with_pairs_split
 
 _TASKS_TO_TELL_TARGETS = 20
@@ -50,11 +56,9 @@ class ForeignOnTasks(ModelOnTasks):
         takes_known_groups: bool,
     ) -> "ForeignOnTasks":
         """Check the tasks, whatever their rows hold, and split those that are pairs."""
-        parts = model.get_params().values() if hasattr(model, "get_params") else ()
-        for part in parts:
-            if isinstance(
-                part, BaseFewShot
-            ):  # Its clones keep a fit, which must not have seen them.
+        for part in parts_of(model):
+            if isinstance(part, BaseFewShot):
+                # Its clones keep a fit, so this refuses tasks which that fit has seen.
                 EstimatorOnTasks.of(part.estimator, tasks, support_size, n_jobs, takes_known_groups)
 
         numeric, packer = stand_ins(tasks, support_size)

@@ -198,5 +198,9 @@ def frozen_steps(steps: list[Any]) -> str | None:
 
 def frozen_estimators_in(model: Any) -> list[FrozenEstimator]:
     """Return the frozen parts of a model, which may be one itself."""
-    inner = model.get_params().values() if hasattr(model, "get_params") else ()
-    return [part for part in (model, *inner) if isinstance(part, FrozenEstimator)]
+    return [part for part in (model, *parts_of(model)) if isinstance(part, FrozenEstimator)]
+
+
+def parts_of(model: Any) -> list[Any]:
+    """Return the values of a model's parameters, at any depth. A plain function has none."""
+    return list(model.get_params().values()) if hasattr(model, "get_params") else []

@@ -252,6 +252,13 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         fitted.warn_if_uncertified(tasks.n_support, int(tasks.n_classes.max()))
         return fitted.runner(tasks.store, tasks.sizes, tasks.n_classes, self.device, self.n_jobs)
 
+    def _answers(self, X: Any) -> np.ndarray:
+        """Return the predicted labels or numbers: for each task, or for plain rows."""
+        if not holds_tasks(X):
+            return self._predict_rows(X).y_pred
+        tasks = self._predict_tasks(self._read_tasks(X, "predict"))
+        return object_array([task.y_pred for task in tasks])
+
     def _predict_tasks(self, tasks: NewTasks) -> list[Predicted]:
         """Return the predictions for each task's queries."""
         return [task for chunk in self._runner(tasks).predictions() for task in chunk.by_task()]

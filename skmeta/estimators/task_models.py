@@ -36,10 +36,7 @@ class TaskClassifier(SetsMixin, ClassifierMixin, BaseMetaEstimator):
         Returns a 1-D object array with one array of labels per task. After ``fit(X, y)``, ``X``
         may be rows, and the result is their labels.
         """
-        if not holds_tasks(X):
-            return self._predict_rows(X).y_pred
-        tasks = self._predict_tasks(self._read_tasks(X, "predict"))
-        return object_array([task.y_pred for task in tasks])
+        return self._answers(X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the probabilities behind `predict`: an array (rows, classes) for each task.
@@ -97,10 +94,7 @@ class TaskRegressor(IntervalsMixin, RegressorMixin, BaseMetaEstimator):
         Returns a 1-D object array with one array of numbers per task. After ``fit(X, y)``, ``X``
         may be rows, and the result is their numbers.
         """
-        if not holds_tasks(X):
-            return self._predict_rows(X).y_pred
-        tasks = self._predict_tasks(self._read_tasks(X, "predict"))
-        return object_array([task.y_pred for task in tasks])
+        return self._answers(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return R² over all the tasks' queries, with each group counting once."""

@@ -133,7 +133,7 @@ def _reshuffled(packed: PackedTasks, seeds: np.ndarray) -> np.ndarray:
 
     A row changes between support and queries only if its task's split was arbitrary.
     """
-    task = np.repeat(np.arange(len(packed)), packed.sizes)
+    task = packed.task_of_entry()
     position = np.arange(len(task)) - packed.starts[task]
     stays_query = (position >= packed.n_support[task]) & ~packed.shuffled[task]
     section = 2 * task + stays_query
