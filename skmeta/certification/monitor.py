@@ -83,7 +83,8 @@ class Monitor(Versioned):
         self.about = about
         self._fit = current_fit(self.model)  # To notice if the model is fitted again.
         self._given_level = None if level is None else float(level)
-        self._levels_by_support: dict[int, float] = {}  # For a table, as each size comes up.
+        # A cache of a table's certified level for each support size; unused if a level is given.
+        self._levels_by_support: dict[int, float] = {}
         # A watch holds the losses so far and the alarm, by task or by period. With about="auto",
         # the first update may still switch to periods, and change the level too.
         self._watch = self._first_watch()
@@ -149,7 +150,10 @@ class Monitor(Versioned):
         return f"<Monitor of {self.n_tasks_} {unit}s against {self.level_:.4g}: {state}>"
 
     def _first_watch(self) -> TaskWatch | PeriodWatch:
-        """Watch periods if that was asked for, or if the table has no certified id to go by."""
+        """Check ``about``, and start a watch of tasks or of periods.
+
+        With "auto", periods are watched if a table with an order has no certified ids.
+        """
         fit = self._fit
         if isinstance(fit, TableModel) and fit.record is not None:
             has_no_certified_ids = fit.certificates.at().is_refused

@@ -128,7 +128,7 @@ class Evidence(CertifiedSamples):
         if error_above is not None:
             scenarios = [scenario._share_above(error_above) for scenario in scenarios]
         certificates = [scenario._certificate(float(delta), elementary) for scenario in scenarios]
-        scenarios[0].doubts.warn()
+        scenarios[0].doubts.warn()  # All scenarios share their doubts.
         return max(certificates)
 
     def _certificate(self, delta: float, elementary: bool) -> Certificate:

@@ -69,13 +69,14 @@ class Network(nn.Module):
         if self._is_faster_in_separate_passes(indices):
             return [self.inputs(weights, batch, index, as_rows=as_rows)[0] for index in indices]
 
-        rows, places = self._past_frozen_layers(batch, indices)
+        rows, places = self._through_frozen_layers(batch, indices)
         are_features = batch.stage == Stage.FEATURES  # They were computed in advance.
-        if are_features or self.body_adapts or as_rows:
+        learner_runs_body = self.body_adapts or as_rows
+        if are_features or learner_runs_body:
             return _arranged_by_task(rows, places, indices)
-        return self._past_body(weights, rows, places, indices)
+        return self._through_body(weights, rows, places, indices)
 
-    def _past_frozen_layers(
+    def _through_frozen_layers(
         self, batch: Batch, indices: Sequence[np.ndarray]
     ) -> tuple[Tensor, np.ndarray | None]:
         """Return the indexed rows end to end, and the places that `_arranged_by_task` needs."""
@@ -85,7 +86,7 @@ class Network(nn.Module):
             rows = self.body.encode(rows)
         return rows, places
 
-    def _past_body(
+    def _through_body(
         self,
         weights: Weights,
         rows: Tensor,

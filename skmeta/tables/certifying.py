@@ -162,11 +162,12 @@ class _Certifier:
         With one there are up to two: each label arrives before the next row, or labels stop after
         the first ``size``. The worse scenario later gives the bound.
 
-        The second covers only ``reach`` rows past the last label. Later rows are scored apart, as
-        ``far_ahead``: they calibrate sets and intervals, and enter no certificate.
+        When labels stop, only the next ``reach`` rows are certified: with size=3 and end=10, an
+        id's 4th to 10th. Later rows are scored apart, as ``far_ahead``. They calibrate sets and
+        intervals but enter no certificate, so an eighth as many of them are scored.
         """
         most_rows = self._most_rows(size)
-        fixed = self._fix_in_advance(size, end, most_rows)
+        fixed = self._fix_in_advance(size, end, most_rows)  # Even a refusal stores the cap.
         rows_by_scenario = []
         if self.certified is not None:
             rows_by_scenario = self._rows_by_scenario(self.certified, size, end, most_rows)
@@ -235,8 +236,8 @@ class _Certifier:
         """Return the last row, counted from an id's first, that its first ``size`` labels cover."""
         if size == 0:
             return max(1, self.main_size)
-        reach = 2 * size + 1
-        return min(end, size + reach)
+        longest_reach = 2 * size + 1
+        return min(end, size + longest_reach)
 
     def _rows_by_scenario(
         self, panel: Panel, size: int, end: int, most_rows: int

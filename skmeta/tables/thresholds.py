@@ -48,14 +48,17 @@ class ThresholdChooser:
     held_out_rows: IdOutcomes | None
     n_candidates: int
     elementary: bool
-    abstains: bool  # The call is `can_answer`, which vouches for `predict`, with all its labels.
+    # True for `can_answer`. It judges the answer of `predict`, which uses all labels, so no label
+    # may be dropped to match a calibration.
+    abstains: bool
 
     def for_fitted_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
         """Yield thresholds for rows of the ids that the model trained on."""
         if self.record is not None:
             yield from self._from_record(self.record, model, table, of_new_ids=False)
         else:
-            # The held-out rows were predicted without each other, and without those of `update`.
+            # Use only the labels that trained the model, as calibration did: skip the held-out
+            # rows and those from `update`.
             rows = model.with_history(table, skips_extra=True)
             yield RowsWithThresholds(np.arange(len(table)), self._from_held_out_rows(), rows)
 
@@ -126,8 +129,8 @@ class ThresholdChooser:
         rows = model.with_history(table)
         counts = rows.counts
         sizes = self.certificates.size_reached(counts)
-        # Rows of one id with the same count share their latest label. For each, count those in
-        # this table that come before it.
+        # How far is each row past its id's latest label? Count the earlier rows of this call that
+        # have the same id and count of labels. A row that is passed alone counts as 0.
         ranks = pd.Series(table.times).groupby([table.ids.of_row, counts]).rank("min")
         rows_between = ranks.to_numpy() - 1
 
@@ -179,5 +182,5 @@ class ThresholdChooser:
         return RowsWithThresholds(places, unbounded, rows)
 
     def thresholds_of(self, certificate: SupportCertificate) -> Thresholds:
-        """Return a certificate's thresholds, paid for as this call asks."""
+        """Return a certificate's thresholds, widened for this call's ``n_candidates``."""
         return certificate.thresholds(self.n_candidates, self.elementary)

@@ -167,21 +167,22 @@ class TaskSummaryBuilder:
     def finish(self) -> TaskSummary:
         """Put copies of a task in one group, check that blocks are disjoint, and summarise."""
         facts = _TaskFacts(*_join_fields(self._facts_by_chunk))
-        new_number = _merge_copies(facts, self._distinctive)  # Of each group; copies share one.
+        new_group_of = _merge_copies(facts, self._distinctive)  # By old group. Copies share one.
 
         # A merged group may enter a bound only if all the groups in it may.
         was_certifiable = np.array(self._group_numbers.certifiable)
-        n_uncertifiable = np.bincount(new_number, weights=~was_certifiable)
+        n_uncertifiable = np.bincount(new_group_of, weights=~was_certifiable)
         certifiable = n_uncertifiable == 0
-        n_copies = int(was_certifiable.sum()) - len(np.unique(new_number[was_certifiable]))
+        # The certifiable groups before merging, minus the groups that they became.
+        n_copies = int(was_certifiable.sum()) - len(np.unique(new_group_of[was_certifiable]))
 
         is_block = {}
         for part, group in self._group_of_part.items():
-            is_block[part] = group != _NO_GROUP and bool(certifiable[new_number[group]])
+            is_block[part] = group != _NO_GROUP and bool(certifiable[new_group_of[group]])
         _check_blocks_are_disjoint(is_block)
 
         return TaskSummary(
-            groups=new_number[facts.groups],
+            groups=new_group_of[facts.groups],
             n_support=facts.n_support,
             n_query=facts.n_query,
             n_classes=facts.n_classes,
@@ -200,7 +201,7 @@ class TaskSummaryBuilder:
             distinctive_targets=self._distinctive_targets,
             n_copies=n_copies,
             sketch=self._sketch,
-            merged=new_number,
+            merged=new_group_of,
         )
 
 
