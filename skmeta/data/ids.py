@@ -1,8 +1,8 @@
 """Reading the ids that say whose each row is, and telling a new id from a misspelled one.
 
-There are two readers. `number_groups` keeps ids as they were written, in order of first
-appearance, because they become the groups of tasks. `read_ids` turns the id columns of a table into
-sorted keys, because a model stores them.
+`_distinct_ids` numbers a column's ids and checks them, for tasks and tables alike. `number_groups`
+then keeps them as they were written, because they become the groups of tasks. `read_ids` turns them
+into sorted keys, because a table's model stores them.
 """
 
 from collections.abc import Hashable, Iterable
@@ -16,6 +16,42 @@ import pandas as pd
 from .containers import check_holds_rows, columns_of, distinct_values, is_table, to_numpy
 from .fingerprints import canonical_id, exact_id, first_lookalikes
 
+_LARGEST_EXACT_FLOAT = 2**53
+
+
+def _distinct_ids(name: str, column: pd.Series) -> tuple[list[Any], list[Hashable], np.ndarray]:
+    """Return a column's distinct ids, their `exact_id`, and each row's position among them.
+
+    Ids that are missing, or that have lost digits, are refused: they would join unrelated rows.
+    """
+    ids, codes = distinct_values(name, column)
+    keys = [exact_id(each) for each in ids]
+    rounded = [each for each in ids if _has_lost_digits(each)]
+    if rounded:
+        raise ValueError(
+            f"Column {name!r} holds the id {rounded[0]!r}, which is infinite or has lost its last "
+            "digits as a float. Read the column as text."
+        )
+    is_blank = [key == "" or _holds_nan(each) for each, key in zip(ids, keys, strict=True)]
+    is_missing = np.array([*is_blank, True])[codes]  # The last serves nulls, whose code is -1.
+    if is_missing.any():
+        raise ValueError(
+            f"Row {is_missing.argmax()} has no group id: {name!r} is empty or NaN there. Drop the "
+            "row, or give it one."
+        )
+    return ids, keys, codes
+
+
+def _has_lost_digits(name: Any) -> bool:
+    if isinstance(name, tuple):
+        return any(map(_has_lost_digits, name))
+    return isinstance(name, float) and abs(name) > _LARGEST_EXACT_FLOAT
+
+
+def _holds_nan(name: Any) -> bool:
+    """Return whether an id of several parts has a NaN. None may be a part like any other."""
+    return isinstance(name, tuple) and any(map(is_nan, name))
+
 
 def number_groups(
     groups: Any, n_rows: int, exact_ids: bool | None = None
@@ -26,31 +62,21 @@ def number_groups(
     that merely look alike, ``exact_ids`` decides: False refuses them, True keeps them apart, and
     None joins them.
     """
-    ids = _ids_as_list(groups, n_rows)
-    if len(ids) != n_rows:
-        raise ValueError(f"groups has {len(ids)} entries for {n_rows} rows. Give one per row.")
+    column = pd.Series(_ids_as_list(groups, n_rows), dtype=object)
+    if len(column) != n_rows:
+        raise ValueError(f"groups has {len(column)} entries for {n_rows} rows. Give one per row.")
     try:
-        names, codes = _factorize(ids)
+        ids, keys, codes = _distinct_ids("groups", column)
     except TypeError as error:
-        raise ValueError(f"Ids must be strings, numbers, dates or tuples ({error}).") from None
-    for code, name in enumerate(names):
-        if _is_missing(name):
-            row = int(np.argmax(codes == code))
-            raise ValueError(f"Row {row} has no group id ({name!r}). Drop it, or give it one.")
-    if all(type(name) is int for name in names):  # An integer has only one spelling.
-        return names, codes
-    names, merged_codes = _merge_spellings(names, exact_ids)
-    return names, merged_codes[codes]
+        raise ValueError("Ids must be strings, numbers, dates or tuples of those.") from error
 
-
-def _factorize(values: list[Any]) -> tuple[list[Any], np.ndarray]:
-    """Return the distinct values, and each one's code.
-
-    Unlike ``pandas.factorize``, this keeps None and NaN as they were written, for error messages.
-    """
-    code_of: dict[Any, int] = {}
-    codes = [code_of.setdefault(value, len(code_of)) for value in values]
-    return list(code_of), np.array(codes, dtype=np.int64)
+    if exact_ids is None:
+        keys = [canonical_id(each) for each in ids]
+    elif not exact_ids and (lookalikes := first_lookalikes(keys, canonical_id)):
+        raise ambiguous_ids(*lookalikes)
+    group_of_id, _ = pd.factorize(pd.Series(keys, dtype=object))
+    _, first_spellings = np.unique(group_of_id, return_index=True)
+    return [ids[i] for i in first_spellings], group_of_id[codes]
 
 
 def _ids_as_list(groups: Any, n_rows: int) -> list[Any]:
@@ -79,27 +105,6 @@ def _column_as_list(column: np.ndarray) -> list[Any]:
     return list(column) if has_lost_type else ids
 
 
-def _is_missing(name: Any) -> bool:
-    if isinstance(name, tuple):  # None may be a level of its own; NaN equals not even itself.
-        return any(map(is_nan, name))
-    return name is None or is_nan(name)
-
-
-def _merge_spellings(names: list[Any], exact_ids: bool | None) -> tuple[list[Any], np.ndarray]:
-    """Return the first spelling of each id, and each name's position among those."""
-    keys = [canonical_id(name) if exact_ids is None else exact_id(name) for name in names]
-    if exact_ids is False:
-        lookalikes = first_lookalikes(keys, canonical_id)
-        if lookalikes is not None:
-            raise ambiguous_ids(*lookalikes)
-    _, codes = _factorize(keys)
-    _, first_spellings = np.unique(codes, return_index=True)
-    return [names[i] for i in first_spellings], codes
-
-
-_LARGEST_EXACT_FLOAT = 2**53
-
-
 @dataclass(frozen=True, eq=False)
 class Ids:
     """The distinct ids of a table, and which of them each row has."""
@@ -126,7 +131,10 @@ class Ids:
 
 def read_ids(columns: dict[str, pd.Series]) -> Ids:
     """Return the ids in a table's id columns. Several columns make one id, a tuple."""
-    by_column = [_read_id_column(name, column) for name, column in columns.items()]
+    by_column = []
+    for name, column in columns.items():
+        _, keys, codes = _distinct_ids(name, column)
+        by_column.append(Ids.of(keys, codes))
     if len(by_column) == 1:
         return by_column[0]
     combinations, codes = np.unique([ids.of_row for ids in by_column], axis=1, return_inverse=True)
@@ -134,25 +142,6 @@ def read_ids(columns: dict[str, pd.Series]) -> Ids:
     for ids, positions in zip(by_column, combinations, strict=True):
         keys_by_column.append([ids.keys[i] for i in positions])
     return Ids.of(list(zip(*keys_by_column, strict=True)), codes.ravel())
-
-
-def _read_id_column(name: str, column: pd.Series) -> Ids:
-    values, codes = distinct_values(name, column)
-    for value in values:
-        if isinstance(value, float) and abs(value) > _LARGEST_EXACT_FLOAT:
-            raise ValueError(
-                f"Column {name!r} holds the id {value!r}, which is infinite or has lost its last "
-                "digits as a float. Read the column as text."
-            )
-    keys = [exact_id(value) for value in values]
-    empty_codes = [code for code, key in enumerate(keys) if key == ""]
-    is_missing = (codes < 0) | np.isin(codes, empty_codes)
-    if is_missing.any():
-        raise ValueError(
-            f"Row {is_missing.argmax()} has no id: {name!r} is empty or NaN there. Drop the row, "
-            "or give it one."
-        )
-    return Ids.of(keys, codes)
 
 
 def listed_ids(ids: Any, id_columns: list[str]) -> Ids:

@@ -222,6 +222,8 @@ def test_a_group_smaller_than_the_support_is_skipped_by_name():
     "ids",
     [
         ["a", "a", None, "a"],
+        ["a", "a", "", " "],
+        [("a", 1), ("a", None), ("a", np.nan), ("a", 1)],
         np.array([1, 1, np.nan, 1]),
         pd.Series([1, 1, None, 1], dtype="Int64"),
         pd.Series(["a", "a", None, "a"], dtype="string"),
@@ -231,6 +233,14 @@ def test_a_group_smaller_than_the_support_is_skipped_by_name():
 def test_a_missing_group_id_is_refused(ids):
     with pytest.raises(ValueError, match="Row 2 has no group id"):
         tasks_from_groups(TABLE[:4], LABELS[:4], ids)
+
+
+@pytest.mark.parametrize("region", [[], [np.zeros(4)]])
+def test_group_ids_that_became_equal_as_floats_are_refused(region):
+    customers = 2**53 + np.array([3, 3, 5, 5])
+    assert len(tasks_from_groups(TABLE[:4], LABELS[:4], customers)) == 2
+    with pytest.raises(ValueError, match="lost its last digits"):
+        tasks_from_groups(TABLE[:4], LABELS[:4], np.column_stack([*region, customers * 1.0]))
 
 
 def test_group_ids_in_a_list_of_tensors_are_compared_by_value():
