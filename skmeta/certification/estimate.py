@@ -11,11 +11,11 @@ from ..bounds.base import check_count, check_delta
 from ..bounds.wording import estimate_sentence
 from ..data.containers import indexable, take_rows
 from ..data.ids import read_ids
+from ..data.labels import read_table_targets
 from ..data.schema import RawTable, find_id_columns
 from ..estimators.wrappers import is_ours
 from ..evidence.evidence import Evidence
 from ..tables.base import BaseGrouped
-from ..tables.labelled import read_table_targets
 from ..tasks.splitting import as_seed, number_tasks
 from ..tasks.task import as_sequence, holds_tasks
 from .scoring import choose_loss, is_grouped, on_tasks

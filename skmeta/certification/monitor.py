@@ -150,24 +150,25 @@ class Monitor(Versioned):
         return f"<Monitor of {self.n_tasks_} {unit}s against {self.level_:.4g}: {state}>"
 
     def _first_watch(self) -> TaskWatch | PeriodWatch:
-        """Check ``about``, and start a watch of tasks or of periods.
-
-        With "auto", periods are watched if a table with an order has no certified ids.
-        """
+        """Start the watch that ``about`` asks for, or refuse one that the model cannot have."""
         fit = self._fit
-        if isinstance(fit, TableModel) and fit.record is not None:
-            has_no_certified_ids = fit.certificates.at().is_refused
-            if self.about == "next_period" or (self.about == "auto" and has_no_certified_ids):
-                # No period is watched yet, so the whole record sets the level.
-                return PeriodWatch.start(
-                    fit, self.delta, self.loss, self._given_level, first_period=math.inf
-                )
-        if self.about not in ("auto", "new_id"):
+        has_periods = isinstance(fit, TableModel) and fit.record is not None
+        allowed = ("auto", "new_id", "next_period") if has_periods else ("auto", "new_id")
+        if self.about not in allowed:
             raise ValueError(
                 "about must be 'auto', 'new_id' or, for a grouped model with an order, "
                 f"'next_period'; got {self.about!r}."
             )
-        return TaskWatch()
+        if not has_periods or self.about == "new_id":
+            return TaskWatch()
+
+        assert isinstance(fit, TableModel)
+        if self.about == "auto" and not fit.certificates.at().is_refused:
+            return TaskWatch()  # For now. The first update may still switch, in `_watch_for`.
+        # No period is watched yet, so the whole record sets the level.
+        return PeriodWatch.start(
+            fit, self.delta, self.loss, self._given_level, first_period=math.inf
+        )
 
     def _first_level(self) -> float:
         if isinstance(self._watch, PeriodWatch):

@@ -1,13 +1,16 @@
-"""Reading a user's labels or numeric targets, and checking labels against a model's classes."""
+"""Reading a user's targets and weights, and matching labels with a model's classes."""
 
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.utils import column_or_1d
 
 from .._warnings import warn
-from .containers import to_numpy
-from .fingerprints import canonical_id
+from .containers import check_same_rows, to_numpy
+from .fields import TRUTHS, Field
+from .fingerprints import canonical_id, first_lookalikes
 
 
 def read_labels(y: Any, n_rows: int, name: str = "y") -> np.ndarray:
@@ -75,6 +78,54 @@ def _of_one_type(values: list[Any], labels: np.ndarray, name: str) -> np.ndarray
     )
 
 
+def read_table_targets(
+    X: Any, y: Any, n_rows: int, are_classes: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a mask of the rows that have a target, and those targets.
+
+    Unlike a task's targets, a table's may have gaps, and its numbers may be written as text.
+    """
+    if y is None:
+        raise ValueError("This requires y to be passed, but the target y is None.")
+    check_same_rows(X, y=y)
+    values = np.array(y, object) if isinstance(y, list | tuple) else to_numpy(y)
+    values = column_or_1d(values, warn=True)
+    if len(values) != n_rows:
+        raise ValueError(f"y has {len(values)} entries for {n_rows} rows. Give one for each row.")
+    if not are_classes:
+        return _given_numbers(pd.Series(values))
+    is_given = ~pd.isna(values)
+    if values.dtype.kind in "OUT":
+        is_given &= np.array([str(value).strip() not in ("", "?") for value in values.tolist()])
+    labels = values[is_given]
+    if np.ma.isMA(y):  # Its gaps have turned whole numbers into floats.
+        labels = labels.astype(y.dtype)
+    return is_given, read_labels(labels, len(labels))
+
+
+def _given_numbers(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    if column.dtype.kind in "mM":
+        raise ValueError("y holds dates or durations; expected numbers. Convert it.")
+    numbers = Field("y", "number").read(column)
+    is_given = ~np.isnan(numbers)
+    return is_given, numbers[is_given]
+
+
+def read_weights(sample_weight: Any, count: int, noun: str) -> np.ndarray:
+    """Return one checked weight for each row or task, as ``noun`` says. None gives ones."""
+    if sample_weight is None:
+        return np.ones(count)
+    weights = np.asarray(to_numpy(sample_weight), np.float64)
+    weights = np.full(count, weights) if weights.ndim == 0 else weights
+    is_valid = weights.shape == (count,) and np.all(weights >= 0) and 0 < weights.sum() < np.inf
+    if not is_valid:
+        raise ValueError(
+            f"sample_weight must hold {count} finite, non-negative numbers, one per {noun}, and "
+            "not all weights may be zero."
+        )
+    return weights
+
+
 def number_labels(labels: np.ndarray, n_support: int) -> tuple[np.ndarray, int, np.ndarray]:
     """Return a task's distinct labels, how many its support has, and each row's code among them.
 
@@ -97,6 +148,36 @@ def join_labels(arrays: list[np.ndarray]) -> np.ndarray:
     if len({labels.dtype.kind in "UO" for labels in arrays}) > 1:
         raise ValueError("Some labels are strings and others are numbers. Use one type.")
     return np.concatenate(arrays)
+
+
+def classes_of(y: np.ndarray) -> np.ndarray:
+    """Return the sorted classes, and refuse labels that look like one class spelled in two ways."""
+    classes = np.unique(y)
+    lookalikes = first_lookalikes(classes.tolist(), label_key)
+    if lookalikes is not None:
+        first, second = lookalikes
+        raise ValueError(
+            f"The labels {first!r} and {second!r} in y differ only in letter case, spaces or "
+            "zeros. Spell each class one way; if they are two classes, rename one."
+        )
+    return classes
+
+
+def class_codes(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return each label's position among the classes, however it is spelled; -1 if it has none."""
+    code_by_name = {name: code for code, name in enumerate(classes.tolist())}
+    code_by_key = {_class_key(name): code for code, name in enumerate(classes.tolist())}
+    distinct, distinct_of_row = np.unique(y, return_inverse=True)
+    codes = [
+        code_by_name.get(name, code_by_key.get(_class_key(name), -1)) for name in distinct.tolist()
+    ]
+    return np.array(codes, np.int64)[distinct_of_row]
+
+
+def _class_key(label: Any) -> Any:
+    """Return a label's key, with "true" and "yes" as "1", and "false" and "no" as "0"."""
+    key = label_key(label)
+    return str(int(TRUTHS[key])) if key in TRUTHS else key
 
 
 def label_key(label: Any) -> Any:

@@ -6,21 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..bounds.claim import Claim, ThisTask
+from .._warnings import warn
 from ..data.containers import count_rows
 from ..data.fingerprints import hash_rows
 from ..data.labels import are_renumbered, check_known_labels, join_labels
-from ..evidence.claims import doubts_of_copied_rows, frozen_part, rows_as_samples
-from ..evidence.designs import Design, HeldOutQuotas, OneDraw
-from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal, required
-from ..evidence.scoring import AlreadyPredicted, measure
-from ..fitting.calibrated_scheme import evidence_for_task
-from ..fitting.fitted import Fitted
-from ..learners.base import Adapted
+from ..evidence.claims import frozen_part
+from ..evidence.evidence import Refusal, required
 from ..learners.family import FamilyLearner
-from ..learners.predictor import Predictor
+from ..networks.modules import WIDE
 from ..tasks.packed import PackedTasks
-from ..tasks.summary import rows_are_distinctive
 from ..tasks.targets import Classes, Target
 from ..tasks.transforming import transform_rows
 from .adapted import (
@@ -28,13 +22,16 @@ from .adapted import (
     AdaptedModel,
     LabelledRows,
     MetaTrained,
-    check_held_out,
-    check_informative,
 )
-from .held_out_rows import HeldOutRows
+from .held_out_rows import HeldOutRows, check_held_out
 from .multilabel import LabelHeads, is_multilabel, label_names, read_indicators
+from .one_task import one_task_evidence
 
 _MULTILABEL = Refusal("fit certified tasks with one label to a row.")
+_NEW_WORDS = (
+    "If they are texts, the vectoriser knows none of their words: use a sentence encoder, or "
+    "HashingVectorizer(analyzer='char_wb', ngram_range=(3, 5), n_features=4096)."
+)
 
 
 def adapt_to_numbers(source: MetaTrained, X: Any, y: Any) -> AdaptedModel:
@@ -135,7 +132,7 @@ def _with_one_label(
     target = source.fitted.blueprint.target
     outputs = classes = support.labels[0]
     if head is None:
-        check_informative(support, labelled.y)
+        _check_informative(support, labelled.y)
     else:
         _check_shared_labels(classes, head)
         outputs, classes = head, np.unique(join_labels([head, classes]))
@@ -160,7 +157,7 @@ def _with_several_labels(
             f"No row has the labels {names[~has_row][:10].tolist()}. Give each label a row, or "
             "drop its column."
         )
-    check_informative(source.pack(labelled.rows, labelled.y.argmax(1)), labelled.y)
+    _check_informative(source.pack(labelled.rows, labelled.y.argmax(1)), labelled.y)
 
     predictor = source.fitted.predictor
     weights = {}
@@ -172,6 +169,25 @@ def _with_several_labels(
         weights, _MULTILABEL, {}, names, names, support_hashes=hash_rows(rows), heads=heads
     )
     return AdaptedModel(source, adaptation, labelled)
+
+
+def _check_informative(support: PackedTasks, y: np.ndarray) -> None:
+    """Raise if the rows cannot tell their classes apart, and warn of classes with empty rows."""
+    if (y == y[0]).all():
+        return
+    if len(np.unique(support.hashes)) == 1:
+        raise ValueError(
+            f"All {len(y)} labelled rows have the same features, so nothing tells their classes "
+            f"apart. {_NEW_WORDS}"
+        )
+    if y.ndim == 1 and support.rows.ndim == 2 and support.rows.shape[1] >= WIDE:
+        is_empty = support.hashes == hash_rows(np.zeros((1, 1)))
+        blank = np.setdiff1d(y, y[~is_empty])
+        if len(blank):
+            warn(
+                f"Every row of {len(blank)} classes, such as {blank[:3].tolist()}, is all zeros. "
+                + _NEW_WORDS
+            )
 
 
 def _check_shared_labels(labels: np.ndarray, head: np.ndarray) -> None:
@@ -191,83 +207,3 @@ def _class_mask(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
             f"as {classes[:3].tolist()}. Add them with partial_fit, or drop their rows."
         )
     return np.array([places[label] for label in y.tolist()])[:, None] == np.arange(len(places))
-
-
-_NOTABLE_SHARE = 0.02
-_NOT_FOR_ONE_TASK = Refusal(
-    "Only MetaAdaptClassifier, MetaAdaptRegressor and the baselines built on them certify one "
-    "given task. For the average new task, pass the estimator that this was adapted from to "
-    "certify or get_certificate."
-)
-_SEEN_IN_FIT = Refusal(
-    "The estimator saw these rows in fit, so they cannot certify it. Adapt to a task that was left "
-    "out of meta-training."
-)
-_NO_SPARE_ROW = Refusal(
-    "No class has a row to spare for the certificate. Give at least two rows of a class, raise "
-    "holdout_size, or fit with task_bound='calibrated'."
-)
-
-
-def one_task_evidence(
-    fitted: Fitted,
-    predictor: Predictor,
-    support: PackedTasks,
-    y: np.ndarray,
-    adapted: Adapted,
-    labels: np.ndarray | None,
-) -> Evidence | CalibratedEvidence | Refusal:
-    """Return the evidence about the task that a predictor has just been adapted to.
-
-    ``labels`` are those of the adapted outputs, or None for numbers.
-    """
-    report = adapted.report
-    if "scored" not in report:
-        return _NOT_FOR_ONE_TASK
-    if fitted.seen.saw_support(support):
-        return _SEEN_IN_FIT
-    is_distinctive = fitted.seen.distinctive and rows_are_distinctive(support)
-    copies = doubts_of_copied_rows(support.hashes, is_distinctive)
-    scored = np.flatnonzero(report["scored"][0].numpy())
-
-    task_bound = fitted.plan.settings.get("task_bound")
-    if task_bound == "calibrated" or (task_bound == "auto" and len(scored) == 0):
-        evidence = evidence_for_task(fitted.measured.for_one_task, len(y), report, copies)
-        problem = fitted.size_mismatch(support.n_support, support.n_classes, is_one_task=True)
-        if problem and not isinstance(evidence, Refusal):
-            return Refusal(f"{problem} Fit on tasks like this one, or use task_bound='split'.")
-        return evidence
-    if len(scored) == 0:
-        return _NO_SPARE_ROW
-
-    design: Design = HeldOutQuotas()
-    if "divergence" in report:  # The scored rows were adapted to as well.
-        design = OneDraw(divergence=float(report["divergence"]))
-    scope = ThisTask()
-    doubts = (*fitted.seen.doubts(support.hashes), *copies)
-    names, counts = np.unique(y[scored], return_counts=True)
-    if labels is not None:
-        scope = ThisTask(
-            len(np.unique(y)), tuple(zip(names.tolist(), counts.tolist(), strict=True))
-        )
-        doubts += _doubts_of_classes(y, scored)
-    samples = rows_as_samples(Claim(scope), design, len(scored), len(names), Doubts(doubts))
-
-    predicted = predictor.predict_rows(adapted.weights, labels, support.rows[scored])
-    loss = fitted.default_loss
-    measured = measure(AlreadyPredicted(predicted.row_by_row(y[scored])), loss.measures())
-    return loss.evidence(samples.with_proviso(frozen_part(predictor.model)), measured[None])
-
-
-def _doubts_of_classes(y: np.ndarray, scored: np.ndarray) -> tuple[str, ...]:
-    """Warn if classes that were never scored have a notable share of the rows."""
-    unscored = y[~np.isin(y, y[scored])]
-    share = len(unscored) / len(y)
-    if share <= _NOTABLE_SHARE:
-        return ()
-    names = np.unique(unscored).tolist()
-    return (
-        f"{len(names)} classes, with {share:.0%} of the labelled rows, have no row to spare and "
-        f"were never scored, such as {names[:3]}. The error may be far higher on them, and on "
-        "classes that the support lacks. Label more rows of each.",
-    )

@@ -15,13 +15,48 @@ from ..bounds.certificate import CertificateWarning
 from ..bounds.claim import CalibratedRow, Claim
 from ..bounds.kl import binomial_bound
 from ..bounds.thresholds import ANSWERED_SHARES, confidence_levels
+from ..evidence.claims import doubts_of_copied_rows
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import Doubts, Evidence
 from ..evidence.thresholds import MARGIN, check_promise, confidence_of, least_covering_score
+from ..fitting.fitted import Fitted
 from ..losses.base import Guess
+from ..tasks.packed import PackedTasks
 from ..tasks.predictions import Predicted, surprise_of
+from ..tasks.summary import repeated_share, rows_are_distinctive
 
 _SHARE_FOR_LEVELS = 0.1  # Of the rows. They fix the levels of confidence that the others test.
+_NOTABLE_SHARE = 0.02  # Of the rows, if they are copies of the support's.
+
+
+def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -> tuple[str, ...]:
+    """Refuse calibration rows that the model has seen, and return any lesser doubts.
+
+    ``support`` holds the hashes of the rows that it was adapted to.
+    """
+    hashes = held_out.hashes
+    is_distinctive = fitted.seen.distinctive or rows_are_distinctive(held_out)
+    share = repeated_share(hashes, np.isin(hashes, support))
+    share_of_support = repeated_share(support, np.isin(support, hashes))
+    is_reused = share > 5 * _NOTABLE_SHARE or share_of_support > 0.5
+    if (is_distinctive and is_reused) or np.array_equal(np.sort(hashes), np.sort(support)):
+        raise ValueError(
+            f"The model was adapted to {np.isin(hashes, support).sum()} of these rows, so they "
+            "cannot calibrate it. Split the labelled rows, adapt to one part, and calibrate on the "
+            "other."
+        )
+    if fitted.seen.distinctive and fitted.seen.saw_support(held_out):
+        raise ValueError(
+            "The estimator saw these rows in fit, so they cannot calibrate it. Use rows that were "
+            "left out of meta-training."
+        )
+    doubts = (*fitted.seen.doubts(hashes), *doubts_of_copied_rows(hashes, is_distinctive))
+    if is_distinctive and share > _NOTABLE_SHARE:
+        doubts += (
+            f"{share:.0%} of the calibration rows are copies of rows that the model was adapted "
+            "to. Drop them, unless future rows will repeat those as often.",
+        )
+    return doubts
 
 
 @dataclass(frozen=True, eq=False)

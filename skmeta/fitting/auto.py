@@ -120,7 +120,7 @@ def max_epochs_of_wide_rows(
     return n_epochs
 
 
-def pilot_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel) -> int:
+def trial_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel) -> int:
     """Return the most epochs of a trial run that looks for overfitting, or 0 if none is needed.
 
     The risk is in many passes over few tasks of a table, which learn those tasks' labels by heart.
@@ -131,7 +131,7 @@ def pilot_epochs(given: int | str, n_epochs: int, data: TrainingSet, model: Meta
     return n_epochs // 4 if isinstance(given, str) and is_at_risk and has_room else 0
 
 
-def max_epochs_after_pilot(n_epochs: int, n_allowed: int, validation_losses: np.ndarray) -> int:
+def max_epochs_after_trial(n_epochs: int, n_allowed: int, validation_losses: np.ndarray) -> int:
     """Lower ``n_epochs`` if the trial run's loss turned upward for good, or levelled off.
 
     The trial could take ``n_allowed`` epochs, and has a validation loss for each that it ran.

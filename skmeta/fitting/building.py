@@ -61,11 +61,10 @@ def users_module(plan: Plan, seed: int) -> nn.Module | None:
 
 def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:
     """Return a new perceptron or CNN for rows of this shape, with weights drawn from the seed."""
-    adapts_body = plan.network.adapt_params not in ("head", ["head"])
-    smooth = plan.learner.bounds_weights and adapts_body
     with PrivateRandomness(derive_seed(seed, SeedUse.INIT)):
         is_bare = isinstance(plan.learner, BayesLearner)  # Its members have networks of their own.
-        return default_module(shape, smooth, plan.network.module_params, is_bare).eval()
+        module = default_module(shape, plan.needs_smooth_body, plan.network.module_params, is_bare)
+    return module.eval()
 
 
 def build(

@@ -106,8 +106,7 @@ def _learns_means(plan: Plan) -> bool:
 
     It does not with a data-free prior, or if its body adapts under ``bound="stability"``.
     """
-    is_smooth = plan.learner.bounds_weights and plan.network.adapt_params not in ("head", ["head"])
-    return plan.prior_size != 0 and not is_smooth
+    return plan.prior_size != 0 and not plan.needs_smooth_body
 
 
 def _learn_target(plan: Plan, data: TrainingSet) -> Target:

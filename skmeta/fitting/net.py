@@ -285,6 +285,3 @@ class MetaNet(NeuralNet):
         # Loading a state moves it to the device of the parameters.
         self.optimizer_.load_state_dict(self.optimizer_.state_dict())
         self.device = "cpu"
-
-
-# What follows serves only fits in several processes.

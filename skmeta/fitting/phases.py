@@ -17,6 +17,7 @@ from ..learners.model import MetaModel
 from ..learners.predictor import DivergenceError
 from ..learners.runner import EncodedTasks
 from ..networks.runtime import SeedUse, derive_seed
+from ..tasks.predictions import task_weights
 from ..tasks.splitting import reserve_groups
 from . import auto
 from .callbacks import for_phase, needs_validation
@@ -252,7 +253,7 @@ class Trainer:
         The trial trains a copy of the model at a constant rate, on most of the prior's tasks.
         """
         training = self.plan.training
-        n_trial = auto.pilot_epochs(training.max_epochs, n_epochs, self.data, self.model)
+        n_trial = auto.trial_epochs(training.max_epochs, n_epochs, self.data, self.model)
         if n_trial == 0:
             return n_epochs
         schedule = self._schedule_with_validation(self.data.prior, seed)
@@ -262,7 +263,7 @@ class Trainer:
         quiet = replace(training, callbacks=callbacks, verbose=0)
         net = self.make_net(quiet, deepcopy(self.model), objective, n_trial).partial_fit(schedule)
         losses = np.array(net.history[:, "valid_loss"])
-        return auto.max_epochs_after_pilot(n_epochs, n_trial, losses)
+        return auto.max_epochs_after_trial(n_epochs, n_trial, losses)
 
     def _schedule_with_validation(self, positions: np.ndarray, seed: int) -> Schedule:
         """Return a schedule that sets some of the groups aside for validation."""
@@ -277,8 +278,7 @@ class Trainer:
 
     def _schedule(self, positions: np.ndarray, seed: int, validation: Schedule | None) -> Schedule:
         """Return a schedule in which every group counts alike, and the tasks' weights average 1."""
-        groups = self.data.summary.groups[positions]
-        weights = 1 / np.bincount(groups)[groups]
+        weights = task_weights(self.data.summary.groups[positions])
         weights *= len(weights) / (weights.sum() or 1)
         return Schedule(
             self.encoded,

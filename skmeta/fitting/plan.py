@@ -67,3 +67,9 @@ class Plan:
     distributed: bool
     random_state: Any
     settings: dict[str, Any]  # The parameters behind all this, to tell fits apart.
+
+    @property
+    def needs_smooth_body(self) -> bool:
+        """Whether the stability bound must cover the body too, because that adapts."""
+        adapts_body = self.network.adapt_params not in ("head", ["head"])
+        return self.learner.bounds_weights and adapts_body

@@ -10,12 +10,11 @@ from ..bounds.base import check_count
 from ..bounds.wording import as_measured, is_rate
 from ..certification.scoring import predict_each_task, score
 from ..data.containers import count_rows
-from ..data.labels import check_scored_labels
+from ..data.labels import check_scored_labels, read_table_targets
 from ..estimators.base import fitted_of
 from ..estimators.wrappers import unwrap_fitted
 from ..evidence.thresholds import Thresholds, intervals, prediction_sets
 from ..tables.base import BaseGrouped, table_model_of
-from ..tables.labelled import read_table_targets
 from ..tasks.predictions import Predicted, group_mean, task_weights
 from ..tasks.task import holds_tasks
 from .canvas import (

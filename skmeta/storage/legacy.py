@@ -6,7 +6,7 @@ rest of skmeta knows nothing of them, and a stored model still answers as it did
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,6 @@ from ..data.fields import Field
 from ..data.fingerprints import canonical_id, hash_rows, mix
 from ..data.ids import Ids, Spellings
 from ..data.row_format import RowFormat
-from ..data.schema import Table
 from ..evidence.designs import Design, HeldOut, MeanBound, OneDraw
 from ..evidence.evidence import Evidence
 from ..evidence.thresholds import GroupThresholds
@@ -34,9 +33,8 @@ from ..losses.classes import Cost
 from ..networks.batch import Stage
 from ..tables.history import History, HistoryRows, Panel, RowsWithHistory
 from ..tables.model import TableModel
-from ..tables.predictors import IdModel
 from ..tables.support_certificates import IdOutcomes, SupportCertificate, rows_after_first
-from ..tables.thresholds import RowsWithThresholds, ThresholdChooser
+from ..tables.thresholds import Matches, ThresholdChooser
 from ..tasks.packed import PackedTasks
 
 # Format 1
@@ -216,16 +214,12 @@ class AllLaterRowsCertificate(SupportCertificate):
         return rows_after_first(panel, self.size)
 
 
-class _SameForAllIds(ThresholdChooser):
-    def for_fitted_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
-        return self.for_new_ids(model, table)
-
-
 @dataclass(eq=False)
 class SingleModelTable(TableModel):
     """One model answers all ids, so the certified ones calibrate the fitted ids too."""
 
-    chooser_type: ClassVar[type[ThresholdChooser]] = _SameForAllIds
+    def _matches(self, chooser: ThresholdChooser) -> Matches:
+        return chooser.for_new_ids()
 
     def evidence(
         self, support_size: int | None, loss: Any, pos_label: Any, error_above: float | None

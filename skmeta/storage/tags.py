@@ -38,12 +38,12 @@ from ..losses.classes import (
 )
 from ..losses.numbers import AbsoluteError, SquaredError, Tolerance
 from ..networks.body import InputForm
+from ..tables.backtest import MovingMean
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
 from ..tables.forecasting.forecaster import Forecaster, Trees
 from ..tables.forecasting.history_reader import HistoryReader
 from ..tables.forecasting.links import Identity, Log, Logit
 from ..tables.forecasting.perceptron import Perceptron
-from ..tables.forecasting.windows import MovingMean
 from ..tables.history import HistoryRows
 from ..tables.model import TableModel
 from ..tables.periods import Calendar

@@ -1,12 +1,14 @@
 """Starting the record: the latest periods, as a model fitted before them would have predicted."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy import stats
 
 from ..data.fingerprints import hash_names, mix
 from ..tasks.predictions import Predicted
-from .forecasting.windows import MovingMean
-from .history import HistoryRows
+from .forecasting.windows import MOVING_MEAN_WINDOW, PaddedSeries, Windows, moving_weights
+from .history import HistoryRows, Panel, RowsWithHistory
 from .labelled import LabelledTable
 from .periods import Calendar
 from .plan import TablePlan
@@ -18,6 +20,62 @@ _USUAL_PERIODS = 24
 # A model that learned shocks of that size by heart would see its 90% intervals cover only 86%.
 _NOTABLE_SHOCKS = 0.1
 _FEWEST_FOR_BOUND = 9  # Periods, for a bound at delta = 0.1.
+_CANDIDATE_HALF_LIVES = (0.1, 1.0, 3.0, 10.0, 1000.0)  # In periods.
+_MOVING_MEAN_VALUES_PER_PASS = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class MovingMean:
+    """The forecast that needs no model, and that a backtest is read against.
+
+    It is a moving mean of an id's targets, or of its classes' flags. An id that has no labelled
+    row gets the mean of all ids.
+    """
+
+    half_life: float
+    overall: np.ndarray  # One number, or each class's share.
+    are_classes: bool
+
+    @classmethod
+    def fit(cls, panel: Panel, calendar: Calendar, n_classes: int | None) -> "MovingMean":
+        """Return the moving mean whose half-life suits these rows best."""
+        y = panel.rows.y
+        overall = np.array([y.mean()])
+        if n_classes is not None:
+            overall = np.bincount(y.astype(int), minlength=n_classes) / len(y)
+        positions = np.arange(len(panel))[:: 1 + len(panel) // 3000]
+        periods = calendar.period_of(panel.rows.times[positions])
+        asked_rows = panel.with_history(positions, calendar.start_of(periods))
+        candidates = [
+            cls(half_life, overall, n_classes is not None) for half_life in _CANDIDATE_HALF_LIVES
+        ]
+        truth = candidates[0]._values(y[positions])
+        errors = [np.square(c.predict(asked_rows, calendar) - truth).sum() for c in candidates]
+        return candidates[errors.index(min(errors))]
+
+    def predict(self, asked_rows: RowsWithHistory, calendar: Calendar) -> np.ndarray:
+        """Return each row's moving mean, with one column for a number, or one for each class."""
+        past = asked_rows.past
+        no_inputs = past.features[:, :0]
+        series = PaddedSeries.of(
+            self._values(past.y), no_inputs, calendar.position_of(past.times), past.weights
+        )
+        step = max(1, _MOVING_MEAN_VALUES_PER_PASS // (MOVING_MEAN_WINDOW * len(self.overall)))
+        means = []
+        for start in range(0, len(asked_rows), step):
+            chunk = asked_rows.take(slice(start, start + step))
+            size = int(np.clip(chunk.counts.max(), 1, MOVING_MEAN_WINDOW))
+            windows = Windows.of(series, chunk, calendar, size)
+            weights = moving_weights(windows, self.half_life)[:, None]
+            # The overall mean's tiny weight counts only where a window is empty.
+            sums = (weights @ windows.values)[:, 0] + 1e-9 * self.overall
+            means.append(sums / (weights.sum(2) + 1e-9))
+        return np.concatenate(means)
+
+    def _values(self, y: np.ndarray) -> np.ndarray:
+        if self.are_classes:
+            return (y[:, None] == np.arange(len(self.overall))).astype(np.float32)
+        return y[:, None]
 
 
 def backtest(

@@ -14,6 +14,7 @@ from .._warnings import warn
 from ..bounds.certificate import Certificate, CertificateWarning
 from ..data.containers import is_table, take_rows
 from ..data.ids import listed_ids
+from ..data.labels import class_codes, classes_of
 from ..data.schema import RawTable, Schema
 from ..data.target_encoding import Words
 from ..estimators.base import BaseMetaEstimator, CertifiedEstimator, replace_fit
@@ -24,7 +25,7 @@ from ..tasks.steps import learning_step_before
 from ..tasks.task import Task
 from .cutting import raw_tasks
 from .fit import fit_table
-from .labelled import LabelledTable, class_codes, classes_of
+from .labelled import LabelledTable
 from .model import TableModel
 from .periods import UNITS
 from .plan import table_plan

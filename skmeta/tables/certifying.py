@@ -161,31 +161,24 @@ class _Certifier:
         Without an order there is one scenario: an id's first ``size`` rows predict its others.
         With one there are up to two: each label arrives before the next row, or labels stop after
         the first ``size``. The worse scenario later gives the bound.
-
-        When labels stop, only the next ``reach`` rows are certified: with size=3 and end=10, an
-        id's 4th to 10th. Later rows are scored apart, as ``far_ahead``. They calibrate sets and
-        intervals but enter no certificate, so an eighth as many of them are scored.
         """
-        most_rows = self._most_rows(size)
-        fixed = self._fix_in_advance(size, end, most_rows)  # Even a refusal stores the cap.
+        # 1. Make all choices on the training ids.
+        fixed = self._fix_in_advance(size, end)
+
+        # 2. Pick the certified ids' rows. If there can be no bound, store the reason for later.
         rows_by_scenario = []
         if self.certified is not None:
+            most_rows = self._most_rows(size)
             rows_by_scenario = self._rows_by_scenario(self.certified, size, end, most_rows)
         if refusal := self._refusal(has_rows=bool(rows_by_scenario)):
-            return SupportCertificate(
-                size, end, fixed.cap, [Scenario(evidence=refusal, kept=refusal)]
-            )
+            refused = Scenario(evidence=refusal, kept=refusal)
+            return SupportCertificate(size, end, fixed.cap, [refused])
 
+        # 3. Score them.
         claim = Claim(self._scope(size, end, fixed), support=SupportSizes(size, end - 1))
         scenarios = [self._score(to_score, claim, fixed) for to_score in rows_by_scenario]
-        if not self.plan.is_in_time:
-            return SupportCertificate(size, end, fixed.cap, scenarios)
-
-        last_row = self._last_row_ahead(size, end)
-        far_ahead = self._score_far_ahead(size, last_row, fixed, most_rows // 8)
-        return SupportCertificate(
-            size, end, fixed.cap, scenarios, reach=last_row - size, far_ahead=far_ahead
-        )
+        certificate = SupportCertificate(size, end, fixed.cap, scenarios)
+        return self._with_far_ahead(certificate, fixed) if self.plan.is_in_time else certificate
 
     def _most_rows(self, size: int) -> int:
         """Return how many rows may be scored at this size."""
@@ -194,11 +187,12 @@ class _Certifier:
             return _MOST_SUPPORT_ROWS // min(predictor.window, size + 4)
         return MOST_ROWS
 
-    def _fix_in_advance(self, size: int, end: int, most_rows: int) -> _FixedInAdvance:
+    def _fix_in_advance(self, size: int, end: int) -> _FixedInAdvance:
+        """Choose the cap and the levels by how the training ids do at this size."""
+        # A posterior has seen the certified ids, so its prior's mean stands in for it.
         predictor = self.trained.at_prior or self.trained.predictor
-        rows_by_scenario = self._rows_by_scenario(
-            self.training, size, end, min(most_rows // 4, _ROWS_FOR_CAP)
-        )
+        most_rows = min(self._most_rows(size) // 4, _ROWS_FOR_CAP)
+        rows_by_scenario = self._rows_by_scenario(self.training, size, end, most_rows)
         if not rows_by_scenario:  # No training id has that many rows.
             rows_by_scenario = self._rows_by_scenario(self.training, 0, end, _ROWS_FOR_CAP)
         predicted = [to_score.predicted_by(predictor) for to_score in rows_by_scenario]
@@ -273,17 +267,27 @@ class _Certifier:
         weights = stands_for * panel.rows.weights[places]
         return _RowsToScore(panel, places[is_kept], rows.take(is_kept), weights[is_kept])
 
-    def _score_far_ahead(
-        self, size: int, last: int, fixed: _FixedInAdvance, most_rows: int
-    ) -> Scenario | None:
-        """Score the rows past an id's first ``last``, as predicted from its first ``size``."""
+    def _with_far_ahead(
+        self, certificate: SupportCertificate, fixed: _FixedInAdvance
+    ) -> SupportCertificate:
+        """Note how far the certificate reaches when labels stop, and score the rows past that.
+
+        With size=3 and end=10 it reaches 7 rows, an id's 4th to 10th. Later rows calibrate sets
+        and intervals but enter no certificate, so a smaller sample of them is enough.
+        """
         assert self.certified is not None
-        places, rows = rows_with_count_between(self.certified, last, len(self.certified))
+        size = certificate.size
+        last_row = self._last_row_ahead(size, certificate.end)
+        certificate = replace(certificate, reach=last_row - size)
+
+        places, rows = rows_with_count_between(self.certified, last_row, len(self.certified))
         if len(places) == 0:
-            return None
+            return certificate
+        most_rows = self._most_rows(size) // 8
         to_score = self._thinned(self.certified, places, rows.with_first(size), most_rows)
-        claim = Claim(RowsFarAhead(last), support=SupportSizes(size, size))
-        return self._score(to_score, claim, replace(fixed, pooled_up_to=None))
+        claim = Claim(RowsFarAhead(last_row), support=SupportSizes(size, size))
+        far_ahead = self._score(to_score, claim, replace(fixed, pooled_up_to=None))
+        return replace(certificate, far_ahead=far_ahead)
 
     def _score(self, to_score: _RowsToScore, claim: Claim, fixed: _FixedInAdvance) -> Scenario:
         """Predict a sample of the certified rows, and return the evidence that they give."""

@@ -3,26 +3,26 @@
 import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..bounds.certificate import Certificate
 from ..data.fingerprints import hash_names, mix
 from ..data.ids import Ids, Spellings
+from ..data.labels import class_codes
 from ..data.schema import RawTable, Schema, Table
 from ..evidence.evidence import Evidence
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted
-from .backtest import recorded_rows
-from .forecasting.windows import MovingMean
+from .backtest import MovingMean, recorded_rows
 from .history import History
-from .labelled import LabelledTable, class_codes
+from .labelled import LabelledTable
 from .next_period import next_period_certificate
 from .predictors import AdaptingPredictor, IdModel
 from .record import PeriodRecord, RecordedRows
 from .support_certificates import CertificatesBySupport, IdOutcomes
-from .thresholds import ThresholdChooser
+from .thresholds import Matches, ThresholdChooser
 
 _ROWS_PER_PASS = 2**18
 
@@ -54,9 +54,6 @@ class TableModel:
     # The name of an earlier pipeline step that learned from the table, which voids all evidence.
     learning_step: str | None = None
     lock: Any = field(default_factory=threading.RLock, init=False)
-
-    # `storage/legacy.py` overrides this.
-    chooser_type: ClassVar[type[ThresholdChooser]] = ThresholdChooser
 
     def __post_init__(self) -> None:
         self.spellings.add([*self.for_fitted_ids.history.by_key, *self.for_new_ids.history.by_key])
@@ -181,16 +178,25 @@ class TableModel:
     ) -> np.ndarray:
         """Give the rule each row's prediction with the thresholds that hold for that row."""
         self.check_no_leak()
-        chooser = self.chooser_type(
-            self.certificates, self.record, self.held_out_rows, n_candidates, elementary, abstains
-        )
         all_positions, results = [], []
         for model, positions in self._passes(table):
-            choose = chooser.for_fitted_ids if model.has_trained else chooser.for_new_ids
-            for places, thresholds, rows in choose(model, table.take(positions)):
-                all_positions.append(positions[places])
-                results.append(rule(thresholds, model.predictor.predict(rows)))
+            chooser = ThresholdChooser(
+                model,
+                table.take(positions),
+                record=self.record,
+                held_out_rows=self.held_out_rows,
+                certificates=self.certificates,
+                n_candidates=n_candidates,
+                elementary=elementary,
+                abstains=abstains,
+            )
+            for asked, thresholds in self._matches(chooser):
+                all_positions.append(positions[asked.places])
+                results.append(rule(thresholds, model.predictor.predict(asked.rows)))
         return np.concatenate(results)[np.argsort(np.concatenate(all_positions))]
+
+    def _matches(self, chooser: ThresholdChooser) -> Matches:
+        return chooser.for_fitted_ids() if chooser.model.has_trained else chooser.for_new_ids()
 
     def share_already_held(self, labelled: LabelledTable) -> float:
         """Return the share of rows whose own label trained the model, or is in their support."""

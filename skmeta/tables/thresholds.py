@@ -1,5 +1,9 @@
 """Choosing the thresholds that hold for each row of a table.
 
+Thresholds hold only for rows that are predicted as the calibration rows were. So each row is
+matched with a calibration, and may be predicted from fewer labels than `predict` would use. A row
+that matches none gets `Unbounded` thresholds.
+
 | The row is of | Its thresholds come from |
 |---|---|
 | A fitted id, with an order | The record of periods |
@@ -28,86 +32,131 @@ from .record import PeriodRecord
 from .support_certificates import CertificatesBySupport, IdOutcomes, SupportCertificate
 
 
-class RowsWithThresholds(NamedTuple):
-    """Some rows of a table, with thresholds that hold if they are predicted from these labels."""
+class AskedRows(NamedTuple):
+    """Some rows of the user's table, each with the labels that it is to be predicted from."""
 
     places: np.ndarray  # In the table.
-    thresholds: Thresholds
     rows: RowsWithHistory
+
+    def where(self, mask: np.ndarray) -> "AskedRows":
+        """Return only the rows in this mask."""
+        return AskedRows(self.places[mask], self.rows.take(mask))
+
+
+# Rows beside the thresholds that hold for them. Each row of the table comes exactly once.
+Matches = Iterator[tuple[AskedRows, Thresholds]]
 
 
 @dataclass(frozen=True, eq=False)
 class ThresholdChooser:
-    """Splits a table's rows by the calibration that covers them, as the table above says.
+    """Matches a table's rows with thresholds, for one call such as `predict_interval`."""
 
-    Each part comes with the labels to predict it from, which may be fewer than `predict` uses.
-    """
-
-    certificates: CertificatesBySupport
+    model: IdModel  # The one that answers all of these rows.
+    table: Table
+    # The three sources of thresholds:
     record: PeriodRecord | None
     held_out_rows: IdOutcomes | None
+    certificates: CertificatesBySupport
+    # From the user's call:
     n_candidates: int
     elementary: bool
-    # True for `can_answer`. It judges the answer of `predict`, which uses all labels, so no label
-    # may be dropped to match a calibration.
+    # True for `can_answer`, which vouches for the very answer of `predict`. No label may then be
+    # left out to match a calibration.
     abstains: bool
 
-    def for_fitted_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
-        """Yield thresholds for rows of the ids that the model trained on."""
+    def for_fitted_ids(self) -> Matches:
+        """Match rows of the ids that the model trained on."""
         if self.record is not None:
-            yield from self._from_record(self.record, model, table, of_new_ids=False)
+            yield from _from_record(self.record, self._all_rows(), of_new_ids=False)
         else:
-            # Use only the labels that trained the model, as calibration did: skip the held-out
-            # rows and those from `update`.
-            rows = model.with_history(table, skips_extra=True)
-            yield RowsWithThresholds(np.arange(len(table)), self._from_held_out_rows(), rows)
+            # The calibration rows were predicted from the training rows alone, so these are too.
+            yield self._all_rows(skips_extra=True), self._from_held_out_rows()
 
-    def for_new_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
-        """Yield thresholds for rows of any other ids."""
-        record = self.record
-        is_tracked = np.zeros(len(table), bool)
+    def for_new_ids(self) -> Matches:
+        """Match rows of any other ids."""
+        asked, record = self._all_rows(), self.record
         if record is not None and record.has_shocks:
-            is_tracked = record.calendar.period_of(table.times) > record.last_fitted
-        tracked, others = np.flatnonzero(is_tracked), np.flatnonzero(~is_tracked)
+            is_after_fit = record.calendar.period_of(self.table.times) > record.last_fitted
+            yield from _from_record(record, asked.where(is_after_fit), of_new_ids=True)
+            asked = asked.where(~is_after_fit)
 
-        if record is not None and len(tracked):
-            for part in self._from_record(record, model, table.take(tracked), of_new_ids=True):
-                yield part._replace(places=tracked[part.places])
-        if len(others):
-            for part in self._from_certified_ids(model, table.take(others)):
-                yield part._replace(places=others[part.places])
+        sizes = self.certificates.size_reached(asked.rows.counts)
+        for size in np.unique(sizes).tolist():
+            certificate, of_size = self.certificates.at(size), asked.where(sizes == size)
+            if self.table.has_order:
+                yield from self._from_certificate_with_order(certificate, of_size)
+            else:
+                yield from self._from_certificate_without_order(certificate, of_size)
 
-    def _from_record(
-        self, record: PeriodRecord, model: IdModel, table: Table, of_new_ids: bool
-    ) -> Iterator[RowsWithThresholds]:
-        """Give each row the thresholds of its period, at its distance from the latest label."""
-        calendar = record.calendar
-        rows = model.with_history(table)
-        # The periods that the model trained on are answered like the first one after them.
-        periods = np.maximum(calendar.period_of(table.times), record.last_fitted + 1)
+    def _from_certificate_without_order(
+        self, certificate: SupportCertificate, asked: AskedRows
+    ) -> Matches:
+        """Use as many of an id's labels as were certified: at size 3, three of its seven."""
+        counts = asked.rows.counts
+        has_enough = counts >= certificate.size
+        has_spare = counts >= certificate.end
+        is_matched = has_enough & ~has_spare if self.abstains else has_enough
 
-        # A row's horizon counts from the later of two periods: the last one that is labelled for
-        # the table, and that of its own id's latest label.
-        last_labelled = record.last_full_before(periods, of_new_ids)
-        has_labels = rows.counts > 0
-        last_of_id = calendar.period_of(rows.past.times[rows.ends[has_labels] - 1])
-        last_labelled[has_labels] = np.maximum(last_labelled[has_labels], last_of_id)
-        horizons = np.maximum(1, periods - last_labelled)
+        if is_matched.any():
+            places, rows = asked.where(is_matched)
+            without_spare = AskedRows(places, rows.with_first(certificate.end - 1))
+            yield without_spare, certificate.thresholds(self.n_candidates, self.elementary)
+        if not is_matched.all():
+            yield self._uncertified(asked.where(~is_matched))
 
-        is_beyond = horizons > record.horizon
-        if is_beyond.any():
-            units = calendar.unit if record.horizon == 1 else f"{calendar.unit}s"
-            beyond = Unbounded(
-                f"Some rows lie more than {record.horizon} {units} after the latest label. Give "
-                "the labels between to update, or fit with a longer horizon."
+    def _from_certificate_with_order(
+        self, certificate: SupportCertificate, asked: AskedRows
+    ) -> Matches:
+        """Match rows by their count of labels, and by how far they lie past the latest one.
+
+        Say that the certificate has size=3, end=10 and reach=7, and an id has 5 labelled rows. Its
+        next 7 rows are *near*, and get the certificate's thresholds. Any later ones are *far*.
+        """
+        counts = asked.rows.counts
+        is_in_range = (certificate.size <= counts) & (counts < certificate.end)
+        is_far = is_in_range & (self._rows_ahead(asked) > (certificate.reach or math.inf))
+        is_near = is_in_range & ~is_far
+
+        if is_near.any():
+            yield asked.where(is_near), certificate.thresholds(self.n_candidates, self.elementary)
+        if is_far.any():
+            yield self._far_ahead(certificate, asked.where(is_far))
+        if not is_in_range.all():
+            yield self._uncertified(asked.where(~is_in_range))
+
+    def _rows_ahead(self, asked: AskedRows) -> np.ndarray:
+        """Return 1 for an id's first row after its latest label, 2 for the next, and so on.
+
+        Only the rows of this call can be counted, so one that is passed alone gets 1.
+        """
+        ids = self.table.ids.of_row[asked.places]
+        after_same_label = pd.Series(asked.rows.times).groupby([ids, asked.rows.counts])
+        return after_same_label.rank("min").to_numpy()
+
+    def _far_ahead(
+        self, certificate: SupportCertificate, asked: AskedRows
+    ) -> tuple[AskedRows, Thresholds]:
+        """Match far rows. They were calibrated apart, from an id's first ``size`` labels alone."""
+        n_labels = int(asked.rows.counts.max())
+        if certificate.far_ahead is None or (self.abstains and n_labels > certificate.size):
+            return asked, Unbounded(
+                "Nothing was certified for a new id's rows that lie more than "
+                f"{certificate.reach} rows after its latest label. Give the labels between to "
+                "update."
             )
-            yield RowsWithThresholds(np.flatnonzero(is_beyond), beyond, rows.take(is_beyond))
+        # `asked` may hold only an id's latest labels, so fetch them all to get its first.
+        with_all = self.model.with_history(self.table.take(asked.places), least_window=n_labels)
+        far_certificate = replace(certificate, scenarios=[certificate.far_ahead])
+        return (
+            AskedRows(asked.places, with_all.with_first(certificate.size)),
+            far_certificate.thresholds(self.n_candidates, self.elementary),
+        )
 
-        pairs = np.unique(np.column_stack([periods, horizons])[~is_beyond], axis=0)
-        for period, horizon in pairs.tolist():
-            places = np.flatnonzero((periods == period) & (horizons == horizon))
-            thresholds = PeriodThresholds(record, period, horizon, of_new_ids)
-            yield RowsWithThresholds(places, thresholds, rows.take(places))
+    def _uncertified(self, asked: AskedRows) -> tuple[AskedRows, Thresholds]:
+        return asked, Unbounded(
+            f"Nothing was certified for new ids with {asked.rows.counts.max()} labelled rows; "
+            f"support_sizes_ is {self.certificates.sizes}. Fit again with these ids."
+        )
 
     def _from_held_out_rows(self) -> Thresholds:
         kept = self.held_out_rows
@@ -120,67 +169,41 @@ class ThresholdChooser:
         )
         return GroupThresholds([(samples, kept)], self.n_candidates, self.elementary)
 
-    def _from_certified_ids(self, model: IdModel, table: Table) -> Iterator[RowsWithThresholds]:
-        """Give each row the thresholds of the certificate for its count of labelled rows.
+    def _all_rows(self, skips_extra: bool = False) -> AskedRows:
+        rows = self.model.with_history(self.table, skips_extra=skips_extra)
+        return AskedRows(np.arange(len(rows)), rows)
 
-        A row is *near* if that certificate covers it, *far* if it lies too long after its id's
-        latest label, and *outside* if no certificate has its count.
-        """
-        rows = model.with_history(table)
-        counts = rows.counts
-        sizes = self.certificates.size_reached(counts)
-        # How far is each row past its id's latest label? Count the earlier rows of this call that
-        # have the same id and count of labels. A row that is passed alone counts as 0.
-        ranks = pd.Series(table.times).groupby([table.ids.of_row, counts]).rank("min")
-        rows_between = ranks.to_numpy() - 1
 
-        for size in np.unique(sizes).tolist():
-            certificate = self.certificates.at(size)
-            is_in_range = (sizes == size) & (size <= counts) & (counts < certificate.end)
-            is_far = is_in_range & (rows_between >= (certificate.reach or math.inf))
+def _from_record(record: PeriodRecord, asked: AskedRows, of_new_ids: bool) -> Matches:
+    """Match each row with the thresholds for its period and its horizon."""
+    # The periods that the model trained on are answered like the first one after them.
+    periods = np.maximum(record.calendar.period_of(asked.rows.times), record.last_fitted + 1)
+    horizons = np.maximum(1, periods - _last_labelled(record, asked.rows, periods, of_new_ids))
 
-            near = np.flatnonzero(is_in_range & ~is_far)
-            if len(near):
-                yield RowsWithThresholds(near, self.thresholds_of(certificate), rows.take(near))
-            far = np.flatnonzero(is_far)
-            if len(far):
-                n_labels = int(counts[far].max())
-                far_rows = model.with_history(table.take(far), least_window=n_labels)
-                thresholds = self._far_ahead(certificate, n_labels)
-                yield RowsWithThresholds(far, thresholds, far_rows.with_first(size))
-            outside = np.flatnonzero((sizes == size) & ~is_in_range)
-            if len(outside):
-                yield self._outside_range(model, certificate, outside, rows.take(outside))
-
-    def _far_ahead(self, certificate: SupportCertificate, n_labels: int) -> Thresholds:
-        """Return the thresholds for rows that lie past a certificate's reach."""
-        if certificate.far_ahead is None or (self.abstains and n_labels > certificate.size):
-            return Unbounded(
-                "Nothing was certified for a new id's rows that lie more than "
-                f"{certificate.reach} rows after its latest label. Give the labels between to "
-                "update."
-            )
-        return self.thresholds_of(replace(certificate, scenarios=[certificate.far_ahead]))
-
-    def _outside_range(
-        self,
-        model: IdModel,
-        certificate: SupportCertificate,
-        places: np.ndarray,
-        rows: RowsWithHistory,
-    ) -> RowsWithThresholds:
-        """Return the thresholds for rows whose count of labelled rows no certificate has."""
-        can_drop_labels = not (model.history.is_in_time or self.abstains)
-        if can_drop_labels and rows.counts.min() >= certificate.size:
-            # More labels would change the scores, so only as many are used as were certified.
-            fewer = rows.with_first(certificate.size)
-            return RowsWithThresholds(places, self.thresholds_of(certificate), fewer)
-        unbounded = Unbounded(
-            f"Nothing was certified for new ids with {rows.counts.max()} labelled rows; "
-            f"support_sizes_ is {self.certificates.sizes}. Fit again with these ids."
+    is_beyond = horizons > record.horizon
+    if is_beyond.any():
+        units = record.calendar.unit + ("" if record.horizon == 1 else "s")
+        reason = (
+            f"Some rows lie more than {record.horizon} {units} after the latest label. Give the "
+            "labels between to update, or fit with a longer horizon."
         )
-        return RowsWithThresholds(places, unbounded, rows)
+        yield asked.where(is_beyond), Unbounded(reason)
 
-    def thresholds_of(self, certificate: SupportCertificate) -> Thresholds:
-        """Return a certificate's thresholds, widened for this call's ``n_candidates``."""
-        return certificate.thresholds(self.n_candidates, self.elementary)
+    pairs = np.unique(np.column_stack([periods, horizons])[~is_beyond], axis=0)
+    for period, horizon in pairs.tolist():
+        has_pair = (periods == period) & (horizons == horizon)
+        yield asked.where(has_pair), PeriodThresholds(record, period, horizon, of_new_ids)
+
+
+def _last_labelled(
+    record: PeriodRecord, rows: RowsWithHistory, periods: np.ndarray, of_new_ids: bool
+) -> np.ndarray:
+    """Return the period that each row's horizon counts from.
+
+    That is the table's last labelled period before the row or, if later, its own id's.
+    """
+    last = record.last_full_before(periods, of_new_ids)
+    has_labels = rows.counts > 0
+    last_of_id = record.calendar.period_of(rows.past.times[rows.ends[has_labels] - 1])
+    last[has_labels] = np.maximum(last[has_labels], last_of_id)
+    return last

@@ -11,6 +11,9 @@ import numpy as np
 from ..data.containers import stack_rows
 from ..data.fingerprints import hash_names, mix, segment_sums
 
+_PER_ENTRY = ("index", "codes", "hashes", "numbers", "weights")
+_PER_TASK = ("n_support", "n_query", "n_classes", "shuffled", "in_order")
+
 
 @dataclass(frozen=True, eq=False)
 class PackedTasks:
@@ -107,12 +110,6 @@ class PackedTasks:
         """Return, by name, the fields that have a value for each entry, at these entries."""
         fields = {name: getattr(self, name) for name in _PER_ENTRY}
         return {name: values[entries] for name, values in fields.items() if values is not None}
-
-
-_PER_ENTRY = ("index", "codes", "hashes", "numbers", "weights")
-
-
-_PER_TASK = ("n_support", "n_query", "n_classes", "shuffled", "in_order")
 
 
 def concatenate(packs: Sequence[PackedTasks]) -> PackedTasks:

@@ -232,7 +232,8 @@ class Packer:
     def _read_tasks(self, run: _Run) -> _ReadRun:
         """Read tasks that have rows of their own, and lay those rows end to end."""
         if table_of(run[0][1]) is not None:
-            with suppress(ValueError):  # The fault is met again below, where its task is named.
+            # Reading in bulk cannot tell whose a fault is. The loop below meets it again, and can.
+            with suppress(ValueError):
                 return self._read_table_tasks([task for _, task in run])
         arrays = []
         tasks = []
@@ -256,7 +257,7 @@ class Packer:
         table, sizes = gather_rows(tasks)
         rows = self.row_format.read(table)
         if first_non_finite_row(rows) is not None or not sizes[:, 0].all():
-            raise ValueError("One of the tasks needs a closer look.")
+            raise ValueError("A task has an empty support, or a value that is not finite.")
         entries = []
         start = 0
         for task, (n_support, n_query) in zip(tasks, sizes.tolist(), strict=True):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..data.fingerprints import mix
-from ..data.labels import join_labels
+from ..data.labels import join_labels, read_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -336,13 +336,7 @@ def task_weights(groups: np.ndarray, sample_weight: object = None) -> np.ndarray
     weights = 1 / np.bincount(groups)[groups]
     if sample_weight is None:
         return weights
-    given = np.asarray(sample_weight, dtype=np.float64)
-    if given.shape != weights.shape or not (np.all(given >= 0) and 0 < given.sum() < np.inf):
-        raise ValueError(
-            f"sample_weight must hold {len(weights)} finite, non-negative numbers, one per task, "
-            "not all zero."
-        )
-    return weights * given
+    return weights * read_weights(sample_weight, len(groups), "task")
 
 
 def group_mean(values: np.ndarray, groups: np.ndarray, sample_weight: object = None) -> float:

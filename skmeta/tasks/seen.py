@@ -20,9 +20,7 @@ class SeenData:
     group_names: np.ndarray  # The `id_fingerprint` of each group's id.
     row_hashes: np.ndarray  # A sample, which is empty unless rows are distinctive.
     row_hash_limit: int  # The sample holds every row whose hash is below this.
-    pool_rows: dict[
-        str, np.ndarray
-    ]  # For each pool's id, the positions of the rows that were used.
+    pool_rows: dict[str, np.ndarray]  # For each pool's id, the positions of the rows used.
     distinctive: bool  # Two independent rows would hardly ever be equal.
     # The `fingerprints` and `means` of `ClassNames`. Without them, classes are not compared.
     class_names: np.ndarray | None = None

@@ -8,7 +8,7 @@ from toys import blob_tasks, line_pairs, quick
 from skmeta import Task
 from skmeta.datasets import make_circle_tasks
 from skmeta.estimators.base import fitted_of
-from skmeta.fitting.auto import max_epochs_after_pilot
+from skmeta.fitting.auto import max_epochs_after_trial
 from skmeta.metrics import task_scorer
 from skmeta.networks.batch import Stage, cut_batches
 
@@ -40,7 +40,7 @@ def test_training_is_cut_short_where_it_would_learn_the_tasks_by_heart():
     ids=["still falling", "levelled off", "turned upward"],
 )
 def test_the_trial_run_sets_the_epochs(losses, expected):
-    assert max_epochs_after_pilot(100, 25, losses) == expected
+    assert max_epochs_after_trial(100, 25, losses) == expected
 
 
 @pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")

@@ -10,6 +10,9 @@ from .links import Link
 
 _SEASONS = (4, 5, 7, 12, 24, 52)  # The lengths that are tried, in periods.
 _FEWEST_PAIRS = 30  # Fewer pairs of changes, one season apart, cannot show a season.
+_HALF_LIVES = (1, 3, 10, 1000)  # In periods.
+_N_MOMENTS = 3
+MOVING_MEAN_WINDOW = 64  # The most labelled rows that the backtest's moving mean looks at.
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +91,6 @@ def find_season(panel: Panel, values: np.ndarray, calendar: Calendar) -> int:
     return best
 
 
-_HALF_LIVES = (1, 3, 10, 1000)  # In periods.
-_N_MOMENTS = 3
-
-
 def moving_weights(windows: Windows, half_life: float) -> np.ndarray:
     """Return the windows' weights, halved for every ``half_life`` periods before the latest row."""
     since_latest = np.maximum(windows.ages - windows.ages[:, -1:], 0)
@@ -141,62 +140,3 @@ def input_changes(windows: Windows, past: np.ndarray, inputs: np.ndarray) -> np.
     """Return each feature's difference from the id's latest row, or NaN if there is none."""
     changes = inputs - past[windows.index[:, -1]]
     return np.where(windows.weights[:, -1:] > 0, changes, np.nan)
-
-
-MOVING_MEAN_WINDOW = 64
-_CANDIDATE_HALF_LIVES = (0.1, 1.0, 3.0, 10.0, 1000.0)  # In periods.
-_MOVING_MEAN_VALUES_PER_PASS = 2**20
-
-
-@dataclass(frozen=True, eq=False)
-class MovingMean:
-    """The forecast that needs no model, and that a backtest is read against.
-
-    It is a moving mean of an id's targets, or of its classes' flags. An id that has no labelled
-    row gets the mean of all ids.
-    """
-
-    half_life: float
-    overall: np.ndarray  # One number, or each class's share.
-    are_classes: bool
-
-    @classmethod
-    def fit(cls, panel: Panel, calendar: Calendar, n_classes: int | None) -> "MovingMean":
-        """Return the moving mean whose half-life suits these rows best."""
-        y = panel.rows.y
-        overall = np.array([y.mean()])
-        if n_classes is not None:
-            overall = np.bincount(y.astype(int), minlength=n_classes) / len(y)
-        positions = np.arange(len(panel))[:: 1 + len(panel) // 3000]
-        periods = calendar.period_of(panel.rows.times[positions])
-        asked_rows = panel.with_history(positions, calendar.start_of(periods))
-        candidates = [
-            cls(half_life, overall, n_classes is not None) for half_life in _CANDIDATE_HALF_LIVES
-        ]
-        truth = candidates[0]._values(y[positions])
-        errors = [np.square(c.predict(asked_rows, calendar) - truth).sum() for c in candidates]
-        return candidates[errors.index(min(errors))]
-
-    def predict(self, asked_rows: RowsWithHistory, calendar: Calendar) -> np.ndarray:
-        """Return each row's moving mean, with one column for a number, or one for each class."""
-        past = asked_rows.past
-        no_inputs = past.features[:, :0]
-        series = PaddedSeries.of(
-            self._values(past.y), no_inputs, calendar.position_of(past.times), past.weights
-        )
-        step = max(1, _MOVING_MEAN_VALUES_PER_PASS // (MOVING_MEAN_WINDOW * len(self.overall)))
-        means = []
-        for start in range(0, len(asked_rows), step):
-            chunk = asked_rows.take(slice(start, start + step))
-            size = int(np.clip(chunk.counts.max(), 1, MOVING_MEAN_WINDOW))
-            windows = Windows.of(series, chunk, calendar, size)
-            weights = moving_weights(windows, self.half_life)[:, None]
-            # The overall mean's tiny weight counts only where a window is empty.
-            sums = (weights @ windows.values)[:, 0] + 1e-9 * self.overall
-            means.append(sums / (weights.sum(2) + 1e-9))
-        return np.concatenate(means)
-
-    def _values(self, y: np.ndarray) -> np.ndarray:
-        if self.are_classes:
-            return (y[:, None] == np.arange(len(self.overall))).astype(np.float32)
-        return y[:, None]
