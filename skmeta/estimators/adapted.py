@@ -104,6 +104,8 @@ class Adaptation:
     heads: LabelHeads | None = None  # If rows may have several labels.
     held_out: HeldOutRows | None = None  # After `calibrate`.
     n_support: int | None = None  # For any target. None if a stored model did not keep it.
+    # The candidates of any search that chose the fit, or why they cannot be counted.
+    n_searched: int | Refusal = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +162,18 @@ class AdaptedModel:
         )
         return replace(self.adaptation, familiarity=familiarity)
 
+    def after_search(self, n_searched: int | Refusal) -> "AdaptedModel":
+        """Return this model, knowing how many fits its source was chosen among."""
+        return replace(self, adaptation=replace(self.adaptation, n_searched=n_searched))
+
+    def evidence(self, n_candidates: int) -> tuple[Evidence | CalibratedEvidence, int]:
+        """Return the evidence about this task, and how many candidates it must pay for."""
+        check_count(1, n_candidates=n_candidates)
+        evidence = required(self.adaptation.evidence)
+        if isinstance(evidence, CalibratedEvidence):  # It rests on tasks that a search has scored.
+            n_candidates *= required(self.adaptation.n_searched)
+        return evidence, n_candidates
+
     def row_thresholds(self, n_candidates: int) -> RowThresholds:
         """Return the thresholds from this classifier's own calibration rows."""
         if self.adaptation.held_out is None:
@@ -177,7 +191,9 @@ class AdaptedModel:
         fitted, classes = self.source.fitted, adaptation.classes
         try:
             fitted.check_calibrated_on_tasks()
-            thresholds = fitted.thresholds(n_candidates, elementary)
+            thresholds = fitted.thresholds(
+                n_candidates * required(adaptation.n_searched), elementary
+            )
         except ValueError as refusal:
             if classes is None:  # A regressor has no `calibrate` to point to.
                 raise

@@ -115,6 +115,8 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         """Bound the expected error on a new task, from the losses kept at `fit`.
 
         For a regressor that is the absolute error, capped at a size that the certificate states.
+        With ``bound="stability"`` it is a scaled cross-entropy, and after ``fit(X, y)`` it is about
+        a new row.
 
         Parameters
         ----------
@@ -244,6 +246,10 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         }
         return Plan(**common | particulars)
 
+    def _free_params(self, params: dict[str, Any]) -> set[str]:
+        """Return the parameters that a search may vary, beside these, without a wider bound."""
+        return set()
+
     def _read_tasks(self, tasks: Any, purpose: Purpose) -> NewTasks:
         return NewTasks(tasks, fitted_of(self).packer(purpose))
 
@@ -325,6 +331,11 @@ def fitted_of(estimator: BaseMetaEstimator) -> Fitted:
 def plan_of(estimator: BaseMetaEstimator) -> Plan:
     """Return what the estimator's `fit` would do."""
     return estimator._plan()
+
+
+def free_params(estimator: BaseMetaEstimator, params: dict[str, Any]) -> set[str]:
+    """Return the parameters that cost nothing to search over, in a candidate with ``params``."""
+    return estimator._free_params(params)
 
 
 def runner_for(estimator: BaseMetaEstimator, tasks: Any) -> tuple[Runner, np.ndarray]:

@@ -14,15 +14,16 @@ from ..bounds.base import check_count, check_delta
 from ..bounds.certificate import Certificate
 from ..data.containers import count_rows
 from ..data.labels import check_scored_labels
-from ..evidence.evidence import required
+from ..evidence.evidence import Refusal
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.steps import row_step
 from .adapted import CALL_CALIBRATE, AdaptedModel, MetaTrained
 from .adapting import adapt_again, adapt_to_classes, adapt_to_numbers, calibrated
 from .base import BaseMetaEstimator, record_of, replace_fit
 from .multilabel import read_indicators
+from .searches import count_candidates
 from .sets import IntervalsMixin, SetsMixin
-from .wrappers import unwrap_fitted
+from .wrappers import Unwrapped, unwrap_fitted
 
 FewShot = TypeVar("FewShot", bound="BaseFewShot")
 _LEAST_PROBABILITY = 1e-300
@@ -47,7 +48,8 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
         If you chose this model among several by how they did on these rows, pass their number as
         ``n_candidates``.
         """
-        return required(adapted_of(self).adaptation.evidence).certificate(delta, n_candidates)
+        evidence, n_candidates = adapted_of(self).evidence(n_candidates)
+        return evidence.certificate(delta, n_candidates)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return only ``estimator``, whose parameters cannot change without meta-training again."""
@@ -99,8 +101,9 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
         """Become a model that has just been adapted to so many rows."""
         outputs = adapted.adaptation.outputs
         adapted.source.fitted.warn_if_uncertified(n_rows, 1 if outputs is None else len(outputs))
-        estimator = unwrap_fitted(self.estimator, type(self).__name__).estimator
-        replace_fit(self, _input_attributes(adapted.source, estimator))
+        parts = unwrap_fitted(self.estimator, type(self).__name__)
+        adapted = adapted.after_search(_searched_candidates(parts))
+        replace_fit(self, _input_attributes(adapted.source, parts.estimator))
         return adopt_adapted(self, adapted)
 
 
@@ -149,7 +152,8 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
         """
         if not hasattr(self, "_adapted"):
             return self.fit(X, y)
-        return adopt_adapted(self, adapt_again(self._adapted, X, y))
+        n_searched = self._adapted.adaptation.n_searched
+        return adopt_adapted(self, adapt_again(self._adapted, X, y).after_search(n_searched))
 
     def calibrate(self, X: Any, y: Any) -> Self:
         """Measure this model on labelled rows of its classes that it was not adapted to.
@@ -288,6 +292,14 @@ def adopt_adapted(model: FewShot, adapted: AdaptedModel) -> FewShot:
     if adapted.adaptation.classes is not None:
         model.classes_ = adapted.adaptation.classes
     return model
+
+
+def _searched_candidates(parts: Unwrapped) -> int | Refusal:
+    """Count a search's candidates. If that fails, the model can still predict."""
+    try:
+        return count_candidates(parts)
+    except ValueError as refusal:
+        return Refusal(str(refusal))
 
 
 def _input_attributes(source: MetaTrained, estimator: BaseMetaEstimator) -> dict[str, Any]:

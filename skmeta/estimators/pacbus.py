@@ -71,6 +71,12 @@ class PACBUSSettings(BaseMetaEstimator):
             scheme=StabilityScheme(),
         )
 
+    def _free_params(self, params: dict[str, Any]) -> set[str]:
+        # These change only the posterior, and a PAC-Bayes bound covers any choice of that.
+        weight = params.get("kl_weight", self.kl_weight)
+        is_finite = not isinstance(weight, str) and weight < math.inf
+        return {"kl_weight", "stability_weight"} if is_finite else set()
+
     def _learner(self) -> Learner:
         """Return the learner that ``base_learner`` names."""
         if self.base_learner in _BY_DESCENT:
@@ -107,16 +113,6 @@ class PACBUSSettings(BaseMetaEstimator):
         return None if isinstance(self.inner_lr, str) else float(self.inner_lr)
 
 
-def free_params(estimator: PACBUSSettings, params: dict[str, Any]) -> set[str]:
-    """Return the parameters that a search may vary without widening the certificate.
-
-    They change only the posterior, and a PAC-Bayes bound already covers any choice of that.
-    """
-    weight = params.get("kl_weight", estimator.kl_weight)
-    is_finite = not isinstance(weight, str) and weight < math.inf
-    return {"kl_weight", "stability_weight"} if is_finite else set()
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
     """Meta-learn a starting point for few-shot tasks, and certify its error on a new task.
@@ -130,7 +126,8 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
     kl_weight : float or "auto", default="auto"
         Weight of the posterior's KL term. ``np.inf`` keeps the prior's mean and certifies it as
         held out, which is tightest when tasks are few. "auto" is infinite below 1,000 samples for
-        the bound, unless another setting asks for a posterior, and 0.2 otherwise.
+        the bound, and for blocks of rows, unless another setting asks for a posterior. Otherwise it
+        is 0.2.
     stability_weight : float, default=0
         Weight of a penalty on how far one support row can sway the adapted weights.
     stability_penalty : {"log", "published"}, default="log"

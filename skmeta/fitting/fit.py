@@ -123,7 +123,7 @@ def _fix_predictor(trainer: Trainer, has_posterior: bool) -> Trained:
     summary = data.summary
     # The bound needs noise that is independent of the tasks, so the seed ignores their contents.
     # It does take their sizes, so that a search's refit, which has more tasks, gets another draw
-    # than its candidates did. `_draw_is_fresh` in certification/selection.py relies on that.
+    # than its candidates did. `_draw_is_fresh` in estimators/searches.py relies on that.
     shapes = len(summary.groups), summary.n_support.sum(), summary.n_query.sum()
     seed = derive_seed(trainer.seed, SeedUse.FINAL_DRAW, *shapes, *data.row_format.shape)
     choice = plan.posterior.predictor if has_posterior else "prior"

@@ -15,7 +15,7 @@ from ..certification.scoring import score, score_rows
 from ..certification.selection import selected_evidence
 from ..estimators.few_shot import BaseFewShot, adapted_of
 from ..estimators.wrappers import is_ours
-from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, required
+from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence
 from ..tasks.task import holds_tasks
 from .canvas import (
     BLUE,
@@ -208,7 +208,7 @@ def _evidence_of(
     if isinstance(fitted, BaseFewShot):
         if loss is not None:
             raise ValueError("One task's certificate is about its default loss. Leave out loss=.")
-        return required(adapted_of(fitted).adaptation.evidence), n_candidates
+        return adapted_of(fitted).evidence(n_candidates)
     if not is_ours(fitted):
         raise TypeError(
             f"This needs a fitted skmeta estimator; got {type(fitted).__name__}. Any other model "

@@ -4,9 +4,20 @@ import pickle
 
 import numpy as np
 import pytest
+from sklearn.model_selection import GridSearchCV
 from toys import blob_tasks, line_pairs, number_pairs, quick
 
-from skmeta import CertificateWarning, PACBUSMetaRegressor, Task, bounds, sample_tasks
+from skmeta import (
+    CertificateWarning,
+    FewShotClassifier,
+    MetaAdaptClassifier,
+    PACBUSMetaRegressor,
+    Task,
+    bounds,
+    load,
+    sample_tasks,
+    save,
+)
 from skmeta.estimators.base import fitted_of
 
 
@@ -157,3 +168,22 @@ def test_a_regressor_promises_nothing_at_a_support_size_that_was_not_certified(
         with pytest.raises(ValueError, match=message):
             model.can_answer(asked, tolerance=5)
     assert np.isfinite(regressor.adapt(X[:8], y[:8]).predict_interval(X[12:])).all()
+
+
+def test_a_model_adapted_from_a_search_pays_for_its_candidates(tmp_path):
+    estimator = MetaAdaptClassifier(max_epochs=1, meta_steps=0, task_bound="calibrated")
+    search = GridSearchCV(estimator, {"random_state": [0, 1, 2]}, cv=2).fit(LINES)
+    task = split(line_pairs(1, seed=1))[0]
+    X, y, rows = task.X_support, task.y_support, np.vstack([each.X_query for each in LINES])
+    unpaid = search.best_estimator_.adapt(X, y)
+    assert not np.array_equal(
+        unpaid.predict_set(rows, 0.3), unpaid.predict_set(rows, 0.3, n_candidates=3)
+    )
+
+    adapted = FewShotClassifier(search).fit(X, y)
+    in_two_steps = FewShotClassifier(search).fit(X[:6], y[:6]).partial_fit(X[6:], y[6:])
+    save(adapted, tmp_path / "model")
+    for model in (adapted, in_two_steps, load(tmp_path / "model")):
+        assert str(model.certificate_(0.3)) == str(unpaid.certificate_(0.3, n_candidates=3))
+        expected = unpaid.predict_set(rows, 0.3, n_candidates=3)
+        assert np.array_equal(model.predict_set(rows, 0.3), expected)
