@@ -49,7 +49,8 @@ class Monitor(Versioned):
     about : {"auto", "new_id", "next_period"}
         For a grouped model with an order. "next_period" takes each period as one sample, and holds
         it to the bound on the next period. "auto" does so if most rows of the first update are of
-        the fitted ids.
+        the fitted ids, or if no id was certified. If the record is too short for that bound, its
+        worst period is the level.
 
     Attributes
     ----------
@@ -78,7 +79,7 @@ class Monitor(Versioned):
         self.model = model.estimator if isinstance(model, BaseFewShot) else model
         self.delta = float(delta)
         self.horizon = int(horizon)
-        self.loss = loss
+        self.loss = loss  # The first update of tasks turns these two into one `Loss`.
         self.pos_label = pos_label
         self.about = about
         self._fit = current_fit(self.model)  # To notice if the model is fitted again.
@@ -88,7 +89,7 @@ class Monitor(Versioned):
         # A watch holds the losses so far and the alarm, by task or by period. With about="auto",
         # the first update may still switch to periods, and change the level too.
         self._watch = self._first_watch()
-        self.level_ = self._first_level()
+        self.level_ = self._first_level(self._watch)
 
     @property
     def alarm_(self) -> int | None:
@@ -163,16 +164,17 @@ class Monitor(Versioned):
             return TaskWatch()
 
         assert isinstance(fit, TableModel)
-        if self.about == "auto" and not fit.certificates.at().is_refused:
+        can_watch_ids = not fit.certificates.at().is_refused
+        if self.about == "auto" and can_watch_ids:
             return TaskWatch()  # For now. The first update may still switch, in `_watch_for`.
         # No period is watched yet, so the whole record sets the level.
         return PeriodWatch.start(
             fit, self.delta, self.loss, self._given_level, first_period=math.inf
         )
 
-    def _first_level(self) -> float:
-        if isinstance(self._watch, PeriodWatch):
-            return self._watch.level
+    def _first_level(self, watch: TaskWatch | PeriodWatch) -> float:
+        if isinstance(watch, PeriodWatch):  # It has taken any given level, or found its own.
+            return watch.level
         if self._given_level is not None:
             return self._given_level
         return _certified_level(self.model, self.delta, loss=self.loss, pos_label=self.pos_label)
@@ -201,12 +203,15 @@ class Monitor(Versioned):
         evidence.doubts.warn()  # The alarm is as doubtful as the certificate.
         levels = self._level_of_each_task(loss, scorable)[positions]
 
+        stakes = np.ones(evidence.n)
         if isinstance(scorable, TableOnTasks):
             has_fitted_groups = scorable.has_fitted_ids
+            if scorable.model.certificates.pools_rows and loss.pools_rows:
+                stakes = _stakes_by_rows(np.bincount(evidence.groups, summary.n_query[positions]))
         else:
             has_fitted_groups = seen is not None and bool(seen.seen_ids(summary.group_ids))
         self._watch = watch.followed_by(
-            evidence, levels, summary, has_fitted_groups, self.horizon, self.delta
+            evidence, levels, stakes, summary, has_fitted_groups, self.horizon, self.delta
         )
         self.loss, self.pos_label = loss, None  # Later updates must score the very same loss.
 
@@ -237,6 +242,14 @@ class Monitor(Versioned):
             level = _certified_level(self.model, self.delta, loss=loss, support_size=support_size)
             self._levels_by_support[support_size] = level
         return self._levels_by_support[support_size]
+
+
+def _stakes_by_rows(n_rows: np.ndarray) -> np.ndarray:
+    """Count each id by its rows, as the certificate does where ids end on an event.
+
+    The ids that leave have few rows and a high loss, so to count each once would sound the alarm.
+    """
+    return np.minimum(n_rows / np.quantile(n_rows, 0.99, method="higher"), 1)
 
 
 def _certified_level(model: Any, delta: float, **options: Any) -> float:

@@ -63,13 +63,17 @@ class TaskWatch:
         self,
         new: Evidence,
         levels: np.ndarray,
+        stakes: np.ndarray,
         summary: TaskSummary,
         has_fitted_groups: bool,
         horizon: int,
         delta: float,
     ) -> "TaskWatch":
-        """Add scored tasks. ``levels`` has each one's, as a share of the loss's range."""
-        wealth = _wealth_after_each(new, new.group_means(levels), self.wealth)
+        """Add scored tasks. ``levels`` has each one's, as a share of the loss's range.
+
+        ``stakes`` says how much each sample counts for the alarm, from 0 to 1.
+        """
+        wealth = _wealth_after_each(new, new.group_means(levels), stakes, self.wealth)
         n_until_alarm = first_alarm(wealth, horizon, delta)
         alarm = self.alarm
         if alarm is None and n_until_alarm is not None:
@@ -99,12 +103,14 @@ class TaskWatch:
         return self.evidence.with_claim(scope=scope).certificate(delta)
 
 
-def _wealth_after_each(evidence: Evidence, levels: np.ndarray, start: Any) -> np.ndarray:
+def _wealth_after_each(
+    evidence: Evidence, levels: np.ndarray, stakes: np.ndarray, start: Any
+) -> np.ndarray:
     """Return the wealth of the gamblers who bet that each sample's risk is above its level."""
     (losses,) = evidence.group_means(evidence.losses)
-    if evidence.totals is not None:
-        # E[loss] / E[total] > level exactly when E[level + loss - level * total] > level.
-        losses = levels + losses - levels * evidence.group_means(evidence.totals)
+    totals = 1.0 if evidence.totals is None else evidence.group_means(evidence.totals)
+    # E[loss] / E[total] > level exactly when E[level + loss - level * total] > level.
+    losses = levels + stakes * (losses - levels * totals)
     # Each loss is scaled so that one level serves for all.
     least = float(levels.min())
     return alarm_wealth(np.clip(losses * (least / levels), 0, 1), least, start)
@@ -155,6 +161,8 @@ class PeriodWatch:
         for one, its worst loss is taken.
         """
         model.check_no_leak()
+        if level is not None and not level > 0:
+            raise ValueError(f"level must lie above 0; got {level!r}.")
         record = model.period_record()
         losses, _, usual_size = record.losses(1, loss, before=first_period)
         if level is None and len(losses) == 0:

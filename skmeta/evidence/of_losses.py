@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..bounds.claim import NewId
 from ..losses.base import Guess, Loss
 from ..losses.classes import ErrorRate
 from ..losses.names import resolve_loss
@@ -64,6 +65,8 @@ def evidence_of_scores(samples: CertifiedSamples, scores: Scores) -> Evidence:
         # Rows count alike, so the claim is about a ratio: the tasks' losses over their sizes.
         losses, totals = kept.pooling_weights * losses, kept.pooling_weights * scores.totals
         claimed = replace(claimed, is_ratio=True, remark="" if loss.is_ratio else claimed.remark)
+    elif isinstance(scope := samples.claim.scope, NewId):  # This loss counts each id once.
+        samples = samples.with_claim(scope=replace(scope, pooled_up_to=None))
     if loss.is_ratio and not scores.totals.any():
         remark = "It is undefined on every one of these tasks, so nothing is known of it."
         claimed = replace(claimed, remark=remark)
@@ -107,11 +110,7 @@ def evidence_of_kept(
     kept = required(kept)
     scores = Scores.of_kept(chosen, kept)
     evidence.design.check_covers(chosen)
-    if error_above is not None and not kept.is_whole:
-        raise ValueError(
-            "error_above needs each task's exact loss, and fit kept only a sample of the rows. "
-            "Leave out loss=, or pass held-out tasks to skmeta.certify."
-        )
+    check_losses_are_exact(kept, error_above)
 
     claim = evidence.claim
     if kept.is_erased is not None and chosen.needs_classes:
@@ -122,6 +121,15 @@ def evidence_of_kept(
         claim=claim, design=evidence.design, groups=kept.groups, doubts=evidence.doubts
     )
     return evidence_of_scores(samples, scores)
+
+
+def check_losses_are_exact(kept: KeptOutcomes, error_above: float | None) -> None:
+    """Refuse to count the tasks above a level by losses that were measured on a sample of rows."""
+    if error_above is not None and not kept.is_whole:
+        raise ValueError(
+            "error_above needs each task's exact loss, and fit has this loss only for a sample of "
+            "the rows. Pass held-out tasks to skmeta.certify."
+        )
 
 
 def with_best_guess(evidence: Evidence, kept: KeptOutcomes | Refusal) -> Evidence:

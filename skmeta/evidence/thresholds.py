@@ -30,6 +30,7 @@ from .scoring import KeptOutcomes
 
 # With few distinct rows, many share one score but for rounding. They must fall on one side.
 MARGIN = 1e-4
+_QUANTILE_MARGIN = 1e-6  # Some ten roundings of a float32. A quantile is also read as a number.
 _FAILURE_SHARE = 0.02  # Of alpha, where the mean coverage has to come from a bound.
 _USUAL_LEVELS = (-0.01, -0.05, -0.1, -0.2, -0.3, -math.inf)
 
@@ -206,7 +207,9 @@ class GroupThresholds:
 
     def quantile_steps(self, levels: np.ndarray) -> np.ndarray:
         steps = np.array([search.quantile_steps(levels) for search in self._searches])
-        return np.where(levels >= 0.5, steps.max(0), steps.min(0))
+        is_upper = levels >= 0.5
+        strictest = np.where(is_upper, steps.max(0), steps.min(0))
+        return strictest + np.where(is_upper, 1, -1) * _QUANTILE_MARGIN * np.abs(strictest)
 
     def least_confidence(self, max_error: float, delta: float, tolerance: float | None) -> float:
         check_promise(max_error, delta, "max_error")

@@ -1,7 +1,8 @@
 """The rules that choose a value for each parameter that is left at "auto".
 
 A rule's argument ``given`` is the user's setting, which it returns as it is unless it is "auto".
-A rule may look at the prior's tasks and at counts of groups, but never at the bound's tasks.
+A rule may look at the prior's tasks. Of the bound's it may know the count and how they were
+sampled, but never their rows.
 """
 
 import math

@@ -37,7 +37,7 @@ class TrainingSet(CheckedTasks):
 
     prior: np.ndarray  # These train the prior.
     bound: np.ndarray  # These give the certificate, and train any posterior.
-    known: np.ndarray  # All but the bound's. Only these may decide labels, scales and any "auto".
+    known: np.ndarray  # All but the bound's. Only their rows decide labels, scales and "auto".
     n_samples: int  # The independent samples that the bound will have.
 
     @classmethod

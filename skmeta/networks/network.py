@@ -62,6 +62,7 @@ class Network(nn.Module):
         An index, such as ``batch.support.index``, has shape (tasks, rows). The tensor holds the
         body's features if only the head adapts. It holds rows that have passed just the frozen
         layers if the body adapts too, or with ``as_rows``, for a learner that runs the body itself.
+        ``batch.stage`` says which layers the batch's rows have passed already.
         """
         # Two shortcuts, which save memory or time and give the same values.
         if self._keeps_sparse(batch, indices):
@@ -69,8 +70,9 @@ class Network(nn.Module):
         if self._is_faster_in_separate_passes(indices):
             return [self.inputs(weights, batch, index, as_rows=as_rows)[0] for index in indices]
 
+        # Padding is left out of the work, and `places` puts it back.
         rows, places = self._through_frozen_layers(batch, indices)
-        are_features = batch.stage == Stage.FEATURES  # They were computed in advance.
+        are_features = batch.stage == Stage.FEATURES  # Computed in advance; never with `as_rows`.
         learner_runs_body = self.body_adapts or as_rows
         if are_features or learner_runs_body:
             return _arranged_by_task(rows, places, indices)

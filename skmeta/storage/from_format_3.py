@@ -49,6 +49,7 @@ _COLUMN_ENCODERS = {
     "slopes": "text column",
 }
 _NO_END = 2**62
+_WEIGHTED_ROWS = "Within an id, rows are weighted by sample_weight."
 
 
 def tagged(tag: str, fields: Document | None = None, /, **more: Any) -> Document:
@@ -452,13 +453,19 @@ def _forecaster(old: Document) -> Document:
 
 
 def _support_certificate(old: Document) -> Document:
-    return tagged(
-        "all later rows certificate" if old["end"] is None else "support certificate",
-        _only(old, "size cap reach"),
-        end=_NO_END if old["end"] is None else old["end"],
-        scenarios=[_scenario(use) for use in old["uses"]],
-        far_ahead=_optional(_scenario, old["far"]),
-    )
+    fields: Document = _only(old, "size cap reach")
+    fields |= {
+        "scenarios": [_scenario(use) for use in old["uses"]],
+        "far_ahead": _optional(_scenario, old["far"]),
+    }
+    if old["end"] is None:
+        return tagged("all later rows certificate", fields, end=_NO_END)
+
+    scenarios = [*fields["scenarios"], *filter(None, [fields["far_ahead"]])]
+    if all(scenario["kept"].get("is_whole", True) for scenario in scenarios):
+        return tagged("support certificate", fields, end=old["end"])
+    is_weighted = _WEIGHTED_ROWS in old["uses"][0]["evidence"].get("remarks", ())
+    return tagged("plainly sampled certificate", fields, end=old["end"], is_weighted=is_weighted)
 
 
 def _scenario(old: Document) -> Document:

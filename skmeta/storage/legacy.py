@@ -30,6 +30,7 @@ from ..fitting.scheme import Measured
 from ..learners.predictor import AdaptedBatch, Predictor
 from ..losses.base import Loss
 from ..losses.classes import Cost
+from ..losses.names import kind_of
 from ..networks.batch import Stage
 from ..tables.history import History, HistoryRows, Panel, RowsWithHistory
 from ..tables.model import TableModel
@@ -210,6 +211,9 @@ class AllLaterRowsCertificate(SupportCertificate):
         )
         return super().thresholds(n_candidates, elementary)
 
+    def _check_default_loss_is_exact(self, error_above: float | None) -> None:
+        """Accept it, as it was measured on all rows."""
+
     def rows_covered(self, panel: Panel, is_in_time: bool) -> tuple[np.ndarray, RowsWithHistory]:
         return rows_after_first(panel, self.size)
 
@@ -229,3 +233,47 @@ class SingleModelTable(TableModel):
         if lacks_classes and (loss == "1-auc" or isinstance(loss, Cost)):
             raise ValueError("This stored model lacks some classes. For this loss, fit it again.")
         return super().evidence(support_size, loss, pos_label, error_above)
+
+
+# Format 3: a table whose certified rows were sampled without regard to class or weight
+
+_FIT_AGAIN = "This stored model scored a sample of rows that ignored their {}. Fit it again."
+
+
+@dataclass(frozen=True, eq=False)
+class PlainlySampledCertificate(SupportCertificate):
+    """Its sample is fair only to an unweighted mean over rows, so other claims may be too good."""
+
+    is_weighted: bool = False
+
+    def evidence(
+        self, classes: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None
+    ) -> Evidence:
+        evidence = super().evidence(classes, loss, pos_label, error_above)
+        if self._is_sampled and self.is_weighted:
+            raise ValueError(_FIT_AGAIN.format("weights"))
+        if self._is_sampled and loss is not None and not kind_of(loss).pools_rows:
+            raise ValueError(_FIT_AGAIN.format("classes, which this loss needs"))
+        return evidence
+
+    def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
+        if not self._is_sampled:
+            return super().thresholds(n_candidates, elementary)
+        if self.is_weighted:
+            warn(_FIT_AGAIN.format("weights, so it may cover too little"), CertificateWarning)
+        scenarios = [(scenario.evidence, scenario.kept) for scenario in self.scenarios]
+        return _DoubtfulByClass(scenarios, n_candidates, elementary)
+
+    @property
+    def _is_sampled(self) -> bool:
+        kept = [scenario.kept for scenario in self.scenarios]
+        return any(isinstance(each, IdOutcomes) and not each.is_whole for each in kept)
+
+
+class _DoubtfulByClass(GroupThresholds):
+    def least_probabilities(
+        self, classes: np.ndarray, alpha: float, delta: float | None, by_class: bool
+    ) -> np.ndarray:
+        if by_class:
+            warn(_FIT_AGAIN.format("classes, so by_class may cover too little"), CertificateWarning)
+        return super().least_probabilities(classes, alpha, delta, by_class)

@@ -181,6 +181,7 @@ STORED_CLASSES: dict[str, type] = {
     "folded spellings": legacy.FoldedSpellings,
     "unnamed outcomes": legacy.UnnamedOutcomes,
     "all later rows certificate": legacy.AllLaterRowsCertificate,
+    "plainly sampled certificate": legacy.PlainlySampledCertificate,
     "single-model table": legacy.SingleModelTable,
 }
 CODEC = Codec(STORED_CLASSES)

@@ -14,13 +14,14 @@ from ..evidence.scoring import MOST_ROWS, Scores
 from ..evidence.thresholds import abstention_levels
 from ..fitting import auto
 from ..tasks.doubts import independence_doubts
-from ..tasks.predictions import Predicted, outcomes_of, ranks_within
+from ..tasks.predictions import outcomes_of
 from ..tasks.targets import Numbers
 from .cutting import checked_tasks, training_tasks
-from .history import Panel, RowsWithHistory
+from .history import Panel
 from .labelled import LabelledTable
 from .plan import TablePlan
-from .predictors import AdaptingPredictor, RowPredictor, frozen_part_of
+from .predictors import AdaptingPredictor, frozen_part_of
+from .row_samples import RowsToScore
 from .support_certificates import (
     CertificatesBySupport,
     IdOutcomes,
@@ -105,25 +106,6 @@ def _independent_ids(
 
 
 @dataclass(frozen=True, eq=False)
-class _RowsToScore:
-    """Some of a panel's rows, with the labels that they are to be predicted from."""
-
-    panel: Panel
-    places: np.ndarray
-    rows: RowsWithHistory
-    weights: np.ndarray  # Of all the rows that each one stands for.
-
-    @property
-    def owners(self) -> np.ndarray:
-        return self.panel.owners[self.places]
-
-    def predicted_by(self, predictor: RowPredictor) -> Predicted:
-        """Return the predictions beside the truth, with each id as a task."""
-        sizes = np.unique(self.owners, return_counts=True)[1]
-        return predictor.predict(self.rows).as_tasks(sizes, self.panel.rows.y[self.places])
-
-
-@dataclass(frozen=True, eq=False)
 class _FixedInAdvance:
     """What is chosen for one size on the training ids, before any certified id is scored."""
 
@@ -160,7 +142,8 @@ class _Certifier:
 
         Without an order there is one scenario: an id's first ``size`` rows predict its others.
         With one there are up to two: each label arrives before the next row, or labels stop after
-        the first ``size``. The worse scenario later gives the bound.
+        the first ``size``. This returns evidence, and no bound: `certificate_` later computes one
+        for each scenario, and takes the worse.
         """
         # 1. Make all choices on the training ids.
         fixed = self._fix_in_advance(size, end)
@@ -168,15 +151,16 @@ class _Certifier:
         # 2. Pick the certified ids' rows. If there can be no bound, store the reason for later.
         rows_by_scenario = []
         if self.certified is not None:
-            most_rows = self._most_rows(size)
-            rows_by_scenario = self._rows_by_scenario(self.certified, size, end, most_rows)
+            rows_by_scenario = self._rows_by_scenario(self.certified, size, end)
         if refusal := self._refusal(has_rows=bool(rows_by_scenario)):
             refused = Scenario(evidence=refusal, kept=refusal)
             return SupportCertificate(size, end, fixed.cap, [refused])
 
         # 3. Score them.
         claim = Claim(self._scope(size, end, fixed), support=SupportSizes(size, end - 1))
-        scenarios = [self._score(to_score, claim, fixed) for to_score in rows_by_scenario]
+        scenarios = [
+            self._score(rows, self._most_rows(size), claim, fixed) for rows in rows_by_scenario
+        ]
         certificate = SupportCertificate(size, end, fixed.cap, scenarios)
         return self._with_far_ahead(certificate, fixed) if self.plan.is_in_time else certificate
 
@@ -192,10 +176,12 @@ class _Certifier:
         # A posterior has seen the certified ids, so its prior's mean stands in for it.
         predictor = self.trained.at_prior or self.trained.predictor
         most_rows = min(self._most_rows(size) // 4, _ROWS_FOR_CAP)
-        rows_by_scenario = self._rows_by_scenario(self.training, size, end, most_rows)
+        rows_by_scenario = self._rows_by_scenario(self.training, size, end)
         if not rows_by_scenario:  # No training id has that many rows.
-            rows_by_scenario = self._rows_by_scenario(self.training, 0, end, _ROWS_FOR_CAP)
-        predicted = [to_score.predicted_by(predictor) for to_score in rows_by_scenario]
+            most_rows = _ROWS_FOR_CAP
+            rows_by_scenario = self._rows_by_scenario(self.training, 0, end)
+        samples = [rows.typical_sample(most_rows, self.rng) for rows in rows_by_scenario]
+        predicted = [sample.predicted_by(predictor) for sample in samples]
 
         cap = None
         if isinstance(predictor.target, Numbers):
@@ -203,7 +189,7 @@ class _Certifier:
             cap = auto.error_cap(errors, predictor.target.scale)
         pooled_up_to = None
         if self.pools_rows:
-            totals = np.bincount(rows_by_scenario[0].owners, rows_by_scenario[0].weights)
+            totals = np.bincount(samples[0].owners, samples[0].weights)
             pooled_up_to = float(np.quantile(totals[totals > 0], 0.99, method="higher"))
         return _FixedInAdvance(cap, abstention_levels(predicted), pooled_up_to)
 
@@ -227,53 +213,41 @@ class _Certifier:
         )
 
     def _last_row_ahead(self, size: int, end: int) -> int:
-        """Return the last row, counted from an id's first, that its first ``size`` labels cover."""
-        if size == 0:
+        """Return the last row, counted from 1, that is certified if labels stop after ``size``.
+
+        Any rule is valid here. A longer reach certifies more rows, but staler labels raise the
+        bound, so it grows with the labels that an id has.
+        """
+        if size == 0:  # Cover an id until it would have had the main size.
             return max(1, self.main_size)
         longest_reach = 2 * size + 1
+        # Row k has k - 1 rows before it, so row `end` is the last one of this range.
         return min(end, size + longest_reach)
 
-    def _rows_by_scenario(
-        self, panel: Panel, size: int, end: int, most_rows: int
-    ) -> list[_RowsToScore]:
-        """Return the rows to score in each scenario; none if no id has enough.
-
-        With an order there are two: labels come row by row, or they stop after the first ``size``.
-        """
-        if self.plan.is_in_time:
-            places, rows = rows_with_count_between(panel, size, end)
-        else:
+    def _rows_by_scenario(self, panel: Panel, size: int, end: int) -> list[RowsToScore]:
+        """Return all rows of each scenario that `certify` describes; none if no id has enough."""
+        if not self.plan.is_in_time:
             places, rows = rows_after_first(panel, size)
+            return [RowsToScore.of(panel, places, rows)] if len(places) else []
+
+        places, rows = rows_with_count_between(panel, size, end)
         if len(places) == 0:
             return []
-        rows_by_scenario = [self._thinned(panel, places, rows, most_rows)]
+        labels_come = RowsToScore.of(panel, places, rows)
 
-        if self.plan.is_in_time:
-            places, rows = rows_with_count_between(panel, size, self._last_row_ahead(size, end))
-            if (rows.counts > size).any():
-                rows_by_scenario.append(
-                    self._thinned(panel, places, rows.with_first(size), most_rows)
-                )
-        return rows_by_scenario
-
-    def _thinned(
-        self, panel: Panel, places: np.ndarray, rows: RowsWithHistory, most_rows: int
-    ) -> _RowsToScore:
-        """Keep a random sample of each id's rows, which keeps the expected value of its mean."""
-        owners = panel.owners[places]
-        allowance = max(1, most_rows // len(np.unique(panel.owners)))
-        is_kept = ranks_within(owners, self.rng.random(len(places))) < allowance
-        stands_for = np.maximum(1, np.bincount(owners)[owners] / allowance)
-        weights = stands_for * panel.rows.weights[places]
-        return _RowsToScore(panel, places[is_kept], rows.take(is_kept), weights[is_kept])
+        places, rows = rows_with_count_between(panel, size, self._last_row_ahead(size, end))
+        if not (rows.counts > size).any():  # No label would be withheld, so nothing would differ.
+            return [labels_come]
+        labels_stop = RowsToScore.of(panel, places, rows.with_first(size))
+        return [labels_come, labels_stop]
 
     def _with_far_ahead(
         self, certificate: SupportCertificate, fixed: _FixedInAdvance
     ) -> SupportCertificate:
         """Note how far the certificate reaches when labels stop, and score the rows past that.
 
-        With size=3 and end=10 it reaches 7 rows, an id's 4th to 10th. Later rows calibrate sets
-        and intervals but enter no certificate, so a smaller sample of them is enough.
+        With size=1 and end=3 it reaches 2 rows, an id's 2nd and 3rd. Later rows calibrate sets and
+        intervals but enter no certificate, so a smaller sample of them is enough.
         """
         assert self.certified is not None
         size = certificate.size
@@ -283,15 +257,18 @@ class _Certifier:
         places, rows = rows_with_count_between(self.certified, last_row, len(self.certified))
         if len(places) == 0:
             return certificate
+        far_rows = RowsToScore.of(self.certified, places, rows.with_first(size))
         most_rows = self._most_rows(size) // 8
-        to_score = self._thinned(self.certified, places, rows.with_first(size), most_rows)
         claim = Claim(RowsFarAhead(last_row), support=SupportSizes(size, size))
-        far_ahead = self._score(to_score, claim, replace(fixed, pooled_up_to=None))
+        far_ahead = self._score(far_rows, most_rows, claim, replace(fixed, pooled_up_to=None))
         return replace(certificate, far_ahead=far_ahead)
 
-    def _score(self, to_score: _RowsToScore, claim: Claim, fixed: _FixedInAdvance) -> Scenario:
+    def _score(
+        self, rows: RowsToScore, most_rows: int, claim: Claim, fixed: _FixedInAdvance
+    ) -> Scenario:
         """Predict a sample of the certified rows, and return the evidence that they give."""
-        panel, predictor = to_score.panel, self.trained.predictor
+        panel, predictor = rows.panel, self.trained.predictor
+        to_score = rows.unbiased_sample(most_rows, self.plan.classes is not None, self.rng)
         outcomes = outcomes_of(to_score.predicted_by(predictor))
         totals = np.bincount(outcomes.task_of_row, to_score.weights)
         pooling_weights = None
@@ -300,7 +277,7 @@ class _Certifier:
         kept = IdOutcomes(
             replace(outcomes, weights=to_score.weights / totals[outcomes.task_of_row]),
             groups=np.arange(len(totals)),
-            is_whole=np.array_equal(to_score.weights, panel.rows.weights[to_score.places]),
+            is_whole=to_score.is_whole,
             confidence_levels=fixed.confidence_levels,
             pooling_weights=pooling_weights,
             ids=[panel.keys[owner] for owner in np.unique(to_score.owners)],

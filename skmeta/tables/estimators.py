@@ -30,7 +30,8 @@ class GroupedClassifier(ClassifierMixin, BaseGrouped, SetsMixin):
     estimator : skmeta task classifier, optional
         Changes the settings that it names, such as ``prior_size`` (the share of ids that train the
         model for new ids; the others certify it) or ``device``. Without an order, ids adapt by
-        ``base_learner="bayes"``. With one, a forecaster is used unless this names a learner.
+        ``base_learner="bayes"``. With one and up to 20 classes, a forecaster is used, unless this
+        names a learner, a module or a posterior's setting, or is of another class.
     order : column name or position, "auto" or None, default="auto"
         The column of time, which is also a feature. "auto" takes the one column of dates that
         varies within ids, if there is one. None says that the rows have no order.

@@ -19,7 +19,7 @@ NO_ABSTENTION = Unbounded(
     "can_answer is certified only for new ids and, if all ids move together, only on the table's "
     "own dates. For other rows, use sets or intervals."
 )
-_ROUNDING = 1e-9
+_ROUNDING = 1e-9  # A row whose score ties with the threshold must be covered.
 
 
 def next_period_certificate(
@@ -145,7 +145,7 @@ class PeriodThresholds:
         threshold = self.record.threshold(key, self.period)
         if threshold == math.inf:
             warn(self._why_unbounded(alpha, label), CertificateWarning)
-        return threshold
+        return threshold + _ROUNDING * abs(threshold)
 
     def _why_unbounded(self, alpha: float, label: int) -> str:
         n_rows = fewest_samples(alpha)

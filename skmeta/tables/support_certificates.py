@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..evidence.evidence import CertifiedSamples, Evidence, Refusal
-from ..evidence.of_losses import evidence_of_kept
+from ..evidence.evidence import CertifiedSamples, Evidence, Refusal, required
+from ..evidence.of_losses import check_losses_are_exact, evidence_of_kept
 from ..evidence.scoring import KeptOutcomes
 from ..evidence.thresholds import GroupThresholds
 from .history import Panel, RowsWithHistory
@@ -66,7 +66,13 @@ class SupportCertificate:
             evidence_of_kept(each.evidence, each.kept, classes, loss, pos_label, error_above)
             for each in self.scenarios
         )
+        self._check_default_loss_is_exact(error_above)
         return replace(first, other_scenarios=tuple(others))
+
+    def _check_default_loss_is_exact(self, error_above: float | None) -> None:
+        """Check it as any other loss: unlike a task's, an id's is measured on the kept rows."""
+        for scenario in self.scenarios:
+            check_losses_are_exact(required(scenario.kept), error_above)
 
     def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
         """Return the thresholds that hold under every scenario."""
@@ -74,6 +80,11 @@ class SupportCertificate:
             (scenario.evidence, scenario.kept) for scenario in self.scenarios
         ]
         return GroupThresholds(scenarios, n_candidates, elementary)
+
+    def far_thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
+        """Return the thresholds for rows past `reach`, predicted from the first ``size`` labels."""
+        assert self.far_ahead is not None
+        return replace(self, scenarios=[self.far_ahead]).thresholds(n_candidates, elementary)
 
     def rows_covered(self, panel: Panel, is_in_time: bool) -> tuple[np.ndarray, RowsWithHistory]:
         """Return the places of a panel's rows that this speaks of, and each one's labels."""
@@ -99,6 +110,12 @@ class CertificatesBySupport:
     def sizes(self) -> list[int]:
         """The counts of labelled rows at which the certificates start."""
         return [certificate.size for certificate in self.certificates]
+
+    @property
+    def pools_rows(self) -> bool:
+        """Whether rows count alike in these certificates, in place of ids."""
+        kept = [each.scenarios[0].kept for each in self.certificates]
+        return any(isinstance(k, IdOutcomes) and k.pooling_weights is not None for k in kept)
 
     def at(self, size: int | None = None) -> SupportCertificate:
         """Return the certificate that starts at this size, by default the main one."""

@@ -1,6 +1,6 @@
 """Choosing the thresholds that hold for each row of a table.
 
-Thresholds hold only for rows that are predicted as the calibration rows were. So each row is
+Thresholds are proved only for rows that are predicted as the calibration rows were. So each row is
 matched with a calibration, and may be predicted from fewer labels than `predict` would use. A row
 that matches none gets `Unbounded` thresholds.
 
@@ -14,7 +14,7 @@ that matches none gets `Unbounded` thresholds.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ Matches = Iterator[tuple[AskedRows, Thresholds]]
 
 @dataclass(frozen=True, eq=False)
 class ThresholdChooser:
-    """Matches a table's rows with thresholds, for one call such as `predict_interval`."""
+    """Matches the rows that one model answers with thresholds, as `predict_interval` needs."""
 
     model: IdModel  # The one that answers all of these rows.
     table: Table
@@ -94,7 +94,7 @@ class ThresholdChooser:
         """Use as many of an id's labels as were certified: at size 3, three of its seven."""
         counts = asked.rows.counts
         has_enough = counts >= certificate.size
-        has_spare = counts >= certificate.end
+        has_spare = counts >= certificate.end  # Which is size + 1, except in some stored models.
         is_matched = has_enough & ~has_spare if self.abstains else has_enough
 
         if is_matched.any():
@@ -111,46 +111,49 @@ class ThresholdChooser:
 
         Say that the certificate has size=3, end=10 and reach=7, and an id has 5 labelled rows. Its
         next 7 rows are *near*, and get the certificate's thresholds. Any later ones are *far*.
+        That is proved if labels come row by row, or stop after the first 3. A case between those,
+        like this one, is assumed to be no worse than both.
         """
         counts = asked.rows.counts
         is_in_range = (certificate.size <= counts) & (counts < certificate.end)
-        is_far = is_in_range & (self._rows_ahead(asked) > (certificate.reach or math.inf))
+        reach = certificate.reach or math.inf  # A refused or a stored certificate may have none.
+        is_far = is_in_range & (self._rows_ahead(asked) > reach)
         is_near = is_in_range & ~is_far
 
         if is_near.any():
             yield asked.where(is_near), certificate.thresholds(self.n_candidates, self.elementary)
         if is_far.any():
-            yield self._far_ahead(certificate, asked.where(is_far))
+            yield from self._far_ahead(certificate, asked.where(is_far))
         if not is_in_range.all():
             yield self._uncertified(asked.where(~is_in_range))
 
     def _rows_ahead(self, asked: AskedRows) -> np.ndarray:
         """Return 1 for an id's first row after its latest label, 2 for the next, and so on.
 
-        Only the rows of this call can be counted, so one that is passed alone gets 1.
+        Only the rows in `table` can be counted, so one that is passed alone gets 1.
         """
         ids = self.table.ids.of_row[asked.places]
         after_same_label = pd.Series(asked.rows.times).groupby([ids, asked.rows.counts])
         return after_same_label.rank("min").to_numpy()
 
-    def _far_ahead(
-        self, certificate: SupportCertificate, asked: AskedRows
-    ) -> tuple[AskedRows, Thresholds]:
+    def _far_ahead(self, certificate: SupportCertificate, asked: AskedRows) -> Matches:
         """Match far rows. They were calibrated apart, from an id's first ``size`` labels alone."""
-        n_labels = int(asked.rows.counts.max())
-        if certificate.far_ahead is None or (self.abstains and n_labels > certificate.size):
-            return asked, Unbounded(
+        has_spare = asked.rows.counts > certificate.size
+        is_matched = ~(has_spare & self.abstains) & (certificate.far_ahead is not None)
+
+        if is_matched.any():
+            # `asked` may hold only an id's latest labels, so fetch them all to get its first.
+            places, n_labels = asked.places[is_matched], int(asked.rows.counts.max())
+            with_all = self.model.with_history(self.table.take(places), least_window=n_labels)
+            with_first = AskedRows(places, with_all.with_first(certificate.size))
+            yield with_first, certificate.far_thresholds(self.n_candidates, self.elementary)
+        if not is_matched.all():
+            reason = (
                 "Nothing was certified for a new id's rows that lie more than "
                 f"{certificate.reach} rows after its latest label. Give the labels between to "
                 "update."
             )
-        # `asked` may hold only an id's latest labels, so fetch them all to get its first.
-        with_all = self.model.with_history(self.table.take(asked.places), least_window=n_labels)
-        far_certificate = replace(certificate, scenarios=[certificate.far_ahead])
-        return (
-            AskedRows(asked.places, with_all.with_first(certificate.size)),
-            far_certificate.thresholds(self.n_candidates, self.elementary),
-        )
+            yield asked.where(~is_matched), Unbounded(reason)
 
     def _uncertified(self, asked: AskedRows) -> tuple[AskedRows, Thresholds]:
         return asked, Unbounded(

@@ -65,7 +65,7 @@ class TaskSummary:
     parts: dict[PoolPart, bool]  # For each part of a pool: is it a block that may enter a bound?
     distinctive: bool  # See `rows_are_distinctive`.
     distinctive_targets: bool  # See `targets_are_distinctive`.
-    n_copies: int  # How many certifiable groups were joined to another, as copies.
+    n_copies: int  # How many certifiable groups were copies of another certifiable one.
     sketch: "RowSketch"
     merged: np.ndarray  # For each group as it was first numbered, its number in `groups`.
 
@@ -176,10 +176,12 @@ class TaskSummaryBuilder:
         # The certifiable groups before merging, minus the groups that they became.
         n_copies = int(was_certifiable.sum()) - len(np.unique(new_group_of[was_certifiable]))
 
-        is_block = {}
+        # A block that was merged with an uncertifiable group no longer counts.
+        may_enter_bound = {}
         for part, group in self._group_of_part.items():
-            is_block[part] = group != _NO_GROUP and bool(certifiable[new_group_of[group]])
-        _check_blocks_are_disjoint(is_block)
+            is_block = group != _NO_GROUP
+            may_enter_bound[part] = is_block and bool(certifiable[new_group_of[group]])
+        _check_blocks_are_disjoint(may_enter_bound)
 
         return TaskSummary(
             groups=new_group_of[facts.groups],
@@ -196,7 +198,7 @@ class TaskSummaryBuilder:
             certifiable=certifiable,
             group_ids=list(self._group_numbers.named),
             class_names=self._class_names,
-            parts=is_block,
+            parts=may_enter_bound,
             distinctive=self._distinctive,
             distinctive_targets=self._distinctive_targets,
             n_copies=n_copies,

@@ -163,7 +163,7 @@ def test_what_is_kept_is_bounded_and_the_default_certificate_stays_exact(monkeyp
     # No group of 12 is above 0.99, so the bound is that of 12 coins that all fell one way.
     none_above = whole.certificate_(loss="brier", error_above=0.99)
     assert none_above == pytest.approx(1 - 0.05 ** (1 / 12), abs=1e-6)
-    with pytest.raises(ValueError, match="only a sample of the rows"):
+    with pytest.raises(ValueError, match="only for a sample of the rows"):
         thin.certificate_(loss="brier", error_above=0.2)
 
 

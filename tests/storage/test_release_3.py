@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import release_3_cases as cases
 import release_3_parts as parts
+import release_3_sampled as sampled
 from release_cases import needs_newer_libraries
 
 import skmeta
@@ -67,3 +68,26 @@ def test_a_model_of_an_earlier_release_answers_as_it_did_on_the_third(name):
 def test_other_things_that_were_pickled_work_as_they_did(name):
     content, expected = pickle.loads(parts.PATH.read_bytes())[name]
     np.testing.assert_allclose(parts.PARTS[name][1](pickle.loads(content)), expected, atol=1e-5)
+
+
+def test_a_sampled_table_gives_only_what_its_sample_was_fair_to():
+    expected = json.loads(sampled.EXPECTED.read_text())
+    plain, weighted = (
+        pickle.loads(pickle.dumps(skmeta.load(cases.FOLDER / f"{name}.safetensors")))
+        for name in expected
+    )
+    # Only the ids' rows from the 31st on were too many.
+    assert [plain.certificate_(support_size=s) for s in (10, 30)] == pytest.approx(
+        expected["sampled"]
+    )
+    assert weighted.certificate_(support_size=10) == pytest.approx(expected["sampled_weighted"][0])
+    assert plain.certificate_(support_size=10, loss="1-recall") <= 1
+    with pytest.raises(ValueError, match="ignored their classes"):
+        plain.certificate_(support_size=30, loss="1-recall")
+    with pytest.raises(ValueError, match="ignored their weights"):
+        weighted.certificate_(support_size=30)
+
+    for model, by_class, cause in ((plain, True, "classes"), (weighted, False, "weights")):
+        model.update(sampled.NEW[:40], sampled.Y[:40])
+        with pytest.warns(skmeta.CertificateWarning, match=f"ignored their {cause}"):
+            model.predict_set(sampled.NEW[40:41], 0.5, by_class=by_class)

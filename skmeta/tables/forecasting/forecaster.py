@@ -157,16 +157,16 @@ class Forecaster:
     def predict(self, asked_rows: RowsWithHistory) -> tuple[np.ndarray, np.ndarray | None]:
         """Return means or probabilities (rows, outputs) and, for numbers, each row's deviation."""
         means = []
-        scales = []
+        deviations = []
         for features, starts in self.reader.read_in_chunks(asked_rows, _ROWS_PER_PASS):
             chunk_means = self._means(features, starts)
             means.append(chunk_means)
             if self.spread is not None:
-                inputs, usual_errors = self._spread_inputs(features, chunk_means[:, 0])
-                scales.append(usual_errors * np.exp(self.spread.steps(inputs)[:, 0]))
+                inputs, of_process = self._spread_inputs(features, chunk_means[:, 0])
+                deviations.append(of_process * np.exp(self.spread.steps(inputs)[:, 0]))
         if self.spread is None:
             return np.concatenate(means), None
-        return np.concatenate(means), np.concatenate(scales)
+        return np.concatenate(means), np.concatenate(deviations)
 
     def _means(self, features: np.ndarray, starts: np.ndarray) -> np.ndarray:
         link = self.reader.link
@@ -181,18 +181,18 @@ class Forecaster:
         link = self.reader.link
         level = link.series(means).round(6)
         inputs = np.column_stack([features[:, :N_SPREAD_FEATURES], level])
-        deviations = np.exp(features[:, LOG_DEVIATION].astype(np.float64))
-        return inputs, link.spread(means, deviations)
+        in_series = np.exp(features[:, LOG_DEVIATION].astype(np.float64))
+        return inputs, link.spread(means, in_series)
 
     def _error_examples(self, examples: Examples) -> Examples:
         """Return examples whose labels are the logs of the forecasts' relative errors."""
         means = self._means(examples.features, examples.starts)[:, 0]
-        inputs, usual_errors = self._spread_inputs(examples.features, means)
+        inputs, of_process = self._spread_inputs(examples.features, means)
         errors = np.abs(self.reader.link.targets(examples.labels) - means)
         return examples._replace(
             features=inputs,
             starts=np.zeros_like(examples.starts),
-            labels=np.log(errors / usual_errors + 0.01),
+            labels=np.log(errors / of_process + 0.01),
             weights=np.ones(len(errors)),
         )
 

@@ -122,12 +122,12 @@ class HistoryReader:
         size = int(np.clip(asked_rows.counts.max(), 2, self.window))
         windows = Windows.of(series, asked_rows, self.calendar, size)
         inputs = self._inputs(asked_rows.features)
-        common, adapted, deviation = self.process.predict(
+        common, by_process, deviation = self.process.predict(
             series, windows.latest(PROCESS_WINDOW), inputs
         )
-        # The process is slow to believe a break, and a moving mean is quick to.
-        recent = self.link.averages(moving_weights(windows, 1)[:, None], windows.values)[:, 0]
-        level = np.where(np.isnan(recent), adapted, (adapted + recent) / 2)
+        # The process is slow to believe a break, and a moving mean with a half-life of 1 is quick.
+        by_mean = self.link.averages(moving_weights(windows, 1)[:, None], windows.values)[:, 0]
+        level = np.where(np.isnan(by_mean), by_process, (by_process + by_mean) / 2)
         gaps = np.where(asked_rows.counts > 0, windows.ages[:, -1], np.nan)
         features = np.column_stack(
             [
@@ -138,7 +138,7 @@ class HistoryReader:
                 spread_features(windows),
                 level[:, :-1],
                 common - level,
-                adapted - level,
+                by_process - level,
                 lag_features(windows, self.link, level, self.season),
                 input_changes(windows, series.inputs, inputs)[:, self.varies],
                 asked_rows.features,
