@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 Form = Literal["rate", "number", "complement", "rate gap", "number gap"]
 # Further things that a claim may assume, and remarks that may have to follow it.
 Condition = Literal["rows are alike", "candidates are counted", "level is fixed"]
-Caveat = Literal["later rows", "forgotten ids", "shared shocks"]
+Caveat = Literal["later rows", "forgotten ids", "shared shocks", "weighted rows"]
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ _CAVEATS: dict[Caveat, str] = {
     "shared shocks": (
         "All ids move together from period to period, so later dates may be far worse."
     ),
+    "weighted rows": "Within an id, rows are weighted by sample_weight.",
 }
 
 
@@ -358,7 +359,7 @@ def _remarks_on_new_id(scope: NewId, n_labels: int) -> list[str]:
             "It is drawn like the table's own, so the value in each column may be a known one."
         )
     if scope.is_weighted:
-        texts.append("Within an id, rows are weighted by sample_weight.")
+        texts.append(_CAVEATS["weighted rows"])
     return texts
 
 

@@ -99,16 +99,18 @@ class Monitor(Versioned):
     def n_tasks_(self) -> int:
         return self._watch.count
 
-    def update(self, tasks: Any, y: Any = None) -> Self:
+    def update(self, tasks: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Score the next tasks, in the order in which they came.
 
         They may be later rows of groups that ``fit`` knew. In one call, the tasks of a group count
         as one. A call that fails changes nothing.
 
         For the model of a flat table, pass rows and their targets ``y``, **before** you give them
-        to its own ``update``. They are predicted as ``predict`` would now.
+        to its own ``update``. They are predicted as ``predict`` would now. If it was fitted with
+        ``sample_weight``, its certificate is about weighted rows, so pass theirs too.
         """
         check_same_fit(self)
+        self._check_weights(y, sample_weight)
         if y is None and isinstance(self._watch, TaskWatch):
             tasks = as_sequence(tasks)
             self._follow_tasks(on_tasks(self.model, tasks, self.loss, takes_known_groups=True))
@@ -120,7 +122,7 @@ class Monitor(Versioned):
                 "them with skmeta.tasks_from_groups."
             )
         parts = unwrap(self.model)
-        labelled = self._fit.read_labelled(parts.transform(tasks), y)
+        labelled = self._fit.read_labelled(parts.transform(tasks), y, sample_weight)
         watch = self._watch_for(self._fit, labelled)
         if isinstance(watch, TaskWatch):
             self._follow_tasks(TableOnTasks.of_rows(parts, labelled))
@@ -149,6 +151,18 @@ class Monitor(Versioned):
         unit = "task" if isinstance(self._watch, TaskWatch) else "period"
         state = "no alarm" if self.alarm_ is None else f"alarm at {unit} {self.alarm_}"
         return f"<Monitor of {self.n_tasks_} {unit}s against {self.level_:.4g}: {state}>"
+
+    def _check_weights(self, y: Any, sample_weight: Any) -> None:
+        """Refuse to hold an unweighted loss to the level of a weighted one."""
+        if y is None and sample_weight is not None:
+            raise ValueError("sample_weight is for a table's rows. Pass it together with y.")
+        if sample_weight is not None or self._given_level is not None:
+            return
+        if isinstance(self._fit, TableModel) and self._fit.is_weighted:
+            raise ValueError(
+                "The model's rows have weights, so its certificate is about a weighted loss. Pass "
+                "rows with y and sample_weight, or start a Monitor with level=."
+            )
 
     def _first_watch(self) -> TaskWatch | PeriodWatch:
         """Start the watch that ``about`` asks for, or refuse one that the model cannot have."""
@@ -203,15 +217,15 @@ class Monitor(Versioned):
         evidence.doubts.warn()  # The alarm is as doubtful as the certificate.
         levels = self._level_of_each_task(loss, scorable)[positions]
 
-        stakes = np.ones(evidence.n)
+        sizes = None
         if isinstance(scorable, TableOnTasks):
             has_fitted_groups = scorable.has_fitted_ids
             if scorable.model.certificates.pools_rows and loss.pools_rows:
-                stakes = _stakes_by_rows(np.bincount(evidence.groups, summary.n_query[positions]))
+                sizes = np.bincount(evidence.groups, scorable.task_weights[positions])
         else:
             has_fitted_groups = seen is not None and bool(seen.seen_ids(summary.group_ids))
         self._watch = watch.followed_by(
-            evidence, levels, stakes, summary, has_fitted_groups, self.horizon, self.delta
+            evidence, levels, sizes, summary, has_fitted_groups, self.horizon, self.delta
         )
         self.loss, self.pos_label = loss, None  # Later updates must score the very same loss.
 
@@ -242,14 +256,6 @@ class Monitor(Versioned):
             level = _certified_level(self.model, self.delta, loss=loss, support_size=support_size)
             self._levels_by_support[support_size] = level
         return self._levels_by_support[support_size]
-
-
-def _stakes_by_rows(n_rows: np.ndarray) -> np.ndarray:
-    """Count each id by its rows, as the certificate does where ids end on an event.
-
-    The ids that leave have few rows and a high loss, so to count each once would sound the alarm.
-    """
-    return np.minimum(n_rows / np.quantile(n_rows, 0.99, method="higher"), 1)
 
 
 def _certified_level(model: Any, delta: float, **options: Any) -> float:

@@ -10,10 +10,9 @@ from ..bounds.base import check_count
 from ..bounds.certificate import Certificate, make_certificate
 from ..estimators.base import fitted_of
 from ..estimators.searches import count_candidates
-from ..estimators.wrappers import Unwrapped, unwrap, unwrap_fitted
+from ..estimators.wrappers import Unwrapped, check_steps, unwrap, unwrap_fitted
 from ..evidence.evidence import Evidence
 from ..tables.base import BaseGrouped, table_model_of
-from ..tasks.steps import TaskTransformer, learns
 from ..tasks.task import holds_tasks
 from .model_on_tasks import frozen_steps
 from .tables import check_takes_tasks
@@ -94,7 +93,7 @@ def selected_evidence(
             "Pass held-out tasks of that size to skmeta.certify."
         )
 
-    _check_steps(parts)
+    check_steps(parts)
     if parts.steps:
         evidence = replace(evidence, doubts=replace(evidence.doubts, of_steps=()))
     return evidence.with_proviso(frozen_steps(parts.steps)), count_candidates(parts)
@@ -143,7 +142,7 @@ def _call(
 def _checked_parts(model: Any, caller: str) -> tuple[Unwrapped, int]:
     """Take a model apart, check its steps, and count the candidates that it must pay for."""
     parts = unwrap_fitted(model, caller)
-    _check_steps(parts)
+    check_steps(parts)
     return parts, count_candidates(parts)
 
 
@@ -158,22 +157,3 @@ def _with_advice_on_kl(certificate: Certificate) -> Certificate:
         "refit=skmeta.metrics.prefer_certified."
     )
     return make_certificate(certificate.claim, certificate.bound, (*certificate.warnings, advice))
-
-
-def _check_steps(parts: Unwrapped) -> None:
-    """Refuse a step that learned from the certified data, or could let another do so."""
-    has_marks = False  # An earlier step has marked the tasks that it learned from.
-    for step in parts.steps:
-        if isinstance(step, TaskTransformer):
-            has_marks |= learns(step.transformer)
-        elif learns(step):
-            raise ValueError(
-                f"The step {type(step).__name__} learned from the certified data, which voids the "
-                "certificate. For tasks use skmeta.make_task_pipeline. For rows, fit the step on "
-                "other rows and wrap it in sklearn.frozen.FrozenEstimator."
-            )
-        elif has_marks and not isinstance(getattr(step, "estimator", None), TaskTransformer):
-            raise ValueError(
-                f"The step {type(step).__name__} could drop the marks that keep an earlier step's "
-                "tasks out of the bound. Move it to the front, or wrap it in TaskTransformer."
-            )

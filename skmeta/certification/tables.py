@@ -20,7 +20,7 @@ from ..tables.history import HistoryRows, Panel
 from ..tables.labelled import LabelledTable
 from ..tables.model import TableModel
 from ..tables.predictors import frozen_part_of
-from ..tasks.predictions import Predicted
+from ..tasks.predictions import Predicted, outcomes_of
 from ..tasks.summary import TaskSummary
 from ..tasks.task import Task, as_task, holds_tasks
 from ..tasks.transforming import stack_tasks
@@ -39,6 +39,7 @@ class TableOnTasks(ModelOnTasks):
     predicted: Predicted
     y: np.ndarray
     counts: np.ndarray  # Of its labelled rows.
+    weights: np.ndarray
     # For all:
     doubts: tuple[str, ...]
     has_fitted_ids: bool
@@ -124,6 +125,7 @@ class TableOnTasks(ModelOnTasks):
             predicted=predicted,
             y=queries.y,
             counts=counts,
+            weights=queries.weights,
             doubts=_doubts_of_renamed_rows(model, queries) if could_be_renamed else (),
             has_fitted_ids=has_fitted_ids,
         )
@@ -138,19 +140,35 @@ class TableOnTasks(ModelOnTasks):
         """The position of each query's task."""
         return np.repeat(self.all_positions(), self.summary.n_query)
 
+    @property
+    def task_weights(self) -> np.ndarray:
+        """The total weight of each task's queries."""
+        return np.bincount(self.task_of_row, self.weights)
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether some rows count more than others."""
+        return bool(np.ptp(self.weights) > 0)
+
     def labels(self) -> list[Any]:
         return [] if self.model.classes is None else self.model.classes.tolist()
 
     def predictions(self, positions: np.ndarray, needs_probabilities: bool) -> PredictionSource:
         rows = np.flatnonzero(np.isin(self.task_of_row, positions))
         sizes = self.summary.n_query[positions]
-        return AlreadyPredicted(self.predicted.take(rows).as_tasks(sizes, self.y[rows]))
+        predicted = self.predicted.take(rows).as_tasks(sizes, self.y[rows])
+        if not self.is_weighted:
+            return AlreadyPredicted(predicted)
+        shares = self.weights / self.task_weights[self.task_of_row]
+        return AlreadyPredicted(replace(outcomes_of(predicted), weights=shares[rows]))
 
     def samples(self, positions: np.ndarray, scores: Scores) -> CertifiedSamples:
         model = self.model
         samples = tasks_as_samples(self.summary, positions, HeldOut(), self.doubts)
         if model.schema.order is not None:
             samples = samples.with_claim(caveats=("later rows",))
+        if self.is_weighted:
+            samples = replace(samples, claim=samples.claim.with_caveat("weighted rows"))
         if model.has_forgotten:
             samples = samples.with_proviso("the model, through an id that it has since forgotten,")
         samples = samples.with_proviso(frozen_part_of(model.for_new_ids.predictor))

@@ -20,6 +20,7 @@ from ..tasks.summary import TaskSummary
 
 _RECENT_TASKS = 2**16  # Among so many, a task that comes again is recognised.
 _RECENT_WARNINGS = 3
+_RECENT_SIZES = 200
 
 
 def _no_hashes() -> np.ndarray:
@@ -36,6 +37,8 @@ class TaskWatch:
     group_names: np.ndarray | None = field(default_factory=_no_hashes)  # None once one recurs.
     wealth: np.ndarray | float = 0.0  # Of the gamblers who bet that the loss is above the level.
     alarm: int | None = None  # The task at which it sounded.
+    # If rows count alike: those of the latest samples, which say how many make a full one.
+    recent_sizes: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     @property
     def count(self) -> int:
@@ -63,7 +66,7 @@ class TaskWatch:
         self,
         new: Evidence,
         levels: np.ndarray,
-        stakes: np.ndarray,
+        sizes: np.ndarray | None,
         summary: TaskSummary,
         has_fitted_groups: bool,
         horizon: int,
@@ -71,8 +74,13 @@ class TaskWatch:
     ) -> "TaskWatch":
         """Add scored tasks. ``levels`` has each one's, as a share of the loss's range.
 
-        ``stakes`` says how much each sample counts for the alarm, from 0 to 1.
+        If the level counts rows alike, ``sizes`` has each sample's rows, and the alarm does too.
+        Ids that leave have few rows and a high loss, so to count each once would sound it.
         """
+        stakes, recent_sizes = np.ones(new.n), self.recent_sizes
+        if sizes is not None:
+            recent_sizes = np.append(recent_sizes[-_RECENT_SIZES:], sizes)
+            stakes = np.minimum(sizes / np.quantile(recent_sizes, 0.99, method="higher"), 1)
         wealth = _wealth_after_each(new, new.group_means(levels), stakes, self.wealth)
         n_until_alarm = first_alarm(wealth, horizon, delta)
         alarm = self.alarm
@@ -92,6 +100,7 @@ class TaskWatch:
             group_names,
             wealth[-1],
             alarm,
+            recent_sizes[-_RECENT_SIZES:],
         )
 
     def certificate(self, delta: float) -> Certificate:

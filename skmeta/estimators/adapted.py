@@ -104,7 +104,7 @@ class Adaptation:
     heads: LabelHeads | None = None  # If rows may have several labels.
     held_out: HeldOutRows | None = None  # After `calibrate`.
     n_support: int | None = None  # For any target. None if a stored model did not keep it.
-    # The candidates of any search that chose the fit, or why they cannot be counted.
+    # The candidates of any search that chose the fit, or why the fit's tasks prove nothing.
     n_searched: int | Refusal = 1
 
 

@@ -53,8 +53,8 @@ def _candidates(search: Any) -> list[dict[str, Any]]:
     if kind.__name__ not in _LISTED_IN_ADVANCE or not kind.__module__.startswith("sklearn."):
         raise ValueError(
             f"{kind.__name__} may pick candidates by earlier scores, so it must pay for all that "
-            "it could have reached. Pass that count to certificate_ as n_candidates, or pass "
-            "held-out tasks to skmeta.certify."
+            "it could have reached. Use its best_estimator_ and pass that count as "
+            "n_candidates, or pass held-out tasks to skmeta.certify."
         )
     return list(search.cv_results_["params"])
 

@@ -35,7 +35,7 @@ class PredictionSource(Protocol):
 class AlreadyPredicted:
     """Predictions that are at hand, as a source of one chunk."""
 
-    predicted: Predicted
+    predicted: Predicted | Outcomes
 
     def map(self, job: Callable[..., Any], *per_task: np.ndarray) -> list[Any]:
         """Return the job's result for all tasks at once."""

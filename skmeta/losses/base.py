@@ -120,8 +120,8 @@ class Custom(Loss):
     def __call__(self, rows: Scored) -> np.ndarray:
         if isinstance(rows, Outcomes):
             raise ValueError(
-                "A Custom loss needs whole predictions, which fit does not keep. Pass it to "
-                "skmeta.certify, with held-out tasks."
+                "A Custom loss needs whole predictions, which fit does not keep, and takes no "
+                "weights. Pass it to skmeta.certify, with held-out tasks."
             )
         return np.array([self._of_task(task) for task in rows.by_task()])
 

@@ -54,9 +54,12 @@ class TableModel:
     # The name of an earlier pipeline step that learned from the table, which voids all evidence.
     learning_step: str | None = None
     lock: Any = field(default_factory=threading.RLock, init=False)
+    is_weighted: bool = field(default=False, init=False)  # The fitted ids' rows differ in weight.
 
     def __post_init__(self) -> None:
         self.spellings.add([*self.for_fitted_ids.history.by_key, *self.for_new_ids.history.by_key])
+        weights = [rows.weights for rows in self.for_fitted_ids.history.by_key.values()]
+        self.is_weighted = bool(weights and np.ptp(np.concatenate(weights)) > 0)
 
     # Reading the user's tables
 

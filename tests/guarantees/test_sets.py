@@ -4,7 +4,9 @@ import pickle
 
 import numpy as np
 import pytest
+from sklearn.base import BaseEstimator
 from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
 from toys import blob_tasks, line_pairs, number_pairs, quick
 
 from skmeta import (
@@ -187,3 +189,21 @@ def test_a_model_adapted_from_a_search_pays_for_its_candidates(tmp_path):
         assert str(model.certificate_(0.3)) == str(unpaid.certificate_(0.3, n_candidates=3))
         expected = unpaid.predict_set(rows, 0.3, n_candidates=3)
         assert np.array_equal(model.predict_set(rows, 0.3), expected)
+
+
+class StepThatLearns(BaseEstimator):
+    def fit(self, X, y=None):
+        self.n_seen_ = len(X)
+        return self
+
+    def transform(self, X):
+        return X
+
+
+def test_an_adapted_model_has_no_sets_behind_a_step_that_saw_the_certified_tasks():
+    pipeline = make_pipeline(StepThatLearns(), quick(kl_weight=np.inf)).fit(LINES)
+    task = split(line_pairs(1, seed=1))[0]
+    adapted = FewShotClassifier(pipeline).fit(task.X_support, task.y_support)
+    assert len(adapted.predict(task.X_query)) == len(task.X_query)
+    with pytest.raises(ValueError, match="StepThatLearns learned from the certified data"):
+        adapted.predict_set(task.X_query)

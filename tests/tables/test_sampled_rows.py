@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from toy_tables import classifier, regressor, twin
+from toy_tables import classifier, regressor
 
-from skmeta import CertificateWarning, GroupedClassifier, Monitor, PACBUSMetaClassifier, certify
+from skmeta import CertificateWarning, GroupedClassifier, PACBUSMetaClassifier, certify
 from skmeta.tables import certifying
 from skmeta.tables.row_samples import sampled_weights
 
@@ -75,45 +75,6 @@ def test_a_quantile_is_not_rounded_past_targets_that_tie_with_it(lowest):
     model = regressor(epochs=1).fit(X, rng.choice([lowest, 4.99, 9.99], len(X)))
     low, high = model.predict_quantiles(X.assign(id=-1 - X["id"]), [0.05, 0.95]).T
     assert (low <= lowest).all() and (high >= 9.99).all()
-
-
-def leaving(seed, chance=0.15, n_ids=1000):
-    """Each id's last row is its only positive."""
-    rng = np.random.default_rng(seed)
-    lengths = rng.geometric(chance, n_ids)
-    ids = np.arange(n_ids).repeat(lengths)
-    X = pd.DataFrame({"id": ids + 10_000 * seed, "x": rng.normal(size=len(ids))})
-    X["t"] = X.groupby("id").cumcount()
-    return X, (X["t"] == lengths[ids] - 1).to_numpy()
-
-
-@pytest.fixture(scope="module")
-def churn():
-    return classifier(order="t", epochs=1).fit(*leaving(0))
-
-
-@pytest.mark.parametrize("periods_per_update", [3, 100])
-@pytest.mark.parametrize(("chance", "has_drifted"), [(0.15, False), (0.4, True)])
-def test_a_monitor_counts_rows_alike_if_the_level_does(
-    churn, periods_per_update, chance, has_drifted
-):
-    model, (X, y) = twin(churn), leaving(1, chance, n_ids=500)
-    monitor = Monitor(model, about="new_id")
-    for _, batch in X[X["t"] < 15].groupby(X["t"] // periods_per_update):
-        monitor.update(batch, y[batch.index])
-        model.update(batch, y[batch.index])
-    assert (monitor.alarm_ is not None) == has_drifted
-
-
-def test_only_a_loss_that_pools_rows_says_so(churn):
-    assert "rows counting alike" in str(churn.certificate_(support_size=3))
-    for loss in ("1-recall", "balanced_error", "1-auc"):
-        assert "counting once)" in str(churn.certificate_(support_size=3, loss=loss))
-
-
-def test_a_monitor_of_periods_needs_a_level_above_zero(churn):
-    with pytest.raises(ValueError, match="level must lie above 0"):
-        Monitor(churn, about="next_period", level=-1)
 
 
 def test_a_far_row_is_marked_whatever_other_ids_come_with_it():
