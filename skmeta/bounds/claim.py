@@ -59,7 +59,6 @@ class NewId:
     """The rows of a new id, such as a customer, that has the claim's count of labelled rows."""
 
     id_names: tuple[str, ...]  # Of the columns that make the id; empty if they have no names.
-    is_weighted: bool
     is_in_time: bool = False  # Each row is predicted from the labelled rows before it.
     # The next two are set only in time.
     # If labels stop at the least count, the claim still covers an id's rows up to this one.

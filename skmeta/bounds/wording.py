@@ -358,8 +358,6 @@ def _remarks_on_new_id(scope: NewId, n_labels: int) -> list[str]:
         texts.append(
             "It is drawn like the table's own, so the value in each column may be a known one."
         )
-    if scope.is_weighted:
-        texts.append(_CAVEATS["weighted rows"])
     return texts
 
 

@@ -167,24 +167,20 @@ class Monitor(Versioned):
     def _first_watch(self) -> TaskWatch | PeriodWatch:
         """Start the watch that ``about`` asks for, or refuse one that the model cannot have."""
         fit = self._fit
-        has_periods = isinstance(fit, TableModel) and fit.record is not None
-        allowed = ("auto", "new_id", "next_period") if has_periods else ("auto", "new_id")
-        if self.about not in allowed:
+        if isinstance(fit, TableModel) and fit.record is not None:
+            # With no certificate for new ids, "auto" has only periods to watch.
+            has_only_periods = fit.certificates.at().is_refused
+            if self.about == "next_period" or (self.about == "auto" and has_only_periods):
+                # No period is watched yet, so the whole record sets the level.
+                return PeriodWatch.start(
+                    fit, self.delta, self.loss, self._given_level, first_period=math.inf
+                )
+        if self.about not in ("auto", "new_id"):
             raise ValueError(
                 "about must be 'auto', 'new_id' or, for a grouped model with an order, "
                 f"'next_period'; got {self.about!r}."
             )
-        if not has_periods or self.about == "new_id":
-            return TaskWatch()
-
-        assert isinstance(fit, TableModel)
-        can_watch_ids = not fit.certificates.at().is_refused
-        if self.about == "auto" and can_watch_ids:
-            return TaskWatch()  # For now. The first update may still switch, in `_watch_for`.
-        # No period is watched yet, so the whole record sets the level.
-        return PeriodWatch.start(
-            fit, self.delta, self.loss, self._given_level, first_period=math.inf
-        )
+        return TaskWatch()
 
     def _first_level(self, watch: TaskWatch | PeriodWatch) -> float:
         if isinstance(watch, PeriodWatch):  # It has taken any given level, or found its own.
@@ -221,7 +217,7 @@ class Monitor(Versioned):
         if isinstance(scorable, TableOnTasks):
             has_fitted_groups = scorable.has_fitted_ids
             if scorable.model.certificates.pools_rows and loss.pools_rows:
-                sizes = np.bincount(evidence.groups, scorable.task_weights[positions])
+                sizes = np.bincount(evidence.groups, scorable.total_weights[positions])
         else:
             has_fitted_groups = seen is not None and bool(seen.seen_ids(summary.group_ids))
         self._watch = watch.followed_by(

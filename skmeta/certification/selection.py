@@ -10,7 +10,7 @@ from ..bounds.base import check_count
 from ..bounds.certificate import Certificate, make_certificate
 from ..estimators.base import fitted_of
 from ..estimators.searches import count_candidates
-from ..estimators.wrappers import Unwrapped, check_steps, unwrap, unwrap_fitted
+from ..estimators.wrappers import unwrap, unwrap_fitted
 from ..evidence.evidence import Evidence
 from ..tables.base import BaseGrouped, table_model_of
 from ..tasks.task import holds_tasks
@@ -48,7 +48,8 @@ def get_certificate(
     """
     check_count(1, n_candidates=n_candidates)
     if about != "new_id" or horizon != 1:
-        parts, n_searched = _checked_parts(fitted, "get_certificate")
+        parts = unwrap_fitted(fitted, "get_certificate")
+        n_searched = count_candidates(parts)
         if not isinstance(parts.estimator, BaseGrouped):
             raise ValueError("Only a grouped model with an order has a certificate for a period.")
         certificate = parts.estimator.certificate_(
@@ -93,7 +94,6 @@ def selected_evidence(
             "Pass held-out tasks of that size to skmeta.certify."
         )
 
-    check_steps(parts)
     if parts.steps:
         evidence = replace(evidence, doubts=replace(evidence.doubts, of_steps=()))
     return evidence.with_proviso(frozen_steps(parts.steps)), count_candidates(parts)
@@ -127,7 +127,8 @@ def can_answer(
 def _call(
     fitted: Any, name: str, X: Any, *arguments: Any, n_candidates: int = 1, **options: Any
 ) -> np.ndarray:
-    parts, n_searched = _checked_parts(fitted, name)
+    parts = unwrap_fitted(fitted, name)
+    n_searched = count_candidates(parts)
     if not hasattr(parts.estimator, name):
         raise TypeError(
             f"{type(parts.estimator).__name__} has no {name}: a classifier has sets, and a "
@@ -137,13 +138,6 @@ def _call(
         check_takes_tasks(parts)
     method = getattr(parts.estimator, name)
     return method(parts.transform(X), *arguments, n_candidates=n_candidates * n_searched, **options)
-
-
-def _checked_parts(model: Any, caller: str) -> tuple[Unwrapped, int]:
-    """Take a model apart, check its steps, and count the candidates that it must pay for."""
-    parts = unwrap_fitted(model, caller)
-    check_steps(parts)
-    return parts, count_candidates(parts)
 
 
 def _with_advice_on_kl(certificate: Certificate) -> Certificate:

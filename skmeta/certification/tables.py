@@ -141,7 +141,7 @@ class TableOnTasks(ModelOnTasks):
         return np.repeat(self.all_positions(), self.summary.n_query)
 
     @property
-    def task_weights(self) -> np.ndarray:
+    def total_weights(self) -> np.ndarray:
         """The total weight of each task's queries."""
         return np.bincount(self.task_of_row, self.weights)
 
@@ -159,7 +159,7 @@ class TableOnTasks(ModelOnTasks):
         predicted = self.predicted.take(rows).as_tasks(sizes, self.y[rows])
         if not self.is_weighted:
             return AlreadyPredicted(predicted)
-        shares = self.weights / self.task_weights[self.task_of_row]
+        shares = self.weights / self.total_weights[self.task_of_row]
         return AlreadyPredicted(replace(outcomes_of(predicted), weights=shares[rows]))
 
     def samples(self, positions: np.ndarray, scores: Scores) -> CertifiedSamples:

@@ -8,6 +8,7 @@ a ``width``, and an ``encode(values, folds)`` that returns an array of shape (ro
 ``folds`` gives each row's fold, for the encoders that learn from the target.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -58,16 +59,10 @@ class Number:
         return np.nan_to_num(np.column_stack(features))
 
 
-@dataclass(frozen=True, eq=False)
-class Levels:
-    """This encodes a categorical column by looking up a vector for each level.
+class _Lookup(ABC):
+    """This base encodes a value by looking up a vector for it."""
 
-    The vectors are one-hot, or the level's mean target. A last vector serves levels never seen.
-    """
-
-    column: str
-    levels: list[str]
-    vectors: np.ndarray  # (folds + 1, levels + 1, width), or only one for all folds.
+    vectors: np.ndarray
 
     @property
     def width(self) -> int:
@@ -77,6 +72,22 @@ class Levels:
     def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
         """Return each row's vector, as the other folds taught it."""
         return self.vectors[folds % len(self.vectors), self.codes(values)]
+
+    @abstractmethod
+    def codes(self, values: Values) -> np.ndarray:
+        """Return the position of each row's vector."""
+
+
+@dataclass(frozen=True, eq=False)
+class Levels(_Lookup):
+    """This encodes a categorical column by looking up a vector for each level.
+
+    The vectors are one-hot, or the level's mean target. A last vector serves levels never seen.
+    """
+
+    column: str
+    levels: list[str]
+    vectors: np.ndarray  # (folds + 1, levels + 1, width), or only one for all folds.
 
     def codes(self, values: Values) -> np.ndarray:
         """Return each row's position in `levels`, or their count for a level never seen."""
@@ -97,7 +108,7 @@ class Levels:
 
 
 @dataclass(frozen=True, eq=False)
-class ExactValues:
+class ExactValues(_Lookup):
     """This encodes a number whose exact value tells more than its size, as a postcode's does.
 
     Each known value has a vector, as each level has in `Levels`.
@@ -106,15 +117,6 @@ class ExactValues:
     column: str
     values: np.ndarray  # Sorted.
     vectors: np.ndarray
-
-    @property
-    def width(self) -> int:
-        """The number of encoded columns."""
-        return self.vectors.shape[2]
-
-    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
-        """Return each row's vector, as the other folds taught it."""
-        return self.vectors[folds % len(self.vectors), self.codes(values)]
 
     def codes(self, values: Values) -> np.ndarray:
         """Return each row's position in `values`, or their count for a value never seen."""

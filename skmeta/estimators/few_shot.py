@@ -23,7 +23,7 @@ from .base import BaseMetaEstimator, record_of, replace_fit
 from .multilabel import read_indicators
 from .searches import count_candidates
 from .sets import IntervalsMixin, SetsMixin
-from .wrappers import Unwrapped, check_steps, unwrap_fitted
+from .wrappers import Unwrapped, unwrap_fitted
 
 FewShot = TypeVar("FewShot", bound="BaseFewShot")
 _LEAST_PROBABILITY = 1e-300
@@ -297,7 +297,6 @@ def adopt_adapted(model: FewShot, adapted: AdaptedModel) -> FewShot:
 def _searched_candidates(parts: Unwrapped) -> int | Refusal:
     """Count a search's candidates, or say why the fit's tasks prove nothing. It still predicts."""
     try:
-        check_steps(parts)
         return count_candidates(parts)
     except ValueError as refusal:
         return Refusal(str(refusal))

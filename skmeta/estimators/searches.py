@@ -1,4 +1,4 @@
-"""Counting the candidates of a search, which every guarantee that rests on its tasks pays for."""
+"""What a search or a pipeline around a fit costs the guarantees that rest on its tasks."""
 
 from numbers import Integral
 from typing import Any
@@ -9,6 +9,7 @@ from sklearn import model_selection
 from sklearn.pipeline import Pipeline
 
 from ..tasks.splitting import TaskKFold
+from ..tasks.steps import TaskTransformer, learns
 from .base import BaseMetaEstimator, fitted_of, free_params
 from .wrappers import Unwrapped, is_search, unwrap
 
@@ -37,7 +38,11 @@ _PROPER_SPLITTERS = (
 
 
 def count_candidates(parts: Unwrapped) -> int:
-    """Return how many fits the model was chosen among, or raise if they cannot be counted."""
+    """Return how many fits the model was chosen among.
+
+    Raise if no count would pay: they cannot be counted, or a step learned from the certified data.
+    """
+    _check_steps(parts)
     if not parts.searches:
         return 1
     search = parts.searches[0]
@@ -45,6 +50,25 @@ def count_candidates(parts: Unwrapped) -> int:
     if len(parts.searches) > 1:
         return _reachable_fits(search)
     return _distinct_candidates(search, parts.estimator)
+
+
+def _check_steps(parts: Unwrapped) -> None:
+    """Refuse a step that learned from the certified data, or could let another do so."""
+    has_marks = False  # An earlier step has marked the tasks that it learned from.
+    for step in parts.steps:
+        if isinstance(step, TaskTransformer):
+            has_marks |= learns(step.transformer)
+        elif learns(step):
+            raise ValueError(
+                f"The step {type(step).__name__} learned from the certified data, which voids the "
+                "certificate. For tasks use skmeta.make_task_pipeline. For rows, fit the step on "
+                "other rows and wrap it in sklearn.frozen.FrozenEstimator."
+            )
+        elif has_marks and not isinstance(getattr(step, "estimator", None), TaskTransformer):
+            raise ValueError(
+                f"The step {type(step).__name__} could drop the marks that keep an earlier step's "
+                "tasks out of the bound. Move it to the front, or wrap it in TaskTransformer."
+            )
 
 
 def _candidates(search: Any) -> list[dict[str, Any]]:

@@ -7,7 +7,6 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from ..tasks.steps import TaskTransformer, learns
 from .base import CertifiedEstimator
 
 
@@ -69,25 +68,6 @@ def unwrap_fitted(model: Any, caller: str) -> Unwrapped:
         )
     check_is_fitted(parts.estimator)
     return parts
-
-
-def check_steps(parts: Unwrapped) -> None:
-    """Refuse a step that learned from the certified data, or could let another do so."""
-    has_marks = False  # An earlier step has marked the tasks that it learned from.
-    for step in parts.steps:
-        if isinstance(step, TaskTransformer):
-            has_marks |= learns(step.transformer)
-        elif learns(step):
-            raise ValueError(
-                f"The step {type(step).__name__} learned from the certified data, which voids the "
-                "certificate. For tasks use skmeta.make_task_pipeline. For rows, fit the step on "
-                "other rows and wrap it in sklearn.frozen.FrozenEstimator."
-            )
-        elif has_marks and not isinstance(getattr(step, "estimator", None), TaskTransformer):
-            raise ValueError(
-                f"The step {type(step).__name__} could drop the marks that keep an earlier step's "
-                "tasks out of the bound. Move it to the front, or wrap it in TaskTransformer."
-            )
 
 
 def _flattened(steps: list[Any]) -> list[Any]:

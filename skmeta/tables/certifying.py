@@ -157,7 +157,7 @@ class _Certifier:
             return SupportCertificate(size, end, fixed.cap, [refused])
 
         # 3. Score them.
-        claim = Claim(self._scope(size, end, fixed), support=SupportSizes(size, end - 1))
+        claim = self._claim(size, end, fixed)
         scenarios = [
             self._score(rows, self._most_rows(size), claim, fixed) for rows in rows_by_scenario
         ]
@@ -201,16 +201,18 @@ class _Certifier:
             return _ONE_SET_OF_WEIGHTS
         return None if has_rows else _NO_IDS
 
-    def _scope(self, size: int, end: int, fixed: _FixedInAdvance) -> NewId:
+    def _claim(self, size: int, end: int, fixed: _FixedInAdvance) -> Claim:
         assert self.certified is not None
         schema = self.plan.schema
-        return NewId(
+        scope = NewId(
             id_names=tuple(schema.id_columns) if schema.has_names else (),
-            is_weighted=bool(np.ptp(self.certified.rows.weights) > 0),
             is_in_time=self.plan.is_in_time,
             last_row_ahead=self._last_row_ahead(size, end) if self.plan.is_in_time else 0,
             pooled_up_to=fixed.pooled_up_to,
         )
+        claim = Claim(scope, support=SupportSizes(size, end - 1))
+        is_weighted = np.ptp(self.certified.rows.weights) > 0
+        return claim.with_caveat("weighted rows") if is_weighted else claim
 
     def _last_row_ahead(self, size: int, end: int) -> int:
         """Return the last row, counted from 1, that is certified if labels stop after ``size``.

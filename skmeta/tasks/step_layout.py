@@ -88,8 +88,8 @@ class TableLayout:
             return as_seconds(X)
         has_names = self.named_by_strings and X.shape[1:] == (len(self.names),)
         if has_names and self.is_numeric and X.dtype.kind in "biuf":
-            library: Any = self.library  # A name such as "pandas", which is known only after fit.
-            return nw.from_numpy(X, self.names, backend=library).to_native()
+            package: Any = self.library  # Narwhals takes "pandas", "polars" or "pyarrow" by name.
+            return nw.from_numpy(X, self.names, backend=package).to_native()
         return X
 
 
