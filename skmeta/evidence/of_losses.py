@@ -110,7 +110,7 @@ def evidence_of_kept(
     kept = required(kept)
     scores = Scores.of_kept(chosen, kept)
     evidence.design.check_covers(chosen)
-    check_losses_are_exact(kept, error_above)
+    check_losses_are_exact(kept.is_whole, error_above)
 
     claim = evidence.claim
     if kept.is_erased is not None and chosen.needs_classes:
@@ -123,9 +123,9 @@ def evidence_of_kept(
     return evidence_of_scores(samples, scores)
 
 
-def check_losses_are_exact(kept: KeptOutcomes, error_above: float | None) -> None:
+def check_losses_are_exact(are_exact: bool, error_above: float | None) -> None:
     """Refuse to count the tasks above a level by losses that were measured on a sample of rows."""
-    if error_above is not None and not kept.is_whole:
+    if error_above is not None and not are_exact:
         raise ValueError(
             "error_above needs each task's exact loss, and fit has this loss only for a sample of "
             "the rows. Pass held-out tasks to skmeta.certify."

@@ -460,10 +460,6 @@ def _support_certificate(old: Document) -> Document:
     }
     if old["end"] is None:
         return tagged("all later rows certificate", fields, end=_NO_END)
-
-    scenarios = [*fields["scenarios"], *filter(None, [fields["far_ahead"]])]
-    if all(scenario["kept"].get("is_whole", True) for scenario in scenarios):
-        return tagged("support certificate", fields, end=old["end"])
     is_weighted = _WEIGHTED_ROWS in old["uses"][0]["evidence"].get("remarks", ())
     return tagged("plainly sampled certificate", fields, end=old["end"], is_weighted=is_weighted)
 

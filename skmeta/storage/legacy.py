@@ -195,6 +195,11 @@ def hashes_of_encoded(features: np.ndarray, times: np.ndarray) -> np.ndarray:
 class UnnamedOutcomes(IdOutcomes):
     """It is not known whose they are, so to forget any id erases the targets of all."""
 
+    @property
+    def is_default_loss_sampled(self) -> bool:
+        """Never: these ids were scored as tasks are, and sampled within classes."""
+        return False
+
     def without(self, keys: set[Hashable]) -> Self:
         return self.erased(np.ones(len(self.groups), bool))
 
@@ -210,9 +215,6 @@ class AllLaterRowsCertificate(SupportCertificate):
             CertificateWarning,
         )
         return super().thresholds(n_candidates, elementary)
-
-    def _check_default_loss_is_exact(self, error_above: float | None) -> None:
-        """Accept it, as it was measured on all rows."""
 
     def rows_covered(self, panel: Panel, is_in_time: bool) -> tuple[np.ndarray, RowsWithHistory]:
         return rows_after_first(panel, self.size)
@@ -242,7 +244,7 @@ _FIT_AGAIN = "This stored model scored a sample of rows that ignored their {}. F
 
 @dataclass(frozen=True, eq=False)
 class PlainlySampledCertificate(SupportCertificate):
-    """Its sample is fair only to an unweighted mean over rows, so other claims may be too good."""
+    """If its rows are a sample, that is fair only to an unweighted mean over rows."""
 
     is_weighted: bool = False
 
@@ -250,24 +252,19 @@ class PlainlySampledCertificate(SupportCertificate):
         self, classes: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None
     ) -> Evidence:
         evidence = super().evidence(classes, loss, pos_label, error_above)
-        if self._is_sampled and self.is_weighted:
+        if self.is_sampled and self.is_weighted:
             raise ValueError(_FIT_AGAIN.format("weights"))
-        if self._is_sampled and loss is not None and not kind_of(loss).pools_rows:
+        if self.is_sampled and loss is not None and not kind_of(loss).pools_rows:
             raise ValueError(_FIT_AGAIN.format("classes, which this loss needs"))
         return evidence
 
     def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
-        if not self._is_sampled:
+        if not self.is_sampled:
             return super().thresholds(n_candidates, elementary)
         if self.is_weighted:
             warn(_FIT_AGAIN.format("weights, so it may cover too little"), CertificateWarning)
         scenarios = [(scenario.evidence, scenario.kept) for scenario in self.scenarios]
         return _DoubtfulByClass(scenarios, n_candidates, elementary)
-
-    @property
-    def _is_sampled(self) -> bool:
-        kept = [scenario.kept for scenario in self.scenarios]
-        return any(isinstance(each, IdOutcomes) and not each.is_whole for each in kept)
 
 
 class _DoubtfulByClass(GroupThresholds):

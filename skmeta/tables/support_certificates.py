@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..evidence.evidence import CertifiedSamples, Evidence, Refusal, required
+from ..evidence.evidence import CertifiedSamples, Evidence, Refusal
 from ..evidence.of_losses import check_losses_are_exact, evidence_of_kept
 from ..evidence.scoring import KeptOutcomes
 from ..evidence.thresholds import GroupThresholds
@@ -18,6 +18,11 @@ class IdOutcomes(KeptOutcomes):
     """Kept outcomes that know whose they are, so that an id can be forgotten."""
 
     ids: list[Hashable] = field(default_factory=list)  # Of each task; None once it is forgotten.
+
+    @property
+    def is_default_loss_sampled(self) -> bool:
+        """Whether even the default loss rests on a sample. A table measures it on these rows."""
+        return not self.is_whole
 
     def without(self, keys: set[Hashable]) -> Self:
         """Return these outcomes without the names and targets of some ids."""
@@ -58,6 +63,12 @@ class SupportCertificate:
         """Whether no id was certified at this size."""
         return isinstance(self.scenarios[0].evidence, Refusal)
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether any scenario scored only a sample of the rows."""
+        kept = [scenario.kept for scenario in self.scenarios]
+        return any(isinstance(each, IdOutcomes) and each.is_default_loss_sampled for each in kept)
+
     def evidence(
         self, classes: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None
     ) -> Evidence:
@@ -66,13 +77,8 @@ class SupportCertificate:
             evidence_of_kept(each.evidence, each.kept, classes, loss, pos_label, error_above)
             for each in self.scenarios
         )
-        self._check_default_loss_is_exact(error_above)
+        check_losses_are_exact(not self.is_sampled, error_above)
         return replace(first, other_scenarios=tuple(others))
-
-    def _check_default_loss_is_exact(self, error_above: float | None) -> None:
-        """Check it as any other loss: unlike a task's, an id's is measured on the kept rows."""
-        for scenario in self.scenarios:
-            check_losses_are_exact(required(scenario.kept), error_above)
 
     def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
         """Return the thresholds that hold under every scenario."""

@@ -13,6 +13,9 @@ import release_3_sampled as sampled
 from release_cases import needs_newer_libraries
 
 import skmeta
+from skmeta.storage import container, from_format_3
+from skmeta.storage.stand_ins import part_from_stand_in
+from skmeta.storage.tags import CODEC
 
 EXPECTED = json.loads(gzip.decompress((cases.FOLDER / "expected.json.gz").read_bytes()))
 HOLD_STOCK_STEPS = ("task_pipeline", "search", "table_pipeline", "table_behind_a_scaler")
@@ -68,6 +71,18 @@ def test_a_model_of_an_earlier_release_answers_as_it_did_on_the_third(name):
 def test_other_things_that_were_pickled_work_as_they_did(name):
     content, expected = pickle.loads(parts.PATH.read_bytes())[name]
     np.testing.assert_allclose(parts.PARTS[name][1](pickle.loads(content)), expected, atol=1e-5)
+
+
+@needs_newer_libraries
+def test_a_table_of_format_2_was_sampled_fairly_and_keeps_its_certificates():
+    document = container.read(cases.FOLDER / "anew_table_without_order.safetensors", 2**31)
+    for certificate in document["grouped"]["model"]["rungs"]:
+        certificate["uses"][0]["kept"]["is_whole"] = False
+    migrated = from_format_3._support_certificate(certificate)
+    evidence = CODEC.decode(migrated, part_from_stand_in).evidence(
+        None, None, None, error_above=0.5
+    )
+    assert evidence.certificate(0.1, error_above=0.5).claim.level == 0.5
 
 
 def test_a_sampled_table_gives_only_what_its_sample_was_fair_to():
