@@ -16,7 +16,7 @@ import pandas as pd
 from .containers import check_holds_rows, columns_of, distinct_values, is_table, to_numpy
 from .fingerprints import canonical_id, exact_id, first_lookalikes
 
-_LARGEST_EXACT_FLOAT = 2**53
+_LARGEST_EXACT_FLOATS = {2: 2**11, 4: 2**24, 8: 2**53}  # By their bytes.
 
 
 def _distinct_ids(name: str, column: pd.Series) -> tuple[list[Any], list[Hashable], np.ndarray]:
@@ -26,7 +26,8 @@ def _distinct_ids(name: str, column: pd.Series) -> tuple[list[Any], list[Hashabl
     """
     ids, codes = distinct_values(name, column)
     keys = [exact_id(each) for each in ids]
-    rounded = [each for each in ids if _has_lost_digits(each)]
+    n_bytes = column.dtype.itemsize if column.dtype.kind == "f" else 8
+    rounded = [each for each in ids if _has_lost_digits(each, n_bytes)]
     if rounded:
         raise ValueError(
             f"Column {name!r} holds the id {rounded[0]!r}, which is infinite or has lost its last "
@@ -42,10 +43,13 @@ def _distinct_ids(name: str, column: pd.Series) -> tuple[list[Any], list[Hashabl
     return ids, keys, codes
 
 
-def _has_lost_digits(name: Any) -> bool:
+def _has_lost_digits(name: Any, n_bytes: int) -> bool:
+    """Return whether an id is too long for its float, which has ``n_bytes`` unless it says so."""
     if isinstance(name, tuple):
-        return any(map(_has_lost_digits, name))
-    return isinstance(name, float) and abs(name) > _LARGEST_EXACT_FLOAT
+        return any(_has_lost_digits(part, n_bytes) for part in name)
+    if not isinstance(name, float | np.floating):
+        return False
+    return abs(float(name)) > _LARGEST_EXACT_FLOATS[min(8, getattr(name, "itemsize", n_bytes))]
 
 
 def _holds_nan(name: Any) -> bool:
@@ -100,9 +104,10 @@ def _ids_as_list(groups: Any, n_rows: int) -> list[Any]:
 
 def _column_as_list(column: np.ndarray) -> list[Any]:
     ids = column.tolist()
-    # `tolist` turns nanoseconds into bare integers.
+    # `tolist` turns nanoseconds into bare integers, and hides that a float was short.
     has_lost_type = column.dtype.kind in "mM" and any(isinstance(name, int) for name in ids)
-    return list(column) if has_lost_type else ids
+    is_rounded = column.dtype.kind == "f" and _has_lost_digits(abs(column).max(initial=0), 8)
+    return list(column) if has_lost_type or is_rounded else ids
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn import model_selection
 from sklearn.pipeline import Pipeline
 
+from ..evidence.evidence import required
 from ..tasks.splitting import TaskKFold
 from ..tasks.steps import TaskTransformer, learns
 from .base import BaseMetaEstimator, fitted_of, free_params
@@ -44,7 +45,8 @@ def count_candidates(parts: Unwrapped) -> int:
     """
     _check_steps(parts)
     if not parts.searches:
-        return 1
+        is_of_tasks = isinstance(parts.estimator, BaseMetaEstimator)
+        return required(fitted_of(parts.estimator).measured.n_searched) if is_of_tasks else 1
     search = parts.searches[0]
     _check_countable(search)
     if len(parts.searches) > 1:

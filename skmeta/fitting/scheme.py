@@ -111,6 +111,8 @@ class Measured:
     error_cap: float | None = None  # For a regressor.
     kept: KeptOutcomes | Refusal = NOTHING_KEPT
     most_classes: int = 0  # Among the certified tasks; 0 if there are none.
+    # In an adapted model's file, which leaves out a search: the candidates that it had.
+    n_searched: int | Refusal = 1
     # Each of these comes from one scheme only:
     row_weights: Weights | None = None  # After `fit(X, y)`: the adapted weights that predict rows.
     for_one_task: CalibratedEvidence | Refusal | None = None

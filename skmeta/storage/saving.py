@@ -103,6 +103,8 @@ def _saved_adapted(model: BaseFewShot) -> SavedAdapted:
     source: SavedWrapper | SavedEstimator
     if not adapted.source.steps:
         is_bare = is_current and isinstance(model.estimator, BaseMetaEstimator)
+        measured = replace(record.fitted.measured, n_searched=adapted.adaptation.n_searched)
+        record = replace(record, fitted=replace(record.fitted, measured=measured))
         source = _saved_estimator(record, model.estimator if is_bare else record.recipe)
     elif is_current:
         source = _saved_wrapper(model.estimator)

@@ -13,6 +13,7 @@ from skmeta import (
     CertificateWarning,
     FewShotClassifier,
     MetaAdaptClassifier,
+    Monitor,
     PACBUSMetaRegressor,
     Task,
     bounds,
@@ -185,7 +186,9 @@ def test_a_model_adapted_from_a_search_pays_for_its_candidates(tmp_path):
     adapted = FewShotClassifier(search).fit(X, y)
     in_two_steps = FewShotClassifier(search).fit(X[:6], y[:6]).partial_fit(X[6:], y[6:])
     save(adapted, tmp_path / "model")
-    for model in (adapted, in_two_steps, load(tmp_path / "model")):
+    loaded, adapted_again = load(tmp_path / "model"), load(tmp_path / "model").fit(X, y)
+    assert Monitor(loaded).level_ == Monitor(search).level_
+    for model in (adapted, in_two_steps, loaded, adapted_again):
         assert str(model.certificate_(0.3)) == str(unpaid.certificate_(0.3, n_candidates=3))
         expected = unpaid.predict_set(rows, 0.3, n_candidates=3)
         assert np.array_equal(model.predict_set(rows, 0.3), expected)

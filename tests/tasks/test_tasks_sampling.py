@@ -14,7 +14,14 @@ from scipy.stats import chisquare
 from sklearn.preprocessing import StandardScaler
 from toys import ESTIMATORS, quick
 
-from skmeta import certify, get_certificate, make_task_pipeline, sample_tasks, tasks_from_groups
+from skmeta import (
+    GroupedClassifier,
+    certify,
+    get_certificate,
+    make_task_pipeline,
+    sample_tasks,
+    tasks_from_groups,
+)
 
 both = pytest.mark.parametrize("kind", ESTIMATORS)
 SMALL = {"n_ways": 2, "n_shots": 2, "n_queries": 3, "random_state": 0}
@@ -241,6 +248,15 @@ def test_group_ids_that_became_equal_as_floats_are_refused(region):
     assert len(tasks_from_groups(TABLE[:4], LABELS[:4], customers)) == 2
     with pytest.raises(ValueError, match="lost its last digits"):
         tasks_from_groups(TABLE[:4], LABELS[:4], np.column_stack([*region, customers * 1.0]))
+
+
+def test_ids_that_became_equal_as_float32_are_refused_in_tasks_and_tables():
+    customers = (2**24 + np.array([3, 3, 5, 5])).astype(np.float32)
+    assert len(tasks_from_groups(TABLE[:4], LABELS[:4], customers[:1] // [2, 2, 4, 4])) == 2
+    with pytest.raises(ValueError, match="lost its last digits"):
+        tasks_from_groups(TABLE[:4], LABELS[:4], customers)
+    with pytest.raises(ValueError, match="lost its last digits"):
+        GroupedClassifier(0).fit(customers[:, None], LABELS[:4])
 
 
 def test_group_ids_in_a_list_of_tensors_are_compared_by_value():
