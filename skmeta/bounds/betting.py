@@ -7,12 +7,7 @@ A gambler who multiplies them therefore reaches a wealth of ``1 / delta`` with p
 their means. Unless a divergence is paid, the predictor was chosen without the samples.
 
 The same bets give an alarm for a stream whose risk has risen above a level (Shin, Ramdas and
-Rinaldo's e-detector).
-
-Each sample adds one unit to each of five gamblers, who bet that the loss exceeds the level. While
-each sample's risk given the past is at most the level, their mean wealth grows by at most 1 a
-sample on average. By Ville's inequality it reaches ``horizon / alpha`` within ``horizon`` samples
-with probability at most ``alpha``. Without the added unit, a long good run would delay the alarm.
+Rinaldo's e-detector): see `alarm_wealth`.
 """
 
 import math

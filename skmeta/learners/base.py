@@ -122,6 +122,11 @@ def along_tasks(factors: Tensor, weight: Tensor) -> Tensor:
     return factors.view(-1, *trailing_axes)
 
 
+def identity_like(matrix: Tensor) -> Tensor:
+    """Return the identity with the size, dtype and device of a batch of square matrices."""
+    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+
+
 def mean_square_norm(head_inputs: Tensor, support: Support) -> Tensor:
     """Return the mean squared norm of each support's rows, with shape (tasks, 1, 1)."""
     return support.mean(head_inputs.square().sum(2, keepdim=True)).clamp_min(1e-12)

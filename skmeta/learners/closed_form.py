@@ -10,7 +10,7 @@ from ..networks.body import Weights
 from ..networks.likelihoods import Categorical
 from ..networks.modules import separates_classes, usual_variance
 from ..networks.network import HEAD, Network
-from .base import Adapted, Context, Learner, mean_square_norm, new_settings, setting
+from .base import Adapted, Context, Learner, identity_like, mean_square_norm, new_settings, setting
 
 # The names of the meta-learned settings among the weights.
 SHARPNESS = "learner.sharpness"
@@ -159,6 +159,7 @@ def _sharpness(weights: Weights, centred: Tensor, support: Support) -> Tensor:
 
 
 def _solve(gram: Tensor, penalty: Tensor, right: Tensor) -> Tensor:
-    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     # The system is positive definite, and checking that would wait for the device.
-    return torch.linalg.solve_ex(gram + penalty * identity, right, check_errors=False).result
+    return torch.linalg.solve_ex(
+        gram + penalty * identity_like(gram), right, check_errors=False
+    ).result

@@ -22,7 +22,7 @@ from ..networks.depths import MOST_HIDDEN_VALUES, view_names, views_of
 from ..networks.likelihoods import Categorical, Outputs
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
-from .base import Adapted, Context, Learner
+from .base import Adapted, Context, Learner, identity_like
 from .variational import VariationalLearner
 
 # Meta-learned on the prior's tasks. All start at zero.
@@ -399,8 +399,7 @@ def _ridge_by_columns(
 
 
 def _inverse(gram: Tensor, penalty: float) -> Tensor:
-    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
-    return torch.linalg.inv_ex(gram + penalty * identity).inverse
+    return torch.linalg.inv_ex(gram + penalty * identity_like(gram)).inverse
 
 
 def _mean_square(values: Tensor, support: Support) -> Tensor:

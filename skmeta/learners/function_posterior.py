@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..networks.likelihoods import Likelihood, Noise, NumericLikelihood
+from .base import identity_like
 from .function_prior import Kernel, Views
 
 
@@ -52,10 +53,6 @@ class Mode:
     coefficients: Tensor  # (members, tasks, anchors, latents)
     # For numbers, (members, tasks, anchors, anchors): kᵀ (this) k is the variance explained.
     explained: Tensor | None = None
-
-
-def _identity_like(matrix: Tensor) -> Tensor:
-    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
 
 
 MOST_ANCHORS = 128
@@ -129,7 +126,7 @@ def low_rank_mode(among_anchors: Tensor, rows_by_anchors: Tensor, observed: Obse
 
     This takes time linear in the rows. Both covariances are zero for padded anchors.
     """
-    identity = _identity_like(among_anchors)
+    identity = identity_like(among_anchors)
     jitter = 1e-6 * among_anchors.detach().diagonal(dim1=2, dim2=3).amax(2)[..., None, None] + 1e-12
     root = torch.linalg.cholesky_ex(among_anchors + jitter * identity).L
     whitening = torch.linalg.solve_triangular(root, identity, upper=False)
@@ -178,7 +175,7 @@ def _least_squares_exact_mode(covariance: Tensor, observed: Observations, train:
 
     def solve(offsets: Tensor, roots: Tensor) -> Mode:
         pairs = roots * roots.mT
-        system = covariance * pairs + _identity_like(covariance)
+        system = covariance * pairs + identity_like(covariance)
         inverse = torch.linalg.inv_ex(system).inverse * pairs
         return Mode(inverse @ offsets, inverse)
 
@@ -191,10 +188,10 @@ def _least_squares_whitened_mode(features: Tensor, observed: Observations) -> Mo
     def solve(offsets: Tensor, roots: Tensor) -> Mode:
         scaled = features * roots
         gram = scaled.mT @ scaled
-        weight_covariance = torch.linalg.inv_ex(gram + _identity_like(gram)).inverse
+        weight_covariance = torch.linalg.inv_ex(gram + identity_like(gram)).inverse
         return Mode(
             weight_covariance @ (scaled.mT @ (offsets * roots)),
-            _identity_like(gram) - weight_covariance,
+            identity_like(gram) - weight_covariance,
         )
 
     return _reweighted_mode(solve, features, observed)
@@ -346,7 +343,7 @@ class _WhitenedClassification:
         curvature = (weighted * (1 - probabilities)).sum(3, keepdim=True) / n_classes
         gram = self.features.mT @ (curvature * self.features)
         # With one latent value this is the Hessian's inverse. With more it is a first guess at it.
-        guess = torch.linalg.inv_ex(gram + _identity_like(gram)).inverse
+        guess = torch.linalg.inv_ex(gram + identity_like(gram)).inverse
         if probabilities.shape[3] == 1:
             return guess.matmul
 

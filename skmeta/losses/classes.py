@@ -43,8 +43,7 @@ class BalancedError(Loss):
         return replace(
             super().claimed,
             remark="Within a task, each class among its queries counts once, so a class that few "
-            "tasks have "
-            "counts little.",
+            "tasks have counts little.",
         )
 
     def __call__(self, scored: Scored) -> np.ndarray:
