@@ -66,6 +66,7 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
 
     def _plan(self) -> Plan:
         plan = super()._plan()
+        plan = replace(plan, posterior=replace(plan.posterior, moves_split=False))
         if self.random_weights == "encoder":
             posterior = replace(plan.posterior, objective=_EncoderKLObjective, predictor="mean")
             return replace(plan, posterior=posterior, refusal=_LEARNS_FREELY)

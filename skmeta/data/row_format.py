@@ -49,6 +49,7 @@ class RowFormat:
     # The positions of the dates whose zone is not UTC, so that their clock is not their time.
     # They must keep a zone.
     zoned: tuple[int, ...] = ()
+    fills: tuple[float, ...] | None = None  # What stands for a gap in each column of a frame.
 
     @classmethod
     def of(cls, X: Any, dtype: str = "float32") -> "RowFormat":
@@ -79,7 +80,11 @@ class RowFormat:
             self._check_time_columns(X)
             self._check_zones(X)
         rows = _as_numeric_rows(X, self.times)
-        return rows if rows.shape[1:] == self.shape else self._reshaped(rows)
+        if rows.shape[1:] != self.shape:
+            return self._reshaped(rows)
+        if self.fills is not None and is_table(X) and np.isnan(rows).any():
+            return np.where(np.isnan(rows), self.fills, rows)
+        return rows
 
     def read(self, X: Any) -> Any:
         """Return ``X`` as the network takes it. Integers stay integers, for embeddings."""

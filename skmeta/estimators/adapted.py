@@ -10,7 +10,7 @@ from scipy.special import expit
 from torch import Tensor
 
 from ..bounds.base import check_count
-from ..data.containers import stack_rows
+from ..data.containers import count_rows, stack_rows
 from ..data.labels import join_labels
 from ..evidence.evidence import CalibratedEvidence, Evidence, Refusal, required
 from ..evidence.thresholds import Thresholds
@@ -72,9 +72,17 @@ class MetaTrained:
         """The fit's predictor, on the device."""
         return self.fitted.predictor.on(self.device)
 
+    def transform(self, X: Any) -> Any:
+        """Pass the user's rows through the steps, and through any encoder of frames."""
+        if count_rows(X) == 0:  # Steps refuse that, but a support may be empty.
+            return X
+        frames = self.fitted.blueprint.frames
+        X = transform_rows(self.steps, X)
+        return X if frames is None else frames.encode(X)
+
     def read_rows(self, X: Any) -> Any:
-        """Pass the user's rows through the steps, and return them as the network takes them."""
-        return self.fitted.read_rows(transform_rows(self.steps, X))
+        """Return the user's rows as the network takes them."""
+        return self.fitted.read_rows(self.transform(X))
 
     def pack(self, rows: Any, y: np.ndarray) -> PackedTasks:
         """Pack rows that have passed the steps as the support of one task."""

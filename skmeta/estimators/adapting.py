@@ -16,7 +16,6 @@ from ..learners.family import FamilyLearner
 from ..networks.modules import WIDE
 from ..tasks.packed import PackedTasks
 from ..tasks.targets import Classes, Target
-from ..tasks.transforming import transform_rows
 from .adapted import (
     Adaptation,
     AdaptedModel,
@@ -38,7 +37,7 @@ def adapt_to_numbers(source: MetaTrained, X: Any, y: Any) -> AdaptedModel:
     """Adapt a regressor to the user's labelled rows."""
     target = source.fitted.blueprint.target
     y = target.read(y, count_rows(X))
-    support = source.pack(transform_rows(source.steps, X), y)
+    support = source.pack(source.transform(X), y)
     return AdaptedModel(source, _adapt(source, support, y, target, outputs=None))
 
 
@@ -99,7 +98,7 @@ def _read_labelled(source: MetaTrained, X: Any, y: Any, names: np.ndarray | None
         y = blueprint.target.read(y, count_rows(X))
     else:
         y = read_indicators(y, count_rows(X), names)
-    rows = blueprint.row_format.numbers(transform_rows(source.steps, X))
+    rows = blueprint.row_format.numbers(source.transform(X))
     return LabelledRows(rows.copy(), y.copy())
 
 

@@ -30,6 +30,8 @@ from ..tasks.task import holds_tasks
 from .params import COMMON_RULES, Rule, check_params
 
 Estimator = TypeVar("Estimator", bound="BaseMetaEstimator")
+# The parameters that describe a network. With one of them set, no memory takes its place.
+OF_NETWORK = ("module", "module_params", "adapt_params", "head_init")
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,6 +239,7 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
                 optimizer_params=self.optimizer_params or {},
                 callbacks=self.callbacks or [],
                 verbose=self.verbose,
+                has_auto_queries=isinstance(self.max_queries, str),
             ),
             "device": self.device,
             "n_jobs": self.n_jobs,
@@ -245,6 +248,12 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
             "settings": settings,
         }
         return Plan(**common | particulars)
+
+    def _has_defaults(self, *names: str) -> bool:
+        """Return whether all these parameters are as they would be if left out."""
+        values = [getattr(self, name) for name in names]
+        defaults = [getattr(type(self), name) for name in names]
+        return [None if value == {} else value for value in values] == defaults
 
     def _free_params(self, params: dict[str, Any]) -> set[str]:
         """Return the parameters that a search may vary, beside these, without a wider bound."""
@@ -394,14 +403,21 @@ def attributes_of_fit(record: FitRecord) -> dict[str, Any]:
     row_format = fitted.blueprint.row_format
     labels = fitted.shared_labels
     choices = fitted.choices | {"label_space": "per_task" if labels is None else "shared"}
+    choices["base_learner"] = getattr(recipe, "base_learner", None)
+    if choices["base_learner"] == "auto":
+        choices["base_learner"] = "gd" if fitted.blueprint.memory is None else "memory"
     attributes = {
         f"{name}_": choices[name]
         for name in recipe.get_params(deep=False)
         if name in choices and recipe._rules[name].accepts("auto")
     }
     attributes["n_features_in_"] = row_format.shape[0]
-    if row_format.columns:
-        attributes["feature_names_in_"] = np.array(row_format.columns, dtype=object)
+    columns = row_format.columns
+    if frames := fitted.blueprint.frames:
+        attributes["n_features_in_"] = len(frames.schema.columns)
+        columns = tuple(frames.schema.columns) if frames.schema.has_names else None
+    if columns:
+        attributes["feature_names_in_"] = np.array(columns, dtype=object)
     if labels is not None:
         attributes["classes_"] = labels
     return attributes

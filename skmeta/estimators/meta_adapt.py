@@ -12,7 +12,7 @@ from ..learners.base import Learner
 from ..learners.family import FamilyLearner
 from ..learners.particles import ParticleLearner
 from ..learners.variational import VariationalLearner
-from .base import BaseMetaEstimator
+from .base import OF_NETWORK, BaseMetaEstimator
 from .params import COMMON_RULES, FLAG, SHARE, WEIGHT, Rule, fixed, integer, number, one_of
 from .task_models import TaskClassifier, TaskRegressor
 
@@ -62,6 +62,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
         posterior = self._posterior_plan()
         plan = self._plan_with(
             learner=self._learner(),
+            may_remember=self._has_family() and self._has_defaults(*OF_NETWORK),
             task_loss=MLAPLoss(self.kl_weight, on_queries=self.meta_loss == "query"),
             posterior=posterior,
             scheme=self._scheme(),

@@ -56,6 +56,11 @@ def export_onnx(
             "The steps of a pipeline cannot be exported. Transform the rows yourself, here and "
             "when serving, and export pipeline[-1].adapt(transformed, y)."
         )
+    if adapted.source.fitted.blueprint.frames is not None:
+        raise ValueError(
+            "This model reads frames with text, dates or gaps, which a graph cannot. Fit on "
+            "numbers that you can also make when serving, or use skmeta.save."
+        )
     try:
         import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401

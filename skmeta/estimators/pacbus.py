@@ -14,11 +14,19 @@ from ..learners.closed_form import PrototypeLearner, RidgeLearner
 from ..learners.gd import GradientLearner
 from ..learners.head import HeadLearner, UsersLearner
 from ..learners.projected import ProjectedLearner
-from .base import BaseMetaEstimator
+from ..learners.remembering import MemoryLearner
+from .base import OF_NETWORK, BaseMetaEstimator
 from .params import AUTO, COMMON_RULES, FLAG, POSITIVE, WEIGHT, Rule, fixed, number, of_type, one_of
 from .task_models import TaskClassifier, TaskRegressor
 
-_HEAD_LEARNERS = {"bayes": BayesLearner, "ridge": RidgeLearner, "prototype": PrototypeLearner}
+_HEAD_LEARNERS = {
+    "memory": MemoryLearner,
+    "bayes": BayesLearner,
+    "ridge": RidgeLearner,
+    "prototype": PrototypeLearner,
+}
+# To set one of these is to ask for gradient descent.
+_OF_DESCENT = (*OF_NETWORK, "inner_steps", "inner_lr", "first_order", "stability_penalty")
 _BY_DESCENT = ("auto", "gd")
 _USERS_LEARNER = of_type("an instance of a skmeta.learners.HeadLearner", HeadLearner)
 _MEAN_IS_NOT_COVERED = Refusal(
@@ -44,7 +52,8 @@ class PACBUSSettings(BaseMetaEstimator):
         "kl_weight": number("a number, at least 0", lambda v: v >= 0) | AUTO,
         "stability_weight": WEIGHT,
         "stability_penalty": one_of("log", "published"),
-        "base_learner": one_of("auto", "gd", "bayes", "ridge", "prototype") | _USERS_LEARNER,
+        "base_learner": one_of("auto", "memory", "gd", "bayes", "ridge", "prototype")
+        | _USERS_LEARNER,
         "first_order": FLAG,
         "bound": one_of("query", "stability"),
         "max_logit_norm": POSITIVE,
@@ -57,11 +66,18 @@ class PACBUSSettings(BaseMetaEstimator):
             stability_weight=self.stability_weight,
             published_penalty=self.stability_penalty == "published",
             predictor=self.predictor,
+            moves_split=True,
         )
         is_uncovered = self.predictor == "mean" and self.kl_weight != math.inf
         refusal = _MEAN_IS_NOT_COVERED if is_uncovered else None
         if self.bound == "query":
-            return self._plan_with(learner=self._learner(), posterior=posterior, refusal=refusal)
+            may_remember = self.base_learner == "auto" and self._has_defaults(*_OF_DESCENT)
+            return self._plan_with(
+                learner=self._learner(),
+                may_remember=may_remember,
+                posterior=posterior,
+                refusal=refusal,
+            )
         return self._plan_with(
             learner=self._stable_learner(),
             posterior=posterior,
@@ -85,6 +101,11 @@ class PACBUSSettings(BaseMetaEstimator):
             raise ValueError(
                 f"base_learner={self.base_learner!r} solves for the head alone. Use "
                 "adapt_params='head', or base_learner='gd'."
+            )
+        if self.base_learner == "memory" and not self._has_defaults("module", "module_params"):
+            raise ValueError(
+                "base_learner='memory' reads the rows themselves, and takes no module or "
+                "module_params. Embed the rows first, or use base_learner='bayes'."
             )
         if isinstance(self.base_learner, HeadLearner):
             return UsersLearner(self.base_learner)
@@ -262,5 +283,5 @@ class PACBUSMetaRegressor(TaskRegressor, PACBUSSettings):
     max_logit_norm: float = fixed(4.0)
 
     _rules: ClassVar[dict[str, Rule]] = PACBUSSettings._rules | {
-        "base_learner": one_of("auto", "gd", "bayes", "ridge") | _USERS_LEARNER
+        "base_learner": one_of("auto", "memory", "gd", "bayes", "ridge") | _USERS_LEARNER
     }

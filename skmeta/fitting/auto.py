@@ -21,7 +21,7 @@ from ..learners.variational import VariationalLearner
 from ..networks.modules import CNN, MLP
 from ..networks.network import HEAD, GaussianWeights
 from ..tasks.class_labels import labels_look_shared
-from ..tasks.summary import TaskSummary
+from ..tasks.targets import Classes, Target
 from .training_set import TrainingSet
 
 # For each phase: the optimizer steps to aim for, and the most epochs.
@@ -30,16 +30,33 @@ _IMAGE_EPOCHS = 12  # The most, for a family of priors on images.
 # With new classes, the prior's training ends after about so many tasks of words or of embeddings.
 _WORD_TASKS = 320
 _EMBEDDING_TASKS = 2000
+# Above each `kl_weight`: the share of the groups that trains the prior, and that split's chance.
+_SPLITS = ((0.1, 1 / 2, 0.7), (0.01, 3 / 4, 0.1), (0.001, 7 / 8, 0.1), (-1.0, 15 / 16, 0.1))
+_FEWEST_GROUPS_FOR_MEMORY = 4
+_MOST_CLASSES_FOR_MEMORY = 12
+_MOST_DENSE_COLUMNS_FOR_MEMORY = 4096
 _POSTERIOR_SAMPLES = 1000  # Below this, PAC-Bayes costs a trained prior more than it wins.
 
 
-def prior_size(given: float | str, summary: TaskSummary) -> float:
-    """Return the share of groups that the prior should have, counting those marked for it."""
+def prior_size(given: float | str, certifiable: np.ndarray, is_from_pool: bool) -> float:
+    """Return the share of groups that the prior should have, counting those marked for it.
+
+    ``certifiable`` has a flag for each group.
+    """
     if not isinstance(given, str):
         return given
     # `sample_tasks` has made this choice already, and its blocks are few.
-    is_chosen = summary.novelties.any() and not summary.certifiable.all()
-    return 0.0 if is_chosen else 0.5
+    return 0.0 if is_from_pool and not certifiable.all() else 0.5
+
+
+def split_of_kl_weight(kl_weight: float) -> tuple[float, float]:
+    """Return the share of groups that trains under a finite weight, and its price in nats.
+
+    A search may choose the weight freely, and with it the split. So the split counts as a part of
+    the posterior, and the price is minus the log of the chance that the prior gives it.
+    """
+    share, chance = next(split for least, *split in _SPLITS if kl_weight > least)
+    return share, -math.log(chance)
 
 
 def prior_size_of_rows(given: float | str) -> float:
@@ -54,6 +71,32 @@ def label_space(given: str, data: TrainingSet) -> str:
     if len(data.prior) == 0 or "classes" in data.summary.novel(data.prior):
         return "per_task"
     return "shared" if labels_look_shared(data.sample()) else "per_task"
+
+
+def obstacle_to_memory(data: TrainingSet, target: Target) -> str | None:
+    """Return why these tasks cannot have a memory and what to do about it, or None if they can."""
+    if len(data.prior) == 0:
+        return "needs tasks to remember. Raise prior_size"
+    if len(data.row_format.shape) > 1:
+        return "takes flat rows. Flatten or embed them"
+    if target.n_outputs is None:
+        return "needs labels that mean the same in all tasks. If they do, pass label_space='shared'"
+    if isinstance(target, Classes) and target.n_outputs == 1:
+        return "needs two classes among the prior's tasks. Pass more tasks"
+    return None
+
+
+def memory_pays(data: TrainingSet, n_outputs: int, reads_sets: bool) -> bool:
+    """Return whether a memory is the best prior for tasks that can have one.
+
+    Episodes of one pool are not earlier tasks to learn from: they are the same rows again.
+    """
+    return (
+        data.summary.novel(data.prior) == {None}
+        and data.n_groups(data.prior) >= _FEWEST_GROUPS_FOR_MEMORY
+        and n_outputs <= _MOST_CLASSES_FOR_MEMORY
+        and (reads_sets or data.row_format.shape[0] <= _MOST_DENSE_COLUMNS_FOR_MEMORY)
+    )
 
 
 def head_init(given: str, has_shared_head: bool, module: nn.Module) -> str:

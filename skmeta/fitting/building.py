@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from ..data.fingerprints import mix
 from ..data.row_format import RowFormat
 from ..learners.base import Context
-from ..learners.bayes import BayesLearner
+from ..learners.bayes import BayesLearner, count_latents
+from ..learners.family import FamilyLearner
 from ..learners.head import UsersLearner, check_learner
 from ..learners.model import MetaModel
+from ..learners.remembering import MemoryLearner
 from ..networks.batch import rows_as_tensor
 from ..networks.body import Body, InputForm
 from ..networks.depths import find_layers
 from ..networks.likelihoods import likelihood_of
-from ..networks.modules import default_module
+from ..networks.memory import Memory, MemoryShape
+from ..networks.modules import UnitRows, are_sets, default_module
 from ..networks.network import Network
 from ..networks.probing import (
     check_module,
@@ -27,9 +30,11 @@ from ..networks.probing import (
     private_module,
 )
 from ..networks.runtime import PrivateRandomness, SeedUse, derive_seed
+from ..tasks.frames import FrameEncoder
 from ..tasks.targets import Amounts, Numbers, Target
 from . import auto
 from .plan import Plan
+from .remembering import memory_shape
 from .training_set import TrainingSet
 
 _MOST_SAMPLED_VALUES = 2**23
@@ -49,6 +54,12 @@ class Blueprint:
     typical_support: float | None  # The median size.
     # The names of the body's layers on whose inputs a family of priors rests.
     layers: tuple[str, ...] = ()
+    memory: MemoryShape | None = None
+    frames: FrameEncoder | None = None  # Turns the user's rows into those of `row_format`.
+
+    def completing(self, plan: Plan) -> Plan:
+        """Return an estimator's plan with the learner that its fit chose."""
+        return plan if self.memory is None else plan.with_memory()
 
 
 def users_module(plan: Plan, seed: int) -> nn.Module | None:
@@ -59,16 +70,41 @@ def users_module(plan: Plan, seed: int) -> nn.Module | None:
     return private_module(plan.network.module, plan.network.module_params, seed)
 
 
-def built_in_module(plan: Plan, shape: tuple[int, ...], seed: int) -> nn.Module:
+def built_in_module(
+    plan: Plan, shape: tuple[int, ...], seed: int, memory: MemoryShape | None
+) -> nn.Module:
     """Return a new perceptron or CNN for rows of this shape, with weights drawn from the seed."""
+    if isinstance(plan.learner, MemoryLearner) and memory is not None and memory.reads_sets:
+        return UnitRows(shape[0]).eval()
     with PrivateRandomness(derive_seed(seed, SeedUse.INIT)):
         is_bare = isinstance(plan.learner, BayesLearner)  # Its members have networks of their own.
         module = default_module(shape, plan.needs_smooth_body, plan.network.module_params, is_bare)
     return module.eval()
 
 
+def choose_memory(plan: Plan, data: TrainingSet, target: Target) -> MemoryShape | None:
+    """Return the shape of the fit's memory, or None if it is to have none."""
+    is_asked_for = isinstance(plan.learner, MemoryLearner)
+    if not (is_asked_for or plan.may_remember):
+        return None
+    if obstacle := auto.obstacle_to_memory(data, target):
+        if is_asked_for:
+            raise ValueError(f"base_learner='memory' {obstacle}, or use base_learner='auto'.")
+        return None
+    assert target.n_outputs is not None
+    reads_sets = are_sets(_sample_rows(data))
+    if is_asked_for or auto.memory_pays(data, target.n_outputs, reads_sets):
+        return memory_shape(data, target.n_outputs, reads_sets)
+    return None
+
+
 def build(
-    plan: Plan, module: nn.Module | None, data: TrainingSet, target: Target, seed: int
+    plan: Plan,
+    module: nn.Module | None,
+    data: TrainingSet,
+    target: Target,
+    seed: int,
+    memory: MemoryShape | None,
 ) -> tuple[MetaModel, nn.Module, Blueprint]:
     """Build the untrained model, and return it with its module and its blueprint.
 
@@ -78,7 +114,7 @@ def build(
     has_prior = len(data.prior) > 0
     channels_last = data.row_format.channels_last and module is not None
     if module is None:
-        module = built_in_module(plan, data.row_format.shape, seed)
+        module = built_in_module(plan, data.row_format.shape, seed, memory)
         calibrate = getattr(module, "calibrate", None)
         if has_prior and calibrate is not None:
             calibrate(rows.float(), data.has_same_classes())
@@ -95,20 +131,31 @@ def build(
         layers=find_layers(body, probe) if plan.learner.reads_rows else (),
         smallest_task=data.smallest_task(),
         typical_support=data.typical_support(),
+        memory=memory,
     )
+    partner = None
+    if _has_partner(plan):
+        partner, _, _ = build(plan.for_partner(), None, data, target, seed, memory)
     square_norm = _mean_square_norm(body, rows[:64]) if has_prior else width
-    model = assemble(plan, blueprint, body, width, math.sqrt(square_norm + 1))
+    model = assemble(plan, blueprint, body, width, math.sqrt(square_norm + 1), partner)
     try_out(plan, model, probe)
     return model, module, blueprint
 
 
 def assemble(
-    plan: Plan, blueprint: Blueprint, body: Body, width: int, feature_norm: float = 1.0
+    plan: Plan,
+    blueprint: Blueprint,
+    body: Body,
+    width: int,
+    feature_norm: float = 1.0,
+    partner: MetaModel | None = None,
 ) -> MetaModel:
     """Put a head and the plan's learner on a body that gives ``width`` features."""
     target = blueprint.target
     if isinstance(target, Amounts) and not isinstance(plan.learner, BayesLearner):
         raise ValueError("Counts and amounts need base_learner='bayes'. Or model them as numbers.")
+    if partner is None and _has_partner(plan):
+        partner = _blank_partner(plan.for_partner(), blueprint)
     network = Network(
         body,
         width,
@@ -117,6 +164,8 @@ def assemble(
         plan.network.adapt_params,
         unit_inputs=plan.learner.bounds_weights,
         by_cosine=blueprint.head_init == "cosine",
+        memory=_empty_memory(blueprint, width) if isinstance(plan.learner, MemoryLearner) else None,
+        partner=partner,
     )
     from_prototypes = blueprint.head_init != "learned"
     context = Context(
@@ -125,6 +174,24 @@ def assemble(
     learner = auto.with_inner_lr(plan.learner.prepared(context), blueprint.smallest_task)
     with PrivateRandomness(derive_seed(blueprint.seed, SeedUse.LEARNER)):
         return MetaModel(network, learner, target, feature_norm)
+
+
+def _has_partner(plan: Plan) -> bool:
+    return isinstance(plan.learner, FamilyLearner) and plan.learner.has_partner
+
+
+def _blank_partner(plan: Plan, blueprint: Blueprint) -> MetaModel:
+    """Return a partner of the right shape, for stored weights to be loaded into."""
+    module = built_in_module(plan, blueprint.row_format.shape, blueprint.seed, blueprint.memory)
+    body, width = make_body(module, blueprint.input_form, probe_rows(blueprint), 0)
+    return assemble(plan, blueprint, body, width)
+
+
+def _empty_memory(blueprint: Blueprint, width: int) -> Memory:
+    n_latents = count_latents(blueprint.target.n_outputs)
+    assert blueprint.memory is not None and n_latents is not None
+    with PrivateRandomness(derive_seed(blueprint.seed, SeedUse.MEMORY)):
+        return Memory(blueprint.memory, width, n_latents)
 
 
 def try_out(plan: Plan, model: MetaModel, probe: Tensor) -> None:

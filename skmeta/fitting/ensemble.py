@@ -13,7 +13,7 @@ from skorch import NeuralNet
 from torch import Tensor
 
 from ..learners.bayes import LONGEST_TRAINED, PREFIX, BayesLearner
-from ..learners.function_prior import SCALE_SPEED, scale_sizes
+from ..learners.function_prior import SCALE_SPEED
 from ..learners.model import MetaModel
 from ..networks.batch import Batch, Support, cut_batches
 from ..networks.runtime import derive_seed
@@ -208,7 +208,7 @@ class EnsembleNet(MetaNet):
         """
         model = self.module_
         start = model.gaussian.prior_mean.detach()
-        sizes = scale_sizes(model.network.width, model.network.likelihood).values()
+        sizes = model.learner.scale_sizes(model.network).values()
         kinds = torch.block_diag(*(start.new_ones(size) for size in sizes)) / SCALE_SPEED
         # Each row of `directions` is the change of the flat weights that stretches one kind.
         directions = start.new_zeros(len(kinds), len(start))

@@ -6,36 +6,37 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from ..evidence.designs import Design, DrawPerTask, HeldOut, OneDraw
 from ..learners.model import MetaModel
 from ..learners.predictor import Predictor
+from ..learners.remembering import MemoryLearner
 from ..learners.runner import EncodedTasks, Runner
-from ..networks.probing import dtype_of
 from ..networks.runtime import (
     SeedUse,
     autograd_enabled,
     derive_seed,
     fitting_device,
     full_precision,
+    is_available,
     torch_threads,
 )
-from ..tasks.packing import Packer, refine_format, row_format_of
+from ..tasks.packing import EMPTY_SUPPORT
 from ..tasks.seen import SeenData
 from ..tasks.splitting import as_seed
 from ..tasks.targets import Target
-from ..tasks.task import as_sequence
+from ..tasks.task import as_sequence, as_task, origin_of
 from . import auto
-from .building import Blueprint, build, users_module
+from .building import Blueprint, build, choose_memory, users_module
 from .fitted import Fitted
 from .net import MetaNet
 from .phases import Trainer, trainer_of
 from .plan import Plan
 from .processes import Processes
+from .reading import read_tasks
 from .row_scheme import RowScheme
-from .scheme import Scheme, Trained
-from .training_set import CheckedTasks, TrainingSet
+from .scheme import MarkedScheme, Scheme, Trained
+from .training_set import TrainingSet
 
 
 def run_fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
@@ -43,19 +44,28 @@ def run_fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
     device = fitting_device(plan.device, plan.learner.needs_float64)
     processes = Processes.current() if plan.distributed else Processes()
     seed = processes.gather(as_seed(plan.random_state))[0]  # All processes take the first one's.
-    rng = np.random.default_rng(derive_seed(seed, SeedUse.SPLIT))
+    split_seed = derive_seed(seed, SeedUse.SPLIT)
+    rng = np.random.default_rng(split_seed)
+    if not is_available(device, needs_float64=True):
+        plan = replace(plan, may_remember=False)
     with autograd_enabled():
         with torch_threads(is_small=plan.network.module is None):
             # 1. Read
             module = users_module(plan, seed)
             if y is not None:
                 plan, X = _as_tasks(plan, X, y, rng)
-            tasks = _read(plan, as_sequence(X), module)
+            X = as_sequence(X)
+            plan, price_of_split = _with_split_of_kl_weight(plan, X)
+            tasks, frames = read_tasks(plan, X, module, split_seed)
             # 2. Divide
             data = plan.scheme.divide(tasks, plan.prior_size, plan.label_space == "shared", rng)
             # 3. Build
             target = _learn_target(plan, data)
-            model, module, blueprint = build(plan, module, data, target, seed)
+            memory = choose_memory(plan, data, target)
+            plan = plan if memory is None else plan.with_memory()
+            model, module, blueprint = build(plan, module, data, target, seed, memory)
+            blueprint = replace(blueprint, frames=frames)
+            _check_supports(model, data)
 
         rows_per_step = plan.training.batch_size * int(np.median(data.summary.sizes))
         with torch_threads(model.is_small_work(data.row_format.shape, rows_per_step)):
@@ -65,7 +75,7 @@ def run_fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             trainer = trainer_class(plan, model, encoded, data, seed, processes)
             nets = trainer.train()
             # 5. Measure
-            trained = _fix_predictor(trainer, "posterior" in nets)
+            trained = _fix_predictor(trainer, "posterior" in nets, price_of_split)
             with full_precision(device):
                 measured = plan.scheme.measure(trained)
             predictor = _on_cpu(trained.runner.predictor, nets)
@@ -83,30 +93,35 @@ def _as_tasks(plan: Plan, X: Any, y: np.ndarray, rng: np.random.Generator) -> tu
             "bound='stability', predictor='gibbs' and MR-MAML are about many tasks, but "
             "fit(X, y) has one. Pass a list of tasks, or use other settings."
         )
+    if isinstance(plan.learner, MemoryLearner):
+        raise ValueError(
+            "base_learner='memory' remembers earlier tasks, but fit(X, y) has one. Pass a list of "
+            "tasks, or use base_learner='bayes'."
+        )
     scheme = RowScheme.of(X, y, plan.prior_size, plan.support_size, rng)
-    return replace(plan, scheme=scheme, label_space="shared"), scheme.tasks()
+    return replace(plan, scheme=scheme, label_space="shared", may_remember=False), scheme.tasks()
 
 
-def _read(plan: Plan, tasks: Any, module: nn.Module | None) -> CheckedTasks:
-    """Find the format of the rows, and then check and pack all tasks."""
-    is_double = module is not None and dtype_of(module) == torch.float64
-    row_format = row_format_of(tasks, "float64" if is_double else "float32")
-    packer = Packer(
-        refine_format(row_format, tasks, centres=module is None and _learns_means(plan)),
-        plan.support_size,
-        plan.scheme.purpose,
-        plan.target,
-        takes_empty_support=plan.learner.takes_empty_support and plan.label_space != "per_task",
-    )
-    return CheckedTasks.read(tasks, packer)
+def _with_split_of_kl_weight(plan: Plan, tasks: Any) -> tuple[Plan, float]:
+    """Let a finite ``kl_weight`` set an "auto" ``prior_size``. Also return the price in nats.
 
-
-def _learns_means(plan: Plan) -> bool:
-    """Return whether a built-in network would centre its inputs on the prior's tasks.
-
-    It does not with a data-free prior, or if its body adapts under ``bound="stability"``.
+    Tasks that come divided, from a pool or by the scheme, keep their split.
     """
-    return plan.prior_size != 0 and not plan.needs_smooth_body
+    weight = plan.posterior.kl_weight
+    is_divided = isinstance(plan.scheme, MarkedScheme) or origin_of(as_task(tasks[0], 0))
+    trains_posterior = not isinstance(weight, str) and weight < math.inf and plan.prior_std != 0
+    is_free = plan.posterior.moves_split and plan.prior_size == "auto" and not is_divided
+    if not (trains_posterior and is_free):
+        return plan, 0.0
+    share, price = auto.split_of_kl_weight(float(weight))
+    return replace(plan, prior_size=share), price
+
+
+def _check_supports(model: MetaModel, data: TrainingSet) -> None:
+    """Refuse the empty supports that were let through for a memory, if the model has none."""
+    empty = np.flatnonzero(data.summary.n_support == 0)
+    if len(empty) and not model.takes_empty_support:
+        raise ValueError(f"Task {empty[0]}: {EMPTY_SUPPORT}")
 
 
 def _learn_target(plan: Plan, data: TrainingSet) -> Target:
@@ -116,7 +131,7 @@ def _learn_target(plan: Plan, data: TrainingSet) -> Target:
     return plan.target.learned_from(plan.scheme.known_targets(data))
 
 
-def _fix_predictor(trainer: Trainer, has_posterior: bool) -> Trained:
+def _fix_predictor(trainer: Trainer, has_posterior: bool, price_of_split: float) -> Trained:
     """Choose the weights that will predict, and return their predictor, ready to be measured."""
     plan = trainer.plan
     data = trainer.data
@@ -128,6 +143,7 @@ def _fix_predictor(trainer: Trainer, has_posterior: bool) -> Trained:
     seed = derive_seed(trainer.seed, SeedUse.FINAL_DRAW, *shapes, *data.row_format.shape)
     choice = plan.posterior.predictor if has_posterior else "prior"
     weights, design = _final_weights(trainer.model, choice, seed)
+    design = replace(design, divergence=design.divergence + price_of_split)
     predictor = Predictor(trainer.model, weights, seed)
     runner = Runner(
         predictor, trainer.encoded, summary.sizes, int(summary.n_classes.max()), plan.n_jobs

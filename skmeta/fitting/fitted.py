@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,13 +99,14 @@ class Fitted:
 
     def packer(self, purpose: Purpose, support_size: int | float | None = None) -> Packer:
         """Return a packer that reads tasks as those of the fit were read."""
-        model = self.predictor.model
+        frames = self.blueprint.frames
         return Packer(
             self.blueprint.row_format,
             support_size or self.plan.support_size,
             purpose,
-            model.target,
-            takes_empty_support=model.learner.takes_empty_support and not model.has_per_task_labels,
+            self.predictor.model.target,
+            takes_empty_support=self.predictor.model.takes_empty_support,
+            prepare=None if frames is None else partial(frames.encode_tasks, {}),
         )
 
     def runner(

@@ -16,7 +16,7 @@ from ..data.fingerprints import stable_digest
 from ..learners.model import MetaModel
 from ..learners.predictor import DivergenceError
 from ..learners.runner import EncodedTasks
-from ..networks.runtime import SeedUse, derive_seed
+from ..networks.runtime import SeedUse, derive_seed, full_precision
 from ..tasks.predictions import task_weights
 from ..tasks.splitting import reserve_groups
 from . import auto
@@ -28,6 +28,7 @@ from .net import MetaNet, Schedule
 from .objectives import PosteriorObjective, PriorObjective, TaskLoss, perceptron_decay
 from .plan import Plan, TrainingPlan
 from .processes import Processes
+from .remembering import Remembering
 from .training_set import TrainingSet
 
 # A trial run ends when it gains less than this share in so many epochs, and so many steps.
@@ -100,7 +101,7 @@ class Trainer:
         data = self.data
         self.model.signature.fill_(self._signature())
         origin = self._origin() if self.plan.training.callbacks else {}
-        nets = {"prior": self._train_prior(origin)}
+        nets = {"prior": self.train_prior(origin)}
         self._set_prior_width()
         posterior = self._posterior_objective()
         positions = data.bound
@@ -113,7 +114,8 @@ class Trainer:
             raise DivergenceError("Training diverged: some weights are not finite.")
         return nets
 
-    def _train_prior(self, origin: Origin) -> MetaNet:
+    def train_prior(self, origin: Origin) -> MetaNet:
+        """Run the prior's phase. ``origin`` is what a checkpoint must share with this fit."""
         return self._run_phase(self._prior_objective(), self.data.prior, SeedUse.PRIOR, origin)
 
     def _warn_of_unused_settings(self, has_posterior: bool) -> None:
@@ -313,31 +315,68 @@ class EnsembleTrainer(Trainer):
     ) -> tuple[Schedule, int]:
         if not (isinstance(objective, EnsembleObjective) and len(positions)):
             return super()._schedule_and_epochs(objective, positions, seed)
+        schedule = self._folded_schedule(objective, positions, seed)
+        n_rows = self.data.n_prior_rows()
+        n_epochs = auto.max_epochs_of_ensemble(self.plan.training.max_epochs, n_rows)
+        return replace(schedule, validation=replace(schedule, is_validation=True)), n_epochs
+
+    def _folded_schedule(
+        self, objective: EnsembleObjective, positions: np.ndarray, seed: int
+    ) -> FoldedSchedule:
         groups = self.data.summary.groups[positions]
-        schedule = FoldedSchedule(
+        return FoldedSchedule(
             **vars(self._schedule(positions, seed, None)),
             folds=deal_folds(groups, objective.n_folds, np.random.default_rng(seed)),
             varies_support=not self.model.has_per_task_labels,
             empty_share=self.model.network.likelihood.empty_share,
         )
-        n_rows = self.data.n_prior_rows()
-        n_epochs = auto.max_epochs_of_ensemble(self.plan.training.max_epochs, n_rows)
-        return replace(schedule, validation=replace(schedule, is_validation=True)), n_epochs
+
+
+class MemoryTrainer(EnsembleTrainer):
+    """This trainer fills the memory, and then fits the members to the readings that it gives."""
+
+    def _folded_schedule(
+        self, objective: EnsembleObjective, positions: np.ndarray, seed: int
+    ) -> FoldedSchedule:
+        memory_seed = derive_seed(self.seed, SeedUse.MEMORY, 1)
+        remembering = Remembering(self.model, self.encoded, self.data, memory_seed)
+        with full_precision(self.model.network.like.device):
+            remembering.fill()
+            positions, readings = remembering.training_tasks()
+        return replace(
+            super()._folded_schedule(objective, positions, seed),
+            encoded=readings,
+            positions=np.arange(len(positions)),
+            folds=remembering.folds(positions),
+        )
 
 
 class FamilyTrainer(Trainer):
     """This trainer fits the prior, and then learns how likely each of a family of priors is."""
 
-    def _train_prior(self, origin: Origin) -> MetaNet:
-        net = super()._train_prior(origin)
+    def train_prior(self, origin: Origin) -> MetaNet:
+        partner = self.model.network.partner
+        if partner is not None:
+            encoded = EncodedTasks(self.data.store, partner)
+            plan = self.plan.for_partner()
+            MemoryTrainer(plan, partner, encoded, self.data, self.seed, self.processes).train_prior(
+                {}
+            )
+        net = super().train_prior(origin)
         if len(self.data.prior):
-            tasks = self.encoded.take_to_train(self.data.sample_positions())
+            positions = self.data.sample_positions()
+            tasks = self.encoded.take_to_train(positions)
             seed = derive_seed(self.seed, SeedUse.LEARNER, 1)
-            learn_hyper_prior(self.model, tasks, self.encoded.stage, seed)
+            learn_hyper_prior(self.model, tasks, positions, self.encoded.stage, seed)
         return net
 
 
 def trainer_of(model: MetaModel) -> type[Trainer]:
     """Return the class of trainer that the model's learner asks for."""
-    trainers = {"descent": Trainer, "ensemble": EnsembleTrainer, "family": FamilyTrainer}
+    trainers = {
+        "descent": Trainer,
+        "ensemble": EnsembleTrainer,
+        "memory": MemoryTrainer,
+        "family": FamilyTrainer,
+    }
     return trainers[model.learner.trained_by]

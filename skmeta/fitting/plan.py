@@ -1,10 +1,12 @@
 """The plan of a fit: all that it needs to know, made by an estimator from its parameters."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..evidence.evidence import Refusal
 from ..learners.base import Learner
+from ..learners.family import FamilyLearner
+from ..learners.remembering import MemoryLearner
 from ..tasks.targets import Target
 from .objectives import PosteriorObjective, TaskLoss
 from .scheme import Scheme
@@ -32,6 +34,11 @@ class TrainingPlan:
     optimizer_params: dict[str, Any]
     callbacks: list[Any]
     verbose: int
+    has_auto_queries: bool = False  # `max_queries` was left at "auto".
+
+    def for_memory(self) -> "TrainingPlan":
+        """Return the settings for a model with a memory, whose rows cost more."""
+        return replace(self, max_queries=32) if self.has_auto_queries else self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +51,7 @@ class PosteriorPlan:
     published_penalty: bool = False  # The penalty on instability is that of PAC-BUS(H).
     objective: type[PosteriorObjective] = PosteriorObjective
     predictor: str = "draw"
+    moves_split: bool = False  # A low `kl_weight` also gives the prior more of the tasks.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,6 +65,7 @@ class Plan:
     prior_std: float | str
     network: NetworkPlan
     learner: Learner
+    may_remember: bool = False  # If the tasks suit a memory, the learner gets one.
     training: TrainingPlan
     task_loss: TaskLoss = field(default_factory=TaskLoss)
     posterior: PosteriorPlan = field(default_factory=PosteriorPlan)
@@ -73,3 +82,14 @@ class Plan:
         """Whether the stability bound must cover the body too, because that adapts."""
         adapts_body = self.network.adapt_params not in ("head", ["head"])
         return self.learner.bounds_weights and adapts_body
+
+    def with_memory(self) -> "Plan":
+        """Return the plan in which a memory joins a family of priors, or replaces the learner."""
+        if isinstance(self.learner, FamilyLearner):
+            return replace(self, learner=replace(self.learner, has_partner=True))
+        return replace(self, learner=MemoryLearner(), training=self.training.for_memory())
+
+    def for_partner(self) -> "Plan":
+        """Return the plan of the model with a memory that joins this plan's family of priors."""
+        training = replace(self.training.for_memory(), callbacks=[])  # They are the network's.
+        return replace(self, learner=MemoryLearner(), training=training)

@@ -16,6 +16,7 @@ from ..learners.runner import Runner
 from ..networks.body import Weights
 from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.packing import Purpose
+from ..tasks.predictions import Predicted
 from ..tasks.splitting import reserve_groups
 from ..tasks.targets import Numbers
 from . import auto
@@ -54,7 +55,7 @@ class Trained:
         target = self.runner.predictor.model.target
         if not isinstance(target, Numbers):
             return DefaultLoss(target)
-        chunks = self._at_prior_mean(self.data.sample_positions()).predictions()
+        chunks = self._predict_known(self.data.sample_positions())
         errors = np.concatenate([chunk.errors(chunk.y_true) for chunk in chunks])
         return DefaultLoss(target, auto.error_cap(errors, target.scale))
 
@@ -62,7 +63,7 @@ class Trained:
         """Add the levels for abstention, which must owe nothing to the bound's tasks."""
         known = self.data.sample_positions()
         known = known[:: 1 + len(known) // _TASKS_FOR_LEVELS]
-        chunks = self._at_prior_mean(known).predictions() if len(known) else []
+        chunks = self._predict_known(known) if len(known) else []
         return replace(kept, confidence_levels=abstention_levels(chunks))
 
     def bound_samples(self, *other_doubts: str) -> CertifiedSamples:
@@ -85,9 +86,13 @@ class Trained:
         seeds_of_groups = rng.integers(2**63, size=(n_passes, groups.max() + 1))
         return [self.runner.on_tasks(bound, seeds[groups]) for seeds in seeds_of_groups]
 
-    def _at_prior_mean(self, positions: np.ndarray) -> Runner:
+    def _predict_known(self, positions: np.ndarray) -> list[Predicted]:
+        """Predict known tasks with weights that owe nothing to the bound's."""
         runner = replace(self.runner, predictor=self.runner.predictor.at_prior_mean())
-        return runner.on_tasks(positions)
+        chunks = []
+        for places in runner.predictor.model.as_if_new(positions):
+            chunks += runner.on_tasks(positions[places]).predictions()
+        return chunks
 
     def _doubts_of_draws(self) -> tuple[str, ...]:
         data = self.data
@@ -144,11 +149,8 @@ class Scheme:
         ``needs_targets`` says that labels or a scale must be learned, even for a data-free prior.
         """
         summary = tasks.summary
-        is_known = reserve_groups(summary.certifiable, auto.prior_size(prior_size, summary), rng)
-        if needs_targets and not is_known.any():
-            n_groups = len(is_known)
-            share = 1.0 if n_groups == 1 else min(0.1, _GROUPS_TO_LEARN_TARGETS / n_groups)
-            is_known = reserve_groups(summary.certifiable, share, rng)
+        share = auto.prior_size(prior_size, summary.certifiable, summary.novelties.any())
+        is_known = known_groups(summary.certifiable, share, needs_targets, rng)
         return TrainingSet.of_groups(tasks, is_known, trains_prior=prior_size != 0)
 
     def known_targets(self, data: TrainingSet) -> np.ndarray:
@@ -197,6 +199,18 @@ class MarkedScheme(Scheme):
         rng: np.random.Generator,
     ) -> TrainingSet:
         return TrainingSet.of_groups(tasks, ~tasks.summary.certifiable, trains_prior=True)
+
+
+def known_groups(
+    certifiable: np.ndarray, share: float, needs_some: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """Return a mask of the groups to learn from. With ``needs_some``, a share of 0 takes a few."""
+    is_known = reserve_groups(certifiable, share, rng)
+    if needs_some and not is_known.any():
+        n_groups = len(is_known)
+        share = 1.0 if n_groups == 1 else min(0.1, _GROUPS_TO_LEARN_TARGETS / n_groups)
+        is_known = reserve_groups(certifiable, share, rng)
+    return is_known
 
 
 def _refusal(trained: Trained) -> Refusal | None:

@@ -1,6 +1,6 @@
 """The tasks of one fit, and which of them train the prior and which enter the bound."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,12 @@ class CheckedTasks:
         builder = TaskSummaryBuilder(packer.row_format.derived)
         store = TaskStore(tasks, packer, builder)
         return CheckedTasks(store, builder.finish(), packer.row_format)
+
+    def keeping_out(self, positions: np.ndarray) -> "CheckedTasks":
+        """Return these tasks, with the groups of those at ``positions`` kept out of every bound."""
+        certifiable = self.summary.certifiable.copy()
+        certifiable[self.summary.groups[positions]] = False
+        return replace(self, summary=replace(self.summary, certifiable=certifiable))
 
 
 @dataclass(frozen=True, eq=False)

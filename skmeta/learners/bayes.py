@@ -1,7 +1,7 @@
 """The Gaussian head: Bayesian inference on each support, by every member of an ensemble."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..networks.likelihoods import Likelihood, Outputs
 from ..networks.network import Network
 from .base import Adapted, Context, Learner
 from .function_posterior import MOST_ANCHORS, Observations, infer
-from .function_prior import HIDDEN, FunctionPrior, RowDescriptions, initial_parameters
+from .function_prior import HIDDEN, FunctionPrior, RowDescriptions, initial_parameters, scale_sizes
 
 N_MEMBERS = 4
 LONGEST_TRAINED = 4  # Training supports are at most so many times as long as a typical one.
@@ -42,55 +42,66 @@ class BayesLearner(Learner):
         # Members that shared a body would train it on each other's validation tasks.
         n_members = 1 if context.network.body.names else self.n_members
         typical_support = max(1.0, context.typical_support or 1.0)
-        return BayesLearner(n_members, context.network.width, typical_support)
+        return replace(
+            self, n_members=n_members, width=context.network.width, typical_support=typical_support
+        )
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
-        n_latents = 1 if network.n_outputs == 2 else network.n_outputs
+        n_latents = count_latents(network.n_outputs)
+        sizes = self.scale_sizes(network)
         parameters = initial_parameters(
-            self.n_members, network.width, feature_norm, n_latents, network.likelihood
+            self.n_members, network.width, feature_norm, n_latents, sizes, network.likelihood
         )
         return {PREFIX + name: value for name, value in parameters.items()}
 
+    def scale_sizes(self, network: Network) -> dict[str, int]:
+        """Return how many values each named scale has, in the order in which they are stored."""
+        return scale_sizes(network.width, network.likelihood)
+
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
-        rows = _rows_for_members(network, support.inputs, train)
-        prior = _prior_of(network, weights, _inference_dtype(network, rows))
+        rows = rows_for_members(network, support.inputs, train)
+        prior = self._prior(network, weights, inference_dtype(network, rows))
         state = self._posterior(network, prior, prior.describe(rows), support, train)
-        # Weights have the tasks on their first axis, where the state has the members.
-        by_task = {_STATE + name: value.transpose(0, 1) for name, value in state.items()}
-        return Adapted(weights | by_task)
+        return Adapted(with_state(weights, state))
 
     def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
         """Return the even mixture of the members' predictions."""
-        state = {
-            name.removeprefix(_STATE): value.transpose(0, 1)
-            for name, value in weights.items()
-            if name.startswith(_STATE)
-        }
+        state = state_of(weights)
         dtype = state["coefficients"].dtype
         # The queries use single precision if the support did.
-        rows = _rows_for_members(network, inputs, train=dtype != torch.float64)
-        prior = _prior_of(network, weights, dtype)
-        members = _predictive(network, prior, prior.describe(rows), state)
+        rows = rows_for_members(network, inputs, train=dtype != torch.float64)
+        prior = self._prior(network, weights, dtype)
+        members = predictive(network, prior, prior.describe(rows), state)
         return network.likelihood.mixture(members)
 
     def train_members(
         self, network: Network, weights: Weights, support: Support, queries: Tensor
     ) -> Outputs:
         """Adapt and predict in one pass of the perceptron. The outputs' first axis is members."""
-        rows = _rows_for_members(network, torch.cat([support.inputs, queries], dim=1), train=True)
-        prior = _prior_of(network, weights, _inference_dtype(network, rows))
-        support_rows, query_rows = prior.describe(rows).split(
-            [support.inputs.shape[1], queries.shape[1]]
-        )
+        rows = rows_for_members(network, torch.cat([support.inputs, queries], dim=1), train=True)
+        prior = self._prior(network, weights, inference_dtype(network, rows))
+        return self._adapt_and_predict(network, prior, rows, support)
+
+    def _adapt_and_predict(
+        self, network: Network, prior: FunctionPrior, rows: Tensor, support: Support
+    ) -> Outputs:
+        """Condition on the first rows, which are the support's, and predict the others."""
+        n_support = support.inputs.shape[1]
+        sizes = [n_support, rows.shape[2] - n_support]
+        support_rows, query_rows = prior.describe(rows).split(sizes)
         state = self._posterior(network, prior, support_rows, support, train=True)
-        return _predictive(network, prior, query_rows, state)
+        return predictive(network, prior, query_rows, state)
+
+    def _prior(self, network: Network, weights: Weights, dtype: torch.dtype) -> FunctionPrior:
+        sizes = self.scale_sizes(network)
+        return FunctionPrior(parameters_of(weights), sizes, network.likelihood, dtype)
 
     def scales(self, network: Network, weights: Weights) -> dict[str, np.ndarray]:
         """Return the learned scales by name, for standardised rows and targets.
 
         Each is a geometric mean over the members.
         """
-        prior = _prior_of(network, weights, torch.float64)
+        prior = self._prior(network, weights, torch.float64)
         unused = {"noise"} - set(prior.noise)
         return {
             name: scale.log().mean((0, 1, 2)).exp().numpy()
@@ -126,7 +137,7 @@ class BayesLearner(Learner):
         self, network: Network, prior: FunctionPrior, rows: RowDescriptions, support: Support
     ) -> tuple[Observations, Tensor | None]:
         """Return the support's observations, and the context that the prior's mean depends on."""
-        likelihood = _latent_likelihood(network)
+        likelihood = latent_likelihood(network)
         targets = likelihood.latent_targets(support.targets.to(prior.dtype).unsqueeze(0))
         weights = support.is_labelled.to(prior.dtype).unsqueeze(0)
         if support.sample_weights is not None:
@@ -145,16 +156,35 @@ class BayesLearner(Learner):
         return observed, context
 
 
-def _prior_of(network: Network, weights: Weights, dtype: torch.dtype) -> FunctionPrior:
-    parameters = {name.removeprefix(PREFIX): value for name, value in weights.items()}
-    return FunctionPrior(parameters, network.likelihood, dtype)
+def count_latents(n_outputs: int | None) -> int | None:
+    """Return how many values a task's function has for a row. Two classes need only one."""
+    return 1 if n_outputs == 2 else n_outputs
 
 
-def _latent_likelihood(network: Network) -> Likelihood:
+def parameters_of(weights: Weights) -> dict[str, Tensor]:
+    """Return the weights under the names that a `FunctionPrior` knows them by."""
+    return {name.removeprefix(PREFIX): value for name, value in weights.items()}
+
+
+def with_state(weights: Weights, state: dict[str, Tensor]) -> Weights:
+    """Add a posterior's state, whose first axis is members, to weights, whose first is tasks."""
+    return weights | {_STATE + name: value.transpose(0, 1) for name, value in state.items()}
+
+
+def state_of(weights: Weights) -> dict[str, Tensor]:
+    """Return the state that `with_state` added."""
+    return {
+        name.removeprefix(_STATE): value.transpose(0, 1)
+        for name, value in weights.items()
+        if name.startswith(_STATE)
+    }
+
+
+def latent_likelihood(network: Network) -> Likelihood:
     return network.likelihood.for_latents(network.n_outputs)
 
 
-def _predictive(
+def predictive(
     network: Network, prior: FunctionPrior, rows: RowDescriptions, state: dict[str, Tensor]
 ) -> Outputs:
     """Return each member's prediction for the rows, given the state of its posterior."""
@@ -168,10 +198,10 @@ def _predictive(
     if "explained" in state:
         explained = (rows_by_anchors @ state["explained"] * rows_by_anchors).sum(3, keepdim=True)
         uncertainty = (prior.kernel.diagonal(rows.views) - explained).clamp_min(0)
-    return _latent_likelihood(network).predictive(latents, uncertainty, prior.noise)
+    return latent_likelihood(network).predictive(latents, uncertainty, prior.noise)
 
 
-def _rows_for_members(network: Network, inputs: Tensor, train: bool) -> Tensor:
+def rows_for_members(network: Network, inputs: Tensor, train: bool) -> Tensor:
     """Give the inputs an axis of members, and double precision where that is cheap.
 
     Single precision is three times as fast, but lets the rest of a batch show in a task's sixth
@@ -181,6 +211,6 @@ def _rows_for_members(network: Network, inputs: Tensor, train: bool) -> Tensor:
     return inputs.to(torch.float64 if is_cheap else network.like.dtype).unsqueeze(0)
 
 
-def _inference_dtype(network: Network, rows: Tensor) -> torch.dtype:
+def inference_dtype(network: Network, rows: Tensor) -> torch.dtype:
     # In single precision, rounding makes the covariance indefinite by more than a small noise.
     return torch.float64 if network.likelihood.noise_scales else rows.dtype

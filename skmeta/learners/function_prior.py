@@ -56,7 +56,11 @@ class FunctionPrior:
     """A Gaussian process over a task's function, for each member, under given parameters."""
 
     def __init__(
-        self, parameters: dict[str, Tensor], likelihood: Likelihood, dtype: torch.dtype
+        self,
+        parameters: dict[str, Tensor],
+        sizes: dict[str, int],
+        likelihood: Likelihood,
+        dtype: torch.dtype,
     ) -> None:
         self._parameters = parameters
         self.dtype = dtype
@@ -65,16 +69,18 @@ class FunctionPrior:
         self.class_factor = None
         if "class_factor" in parameters:
             self.class_factor = parameters["class_factor"].transpose(0, 1).to(dtype)
-        sizes = scale_sizes(parameters["first.weight"].shape[2], likelihood)
         stored = (SCALE_SPEED * parameters["scales"].transpose(0, 1).to(dtype)).exp()
         self.scales = dict(zip(sizes, stored.split(list(sizes.values()), dim=3), strict=True))
         self.noise = {name: self.scales[name].square() for name in likelihood.noise_scales}
         local = Constant(self.scales["local"]) * Exponential("stretched")
-        self.kernel = Constant(self.scales["intercept"]) + Linear("linear") + local
+        self.kernel: Kernel = Constant(self.scales["intercept"]) + Linear("linear") + local
 
     def describe(self, rows: Tensor) -> RowDescriptions:
         """Run the perceptron on the rows, in their precision. The views have the prior's."""
-        first = self._layer("first", rows)
+        return self._described(rows, self._layer("first", rows))
+
+    def _described(self, rows: Tensor, first: Tensor) -> RowDescriptions:
+        """Run the rest of the perceptron on the outputs of its first layer."""
         n_latents = first.shape[3] - HIDDEN
         linear_base, first = first.split([n_latents, HIDDEN], dim=3)
         third = self._layer("third", silu(self._layer("second", silu(first))))
@@ -82,12 +88,14 @@ class FunctionPrior:
         if self.has_base:
             widths = [n_latents, _CORRECTION_WIDTH, _SUMMARY_WIDTH, _N_DIRECTIONS]
         nonlinear_base, for_correction, for_summary, directions = third.split(widths, dim=3)
-        rows = rows.to(self.dtype)
-        views = {
-            "linear": torch.cat([rows * self.scales["slopes"], directions.to(self.dtype)], dim=3),
+        views = self._views(rows.to(self.dtype), directions.to(self.dtype))
+        return RowDescriptions(linear_base + nonlinear_base, for_correction, for_summary, views)
+
+    def _views(self, rows: Tensor, directions: Tensor) -> Views:
+        return {
+            "linear": torch.cat([rows * self.scales["slopes"], directions], dim=3),
             "stretched": rows * self.scales["stretches"],
         }
-        return RowDescriptions(linear_base + nonlinear_base, for_correction, for_summary, views)
 
     def context(
         self,
@@ -126,7 +134,12 @@ def scale_sizes(width: int, likelihood: Likelihood) -> dict[str, int]:
 
 
 def initial_parameters(
-    n_members: int, width: int, norm: float, n_latents: int | None, likelihood: Likelihood
+    n_members: int,
+    width: int,
+    norm: float,
+    n_latents: int | None,
+    sizes: dict[str, int],
+    likelihood: Likelihood,
 ) -> dict[str, Tensor]:
     """Draw the starting parameters of every member.
 
@@ -149,7 +162,7 @@ def initial_parameters(
     add_layer("first", width, base, _OutputGroup(HIDDEN, 0.7 / norm, 0.3))
     add_layer("second", HIDDEN, _OutputGroup(HIDDEN, 0.7 * hidden_std, 0.1))
     add_layer("third", HIDDEN, base, for_correction, for_summary, directions)
-    scales = _initial_scales(width, norm, bool(n_latents), likelihood)
+    scales = _initial_scales(sizes, norm, bool(n_latents), likelihood)
     parameters["scales"] = (scales.log() / SCALE_SPEED).repeat(n_members, 1, 1)
     if n_latents is None:
         return parameters
@@ -169,12 +182,13 @@ class _OutputGroup(NamedTuple):
     bias_std: float
 
 
-def _initial_scales(width: int, norm: float, has_base: bool, likelihood: Likelihood) -> Tensor:
+def _initial_scales(
+    sizes: dict[str, int], norm: float, has_base: bool, likelihood: Likelihood
+) -> Tensor:
     size = likelihood.typical_latent
     slope = size * (0.5 if has_base else 3.0)  # Without a base, the kernel must explain it all.
     starts = {"intercept": size, "local": slope, "slopes": slope / norm, "stretches": 1 / norm}
-    counts = scale_sizes(width, likelihood)
-    return torch.cat([torch.full((n,), starts.get(name, 0.5)) for name, n in counts.items()])
+    return torch.cat([torch.full((n,), starts.get(name, 0.5)) for name, n in sizes.items()])
 
 
 class Kernel(ABC):

@@ -1,6 +1,6 @@
 """Everything that is meta-learned, with the rule that adapts it to a task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..networks.batch import Batch, Stage, Support, rows_as_tensor
 from ..networks.body import Weights
 from ..networks.likelihoods import Outputs
+from ..networks.memory import Memory
 from ..networks.network import HEAD, GaussianWeights, Network
 from ..networks.runtime import rows_per_pass_factor
 from ..tasks.packed import PackedTasks
@@ -54,6 +55,24 @@ class MetaModel(nn.Module):
     def has_per_task_labels(self) -> bool:
         """Whether each task has classes of its own, so that there is no shared head."""
         return self.network.n_outputs is None
+
+    @property
+    def takes_empty_support(self) -> bool:
+        """Whether it predicts for a task that has no labelled row."""
+        can_learn_from_none = self.learner.takes_empty_support or self.memory is not None
+        return can_learn_from_none and not self.has_per_task_labels
+
+    @property
+    def memory(self) -> Memory | None:
+        """The memory of earlier tasks, whether it is this model's own or its partner's."""
+        partner = self.network.partner
+        return self.network.memory if partner is None else partner.memory
+
+    def as_if_new(self, positions: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield places in ``positions`` of the fit's tasks. Meanwhile, no memory holds those."""
+        if self.memory is None:
+            return iter([np.arange(len(positions))])
+        return self.memory.by_fold(positions)
 
     def forward(self, weights: Weights, batch: Batch) -> tuple[Support, Adapted, Outputs]:
         """Adapt to a batch's supports and give its queries' outputs, differentiably."""

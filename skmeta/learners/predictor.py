@@ -103,7 +103,9 @@ class Predictor:
 
     def pack_support(self, row_format: RowFormat, X: Any, y: Any) -> PackedTasks:
         """Check and pack one task, all of whose rows are its support."""
-        return Packer(row_format, None, "support", self.model.target).pack([Task(X, y)], [0])
+        model = self.model
+        packer = Packer(row_format, None, "support", model.target, model.takes_empty_support)
+        return packer.pack([Task(X, y)], [0])
 
     def adapt_one(self, packed: PackedTasks) -> Adapted:
         """Adapt to one encoded task, and return on the CPU what it adds to the shared weights."""

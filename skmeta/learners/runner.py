@@ -35,6 +35,15 @@ class EncodedTasks:
                 self._packed = model.advance(self._packed, Stage.RAW, None)
             self.stage = Stage.ENCODED
 
+    @classmethod
+    def holding(cls, packed: PackedTasks, stage: Stage, model: MetaModel) -> "EncodedTasks":
+        """Return tasks that are encoded already, and whose rows have reached this stage."""
+        encoded = object.__new__(cls)
+        encoded._model = model
+        encoded._packed = packed
+        encoded.stage = stage
+        return encoded
+
     def take(self, positions: np.ndarray) -> PackedTasks:
         """Return the tasks at these positions."""
         if self._packed is not None:

@@ -12,9 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .random_features import folded
+
 WIDE = 128  # Rows with at least so many columns count as wide.
 _MAX_WEIGHTS = 2**28
 _MIN_IMAGE_SIDE = 8
+_MOST_UNIT_COLUMNS = 4096
 
 
 def default_module(
@@ -193,6 +196,32 @@ class ScaledColumns(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         rows = self.standardize(rows.flatten(1))
         return rows / (1 + (rows / 5).square()).sqrt()
+
+
+class UnitRows(nn.Module):
+    """Wide, sparse rows scaled to length 1. Zeros stay zeros, and very many columns are folded."""
+
+    scale: Tensor
+
+    def __init__(self, n_inputs: int) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.ones(n_inputs))
+
+    def calibrate(self, rows: Tensor, same_classes: bool) -> None:
+        """Shrink the columns whose nonzero values are large, so that none drowns the others."""
+        self.scale.copy_((rows.abs().sum(0) / rows.count_nonzero(0).clamp_min(1)).clamp_min(1))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return nn.functional.normalize(folded(rows / self.scale, _MOST_UNIT_COLUMNS))
+
+
+def are_sets(rows: Tensor) -> bool:
+    """Return whether rows are wide and mostly zero, as fingerprints and counts of words are."""
+    if rows.ndim != 2 or rows.shape[1] < WIDE:
+        return False
+    # Centred numbers beside a few indicators are a table, however many zeros those have.
+    most_nonzero = 0.25 if rows.min() >= 0 else 0.02
+    return bool(rows.count_nonzero() < most_nonzero * rows.numel())
 
 
 def _are_embeddings(rows: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .batch import PADDING, Batch, Stage, Support, rows_as_tensor
 from .body import PREFIX, Body, Weights
 from .likelihoods import Likelihood
+from .memory import Memory
 from .modules import MLP
 from .sparse_features import sparse_features
 
@@ -27,7 +28,8 @@ class Network(nn.Module):
     ``adapted`` names the weights that adapt to a task, and ``width`` counts the body's features.
     ``n_outputs`` is None if labels are per task; the head then exists only after adaptation.
     With ``unit_inputs``, what enters the adapted layers is rescaled to norm at most 1. With
-    ``by_cosine``, a start from the class means compares their directions.
+    ``by_cosine``, a start from the class means compares their directions. A ``memory`` reads the
+    body's features. A ``partner`` is a whole trained model that joins a family of priors.
     """
 
     like: Tensor  # A scalar zero with the network's dtype and device, as in `tensor.to(like)`.
@@ -42,6 +44,8 @@ class Network(nn.Module):
         adapt_params: str | Sequence[str],
         unit_inputs: bool = False,
         by_cosine: bool = False,
+        memory: Memory | None = None,
+        partner: Any = None,
     ) -> None:
         super().__init__()
         self.body = body
@@ -52,6 +56,8 @@ class Network(nn.Module):
         self.body_adapts = self.adapted != [HEAD]
         self.unit_inputs = unit_inputs
         self.by_cosine = by_cosine
+        self.memory = memory
+        self.partner = partner
         self.register_buffer("like", torch.zeros((), dtype=body.dtype), persistent=False)
 
     def inputs(

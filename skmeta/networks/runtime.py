@@ -27,6 +27,7 @@ class SeedUse(IntEnum):
     FINAL_DRAW = 5
     MONTE_CARLO = 6
     LEARNER = 7
+    MEMORY = 8
     KEPT_ROWS = 20
 
 

@@ -138,7 +138,7 @@ class _ModelBuilder:
         code = self._learner(saved.learner) | {"module": self._module(saved)}
         fit_params = saved.fit_params | {"device": "cpu"}  # This torch may not know the other.
         recipe = checked_recipe(_estimator(saved.kind, code | fit_params))
-        record = FitRecord(recipe, _fitted(saved, plan_of(recipe)))
+        record = FitRecord(recipe, _fitted(saved, saved.fit.blueprint.completing(plan_of(recipe))))
         estimator = _estimator(saved.kind, code | saved.params)
         adopt_fit(estimator, record, _known_attributes(saved.attributes))
         return with_requests(estimator, saved.requests)
@@ -179,8 +179,9 @@ class _ModelBuilder:
         if described is None:
             if self.module is not None:
                 raise WrongModelError("This model uses a built-in network. Leave out module=.")
-            plan = plan_of(_estimator(saved.kind, saved.fit_params))
-            _check_size(fit, lambda: built_in_module(plan, fit.blueprint.row_format.shape, 0))
+            plan = fit.blueprint.completing(plan_of(_estimator(saved.kind, saved.fit_params)))
+            shape = fit.blueprint.row_format.shape
+            _check_size(fit, lambda: built_in_module(plan, shape, 0, fit.blueprint.memory))
             return None
         if self.module is not None:
             return self.module
@@ -273,7 +274,7 @@ def _fitted(saved: SavedEstimator, plan: Plan) -> Fitted:
     blueprint = saved.fit.blueprint
     module = users_module(plan, blueprint.seed)
     if module is None:
-        module = built_in_module(plan, blueprint.row_format.shape, blueprint.seed)
+        module = built_in_module(plan, blueprint.row_format.shape, blueprint.seed, blueprint.memory)
     cast_floats(module, getattr(torch, blueprint.row_format.dtype))
     mark_trainable(module, saved.fit)
 

@@ -81,10 +81,12 @@ def restore(version: int, recipe: Any, document: Document, module: Any) -> FitRe
     stored = _decode(document["fit"] if version >= 4 else from_format_3.stored_fit(document))
 
     module = unwrapped(module)
-    plan, blueprint, facts = plan_of(recipe), stored.blueprint, document["body"]
+    blueprint, facts = stored.blueprint, document["body"]
+    plan = blueprint.completing(plan_of(recipe))
     with autograd_enabled():
         if module is None:
-            module = built_in_module(plan, blueprint.row_format.shape, blueprint.seed)
+            shape = blueprint.row_format.shape
+            module = built_in_module(plan, shape, blueprint.seed, blueprint.memory)
         mark_trainable(module, stored)
         body = Body(module, blueprint.input_form, dtype_of(module))
         body.loop = facts["loop"]

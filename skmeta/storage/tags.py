@@ -38,6 +38,7 @@ from ..losses.classes import (
 )
 from ..losses.numbers import AbsoluteError, SquaredError, Tolerance
 from ..networks.body import InputForm
+from ..networks.memory import MemoryShape
 from ..tables.backtest import MovingMean
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
 from ..tables.forecasting.forecaster import Forecaster, Trees
@@ -55,6 +56,7 @@ from ..tables.support_certificates import (
     Scenario,
     SupportCertificate,
 )
+from ..tasks.frames import FrameEncoder
 from ..tasks.predictions import Outcomes
 from ..tasks.seen import SeenData
 from ..tasks.step_layout import TableLayout
@@ -79,6 +81,7 @@ STORED_CLASSES: dict[str, type] = {
     "blueprint": Blueprint,
     "row format": RowFormat,
     "input form": InputForm,
+    "memory shape": MemoryShape,
     "classes": Classes,
     "numbers": Numbers,
     "amounts": Amounts,
@@ -137,6 +140,7 @@ STORED_CLASSES: dict[str, type] = {
     "field": Field,
     "spellings": Spellings,
     "table encoder": TableEncoder,
+    "frame encoder": FrameEncoder,
     "number column": Number,
     "level column": Levels,
     "exact-value column": ExactValues,

@@ -4,7 +4,7 @@ That estimator changes the settings that it names, and nothing else.
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -112,7 +112,7 @@ def table_plan(
         exact_ids=bool(grouped.exact_ids),
         forecasts=forecasts,
         recipe=recipe,
-        tasks=plan_of(recipe),
+        tasks=replace(plan_of(recipe), may_remember=False),  # It would outlive `forget`.
     )
 
 
@@ -150,6 +150,11 @@ def _refuse_unused(recipe: Any, named: set[str], forecasts: bool, is_default_typ
     elif is_default_type and recipe.base_learner != "gd":
         remedy = "Only gradient descent has it, so also pass base_learner='gd'."
         reasons |= dict.fromkeys(named & _OF_DESCENT, remedy)
+    if getattr(recipe, "base_learner", None) == "memory":
+        raise ValueError(
+            "base_learner='memory' keeps a head for each id, which forget could not take back. Use "
+            "'bayes', or pass skmeta.tasks_from_groups(X, y, ids) to the task estimator itself."
+        )
     if reasons:
         name = min(reasons)
         raise ValueError(

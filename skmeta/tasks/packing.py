@@ -31,10 +31,12 @@ from .task import Pool, Task, as_task, deck_of, gather_rows, is_pair, peek, tabl
 Purpose = Literal["score", "predict", "support"]
 
 ChunkObserver = Callable[[list[Task], PackedTasks], None]
+# Turns tasks, given with their places in the user's list, into tasks whose rows are numbers.
+Preparation = Callable[[Sequence[Task], Sequence[int]], list[Task]]
 
 EMPTY_SUPPORT = (
-    "its support is empty. Give it at least one labelled row, or use base_learner='bayes' with "
-    "shared labels."
+    "its support is empty. Give it at least one labelled row, or use base_learner='memory' or "
+    "'bayes' with shared labels."
 )
 NOT_FINITE = (
     "contains NaN or infinity (or NaT, a masked cell, or a value too large for the network's "
@@ -78,7 +80,9 @@ def row_format_of(tasks: Any, dtype: str) -> RowFormat:
         raise ValueError(EMPTY_SUPPORT)
 
 
-def refine_format(row_format: RowFormat, tasks: Any, centres: bool | None) -> RowFormat:
+def refine_format(
+    row_format: RowFormat, tasks: Any, centres: bool | None, prepare: Preparation | None = None
+) -> RowFormat:
     """Return the format with ``offsets`` and ``split_by_group`` set as a sample of tasks needs.
 
     ``centres`` says that the model subtracts each column's mean, learned from the prior's tasks. An
@@ -91,7 +95,9 @@ def refine_format(row_format: RowFormat, tasks: Any, centres: bool | None) -> Ro
     positions = np.unique(np.linspace(0, len(tasks) - 1, _SURVEYED_TASKS).astype(int)).tolist()
     sample = [peek(as_task(tasks[position], position)) for position in positions]
     with suppress(ValueError, TypeError):  # It is reported later, with its task's position.
-        if has_flat_rows:
+        if prepare is not None:  # It has centred the columns.
+            sample = prepare(sample, positions)
+        elif has_flat_rows:
             # A single group is certified, and leaves the prior nothing to learn a mean from.
             groups = {canonical_id(task.group) for task in sample}
             is_one_group = len(sample) == 1 or (len(groups) == 1 and None not in groups)
@@ -168,6 +174,7 @@ class Packer:
     purpose: Purpose
     target: Target = field(default_factory=Classes)
     takes_empty_support: bool = False
+    prepare: Preparation | None = None
     _pools: dict[Pool, tuple[Any, np.ndarray]] = field(default_factory=dict)
 
     def pack(self, tasks: Sequence[Task], positions: Sequence[int]) -> PackedTasks:
@@ -178,6 +185,8 @@ class Packer:
             deck = deck_of(task)
             return deck.pool if deck else None, id(table_of(task))
 
+        if self.prepare is not None:
+            tasks = self.prepare(tasks, positions)
         runs = groupby(zip(positions, tasks, strict=True), key=source_of)
         return concatenate([self._pack_run(list(run), pool) for (pool, _), run in runs])
 
@@ -273,7 +282,8 @@ class Packer:
         """Return a task's arrays of rows, its targets, and its support size (None for a pair)."""
         n_support = count_rows(task.X_support)
         has_queries = task.X_query is not None and count_rows(task.X_query) > 0
-        if n_support == 0 and not (self.takes_empty_support and has_queries):
+        is_of_use = has_queries or self.purpose == "support"
+        if n_support == 0 and not (self.takes_empty_support and is_of_use):
             raise ValueError(EMPTY_SUPPORT)
         support = self.row_format.read(task.X_support)
         name = "y" if task.X_query is None else "y_support"

@@ -96,7 +96,7 @@ class TransformedTasks(Sequence[Task]):
         tasks = [as_task(task, position) for position, task in enumerate(self.tasks)]
         done: dict[int, Task] = {}
         if is_same_in_bulk(self.step.transformer) or is_projection(self.step.transformer):
-            for positions in _stackable_runs(tasks):
+            for positions in stackable_runs(tasks):
                 with suppress(ValueError, TypeError):  # It is met again alone, where it is named.
                     done.update(self._transform_in_bulk({i: tasks[i] for i in positions}))
         decks = self._transformed_decks(tasks)
@@ -170,7 +170,7 @@ def stack_tasks(tasks: list[Task]) -> tuple[Any, np.ndarray]:
     return stack_rows([X for X in parts if X is not None]), np.reshape(counts, (-1, 2))
 
 
-def _stackable_runs(tasks: list[Task]) -> Iterator[list[int]]:
+def stackable_runs(tasks: list[Task]) -> Iterator[list[int]]:
     """Yield bounded lists of positions of tasks whose rows stack without changing their type."""
     positions_by_key: dict[Hashable, list[int]] = {}
     for position, task in enumerate(tasks):
@@ -231,8 +231,6 @@ def supports_and_queries(tasks: dict[int, Task]) -> list[tuple[int, str, Any]]:
         for name in ("X_support", "X_query"):
             X = getattr(task, name)
             with naming_task(position):
-                if name == "X_support" and count_rows(X) == 0:
-                    raise ValueError("its support is empty. Give it at least one labelled row.")
                 if X is None or count_rows(X) == 0:
                     continue
                 if listed:

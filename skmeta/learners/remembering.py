@@ -1,0 +1,195 @@
+"""The Gaussian head with a memory, in which a new task draws on the earlier tasks like it.
+
+Training uses kernels. Outside it, a posterior is folded into heads on features, so that an adapted
+model holds no row of its support.
+"""
+
+import operator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.fingerprints import mix
+from ..networks.batch import Support
+from ..networks.body import Weights
+from ..networks.likelihoods import Outputs
+from ..networks.memory import N_FOLDS, Memory
+from ..networks.network import Network
+from .base import Adapted, Context
+from .bayes import (
+    PREFIX,
+    BayesLearner,
+    inference_dtype,
+    latent_likelihood,
+    parameters_of,
+    predictive,
+    state_of,
+    with_state,
+)
+from .function_prior import HIDDEN, Constant, Linear, RowDescriptions
+from .remembering_prior import (
+    RememberingPrior,
+    initial_recall,
+    relevance_of,
+    shared_product,
+    sizes_of_scales,
+)
+
+LONGEST_TRAINING_SUPPORT = 64
+RELEVANCE = "relevance"  # Its name in the report of adapting: the mean over the members.
+_DROPPED_PERCENT = 30
+_ROWS_PER_PASS = 512  # Each has a thousand features or more for each member.
+_HEAD = "head."
+
+
+@dataclass(frozen=True)
+class MemoryLearner(BayesLearner):
+    """Conditions the Gaussian head on each support, under a prior that remembers earlier tasks."""
+
+    trained_by: ClassVar[str] = "memory"
+
+    @property
+    def values_per_row(self) -> int:
+        return self.n_members * (self.width + 8 * HIDDEN)
+
+    def prepared(self, context: Context) -> BayesLearner:
+        typical = min(context.typical_support or 1.0, LONGEST_TRAINING_SUPPORT)
+        learner = super().prepared(replace(context, typical_support=typical))
+        return replace(learner, width=memory_of(context.network).reading_width)
+
+    def scale_sizes(self, network: Network) -> dict[str, int]:
+        return sizes_of_scales(memory_of(network), network.likelihood)
+
+    def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
+        weights = super().initial_weights(network, feature_norm)
+        recall = initial_recall(self.n_members, memory_of(network))
+        return weights | {PREFIX + name: value for name, value in recall.items()}
+
+    def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
+        readings = memory_of(network).read(support.inputs)
+        relevance = _relevance(network, weights, replace(support, inputs=readings))
+        dtype = inference_dtype(network, readings) if train else torch.float64
+        prior = _prior(network, weights, relevance, dtype)
+        rows = prior.describe(readings.unsqueeze(0))
+        if train:
+            state = self._posterior(network, prior, rows, support, train)
+        else:
+            state = self._heads(network, prior, rows, support)
+        report = {RELEVANCE: relevance.detach().mean((0, 2))}
+        return Adapted(with_state(weights, state | {RELEVANCE: relevance}), report)
+
+    def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
+        state = state_of(weights)
+        memory = memory_of(network)
+        if "coefficients" in state:  # In training.
+            prior = _prior(network, weights, state[RELEVANCE], state["coefficients"].dtype)
+            rows = prior.describe(memory.read(inputs).unsqueeze(0))
+            return network.likelihood.mixture(predictive(network, prior, rows, state))
+
+        prior = _prior(network, weights, state[RELEVANCE], inputs.dtype)
+        parts = []
+        for some in memory.read(inputs).split(max(1, _ROWS_PER_PASS // len(inputs)), dim=1):
+            members = _apply_heads(network, prior, prior.describe(some.unsqueeze(0)), state)
+            parts.append(network.likelihood.mixture(members))
+        variances = [part.variance for part in parts if part.variance is not None]
+        values = torch.cat([part.values for part in parts], dim=1)
+        return Outputs(values, torch.cat(variances, dim=1) if variances else None)
+
+    def train_members(
+        self, network: Network, weights: Weights, support: Support, queries: Tensor
+    ) -> Outputs:
+        """Adapt and predict as the Gaussian head does. The rows must be readings."""
+        is_hidden = self._hidden_slots(memory_of(network), support)
+        relevance = _relevance(network, weights, support, is_hidden)
+        rows = torch.cat([support.inputs, queries], dim=1).unsqueeze(0)
+        prior = _prior(network, weights, relevance, inference_dtype(network, rows))
+        return self._adapt_and_predict(network, prior, rows, support)
+
+    def _hidden_slots(self, memory: Memory, support: Support) -> Tensor:
+        """Return a mask (members, tasks, 1, slots) of the slots that training does not draw on.
+
+        If only a task's own slot were missing, the perceptron could tell which it is, and learn the
+        task by heart. So others are dropped at random. A member also lacks its own fold, which then
+        validates it as new tasks would.
+        """
+        slots = np.arange(memory.n_slots, dtype=np.uint64)
+        is_dropped = mix(mix(support.seeds)[:, None, None] + slots) % 100 < _DROPPED_PERCENT
+        is_in_fold = slots % N_FOLDS == np.arange(self.n_members)[:, None, None, None]
+        return torch.from_numpy(is_dropped | is_in_fold).to(support.inputs.device)
+
+    def _heads(
+        self, network: Network, prior: RememberingPrior, rows: RowDescriptions, support: Support
+    ) -> dict[str, Tensor]:
+        """Return the state of a posterior as a head for each block of the prior's features."""
+        blocks = prior.features(rows.views)
+        kernels = [Constant(deviation) * Linear(name) for name, (_, deviation) in blocks.items()]
+        prior.kernel = reduce(operator.add, kernels)
+        rows = replace(rows, views={name: features for name, (features, _) in blocks.items()})
+        posterior = self._posterior(network, prior, rows, support, train=False)
+
+        state = {"context": posterior["context"]}
+        for name, (_, deviation) in blocks.items():
+            head = shared_product(posterior[name].mT, posterior["coefficients"])
+            state[_HEAD + name] = (deviation.square() * head).to(network.like)
+        if "explained" in posterior:
+            share = _unexplained_share(network, prior, rows, posterior, support)
+            state["unexplained"] = share.to(network.like)
+        return state
+
+
+def memory_of(network: Network) -> Memory:
+    """Return the memory of a network that is known to have one."""
+    assert network.memory is not None
+    return network.memory
+
+
+def _prior(
+    network: Network, weights: Weights, relevance: Tensor, dtype: torch.dtype
+) -> RememberingPrior:
+    parameters = parameters_of(weights)
+    return RememberingPrior(parameters, memory_of(network), relevance, network.likelihood, dtype)
+
+
+def _relevance(
+    network: Network, weights: Weights, support: Support, is_hidden: Tensor | None = None
+) -> Tensor:
+    support = replace(support, targets=latent_likelihood(network).latent_targets(support.targets))
+    return relevance_of(parameters_of(weights), memory_of(network), support, is_hidden)
+
+
+def _apply_heads(
+    network: Network, prior: RememberingPrior, rows: RowDescriptions, state: dict[str, Tensor]
+) -> Outputs:
+    """Return each member's prediction for the rows, from the state that `_heads` gave."""
+    latents = prior.mean(rows, state["context"])
+    for name, (features, _) in prior.features(rows.views).items():
+        latents = latents + shared_product(features, state[_HEAD + name])
+    uncertainty = None
+    if "unexplained" in state:
+        uncertainty = state["unexplained"] * prior.kernel.diagonal(rows.views)
+    return latent_likelihood(network).predictive(latents, uncertainty, prior.noise)
+
+
+def _unexplained_share(
+    network: Network,
+    prior: RememberingPrior,
+    rows: RowDescriptions,
+    posterior: dict[str, Tensor],
+    support: Support,
+) -> Tensor:
+    """Return the share of the prior's variance that is left at a support row if it is left out.
+
+    That stands in for the share at a new row, which could be found only from the support's rows.
+    """
+    likelihood = latent_likelihood(network)
+    variances = predictive(network, prior, rows, posterior).variance
+    noise = likelihood.predictive(rows.base, rows.base.new_zeros(()), prior.noise).variance
+    assert variances is not None and noise is not None
+    leverages = (variances / noise - 1).clamp(0, 1 - 1e-9)
+    shares = noise * leverages / (1 - leverages) / prior.kernel.diagonal(rows.views)
+    explained = (1 - shares.clamp_max(1)) * support.row_weights.to(shares)
+    return 1 - explained.sum(2, keepdim=True)
