@@ -11,9 +11,10 @@ from ..data.fingerprints import mix
 from ..data.row_format import RowFormat
 from ..learners.base import Context
 from ..learners.bayes import BayesLearner, count_latents
-from ..learners.family import FamilyLearner
+from ..learners.family import MOST_FEATURES, FamilyLearner
 from ..learners.head import UsersLearner, check_learner
 from ..learners.model import MetaModel
+from ..learners.partnered import PartneredLearner
 from ..learners.remembering import MemoryLearner
 from ..networks.batch import rows_as_tensor
 from ..networks.body import Body, InputForm
@@ -87,6 +88,8 @@ def choose_memory(plan: Plan, data: TrainingSet, target: Target) -> MemoryShape 
     is_asked_for = isinstance(plan.learner, MemoryLearner)
     if not (is_asked_for or plan.may_remember):
         return None
+    if isinstance(plan.learner, FamilyLearner) and data.row_format.shape[0] >= MOST_FEATURES:
+        return None  # The rows are too wide for a family that it could join.
     if obstacle := auto.obstacle_to_memory(data, target):
         if is_asked_for:
             raise ValueError(f"base_learner='memory' {obstacle}, or use base_learner='auto'.")
@@ -134,7 +137,7 @@ def build(
         memory=memory,
     )
     partner = None
-    if _has_partner(plan):
+    if isinstance(plan.learner, PartneredLearner):
         partner, _, _ = build(plan.for_partner(), None, data, target, seed, memory)
     square_norm = _mean_square_norm(body, rows[:64]) if has_prior else width
     model = assemble(plan, blueprint, body, width, math.sqrt(square_norm + 1), partner)
@@ -154,7 +157,7 @@ def assemble(
     target = blueprint.target
     if isinstance(target, Amounts) and not isinstance(plan.learner, BayesLearner):
         raise ValueError("Counts and amounts need base_learner='bayes'. Or model them as numbers.")
-    if partner is None and _has_partner(plan):
+    if partner is None and isinstance(plan.learner, PartneredLearner):
         partner = _blank_partner(plan.for_partner(), blueprint)
     network = Network(
         body,
@@ -174,10 +177,6 @@ def assemble(
     learner = auto.with_inner_lr(plan.learner.prepared(context), blueprint.smallest_task)
     with PrivateRandomness(derive_seed(blueprint.seed, SeedUse.LEARNER)):
         return MetaModel(network, learner, target, feature_norm)
-
-
-def _has_partner(plan: Plan) -> bool:
-    return isinstance(plan.learner, FamilyLearner) and plan.learner.has_partner
 
 
 def _blank_partner(plan: Plan, blueprint: Blueprint) -> MetaModel:

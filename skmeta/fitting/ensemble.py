@@ -132,6 +132,7 @@ class EnsembleObjective(PriorObjective):
                 fan_in = gaussian.shapes[name][1]
                 gaussian.named(decay)[name].fill_(max(1.0, _DECAY * fan_in) / n_rows)
         super().__init__(TaskLoss(), n_groups, decay / learner.n_members)
+        self.least_gain = learner.least_gain
         self.n_folds = max(_LEAST_FOLDS, learner.n_members)
         self.register_buffer("owners", owners, persistent=False)
         self.register_buffer("average", start.clone())
@@ -153,9 +154,10 @@ class EnsembleObjective(PriorObjective):
         """Keep the average weights of the members that have improved and have not yet stopped."""
         losses = torch.lerp(losses, losses.mean(), _POOLING)
         is_better = (losses < self.best_losses) & (self.misses < _PATIENCE)
+        has_gained = is_better & (losses < self.best_losses - self.least_gain)
         self.best = torch.where(is_better[self.owners], self.average, self.best)
         self.best_losses = torch.where(is_better, losses, self.best_losses)
-        self.misses = torch.where(is_better, 0, self.misses + 1)
+        self.misses = torch.where(has_gained, 0, self.misses + 1)
 
 
 def _member_losses_and_errors(

@@ -14,7 +14,6 @@ from torch import Tensor
 from ..learners import family
 from ..learners.family import ClosedFormFits, FamilyLearner, apply_heads, mixture
 from ..learners.model import MetaModel
-from ..learners.partner import adapt_partner, partner_outputs
 from ..networks.batch import Batch, Stage, Support, cut_batches
 from ..networks.body import Weights
 from ..networks.likelihoods import Categorical
@@ -42,24 +41,20 @@ class _MemberOutputs:
     fits: ClosedFormFits
     support: Support
     queries: Support
-    leading: Tensor  # Of any partner, and of the recipe.
+    recipe: Tensor
     means: Tensor  # The outputs of the closed forms' prior means.
     moves: Tensor  # What fitting the support adds to those, before the gain.
 
 
 @torch.no_grad()
-def learn_hyper_prior(
-    model: MetaModel, tasks: PackedTasks, positions: np.ndarray, stage: Stage, seed: int
-) -> None:
-    """Fill in the family's part of the prior's mean. ``positions`` are the tasks' in the fit."""
+def learn_hyper_prior(model: MetaModel, tasks: PackedTasks, stage: Stage, seed: int) -> None:
+    """Fill in the family's part of the prior's mean."""
     weights = model.gaussian.named(model.gaussian.prior_mean.detach())
     for name, value in weights.items():
         if name.startswith("family."):  # A checkpoint may have brought earlier values.
             value.zero_()
     if family.KINDS not in weights:
-        _learn_trust(
-            model, weights, _outputs_as_if_new(model, weights, tasks, positions, stage, seed)
-        )
+        _learn_trust(model, weights, list(_member_outputs(model, weights, tasks, stage, seed)))
         return
     if len(tasks) < 2:
         return
@@ -69,8 +64,7 @@ def learn_hyper_prior(
     kinds = weights[family.KINDS]
     random_start = normal(seed, *kinds.shape, like=kinds) / 4
     _learn_kinds(model, weights, for_kinds, stage, seed, random_start)
-    outputs = _outputs_as_if_new(model, weights, for_trust, positions[1::2], stage, seed)
-    _learn_trust(model, weights, outputs)
+    _learn_trust(model, weights, list(_member_outputs(model, weights, for_trust, stage, seed)))
     _learn_kinds(model, weights, tasks, stage, seed, None)
 
 
@@ -94,24 +88,6 @@ def _supports_and_queries(model: MetaModel, weights: Weights, batch: Batch) -> I
         yield Support.of(replace(batch, support=rows), inputs, model.network.like)
 
 
-def _outputs_as_if_new(
-    model: MetaModel,
-    weights: Weights,
-    tasks: PackedTasks,
-    positions: np.ndarray,
-    stage: Stage,
-    seed: int,
-) -> list[_MemberOutputs]:
-    """Return the members' outputs for the first tasks, each hidden from any memory of it."""
-    network = model.network
-    is_led_by_recipe = network.by_cosine and separates_classes(network.body.module)
-    n_tasks = _MOST_TASKS // 4 if is_led_by_recipe else _MOST_TASKS
-    batches: list[_MemberOutputs] = []
-    for places in model.as_if_new(positions[:n_tasks]):
-        batches += _member_outputs(model, weights, tasks.take(places), stage, seed)
-    return batches
-
-
 def _member_outputs(
     model: MetaModel, weights: Weights, tasks: PackedTasks, stage: Stage, seed: int
 ) -> Iterator[_MemberOutputs]:
@@ -120,6 +96,9 @@ def _member_outputs(
     assert isinstance(model.learner, FamilyLearner)
     # No task is certified here, so none needs rows kept out.
     learner = replace(model.learner, recipe=replace(model.learner.recipe, holdout=0.0))
+    is_led_by_recipe = network.by_cosine and separates_classes(network.body.module)
+    n_tasks = _MOST_TASKS // 4 if is_led_by_recipe else _MOST_TASKS
+    tasks = tasks.take(np.arange(min(len(tasks), n_tasks)))
     for batch in _batches(model, tasks, stage, seed):
         support, queries = _supports_and_queries(model, weights, batch)
         views = learner.compute_views(network, weights, support.inputs)
@@ -129,13 +108,11 @@ def _member_outputs(
         recipe_outputs = network.outputs(
             recipe, queries.inputs if network.body_adapts else views[0]
         )
-        by_partner = adapt_partner(network, support).weights
-        leading = [*partner_outputs(network, by_partner, queries.inputs), recipe_outputs]
         yield _MemberOutputs(  # The large tensors that learning does not need are dropped.
             replace(fits, means=[], moves=[]),
             replace(support, inputs=network.like),
             replace(queries, inputs=network.like),
-            torch.stack(leading, dim=1).mT,
+            recipe_outputs.mT.unsqueeze(1),
             apply_heads(fits.means, views),
             apply_heads(fits.moves, views),
         )
@@ -156,7 +133,7 @@ def _learn_trust(model: MetaModel, weights: Weights, batches: list[_MemberOutput
 
     def query_losses(batch: _MemberOutputs) -> Tensor:
         gains = learner.gains(network, with_common_gain(), batch.support)
-        outputs = torch.cat([batch.leading, torch.addcmul(batch.means, gains, batch.moves)], dim=1)
+        outputs = torch.cat([batch.recipe, torch.addcmul(batch.means, gains, batch.moves)], dim=1)
         mixed = mixture(network, learner.log_trust(trained, batch.fits), outputs)
         return batch.queries.loss(network.likelihood, mixed.mT)
 

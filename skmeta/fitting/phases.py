@@ -364,10 +364,9 @@ class FamilyTrainer(Trainer):
             )
         net = super().train_prior(origin)
         if len(self.data.prior):
-            positions = self.data.sample_positions()
-            tasks = self.encoded.take_to_train(positions)
+            tasks = self.encoded.take_to_train(self.data.sample_positions())
             seed = derive_seed(self.seed, SeedUse.LEARNER, 1)
-            learn_hyper_prior(self.model, tasks, positions, self.encoded.stage, seed)
+            learn_hyper_prior(self.model, tasks, self.encoded.stage, seed)
         return net
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from ..evidence.evidence import Refusal
 from ..learners.base import Learner
 from ..learners.family import FamilyLearner
+from ..learners.partnered import PartneredLearner
 from ..learners.remembering import MemoryLearner
 from ..tasks.targets import Target
 from .objectives import PosteriorObjective, TaskLoss
@@ -86,7 +87,7 @@ class Plan:
     def with_memory(self) -> "Plan":
         """Return the plan in which a memory joins a family of priors, or replaces the learner."""
         if isinstance(self.learner, FamilyLearner):
-            return replace(self, learner=replace(self.learner, has_partner=True))
+            return replace(self, learner=PartneredLearner(self.learner.recipe, is_optional=False))
         return replace(self, learner=MemoryLearner(), training=self.training.for_memory())
 
     def for_partner(self) -> "Plan":

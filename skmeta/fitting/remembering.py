@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -20,11 +21,13 @@ from .training_set import TrainingSet
 MOST_SLOTS = 512  # With one latent value. With several, they share these.
 _MOST_ROWS_OF_SLOT = 512
 _PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+_UNDERSMOOTHING = 0.2  # Slots are averaged, which takes away noise but not the penalty's bias.
 _SURVEYED_SLOTS = 32
 _SURVEYED_ROWS = 32
 _LEAST_DEVIATION = 0.1
 _MOST_TRAINING_VALUES = 2**27
-_VALUES_PER_PASS = 2**21
+_FEWEST_QUERIES = 96
+_VALUES_PER_PASS = 2**19
 
 
 def memory_shape(data: TrainingSet, n_outputs: int, reads_sets: bool) -> MemoryShape:
@@ -69,18 +72,16 @@ class Remembering:
         """Fit each slot's heads to the rows of its group, by ridge regression."""
         memory = memory_of(self.model.network)
         surveyed = [self._examples(slot) for slot in range(min(memory.n_slots, _SURVEYED_SLOTS))]
-        penalty = _best_penalty([(gram, targets) for _, gram, targets in surveyed])
+        penalty = _UNDERSMOOTHING * _best_penalty([(gram, y) for _, gram, y in surveyed])
         heads = memory.heads.unflatten(1, (-1, memory.n_slots))
-        for slot in range(memory.n_slots):
-            columns, gram, targets = (
-                surveyed[slot] if slot < len(surveyed) else self._examples(slot)
-            )
+        later = map(self._examples, range(len(surveyed), memory.n_slots))
+        for slot, (columns, gram, targets) in enumerate(chain(surveyed, later)):
             level = targets.mean(0)
             # The coverage is the head that fits a target of 1 at every row.
             wanted = torch.nn.functional.pad(targets - level, (0, 1), value=1.0)
             gram.diagonal().add_(penalty)
             duals = torch.linalg.solve_ex(gram, wanted).result
-            heads[..., slot] = memory.features(columns).T @ duals.to(columns)
+            heads[..., slot] = (duals.T.to(columns) @ memory.features(columns)).T
             memory.levels[:, slot] = level
         slots = torch.from_numpy(np.where(self.ranks < memory.n_slots, self.ranks, -1))
         memory.slot_of_task[self.data.prior] = slots.to(memory.slot_of_task)
@@ -96,10 +97,10 @@ class Remembering:
         prior, sizes = self.data.prior, self.data.summary.sizes
         rng = np.random.default_rng([self.seed, 1])
         most_rows = _MOST_TRAINING_VALUES // memory_of(self.model.network).reading_width
-        most_queries = max(LONGEST_TRAINING_SUPPORT, most_rows // len(prior))
+        most_queries = max(_FEWEST_QUERIES, most_rows // len(prior) - LONGEST_TRAINING_SUPPORT)
         shuffled = rng.permutation(prior)
         totals = sizes[shuffled].clip(max=most_queries + LONGEST_TRAINING_SUPPORT).cumsum()
-        positions = np.sort(shuffled[: max(N_FOLDS, totals.searchsorted(most_rows * 1.5))])
+        positions = np.sort(shuffled[: max(N_FOLDS, totals.searchsorted(most_rows, "right"))])
 
         packs = []
         for chunk in self.encoded.chunks(sizes[positions], n_outputs=1, n_workers=1):

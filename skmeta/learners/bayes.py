@@ -33,6 +33,7 @@ class BayesLearner(Learner):
     trained_by: ClassVar[str] = "ensemble"
     has_linear_head: ClassVar[bool] = False
     takes_empty_support: ClassVar[bool] = True
+    least_gain: ClassVar[float] = 0.0  # In nats. An epoch that gains no more does not count.
 
     @property
     def values_per_row(self) -> int:

@@ -5,8 +5,6 @@ one is a *closed form*: a Gaussian prior on a linear head, with a view of the ro
 width, which adapts by ridge regression. Members are trusted by their leave-one-out error on the
 support, and the prediction is their mixture.
 
-With a *partner*, the Gaussian head with a memory is one more member, and comes before the recipe.
-
 A *kind* is a learned offset from the shared head that suits one cluster of tasks. Each kind is
 the mean of some closed forms.
 """
@@ -25,7 +23,6 @@ from ..networks.likelihoods import Categorical, Outputs
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
 from .base import Adapted, Context, Learner, identity_like
-from .partner import adapt_partner, partner_error, partner_outputs
 from .variational import VariationalLearner
 
 # Meta-learned on the prior's tasks. All start at zero.
@@ -39,11 +36,9 @@ KINDS = "family.kinds"
 _PENALTIES = {"narrowest": 30.0, "narrow": 3.0, "wide": 0.3, "widest": 0.03}
 _STAND_IN = 1  # The recipe has no leave-one-out error, and takes that of this closed form.
 _LEAD_OF_SEPARATING = 0.8  # A recipe that separates classes beats each closed form on its features.
-_ODDS_OF_PARTNER = float(__import__("os").environ.get("X_ODDS", 9))
-_VALUES_OF_PARTNER = 4096
 _N_KINDS = 4
 _MOST_WEIGHTS_OF_A_KIND = 2**16
-_MOST_FEATURES = 2**14
+MOST_FEATURES = 2**14
 _NATS_PER_ROW = 0.3
 _LEAST_ERROR = 0.01
 _DISTRUSTED_BELOW = 0.2  # The learned members count as distrusted if they share less trust.
@@ -59,7 +54,7 @@ class ClosedFormFits:
 
     means: list[Tensor]  # For each view, the heads that are its members' prior means.
     moves: list[Tensor]  # For each view, what ridge regression adds to those, before the gain.
-    errors: Tensor  # (tasks, members): leave-one-out, squared. It has the leading members' too.
+    errors: Tensor  # (tasks, members): leave-one-out, squared. The recipe's comes first.
     sizes: Tensor  # (tasks, 1)
     # (tasks, 1): the hyper-prior's exponent. It is above 1 where classes have too few rows for
     # the leave-one-out errors to be trusted.
@@ -75,7 +70,6 @@ class FamilyLearner(Learner):
     layers: tuple[str, ...] = ()  # The body's layers whose inputs are views.
     views: tuple[str, ...] = ()  # The name of each view. The features come first.
     means: tuple[str, ...] = ()  # The name of each learned mean. These rest on the features.
-    has_partner: bool = False
 
     reads_rows = True
     trained_by = "family"
@@ -90,25 +84,20 @@ class FamilyLearner(Learner):
 
     @property
     def values_per_row(self) -> int:
-        return MOST_HIDDEN_VALUES * len(self.layers) // 4 + _VALUES_OF_PARTNER * self.has_partner
+        return MOST_HIDDEN_VALUES * len(self.layers) // 4
 
     @property
     def names(self) -> list[str]:
         """The name of each member, in order."""
-        names = ["memory", "learned prior"] if self.has_partner else ["learned prior"]
+        names = ["learned prior"]
         for source in (*self.means, *self.views):
             names += [f"{source}: {width}" for width in _PENALTIES]
         return names
 
     @property
-    def n_leading(self) -> int:
-        """How many members come before the closed forms."""
-        return 2 if self.has_partner else 1
-
-    @property
     def n_learned(self) -> int:
         """How many members rest on all that was meta-learned. They come first."""
-        return self.n_leading + len(_PENALTIES) * max(1, len(self.means))
+        return 1 + len(_PENALTIES) * max(1, len(self.means))
 
     def description(self) -> dict[str, np.ndarray]:
         """Return, for the user, each member's name and whether it was learned."""
@@ -117,7 +106,7 @@ class FamilyLearner(Learner):
 
     def prepared(self, context: Context) -> Learner:
         network = context.network
-        if self.is_optional and network.width > _MOST_FEATURES and not self.has_partner:
+        if self.is_optional and network.width > MOST_FEATURES:
             return self.recipe.prepared(context)
         means = []
         if network.n_outputs:
@@ -138,7 +127,7 @@ class FamilyLearner(Learner):
         n_members = len(self.names)
         shapes = {
             LOG_WEIGHTS: [n_members],
-            LOG_GAINS: [n_members - self.n_leading],
+            LOG_GAINS: [n_members - 1],
             LOG_TEMPERATURE: [1],
             USUAL_LEAD: [1],
         }
@@ -155,30 +144,24 @@ class FamilyLearner(Learner):
         support, _ = self.recipe.split(support)
         fits = self.fit_closed_forms(network, weights, support, views)
         log_trust = self.log_trust(weights, fits)
-        by_partner = adapt_partner(network, support)
 
-        adapted = weights | by_partner.weights | {_TRUST: log_trust}
+        adapted = weights | {_TRUST: log_trust}
         for name in network.adapted:
             adapted[_RECIPE + name] = by_recipe.weights[name]
         members_by_view = [moves.shape[1] for moves in fits.moves]
         gains_by_view = self.gains(network, weights, support).split(members_by_view, 1)
         for view, gains in enumerate(gains_by_view):
             adapted[f"{_HEADS}{view}"] = torch.addcmul(fits.means[view], gains, fits.moves[view])
-        report = by_recipe.report | by_partner.report | self._report(weights, fits, log_trust)
-        return Adapted(adapted, report)
+        return Adapted(adapted, by_recipe.report | self._report(weights, fits, log_trust))
 
     def without_support(self, network: Network, weights: Weights, support: Support) -> Adapted:
-        """Return the first member's weights: with no row to judge by, the others get no say."""
-        if self.has_partner:
-            by_partner = adapt_partner(network, support)
-            return replace(by_partner, weights=weights | by_partner.weights)
+        """Return the recipe's weights alone: with no row to judge by, the others get no say."""
         weights = self.recipe.without_support(network, weights, support).weights
         return Adapted(weights | {_RECIPE + name: weights[name] for name in network.adapted})
 
     def predict(self, network: Network, weights: Weights, inputs: Tensor) -> Outputs:
-        leading = partner_outputs(network, weights, inputs)
-        if _RECIPE + HEAD not in weights:  # In training, or the partner has no support.
-            return Outputs(leading[0]) if leading else self.recipe.predict(network, weights, inputs)
+        if _RECIPE + HEAD not in weights:  # In training.
+            return self.recipe.predict(network, weights, inputs)
         views = self.compute_views(network, weights, inputs)
         recipe_weights = weights | {name: weights[_RECIPE + name] for name in network.adapted}
         recipe_outputs = network.outputs(
@@ -187,8 +170,7 @@ class FamilyLearner(Learner):
         if _TRUST not in weights:  # There was no support.
             return Outputs(recipe_outputs)
         heads = [weights[f"{_HEADS}{number}"] for number in range(len(views))]
-        of_leading = torch.stack([*leading, recipe_outputs], dim=1).mT
-        outputs = torch.cat([of_leading, apply_heads(heads, views)], dim=1)
+        outputs = torch.cat([recipe_outputs.mT.unsqueeze(1), apply_heads(heads, views)], dim=1)
         return Outputs(mixture(network, weights[_TRUST], outputs).mT)
 
     def compute_views(self, network: Network, weights: Weights, rows: Tensor) -> list[Tensor]:
@@ -230,30 +212,25 @@ class FamilyLearner(Learner):
         recipe_error = errors[0][:, _STAND_IN, None]
         if network.by_cosine and separates_classes(network.body.module):
             recipe_error = _LEAD_OF_SEPARATING * errors[0].amin(1, keepdim=True)
-        of_partner = [partner_error(network, support)] if self.has_partner else []
-        all_errors = torch.cat([*of_partner, recipe_error, *errors], dim=1)
+        all_errors = torch.cat([recipe_error, *errors], dim=1)
         return ClosedFormFits(means, moves, all_errors, sizes, caution)
 
     def log_hyper_prior(self, weights: Weights) -> Tensor:
         """Return the log of each member's probability before any row is seen, as (1, members).
 
-        Before meta-learning, the recipe has half of the learned members' share. A partner has more
-        than all other members together.
+        Before meta-learning, the recipe has half of the learned members' share.
         """
         learned_share = 0.8 if self.means else 0.4
-        n_learned = self.n_learned - self.n_leading + 1  # Without a partner.
-        start = np.empty(len(self.names) - self.n_leading + 1)
+        start = np.empty(len(self.names))
         start[0] = learned_share / 2
-        start[1:n_learned] = learned_share / 2 / (n_learned - 1)
-        start[n_learned:] = (1 - learned_share) / max(1, len(start) - n_learned)
-        if self.has_partner:
-            start = np.append(_ODDS_OF_PARTNER, start)
+        start[1 : self.n_learned] = learned_share / 2 / (self.n_learned - 1)
+        start[self.n_learned :] = (1 - learned_share) / max(1, len(start) - self.n_learned)
         offsets = weights[LOG_WEIGHTS]
         return (torch.from_numpy(np.log(start)).to(offsets) + offsets).log_softmax(1)
 
     def log_trust(self, weights: Weights, fits: ClosedFormFits) -> Tensor:
         """Return the log of the hyper-posterior, with shape (tasks, members)."""
-        nats = _NATS_PER_ROW * fits.sizes * (fits.errors + _LEAST_ERROR).log()
+        nats = misfit(fits.errors, fits.sizes)
         log_prior = fits.caution * self.log_hyper_prior(weights)
         return (log_prior - nats / weights[LOG_TEMPERATURE].exp()).log_softmax(1)
 
@@ -282,6 +259,11 @@ class FamilyLearner(Learner):
             "leave_one_out_errors": fits.errors,
             "has_left_prior": is_distrusted & is_unusual,
         }
+
+
+def misfit(errors: Tensor, sizes: Tensor) -> Tensor:
+    """Return the nats that mean squared errors cost on supports of these sizes."""
+    return _NATS_PER_ROW * sizes * (errors + _LEAST_ERROR).log()
 
 
 def apply_heads(heads: list[Tensor], views: list[Tensor]) -> Tensor:

@@ -88,10 +88,11 @@ class FunctionPrior:
         if self.has_base:
             widths = [n_latents, _CORRECTION_WIDTH, _SUMMARY_WIDTH, _N_DIRECTIONS]
         nonlinear_base, for_correction, for_summary, directions = third.split(widths, dim=3)
-        views = self._views(rows.to(self.dtype), directions.to(self.dtype))
+        views = self._views(rows, directions.to(self.dtype))
         return RowDescriptions(linear_base + nonlinear_base, for_correction, for_summary, views)
 
     def _views(self, rows: Tensor, directions: Tensor) -> Views:
+        rows = rows.to(self.dtype)
         return {
             "linear": torch.cat([rows * self.scales["slopes"], directions], dim=3),
             "stretched": rows * self.scales["stretches"],

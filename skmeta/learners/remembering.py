@@ -21,6 +21,7 @@ from ..networks.memory import N_FOLDS, Memory
 from ..networks.network import Network
 from .base import Adapted, Context
 from .bayes import (
+    LONGEST_TRAINED,
     PREFIX,
     BayesLearner,
     inference_dtype,
@@ -30,18 +31,20 @@ from .bayes import (
     state_of,
     with_state,
 )
+from .function_posterior import MOST_ANCHORS
 from .function_prior import HIDDEN, Constant, Linear, RowDescriptions
 from .remembering_prior import (
     RememberingPrior,
-    initial_recall,
     relevance_of,
     shared_product,
     sizes_of_scales,
+    with_recall,
 )
 
-LONGEST_TRAINING_SUPPORT = 64
+LONGEST_TRAINING_SUPPORT = MOST_ANCHORS // LONGEST_TRAINED  # Before a step lengthens it.
 RELEVANCE = "relevance"  # Its name in the report of adapting: the mean over the members.
-_DROPPED_PERCENT = 30
+_DROPPED_SLOTS = 5  # On average, at each step of training.
+_MOST_DROPPED_SHARE = 0.3
 _ROWS_PER_PASS = 512  # Each has a thousand features or more for each member.
 _HEAD = "head."
 
@@ -51,6 +54,7 @@ class MemoryLearner(BayesLearner):
     """Conditions the Gaussian head on each support, under a prior that remembers earlier tasks."""
 
     trained_by: ClassVar[str] = "memory"
+    least_gain: ClassVar[float] = 0.001
 
     @property
     def values_per_row(self) -> int:
@@ -65,9 +69,9 @@ class MemoryLearner(BayesLearner):
         return sizes_of_scales(memory_of(network), network.likelihood)
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
-        weights = super().initial_weights(network, feature_norm)
-        recall = initial_recall(self.n_members, memory_of(network))
-        return weights | {PREFIX + name: value for name, value in recall.items()}
+        parameters = parameters_of(super().initial_weights(network, feature_norm))
+        parameters = with_recall(parameters, memory_of(network))
+        return {PREFIX + name: value for name, value in parameters.items()}
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         readings = memory_of(network).read(support.inputs)
@@ -106,7 +110,7 @@ class MemoryLearner(BayesLearner):
         is_hidden = self._hidden_slots(memory_of(network), support)
         relevance = _relevance(network, weights, support, is_hidden)
         rows = torch.cat([support.inputs, queries], dim=1).unsqueeze(0)
-        prior = _prior(network, weights, relevance, inference_dtype(network, rows))
+        prior = _prior(network, weights, relevance, inference_dtype(network, rows), is_rough=True)
         return self._adapt_and_predict(network, prior, rows, support)
 
     def _hidden_slots(self, memory: Memory, support: Support) -> Tensor:
@@ -117,7 +121,8 @@ class MemoryLearner(BayesLearner):
         validates it as new tasks would.
         """
         slots = np.arange(memory.n_slots, dtype=np.uint64)
-        is_dropped = mix(mix(support.seeds)[:, None, None] + slots) % 100 < _DROPPED_PERCENT
+        share = min(_MOST_DROPPED_SHARE, _DROPPED_SLOTS / memory.n_slots)
+        is_dropped = mix(mix(support.seeds)[:, None, None] + slots) < share * 2.0**64
         is_in_fold = slots % N_FOLDS == np.arange(self.n_members)[:, None, None, None]
         return torch.from_numpy(is_dropped | is_in_fold).to(support.inputs.device)
 
@@ -148,10 +153,16 @@ def memory_of(network: Network) -> Memory:
 
 
 def _prior(
-    network: Network, weights: Weights, relevance: Tensor, dtype: torch.dtype
+    network: Network,
+    weights: Weights,
+    relevance: Tensor,
+    dtype: torch.dtype,
+    is_rough: bool = False,
 ) -> RememberingPrior:
     parameters = parameters_of(weights)
-    return RememberingPrior(parameters, memory_of(network), relevance, network.likelihood, dtype)
+    return RememberingPrior(
+        parameters, memory_of(network), relevance, network.likelihood, dtype, is_rough
+    )
 
 
 def _relevance(

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..networks.batch import Support
 from ..networks.likelihoods import Likelihood
@@ -26,13 +27,15 @@ from .function_prior import (
 )
 
 _N_SIGNS = 7  # Of a slot's relevance; see `_signs`.
+_TYPICAL_POOLING = 3.0  # A weighted mean of slots varies about so many times less than one does.
 _HIDDEN_LOGIT = -1e4
 
 
 class RememberingPrior(FunctionPrior):
     """The prior for tasks whose relevance (members, tasks, 1, slots) is known.
 
-    Its rows are readings, which all members share.
+    Its rows are readings, which all members share. With ``is_rough``, wide rows are multiplied in
+    their own precision, which is faster, and good enough for a short support.
     """
 
     def __init__(
@@ -42,10 +45,12 @@ class RememberingPrior(FunctionPrior):
         relevance: Tensor,
         likelihood: Likelihood,
         dtype: torch.dtype,
+        is_rough: bool = False,
     ) -> None:
         super().__init__(parameters, sizes_of_scales(memory, likelihood), likelihood, dtype)
         self._memory = memory
         self._relevance = relevance
+        self._is_rough = is_rough
         if memory.local_waves is None:
             of_columns = Constant(self.scales["slopes"]) * Linear("columns")
             self.kernel = Constant(self.scales["intercept"]) + Linear("linear") + of_columns
@@ -58,7 +63,8 @@ class RememberingPrior(FunctionPrior):
         recalled = shared_product(statements.flatten(2, 3), self._relevance.mT)
         recalled = recalled.reshape(len(recalled), *statements.shape[1:4])
         mean, deviation = memory.usual
-        standardised = (recalled - self._relevance.sum(3, keepdim=True) * mean) / deviation
+        centred = recalled - self._relevance.sum(3, keepdim=True) * mean
+        standardised = centred * (_TYPICAL_POOLING / deviation)
         first = self._first_layer(reading.columns) + self._layer("recall", standardised)
         described = self._described(reading.columns, first)
 
@@ -88,12 +94,16 @@ class RememberingPrior(FunctionPrior):
 
     def _views(self, rows: Tensor, directions: Tensor) -> Views:
         if self._memory.local_waves is None:
-            return {"linear": directions, "columns": rows}
+            return {
+                "linear": directions,
+                "columns": rows if self._is_rough else rows.to(self.dtype),
+            }
         return super()._views(rows, directions)
 
     def _first_layer(self, columns: Tensor) -> Tensor:
         matrix = self._parameters["first.weight"].transpose(0, 1)
-        return shared_product(columns, matrix) + self._parameters["first.bias"].transpose(0, 1)
+        bias = self._parameters["first.bias"].transpose(0, 1)
+        return pad(shared_product(columns, matrix), (0, bias.shape[3] - matrix.shape[3])) + bias
 
 
 def shared_product(values: Tensor, matrices: Tensor) -> Tensor:
@@ -111,15 +121,20 @@ def sizes_of_scales(memory: Memory, likelihood: Likelihood) -> dict[str, int]:
     return scale_sizes(width, likelihood) | {"memory": 1}
 
 
-def initial_recall(n_members: int, memory: Memory) -> dict[str, Tensor]:
-    """Draw the starting parameters that this prior has beyond those of a `FunctionPrior`."""
+def with_recall(parameters: dict[str, Tensor], memory: Memory) -> dict[str, Tensor]:
+    """Return the starting parameters of this prior, given those of a `FunctionPrior`."""
     n_latents = memory.n_latents
+    first = parameters["first.weight"]
+    n_members = len(first)
+    if memory.reads_sets:  # Hidden units on such rows cost most of a step, and add nothing.
+        first = first[..., :n_latents]
     recall = 0.15 * torch.randn(n_members, memory.n_statements, n_latents + HIDDEN)
-    recall[..., :n_latents] = 0.2 * torch.eye(memory.n_statements, n_latents)
+    recall[..., :n_latents] = 0.15 * torch.eye(memory.n_statements, n_latents)
     attention = torch.zeros(n_members, 1, _N_SIGNS + 1)
     attention[..., :2] = torch.tensor([1.0, 0.5]) / SCALE_SPEED
     bias = torch.zeros(n_members, 1, n_latents + HIDDEN)
-    return {"recall.weight": recall, "recall.bias": bias, "attention": attention}
+    added = {"recall.weight": recall, "recall.bias": bias, "attention": attention}
+    return parameters | added | {"first.weight": first}
 
 
 def relevance_of(

@@ -56,6 +56,7 @@ class Memory(nn.Module):
     def __init__(self, shape: MemoryShape, n_columns: int, n_latents: int) -> None:
         super().__init__()
         self.n_slots = shape.n_slots
+        self.reads_sets = shape.reads_sets
         self.n_columns = n_columns
         self.n_latents = n_latents
         self.n_statements = 3 * n_latents + 2

@@ -46,14 +46,15 @@ class MinHashes(nn.Module):
     """
 
     powers: Tensor
-    scrambled: Tensor
+    codes: Tensor  # For each rank and hash, two random numbers. Their sum is a bin and a sign.
     width = _N_HASHES * _BINS_PER_HASH
 
     def __init__(self) -> None:
         super().__init__()
         ranks = torch.rand(_N_RANKS, _N_HASHES).argsort(0)
         self.register_buffer("powers", 3.0 ** (ranks.double() - _N_RANKS // 2))
-        self.register_buffer("scrambled", torch.randint(2 * _BINS_PER_HASH, (2, _N_RANKS)))
+        codes = torch.randint(2 * _BINS_PER_HASH, (2, _N_RANKS, _N_HASHES))
+        self.register_buffer("codes", codes.to(torch.uint8))
 
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the places and the values of the nonzero features, each as (rows, hashes)."""
@@ -62,10 +63,11 @@ class MinHashes(nn.Module):
         sums = is_present.double() @ self.powers[: is_present.shape[1]]
         exponents = (sums + (sums == 0)).log() / math.log(3)
         tops = (exponents + (_N_RANKS // 2 + 0.3)).long().clamp(0, _N_RANKS - 1)
-        codes = self.scrambled[0][tops] + self.scrambled[1][tops.roll(1, 1)]
+        first, second = self.codes
+        codes = first.gather(0, tops).long() + second.gather(0, tops.roll(1, 1)).long()
         first_bins = _BINS_PER_HASH * torch.arange(_N_HASHES, device=rows.device)
-        signs = (1 - 2 * (codes % 2)).to(rows)
-        return first_bins + codes // 2 % _BINS_PER_HASH, signs / math.sqrt(_N_HASHES)
+        signs = (1 - 2 * (codes & 1)).to(rows)
+        return first_bins + (codes // 2 & _BINS_PER_HASH - 1), signs / math.sqrt(_N_HASHES)
 
 
 def folded(rows: Tensor, width: int) -> Tensor:
