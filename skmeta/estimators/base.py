@@ -25,6 +25,7 @@ from ..networks.copying import picklable, unwrapped
 from ..tasks.packing import Purpose
 from ..tasks.predictions import Predicted
 from ..tasks.step_layout import validate_rows
+from ..tasks.steps import refuse_stock_step_on_tasks
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from .params import COMMON_RULES, Rule, check_params
@@ -164,6 +165,12 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
                 params |= {f"{owner}__{name}": value for name, value in nested.items()}
         return params
 
+    def __ne__(self, other: object) -> bool:
+        # A Pipeline asks this of its last step, before it fits the first.
+        if isinstance(other, str) and other == "passthrough":
+            refuse_stock_step_on_tasks()
+        return self is not other
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_record")
 
@@ -191,16 +198,17 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
 
     @property
     def scales_(self) -> dict[str, Any]:
-        """With ``base_learner="bayes"``, how much tasks were found to differ, and in what.
+        """With the Gaussian head, how much tasks were found to differ, and in what.
 
         ``intercept``, ``local`` and ``noise`` are standard deviations: of a task's level, of its
         own wiggles, and of one target. ``slopes`` has one for each feature, and ``stretches`` says
         how fast the wiggles change along each. Features are standardised, and so are numeric
-        targets; classes are in log-odds.
+        targets; classes are in log-odds. With a memory, ``memory`` scales the differences between
+        earlier tasks, and rows of 128 features or more have one slope for all.
         """
         model = fitted_of(self).predictor.model
         if not isinstance(model.learner, BayesLearner):
-            raise AttributeError("Only a fit with base_learner='bayes' has scales_.")
+            raise AttributeError("Only a fit with base_learner 'memory' or 'bayes' has scales_.")
         weights = model.gaussian.named(model.gaussian.prior_mean.detach())
         scales = model.learner.scales(model.network, weights)
         by_feature = ("slopes", "stretches")

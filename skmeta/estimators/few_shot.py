@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -16,11 +17,13 @@ from ..data.containers import count_rows
 from ..data.labels import check_scored_labels
 from ..evidence.evidence import Refusal
 from ..evidence.thresholds import ThresholdRule
+from ..learners.remembering import RELEVANCE
 from ..tasks.steps import row_step
 from .adapted import CALL_CALIBRATE, AdaptedModel, MetaTrained
 from .adapting import adapt_again, adapt_to_classes, adapt_to_numbers, calibrated
 from .base import BaseMetaEstimator, record_of, replace_fit
 from .multilabel import read_indicators
+from .related import related_tasks
 from .searches import count_candidates
 from .sets import IntervalsMixin, SetsMixin
 from .wrappers import Unwrapped, unwrap_fitted
@@ -50,6 +53,11 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
         """
         evidence, n_candidates = adapted_of(self).evidence(n_candidates)
         return evidence.certificate(delta, n_candidates)
+
+    def related_tasks(self) -> pd.DataFrame:
+        """Return the earlier tasks that this model draws on, as the estimator's method does."""
+        adapted = adapted_of(self)
+        return related_tasks(adapted.source.fitted, adapted.adaptation.report.get(RELEVANCE))
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return only ``estimator``, whose parameters cannot change without meta-training again."""
@@ -141,6 +149,7 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
         ``"tau"`` and ``"gamma"``. Both give ``"scored"``, a mask of the rows in the certificate.
         A family of priors adds ``"has_left_prior"``, and for each of its ``"priors"`` the
         ``"initial_trust"``, ``"trust"``, ``"leave_one_out_errors"`` and ``"is_learned"``.
+        A memory adds the ``"relevance"`` behind `related_tasks`.
     """
 
     classes_: np.ndarray

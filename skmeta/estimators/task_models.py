@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.multiclass import check_classification_targets
@@ -20,8 +21,23 @@ from .few_shot import FewShotClassifier, FewShotRegressor, adapt_classifier
 from .sets import IntervalsMixin, SetsMixin
 
 
+class RelatedTasksMixin:
+    """This mixin gives `related_tasks` to an estimator that has ``adapt``."""
+
+    adapt: Any
+
+    def related_tasks(self, X_support: Any, y_support: Any) -> pd.DataFrame:
+        """Return the earlier tasks that a new one draws on, given its labelled rows.
+
+        The frame has a row for each remembered task, the most relevant first. ``task`` is its
+        position in the list that `fit` got, and ``weight`` its share of the new task's attention.
+        What the weights leave of 1 goes to no earlier task.
+        """
+        return self.adapt(X_support, y_support).related_tasks()
+
+
 @dataclass(eq=False, repr=False)
-class TaskClassifier(SetsMixin, ClassifierMixin, BaseMetaEstimator):
+class TaskClassifier(SetsMixin, RelatedTasksMixin, ClassifierMixin, BaseMetaEstimator):
     """An estimator of tasks whose targets are classes."""
 
     _target: ClassVar[Target] = Classes()
@@ -83,7 +99,7 @@ class TaskClassifier(SetsMixin, ClassifierMixin, BaseMetaEstimator):
 
 
 @dataclass(eq=False, repr=False)
-class TaskRegressor(IntervalsMixin, RegressorMixin, BaseMetaEstimator):
+class TaskRegressor(IntervalsMixin, RelatedTasksMixin, RegressorMixin, BaseMetaEstimator):
     """An estimator of tasks whose targets are numbers."""
 
     _target: ClassVar[Target] = Numbers()

@@ -149,7 +149,7 @@ class Scheme:
         ``needs_targets`` says that labels or a scale must be learned, even for a data-free prior.
         """
         summary = tasks.summary
-        share = auto.prior_size(prior_size, summary.certifiable, summary.novelties.any())
+        share = auto.prior_size(prior_size, summary.certifiable, bool(summary.novelties.any()))
         is_known = known_groups(summary.certifiable, share, needs_targets, rng)
         return TrainingSet.of_groups(tasks, is_known, trains_prior=prior_size != 0)
 

@@ -17,7 +17,7 @@ from ..networks.body import Weights
 from ..networks.likelihoods import Outputs
 from ..networks.network import Network
 from .base import Adapted
-from .family import FamilyLearner, mixture, misfit
+from .family import FamilyLearner, misfit, mixture
 from .model import MetaModel
 from .remembering import memory_of
 

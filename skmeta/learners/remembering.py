@@ -68,6 +68,12 @@ class MemoryLearner(BayesLearner):
     def scale_sizes(self, network: Network) -> dict[str, int]:
         return sizes_of_scales(memory_of(network), network.likelihood)
 
+    def scales(self, network: Network, weights: Weights) -> dict[str, np.ndarray]:
+        scales = super().scales(network, weights)
+        if memory_of(network).local_waves is None:
+            del scales["local"], scales["stretches"]
+        return scales
+
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         parameters = parameters_of(super().initial_weights(network, feature_norm))
         parameters = with_recall(parameters, memory_of(network))

@@ -1,10 +1,12 @@
-"""Pictures of how one task adapted: the priors that it trusted, and its meta-adaptation."""
+"""Pictures of how one task adapted: the tasks and priors that it drew on, and its steps."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from ..bounds.base import check_count
 from ..estimators.few_shot import BaseFewShot, adapted_of
 from .canvas import (
     BLUE,
@@ -15,6 +17,7 @@ from .canvas import (
     get_ax,
     get_axes,
     label_prefix,
+    shortened,
     use_integer_ticks,
     use_percent_ticks,
 )
@@ -24,6 +27,53 @@ _TRACE_TITLES = {
     "kl_to_zero": "KL to the prior at zero (nats)",
     "loss": "Loss on the support",
 }
+
+
+def plot_related_tasks(
+    model: Any, *, names: Sequence[Any] | None = None, n_tasks: int = 10, ax: Any = None
+) -> Display:
+    """Draw the earlier tasks that a new one draws on most, beside an even share of its attention.
+
+    Parameters
+    ----------
+    model : FewShotClassifier or FewShotRegressor
+        From ``adapt`` of an estimator that remembers earlier tasks.
+    names : sequence, optional
+        One for each task of the list that ``fit`` got. By default, tasks go by their positions.
+    n_tasks : int
+        How many to draw.
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    Display
+        ``data_`` has ``"task"`` and ``"weight"``, with a value per bar.
+    """
+    if not isinstance(model, BaseFewShot):
+        raise TypeError(
+            "plot_related_tasks needs the model of one task, from estimator.adapt(X, y); got "
+            f"{type(model).__name__}."
+        )
+    check_count(1, n_tasks=n_tasks)
+    related = model.related_tasks()
+    tasks, weights = (related[name].to_numpy()[:n_tasks] for name in ("task", "weight"))
+    n_fitted = len(adapted_of(model).source.fitted.seen.fingerprints)
+    labels = [f"task {position}" for position in range(n_fitted)] if names is None else list(names)
+    if len(labels) != n_fitted:
+        raise ValueError(f"names has {len(labels)} entries, but fit got {n_fitted} tasks.")
+
+    ax = get_ax(ax, (6.4, 1.5 + 0.3 * len(tasks)))
+    bars = np.arange(len(tasks))
+    ax.barh(bars, weights, color=BLUE)
+    ax.axvline(related["weight"].mean(), color=GREY, linestyle="--", label="an even share")
+    ax.set_yticks(bars, [escaped(shortened(str(labels[task]))) for task in tasks])
+    ax.set_ylim(len(tasks) - 0.4, -0.6)
+    use_percent_ticks(ax.xaxis)
+    ax.set_xlabel("Share of the new task's attention")
+    title = f"These {len(tasks)} of {len(related)} remembered tasks get {weights.sum():.0%}"
+    ax.set_title(title, fontsize="medium")
+    ax.legend(loc="lower right", frameon=False, fontsize="small")
+    return Display(ax, {"task": tasks, "weight": weights})
 
 
 def plot_trust(model: Any, *, ax: Any = None) -> Display:

@@ -34,7 +34,7 @@ class FrameEncoder:
     def learn(
         cls, table: RawTable, y: np.ndarray, groups: np.ndarray, target: Target
     ) -> "FrameEncoder":
-        """Learn from the rows of some tasks, given each row's target and the number of its group."""
+        """Learn from the rows of some tasks, given each row's target and its group's number."""
         fields = [Field.of(name, column) for name, column in table.columns.items()]
         schema = Schema(list(table.columns), table.has_names, [], None, fields)
         if isinstance(target, Numbers):

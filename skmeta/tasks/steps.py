@@ -11,6 +11,7 @@ from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import Tags, TransformerTags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -327,6 +328,31 @@ def learning_step_before(estimator: Any) -> str | None:
                     return type(step).__name__
         frame = frame.f_back
     return None
+
+
+def refuse_stock_step_on_tasks() -> None:
+    """Raise if a pipeline is about to hand a list of tasks to one of scikit-learn's row steps.
+
+    That step would fail inside NumPy, before any code of ours ran. So this is called when the
+    pipeline checks its last step, and looks up the stack of calls for the pipeline's data.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_fit":
+        frame = frame.f_back
+    pipeline = None if frame is None else frame.f_locals.get("self")
+    if frame is None or not isinstance(pipeline, Pipeline):
+        return
+    step: Any = pipeline
+    while isinstance(step, Pipeline | FrozenEstimator):
+        inner = [step.estimator] if isinstance(step, FrozenEstimator) else dict(step.steps).values()
+        step = next((each for each in inner if not isinstance(each, str | None)), None)
+    # A function, like a step of the user's own, may have been written for tasks.
+    is_stock = type(step).__module__.startswith("sklearn.") and hasattr(step, "transform")
+    if is_stock and type(step) is not FunctionTransformer and holds_tasks(frame.f_locals.get("X")):
+        raise TypeError(
+            f"{type(step).__name__} expects rows but was given tasks. Build the pipeline with "
+            "skmeta.make_task_pipeline, or wrap the step in skmeta.TaskTransformer."
+        )
 
 
 def _ends_in(model: Any, kind: type) -> bool:
