@@ -30,10 +30,10 @@ class BayesLearner(Learner):
     n_members: int = N_MEMBERS
     width: int = 0
     typical_support: float = 1.0
+    least_gain: float = 0.0  # In nats. To early stopping, an epoch that gains no more is a miss.
     trained_by: ClassVar[str] = "ensemble"
     has_linear_head: ClassVar[bool] = False
     takes_empty_support: ClassVar[bool] = True
-    least_gain: ClassVar[float] = 0.0  # In nats. An epoch that gains no more does not count.
 
     @property
     def values_per_row(self) -> int:

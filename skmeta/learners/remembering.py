@@ -18,6 +18,7 @@ from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.likelihoods import Outputs
 from ..networks.memory import N_FOLDS, Memory
+from ..networks.modules import WIDE
 from ..networks.network import Network
 from .base import Adapted, Context
 from .bayes import (
@@ -45,6 +46,7 @@ LONGEST_TRAINING_SUPPORT = MOST_ANCHORS // LONGEST_TRAINED  # Before a step leng
 RELEVANCE = "relevance"  # Its name in the report of adapting: the mean over the members.
 _DROPPED_SLOTS = 5  # On average, at each step of training.
 _MOST_DROPPED_SHARE = 0.3
+_LEAST_GAIN_IF_WIDE = 0.001  # An epoch on wide rows costs several times as much.
 _ROWS_PER_PASS = 512  # Each has a thousand features or more for each member.
 _HEAD = "head."
 
@@ -54,7 +56,6 @@ class MemoryLearner(BayesLearner):
     """Conditions the Gaussian head on each support, under a prior that remembers earlier tasks."""
 
     trained_by: ClassVar[str] = "memory"
-    least_gain: ClassVar[float] = 0.001
 
     @property
     def values_per_row(self) -> int:
@@ -63,7 +64,9 @@ class MemoryLearner(BayesLearner):
     def prepared(self, context: Context) -> BayesLearner:
         typical = min(context.typical_support or 1.0, LONGEST_TRAINING_SUPPORT)
         learner = super().prepared(replace(context, typical_support=typical))
-        return replace(learner, width=memory_of(context.network).reading_width)
+        memory = memory_of(context.network)
+        least_gain = _LEAST_GAIN_IF_WIDE if memory.n_columns >= WIDE else 0.0
+        return replace(learner, width=memory.reading_width, least_gain=least_gain)
 
     def scale_sizes(self, network: Network) -> dict[str, int]:
         return sizes_of_scales(memory_of(network), network.likelihood)

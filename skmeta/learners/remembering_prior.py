@@ -27,7 +27,8 @@ from .function_prior import (
 )
 
 _N_SIGNS = 7  # Of a slot's relevance; see `_signs`.
-_TYPICAL_POOLING = 3.0  # A weighted mean of slots varies about so many times less than one does.
+# Few slots know any one set, so their weighted mean varies much less than one of them does.
+_GAIN_FOR_SETS = 3.0
 _HIDDEN_LOGIT = -1e4
 
 
@@ -64,7 +65,7 @@ class RememberingPrior(FunctionPrior):
         recalled = recalled.reshape(len(recalled), *statements.shape[1:4])
         mean, deviation = memory.usual
         centred = recalled - self._relevance.sum(3, keepdim=True) * mean
-        standardised = centred * (_TYPICAL_POOLING / deviation)
+        standardised = centred * ((_GAIN_FOR_SETS if memory.reads_sets else 1.0) / deviation)
         first = self._first_layer(reading.columns) + self._layer("recall", standardised)
         described = self._described(reading.columns, first)
 

@@ -23,7 +23,7 @@ N_FOLDS = 4  # Slots are dealt into folds in turn, so that some can be hidden to
 _N_WAVES = 256
 _SMOOTHING = 0.2
 _LINEAR_PART = 0.3  # Of the heads' features, beside the waves.
-_N_LOCAL_WAVES = 512
+_N_LOCAL_WAVES = 256
 _LOCAL_SMOOTHING = 0.01  # As in the Gaussian head's exponential kernel.
 
 
