@@ -1,14 +1,46 @@
-"""Next month's sales of known shops; returns of new customers; new tasks of handwritten digits."""
+"""Customers as a list of tasks, with a search and a pipeline; next month's sales; new digits."""
 
+from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 
-from skmeta import GroupedClassifier, GroupedRegressor, PACBUSMetaClassifier, sample_tasks
+from skmeta import (
+    GroupedRegressor,
+    PACBUSMetaClassifier,
+    TaskKFold,
+    get_certificate,
+    make_task_pipeline,
+    sample_tasks,
+)
 from skmeta.datasets import make_orders, make_sales
+
+
+def customers(count, random_state):
+    """One (frame, labels) pair for each simulated customer. Frames have text, dates and gaps."""
+    orders, returned = make_orders(count, random_state=random_state)
+    by_customer = orders.groupby(orders.pop("customer"))
+    return [(rows, returned[rows.index]) for _, rows in by_customer]
+
+
+print("1. Will a new customer return an order, given 10 of their orders?\n", flush=True)
+tasks, new_tasks = customers(300, 0), customers(200, 1)
+estimator = PACBUSMetaClassifier(support_size=10, random_state=0)
+print(estimator.fit(tasks).certificate_(0.05))
+print(f"Error on 200 new customers: {1 - estimator.score(new_tasks):.1%}\n", flush=True)
+
+search = GridSearchCV(estimator, {"kl_weight": [1.0, 0.01]}, cv=TaskKFold(2)).fit(tasks)
+print(f"A search chooses {search.best_params_}. {get_certificate(search)}\n", flush=True)
+
+columns = make_column_transformer(
+    (OneHotEncoder(), ["category", "is_gift"]), (QuantileTransformer(n_quantiles=50), ["price"])
+)
+pipeline = make_task_pipeline(columns, estimator).fit(tasks)
+print(f"Through a pipeline, on three of the columns: {get_certificate(pipeline)}")
 
 sales, units = make_sales(random_state=0)
 is_past = (sales["month"] < sales["month"].max()).to_numpy()
-print("1. How many units will each of 40 simulated shops sell next month?\n", flush=True)
+print("\n2. How many units will each of 40 simulated shops sell next month?\n", flush=True)
 model = GroupedRegressor("shop", order="month", random_state=0).fit(sales[is_past], units[is_past])
 coming = sales[~is_past]
 low, high = model.predict_interval(coming, alpha=0.1).T.round()
@@ -17,16 +49,6 @@ print(forecast.assign(sold=units[~is_past]).head(3).to_string(index=False))
 error, naive = model.backtest()[["loss", "naive_loss"]].mean()
 print(f"\nMean error in the backtest: {error:.1f} units, against {naive:.1f} for a moving mean.")
 print(model.certificate_(0.1, about="next_period"))
-
-print("\n2. Will a new customer return an order?\n", flush=True)
-orders, returned = make_orders(600, random_state=0)
-model = GroupedClassifier("customer", order="date", random_state=0).fit(orders, returned)
-print(model.certificate_(0.05))
-new, outcomes = make_orders(300, random_state=1)
-is_later = (new.groupby("customer").cumcount() >= 10).to_numpy()
-model.update(new, outcomes)  # Each row is still predicted from earlier labels alone.
-error = 1 - model.score(new[is_later], outcomes[is_later])
-print(f"Error on 300 new customers, after their first 10 orders: {error:.1%}")
 
 print("\n3. Which of five handwritten digits is this, given one example of each?\n", flush=True)
 X, y = load_digits(return_X_y=True)

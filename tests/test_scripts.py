@@ -31,6 +31,7 @@ NEED_DATA = (
     "paper_adaptation",
     "paper_mini_wiki",
     "sets_on_tables",
+    "task_lists",
 )
 NEED_NONE = (
     "budget",
@@ -40,6 +41,7 @@ NEED_NONE = (
     "coverage_few_groups",
     "coverage_fits",
     "coverage_formulas",
+    "coverage_memory",
     "coverage_one_task",
     "coverage_tables",
     "digits",
@@ -80,6 +82,7 @@ FIGURES = {
     "coverage_few_groups": [(r"broken: Student.*\| ([\d.]+)% !", 30, 100)],
     "coverage_fits": [(r"broken: episodes as tasks.*: ([\d.]+)%", 100, 100)],
     "coverage_formulas": [(r"broken: best of 200, unpaid \| ([\d.]+)%", 30, 100)],
+    "coverage_memory": [(r"broken.*: ([\d.]+)%", 100, 100), (r"defaults.*: ([\d.]+)%", 0, 0)],
     "coverage_one_task": [(r"\| calibrated \| ([\d.]+)%", 0, 25)],
     "coverage_tables": [(r"\n(?:sets|intervals) +([\d.]+)", 0.03, 0.14)],
     "digits": [(r"Digits: accuracy ([\d.]+)", 0.8, 1)],
@@ -118,6 +121,7 @@ FIGURES = {
     ],
     "sets_on_tables": [(r"Coverage with .*: ([\d.]+)", 0.8, 1)],
     "speed": [(r"(?:circles|mlp|linear), .*accuracy ([\d.]+)", 0.65, 1)],
+    "task_lists": [(r"tuning: ratio ([\d.]+)", 0.8, 1.05)],
 }
 
 

@@ -10,7 +10,7 @@ from scipy.special import expit
 from torch import Tensor
 
 from ..bounds.base import check_count
-from ..data.containers import count_rows, stack_rows
+from ..data.containers import stack_rows
 from ..data.labels import join_labels
 from ..evidence.evidence import CalibratedEvidence, Evidence, Refusal, required
 from ..evidence.thresholds import Thresholds
@@ -74,8 +74,6 @@ class MetaTrained:
 
     def transform(self, X: Any) -> Any:
         """Pass the user's rows through the steps, and through any encoder of frames."""
-        if count_rows(X) == 0:  # Steps refuse that, but a support may be empty.
-            return X
         frames = self.fitted.blueprint.frames
         X = transform_rows(self.steps, X)
         return X if frames is None else frames.encode(X)

@@ -15,6 +15,7 @@ from ..bounds.claim import Claim, TaskLikeOthers
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal
 from ..learners.predictor import Predictor
+from ..learners.remembering import RELEVANCE
 from ..learners.variational import is_worth_splitting
 from ..networks.batch import Stage
 from ..networks.runtime import SeedUse, autograd_enabled, derive_seed
@@ -91,6 +92,8 @@ def difficulty(report: dict[str, Tensor]) -> np.ndarray:
     """
     if "trust" in report:
         misfit = (report["trust"] * report["leave_one_out_errors"]).sum(1) / 2
+    elif RELEVANCE in report:  # A memory had no support to fit.
+        misfit = torch.ones(len(report[RELEVANCE]))
     else:
         misfit = report["loss"][:, -1] if "loss" in report else report["adapted_meta_loss"]
     return _LEAST_DIFFICULTY + misfit.cpu().double().numpy()

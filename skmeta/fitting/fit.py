@@ -108,10 +108,10 @@ def _with_split_of_kl_weight(plan: Plan, tasks: Any) -> tuple[Plan, float]:
     Tasks that come divided, from a pool or by the scheme, keep their split.
     """
     weight = plan.posterior.kl_weight
-    is_divided = isinstance(plan.scheme, MarkedScheme) or origin_of(as_task(tasks[0], 0))
     trains_posterior = not isinstance(weight, str) and weight < math.inf and plan.prior_std != 0
-    is_free = plan.posterior.moves_split and plan.prior_size == "auto" and not is_divided
-    if not (trains_posterior and is_free):
+    if not (trains_posterior and plan.posterior.moves_split and plan.prior_size == "auto"):
+        return plan, 0.0
+    if isinstance(plan.scheme, MarkedScheme) or origin_of(as_task(tasks[0], 0)):
         return plan, 0.0
     share, price = auto.split_of_kl_weight(float(weight))
     return replace(plan, prior_size=share), price

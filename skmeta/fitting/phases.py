@@ -15,6 +15,7 @@ from .._warnings import warn
 from ..data.fingerprints import stable_digest
 from ..learners.model import MetaModel
 from ..learners.predictor import DivergenceError
+from ..learners.remembering_prior import STEADINESS
 from ..learners.runner import EncodedTasks
 from ..networks.runtime import SeedUse, derive_seed, full_precision
 from ..tasks.predictions import task_weights
@@ -35,6 +36,8 @@ from .training_set import TrainingSet
 _LEAST_GAIN = 0.01
 _PATIENT_EPOCHS = 6
 _PATIENT_STEPS = 48
+_NARROWING_WITH_MEMORY = 1 / 3
+_WIDTH_OF_STEADINESS = 0.3
 _VALIDATION_SHARE = 0.2
 _MAY_CHANGE_ON_RESUMING = ("callbacks", "device", "verbose", "n_jobs", "distributed", "max_epochs")
 
@@ -350,6 +353,20 @@ class MemoryTrainer(EnsembleTrainer):
             folds=remembering.folds(positions),
         )
 
+    def _set_prior_width(self) -> None:
+        """Keep a draw close to the trained weights, but give the steadiness room to move.
+
+        The prior is the same under any ``stability_weight``. Only the posterior's freedom differs.
+        """
+        super()._set_prior_width()
+        gaussian = self.model.gaussian
+        if self.plan.prior_std == "auto":
+            gaussian.prior_std.mul_(_NARROWING_WITH_MEMORY)
+            gaussian.named(gaussian.prior_std)[STEADINESS].fill_(_WIDTH_OF_STEADINESS)
+            gaussian.named(gaussian.log_scale.detach())[STEADINESS].fill_(-1.5)
+        if not self.plan.posterior.stability_weight:
+            gaussian.named(gaussian.shift_unit)[STEADINESS].zero_()
+
 
 class FamilyTrainer(Trainer):
     """This trainer fits the prior, and then learns how likely each of a family of priors is."""
@@ -362,12 +379,23 @@ class FamilyTrainer(Trainer):
             MemoryTrainer(plan, partner, encoded, self.data, self.seed, self.processes).train_prior(
                 {}
             )
-        net = super().train_prior(origin)
-        if len(self.data.prior):
-            tasks = self.encoded.take_to_train(self.data.sample_positions())
+        data = self.data
+        data = replace(data, prior=self._supported(data.prior), known=self._supported(data.known))
+        net = Trainer.train_prior(replace(self, data=data), origin)
+        if len(data.prior):
+            tasks = self.encoded.take_to_train(data.sample_positions())
             seed = derive_seed(self.seed, SeedUse.LEARNER, 1)
             learn_hyper_prior(self.model, tasks, self.encoded.stage, seed)
         return net
+
+    def _run_phase(
+        self, objective: PriorObjective, positions: np.ndarray, use: SeedUse, origin: Origin
+    ) -> MetaNet:
+        return super()._run_phase(objective, self._supported(positions), use, origin)
+
+    def _supported(self, positions: np.ndarray) -> np.ndarray:
+        """Leave out the tasks with an empty support, which only a partner can learn from."""
+        return positions[self.data.summary.n_support[positions] > 0]
 
 
 def trainer_of(model: MetaModel) -> type[Trainer]:

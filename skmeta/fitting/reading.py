@@ -17,7 +17,7 @@ from ..tasks.splitting import number_tasks
 from ..tasks.task import as_task, origin_of, peek
 from . import auto
 from .plan import Plan
-from .scheme import known_groups
+from .scheme import MarkedScheme, known_groups
 from .training_set import CheckedTasks
 
 _MOST_CELLS_TO_LEARN_FROM = 2**23
@@ -31,14 +31,13 @@ def read_tasks(
     A user's module gets the columns as they are. For a built-in one, the prior's groups are drawn
     here already, as `Scheme.divide` would draw them, since their rows say how frames are read.
     """
-    if module is not None or not has_frames(as_task(tasks[0], 0)):
+    first = as_task(tasks[0], 0)
+    if module is not None or isinstance(plan.scheme, MarkedScheme) or not has_frames(first):
         return _check(plan, tasks, _format_of(plan, tasks, module)), None
 
     groups, numbers = number_tasks(tasks)
     certifiable = np.array(numbers.certifiable)
-    share = auto.prior_size(
-        plan.prior_size, certifiable, origin_of(as_task(tasks[0], 0)) is not None
-    )
+    share = auto.prior_size(plan.prior_size, certifiable, origin_of(first) is not None)
     rng = np.random.default_rng(split_seed)
     known = np.flatnonzero(known_groups(certifiable, share, True, rng)[groups])
     teachers = _sample(tasks, rng.permutation(known))

@@ -15,10 +15,13 @@ from ..learners.remembering import LONGEST_TRAINING_SUPPORT, memory_of
 from ..learners.runner import EncodedTasks
 from ..networks.batch import Stage, rows_as_tensor
 from ..networks.memory import N_FOLDS, MemoryShape
+from ..networks.modules import WIDE
 from ..tasks.packed import PackedTasks, concatenate, recut
 from .training_set import TrainingSet
 
-MOST_SLOTS = 512  # With one latent value. With several, they share these.
+# With one latent value; several share them. A few columns allow fewer kinds of task.
+_MOST_SLOTS = 128
+_MOST_SLOTS_IF_WIDE = 512
 _MOST_ROWS_OF_SLOT = 512
 _PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _UNDERSMOOTHING = 0.2  # Slots are averaged, which takes away noise but not the penalty's bias.
@@ -32,8 +35,8 @@ _VALUES_PER_PASS = 2**19
 
 def memory_shape(data: TrainingSet, n_outputs: int, reads_sets: bool) -> MemoryShape:
     """Return the shape of a memory with a slot for each of the prior's groups, up to a limit."""
-    most_slots = max(1, MOST_SLOTS // (count_latents(n_outputs) or 1))
-    n_slots = min(data.n_groups(data.prior), most_slots)
+    most = _MOST_SLOTS if data.row_format.shape[0] < WIDE else _MOST_SLOTS_IF_WIDE
+    n_slots = min(data.n_groups(data.prior), max(1, most // (count_latents(n_outputs) or 1)))
     return MemoryShape(n_slots, len(data.summary.groups), reads_sets)
 
 

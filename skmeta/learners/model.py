@@ -39,7 +39,7 @@ class MetaModel(nn.Module):
         if network.n_outputs is not None and learner.has_linear_head:
             initial[HEAD] = torch.zeros(network.n_outputs, network.width + 1)
         initial |= learner.initial_weights(network, feature_norm)
-        self.gaussian = GaussianWeights(initial, network.body.dtype)
+        self.gaussian = GaussianWeights(initial, network.body.dtype, learner.shift_units)
         self.register_buffer("signature", torch.zeros((), dtype=torch.int64))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._warnings import warn
+from ..data.containers import count_rows
 from ..data.fingerprints import hash_rows
 from ..data.row_format import RowFormat
 from ..networks.batch import (
@@ -103,9 +104,12 @@ class Predictor:
 
     def pack_support(self, row_format: RowFormat, X: Any, y: Any) -> PackedTasks:
         """Check and pack one task, all of whose rows are its support."""
-        model = self.model
-        packer = Packer(row_format, None, "support", model.target, model.takes_empty_support)
-        return packer.pack([Task(X, y)], [0])
+        if self.model.takes_empty_support and count_rows(X) == 0:
+            raise ValueError(
+                "A model for one task needs a labelled row. Without any, pass the estimator's "
+                "predict a Task whose support is empty."
+            )
+        return Packer(row_format, None, "support", self.model.target).pack([Task(X, y)], [0])
 
     def adapt_one(self, packed: PackedTasks) -> Adapted:
         """Adapt to one encoded task, and return on the CPU what it adds to the shared weights."""

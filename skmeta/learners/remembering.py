@@ -35,6 +35,7 @@ from .bayes import (
 from .function_posterior import MOST_ANCHORS
 from .function_prior import HIDDEN, Constant, Linear, RowDescriptions
 from .remembering_prior import (
+    STEADINESS,
     RememberingPrior,
     relevance_of,
     shared_product,
@@ -56,6 +57,7 @@ class MemoryLearner(BayesLearner):
     """Conditions the Gaussian head on each support, under a prior that remembers earlier tasks."""
 
     trained_by: ClassVar[str] = "memory"
+    shift_units: ClassVar[dict[str, float]] = {STEADINESS: 15.0}
 
     @property
     def values_per_row(self) -> int:
@@ -80,7 +82,8 @@ class MemoryLearner(BayesLearner):
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
         parameters = parameters_of(super().initial_weights(network, feature_norm))
         parameters = with_recall(parameters, memory_of(network))
-        return {PREFIX + name: value for name, value in parameters.items()}
+        weights = {PREFIX + name: value for name, value in parameters.items()}
+        return weights | {STEADINESS: torch.zeros(())}
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         readings = memory_of(network).read(support.inputs)
@@ -116,6 +119,7 @@ class MemoryLearner(BayesLearner):
         self, network: Network, weights: Weights, support: Support, queries: Tensor
     ) -> Outputs:
         """Adapt and predict as the Gaussian head does. The rows must be readings."""
+        weights = weights | {STEADINESS: weights[STEADINESS].detach()}
         is_hidden = self._hidden_slots(memory_of(network), support)
         relevance = _relevance(network, weights, support, is_hidden)
         rows = torch.cat([support.inputs, queries], dim=1).unsqueeze(0)

@@ -26,6 +26,9 @@ from .function_prior import (
     scale_sizes,
 )
 
+# Minus the log of a factor on all of a task's own deviations, so that the higher it is, the less a
+# support row sways. It is 0 in the prior. Only a posterior learns it, under `stability_weight`.
+STEADINESS = "steadiness"
 _N_SIGNS = 7  # Of a slot's relevance; see `_signs`.
 # Few slots know any one set, so their weighted mean varies much less than one of them does.
 _GAIN_FOR_SETS = 3.0
@@ -55,7 +58,8 @@ class RememberingPrior(FunctionPrior):
         if memory.local_waves is None:
             of_columns = Constant(self.scales["slopes"]) * Linear("columns")
             self.kernel = Constant(self.scales["intercept"]) + Linear("linear") + of_columns
-        self.kernel = self.kernel + Linear("differences")
+        self._factor = (-parameters[STEADINESS]).exp().to(dtype).view(1, -1, 1, 1)
+        self.kernel = Constant(self._factor) * (self.kernel + Linear("differences"))
 
     def describe(self, rows: Tensor) -> RowDescriptions:
         memory = self._memory
@@ -82,16 +86,15 @@ class RememberingPrior(FunctionPrior):
         For the local term, they are only close to it.
         """
         ones = torch.ones_like(views["linear"][:1, :, :, :1])
-        unit = ones.new_ones(())
         blocks = {
-            "ones": (ones, self.scales["intercept"]),
-            "linear": (views["linear"], unit),
-            "differences": (views["differences"], unit),
+            "ones": (ones, self._factor * self.scales["intercept"]),
+            "linear": (views["linear"], self._factor),
+            "differences": (views["differences"], self._factor),
         }
         waves = self._memory.local_waves
         if waves is None:
-            return blocks | {"columns": (views["columns"], self.scales["slopes"])}
-        return blocks | {"waves": (waves(views["stretched"]), self.scales["local"])}
+            return blocks | {"columns": (views["columns"], self._factor * self.scales["slopes"])}
+        return blocks | {"waves": (waves(views["stretched"]), self._factor * self.scales["local"])}
 
     def _views(self, rows: Tensor, directions: Tensor) -> Views:
         if self._memory.local_waves is None:

@@ -20,6 +20,7 @@ from .modules import WIDE
 from .random_features import MinHashes, Waves
 
 N_FOLDS = 4  # Slots are dealt into folds in turn, so that some can be hidden together.
+_ROWS_PER_PASS = 512  # Their features then stay in the cache.
 _N_WAVES = 256
 _SMOOTHING = 0.2
 _LINEAR_PART = 0.3  # Of the heads' features, beside the waves.
@@ -34,6 +35,11 @@ class MemoryShape:
     n_slots: int
     n_tasks: int  # In the list that `fit` got, whether they are remembered or not.
     reads_sets: bool  # Rows are compared by which columns are nonzero, and else by distance.
+
+    def least_size(self, n_columns: int) -> int:
+        """Return how many numbers such a memory holds at least."""
+        of_waves = 0 if self.reads_sets else n_columns
+        return 2 * _N_WAVES * (self.n_slots + of_waves) + self.n_tasks
 
 
 class Reading(NamedTuple):
@@ -92,7 +98,8 @@ class Memory(nn.Module):
         columns = rows.reshape(-1, self.n_columns)
         # An ONNX graph, which takes one row at a time, has no fast product for a bag of places.
         if isinstance(self.random, Waves) or len(columns) == 1:
-            outputs = self.features(columns) @ self.heads
+            parts = columns.split(_ROWS_PER_PASS)
+            outputs = torch.cat([self.features(part) @ self.heads for part in parts])
         else:
             places, values = self.random(columns)
             outputs = nn.functional.embedding_bag(

@@ -241,7 +241,12 @@ class GaussianWeights(nn.Module):
     prior_std: Tensor
     shift_unit: Tensor
 
-    def __init__(self, initial: dict[str, Tensor], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        initial: dict[str, Tensor],
+        dtype: torch.dtype,
+        shift_units: dict[str, float] | None = None,
+    ) -> None:
         super().__init__()
         self.shapes = {name: tuple(value.shape) for name, value in initial.items()}
         self.sizes = [value.numel() for value in initial.values()]
@@ -251,7 +256,9 @@ class GaussianWeights(nn.Module):
         self.shift = nn.Parameter(torch.zeros_like(flat))
         self.log_scale = nn.Parameter(torch.zeros_like(flat))
         self.register_buffer("prior_std", torch.zeros_like(flat))
-        self.register_buffer("shift_unit", flat.new_tensor(1.0))
+        self.register_buffer("shift_unit", flat.new_ones(len(flat) if shift_units else ()))
+        for name, unit in (shift_units or {}).items():
+            self.named(self.shift_unit)[name].fill_(unit)
 
     def __len__(self) -> int:
         return len(self.prior_mean)

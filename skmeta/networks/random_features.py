@@ -22,6 +22,7 @@ class Waves(nn.Module):
     """
 
     frequencies: Tensor
+    phases: Tensor
     amplitudes: Tensor
 
     def __init__(self, n_columns: int, n_waves: int, smoothing: float) -> None:
@@ -29,13 +30,17 @@ class Waves(nn.Module):
         lengths = torch.logspace(math.log10(smoothing / 2), math.log10(3), n_waves)
         shares = lengths * (-(lengths.square() + (smoothing / lengths).square()) / 2).exp()
         variances = math.exp(-smoothing) * shares / shares.sum()
-        self.register_buffer("frequencies", torch.randn(n_columns, n_waves) / lengths)
+        self.register_buffer(
+            "frequencies", (torch.randn(n_columns, n_waves) / lengths).repeat(1, 2)
+        )
+        self.register_buffer("phases", torch.tensor([0, math.pi / 2]).repeat_interleave(n_waves))
         self.register_buffer("amplitudes", variances.sqrt().repeat(2))
         self.width = 2 * n_waves
 
     def forward(self, rows: Tensor) -> Tensor:
-        angles = rows @ self.frequencies.to(rows)
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.amplitudes.to(rows)
+        """Return the features of rows (..., columns). They have no gradient."""
+        angles = rows.detach() @ self.frequencies.to(rows)
+        return angles.add_(self.phases.to(rows)).cos_().mul_(self.amplitudes.to(rows))
 
 
 class MinHashes(nn.Module):

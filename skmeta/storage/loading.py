@@ -248,6 +248,8 @@ def _check_size(fit: StoredFit, build: Callable[[], nn.Module]) -> None:
     """Refuse a network larger than its weights: a small file must not take up much memory."""
     with torch.device("meta"):
         wanted = sum(parameter.numel() for parameter in build().parameters())
+    if fit.blueprint.memory is not None:
+        wanted += fit.blueprint.memory.least_size(fit.blueprint.row_format.shape[0])
     stored = sum(array.size for array in fit.state.values())
     if wanted > stored or np.prod(fit.blueprint.row_format.shape, dtype=float) > MAX_ROW_SIZE:
         raise ValueError("the network is larger than the weights stored")

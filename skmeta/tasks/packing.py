@@ -282,8 +282,7 @@ class Packer:
         """Return a task's arrays of rows, its targets, and its support size (None for a pair)."""
         n_support = count_rows(task.X_support)
         has_queries = task.X_query is not None and count_rows(task.X_query) > 0
-        is_of_use = has_queries or self.purpose == "support"
-        if n_support == 0 and not (self.takes_empty_support and is_of_use):
+        if n_support == 0 and not (self.takes_empty_support and has_queries):
             raise ValueError(EMPTY_SUPPORT)
         support = self.row_format.read(task.X_support)
         name = "y" if task.X_query is None else "y_support"

@@ -55,6 +55,7 @@ BLOBS = blob_tasks(7)
 LINES = [Task(X[:12], y[:12], X[12:], y[12:]) for X, y in line_pairs(7)]
 TOKENS = mapped(BLOBS, lambda X: (2 * X + 4).clip(0, 8).astype(np.int64))
 IMAGES = mapped(blob_tasks(5, width=192), lambda X: X.reshape(-1, 8, 8, 3))
+SETS = mapped(blob_tasks(5, width=1500), lambda X: (X > 2).astype("float32"))
 CASES = {
     "all layers, a draw per task": (
         {"adapt_params": "all", "predictor": "gibbs"},
@@ -66,6 +67,12 @@ CASES = {
         IMAGES,
     ),
     "bayes": ({"base_learner": "bayes", "max_epochs": 0}, LINES),
+    "memory": ({"base_learner": "memory", "label_space": "shared"}, LINES),
+    "memory of sets": ({"base_learner": "memory", "label_space": "shared"}, SETS),
+    "memory in a family": (
+        {"kind": MetaAdaptClassifier, "label_space": "shared"},
+        LINES + mapped(LINES, lambda X: 2 * X),
+    ),
     "stability": ({"bound": "stability"}, LINES),
     "family": ({"kind": MetaAdaptClassifier}, BLOBS),
     "particles": ({"kind": MetaAdaptClassifier, "base_learner": "gibbs"}, BLOBS),

@@ -91,7 +91,7 @@ def test_with_one_score_the_largest_kl_weight_stands_in():
 
 def test_a_search_that_pays_mostly_for_its_kl_is_pointed_to_prefer_certified():
     def certificate(**options):
-        estimator = quick(max_epochs=6, lr=0.2, prior_std=1e-4, batch_size=64)
+        estimator = quick(max_epochs=6, lr=0.2, prior_size=0.5, prior_std=1e-4, batch_size=64)
         grid = {"kl_weight": [0, 100]}  # So narrow a prior leaves the two scores equal.
         search = GridSearchCV(estimator, grid, cv=TaskKFold(2), **options)
         return get_certificate(search.fit(line_pairs(200)))

@@ -86,7 +86,9 @@ def test_the_prior_and_all_that_is_outside_the_posterior_ignore_the_bound_tasks(
 )
 def test_both_weights_act_on_the_posterior_alone(params, penalty):
     def gaussian(**weights):
-        estimator = quick(stability_penalty=penalty, batch_size=4, **params, **weights)
+        estimator = quick(
+            stability_penalty=penalty, batch_size=4, prior_size=0.5, **params, **weights
+        )
         return estimator.fit(line_pairs(20)).net_.module_.gaussian
 
     free, tight, stable = (

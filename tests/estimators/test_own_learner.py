@@ -57,7 +57,7 @@ def test_a_regressor_gets_standardised_targets_and_answers_in_the_users_units():
 
 @pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")
 @pytest.mark.parametrize(
-    "params", [{}, {"kl_weight": 0.1, "stability_weight": 0.1}, {"predictor": "gibbs"}], ids=str
+    "params", [{}, {"kl_weight": 0.2, "stability_weight": 0.1}, {"predictor": "gibbs"}], ids=str
 )
 def test_it_trains_is_certified_and_comes_back_from_a_file_or_a_pickle(params, tmp_path):
     state = torch.get_rng_state()

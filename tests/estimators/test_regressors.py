@@ -94,7 +94,9 @@ def test_the_cap_owes_nothing_to_the_certified_tasks(kl_weight):
     prior = [replace(task, certifiable=False) for task in TASKS[:32]]
     spoiled = [replace(task, y_query=task.y_query + 50) for task in TASKS[32:]]
     clean, far_off = (
-        quick(PACBUSMetaRegressor, kl_weight=kl_weight).fit(prior + rest).certificate_()
+        quick(PACBUSMetaRegressor, kl_weight=kl_weight, prior_size=0.5)
+        .fit(prior + rest)
+        .certificate_()
         for rest in (TASKS[32:], spoiled)
     )
     assert far_off.cap == clean.cap

@@ -100,6 +100,7 @@ def assert_same_on_both(make, tasks, atol=1e-6):
         {"base_learner": "prototype"},
         {"base_learner": Votes()},
         {"base_learner": "bayes", "label_space": "per_task", "kl_weight": 1.0, "max_epochs": 1},
+        {"base_learner": "memory", "kl_weight": 1.0, "stability_weight": 0.1, "max_epochs": 1},
         {"bound": "stability", "predictor": "gibbs"},
         {"bound": "stability", "adapt_params": "all"},
         {"module": normalised, "adapt_params": "all"},
@@ -256,6 +257,8 @@ LEARNERS = {
     "gd": {},
     "posterior": {"prior_std": 0.01},
     "bayes": {"base_learner": "bayes", "label_space": "shared"},
+    "memory": {"base_learner": "memory", "label_space": "shared"},
+    "memory, numbers": {"kind": PACBUSMetaRegressor, "base_learner": "memory"},
     "bayes, per task": {"base_learner": "bayes", "label_space": "per_task"},
     "bayes, numbers": {"kind": PACBUSMetaRegressor, "base_learner": "bayes"},
 }

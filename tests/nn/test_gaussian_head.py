@@ -154,7 +154,7 @@ def test_ten_thousand_labelled_rows_do_no_worse_than_a_hundred(shared):
     "params",
     [
         {},
-        {"kl_weight": 0.1, "stability_weight": 0.1},
+        {"kl_weight": 0.2, "stability_weight": 0.1},
         {"predictor": "gibbs"},
         {"module": torch.nn.Linear, "module_params": {"in_features": 4, "out_features": 6}},
     ],

@@ -287,7 +287,7 @@ def test_task_estimators_see_nulls_periods_and_lost_zones_too():
 
     estimator = skmeta.PACBUSMetaRegressor(max_epochs=1, random_state=0)
     naive = X.assign(at=TABLE["day"])
-    with pytest.raises(ValueError, match="'at' had a time zone in fit"):
+    with pytest.raises(ValueError, match="'at' had the zone Asia/Tokyo in fit"):
         estimator.fit(tasks(X)).predict(tasks(naive))
     in_periods = naive.assign(at=TABLE["day"].dt.to_period("D"))
     assert estimator.fit(tasks(naive)).score(tasks(naive)) == estimator.score(tasks(in_periods))

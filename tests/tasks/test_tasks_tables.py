@@ -175,7 +175,6 @@ def test_rounding_that_a_users_module_cannot_escape_is_named():
 REWRITTEN_DATES = {
     "seconds": lambda on: on.dt.as_unit("s"),
     "nanoseconds": lambda on: on.dt.as_unit("ns"),
-    "Tokyo": lambda on: on.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"),
     "days": lambda on: on.dt.date,
 }
 
@@ -187,10 +186,20 @@ def on_dates():
 
 @pytest.mark.parametrize("library", LIBRARIES.values(), ids=LIBRARIES)
 @pytest.mark.parametrize("rewrite", REWRITTEN_DATES.values(), ids=REWRITTEN_DATES)
-def test_dates_give_the_same_answers_in_any_unit_zone_and_library(on_dates, rewrite, library):
+def test_dates_give_the_same_answers_in_any_unit_and_library(on_dates, rewrite, library):
     table = library(DATED.assign(on=rewrite(DATED["on"]))[["noise", "on"]])
     assert_same(on_dates.predict_proba(cut(table)), on_dates.predict_proba(cut(DATED)))
     assert on_dates.score(cut(table)) > 0.9
+
+
+@pytest.mark.parametrize("library", LIBRARIES.values(), ids=LIBRARIES)
+def test_dates_give_the_same_answers_in_any_zone_if_fit_had_one(on_dates, library):
+    in_utc = DATED.assign(on=DATED["on"].dt.tz_localize("UTC"))
+    in_tokyo = library(in_utc.assign(on=in_utc["on"].dt.tz_convert("Asia/Tokyo")))
+    estimator = model().fit(cut(in_utc))
+    assert_same(estimator.predict_proba(cut(in_tokyo)), estimator.predict_proba(cut(in_utc)))
+    with pytest.raises(ValueError, match="had no zone in fit"):
+        on_dates.predict(cut(in_tokyo))
 
 
 @pytest.mark.parametrize("unit", ["s", "ns"])
@@ -245,19 +254,22 @@ def test_masked_cells_and_missing_dates_are_gaps():
     without_date = DATED.assign(on=DATED["on"].mask(is_gap))
     seconds = (without_date["on"] - pd.Timestamp(0)).dt.total_seconds()
     for gappy, plain in [(masked, masked.filled(np.nan)), (without_date, np.c_[seconds, X[:, 1]])]:
-        with pytest.raises(ValueError, match=r"Task 0: .*NaT.*masked.*imputer"):
-            model().fit(cut(gappy))
         found, expected = (
             make_task_pipeline(SimpleImputer(), model()).fit(tasks).predict_proba(tasks)
             for tasks in (cut(gappy), cut(plain))
         )
         assert_same(found, expected, 1e-4)
+    assert model().fit(cut(without_date)).score(cut(without_date)) > 0.9
+    with pytest.raises(ValueError, match=r"Task 0: .*NaT.*masked.*imputer"):
+        model().fit(cut(masked))
     with pytest.raises(ValueError, match="masked"):
         model().fit(masked, Y)
 
 
 def test_a_column_that_changes_its_name_or_kind_is_named(on_dates):
-    with pytest.raises(ValueError, match=r"Task 0: Columns \['on'\] hold dates or durations in"):
+    with pytest.raises(
+        ValueError, match=r"Task 0: Column 'on' held dates in fit, and now holds num"
+    ):
         on_dates.score(cut(DATED.assign(on=1.0)))
     years = pd.DataFrame(X, columns=[2022, 2023, 2024])
     for estimator in (model(max_epochs=0), make_task_pipeline(StandardScaler(), model())):
@@ -367,6 +379,6 @@ def test_tasks_of_a_table_behave_as_if_each_held_its_own_rows():
         np.testing.assert_array_equal(twin.X_query, X[241::24])
         assert (twin.group, twin.shuffled, twin.certifiable) == (1, False, True)
     assert len(pickle.dumps(tasks[2])) < X.nbytes / 5
-    tasks[3].X_query["a"] = np.nan
-    with pytest.raises(ValueError, match="Task 3: X contains NaN"):
+    tasks[3].X_query["a"] = np.inf
+    with pytest.raises(ValueError, match="Task 3: X contains NaN or infinity"):
         model().fit(tasks)

@@ -1,0 +1,218 @@
+"""Four real lists of tasks, and fifteen tables cut into lists: the defaults beside plain rivals.
+
+Every third task of a list is tested, and its first rows are its support. The loss is the root of
+the mean over tasks of the squared error; for classes, that of the probability.
+"""
+
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
+
+import grouped_tables
+import numpy as np
+import pandas as pd
+from common import data_folder, each_seed, interval, options, remembered, seeds
+from grouped_peers import features
+from lightgbm import LGBMRegressor
+from sklearn.ensemble import RandomForestRegressor
+
+from skmeta import (
+    MetaAdaptClassifier,
+    MetaAdaptRegressor,
+    PACBUSMetaClassifier,
+    PACBUSMetaRegressor,
+    Task,
+)
+
+ESTIMATORS = {
+    "PAC-BUS": {True: PACBUSMetaClassifier, False: PACBUSMetaRegressor},
+    "MetaAdapt": {True: MetaAdaptClassifier, False: MetaAdaptRegressor},
+}
+RIVALS = ["support_mean", "forest_alone", "process_alone", "lightgbm_pooled"]
+KL_WEIGHTS = (0.1, 0.01, 0.001)
+
+
+@cache
+def read_list(name):
+    """The training pairs, the test tasks, the support's size, and whether targets are classes."""
+    entry = pd.read_csv(data_folder() / "tasks" / "index.csv", index_col="name").loc[name]
+    arrays = np.load(data_folder() / "tasks" / f"{name}.npz")
+    rows, row, task, y = (arrays[key] for key in ("rows", "row", "task", "y"))
+    pairs = [(rows[row[task == number]], y[task == number]) for number in np.unique(task)]
+    k = int(entry["shots"])
+    tests = [Task(X[:k], y[:k], X[k:], y[k:]) for X, y in pairs[::3]]
+    return [pair for i, pair in enumerate(pairs) if i % 3], tests, k, entry["kind"] == "classes"
+
+
+def loss(answers, tests):
+    squares = [np.mean((a - t.y_query) ** 2) for a, t in zip(answers, tests, strict=True)]
+    return float(np.sqrt(np.mean(squares)))
+
+
+def rivals(name):
+    pairs, tests, k, _ = read_list(name)
+    pooled = LGBMRegressor(n_estimators=200, learning_rate=0.05, verbose=-1, n_jobs=1)
+    pooled.fit(np.vstack([X for X, _ in pairs]), np.hstack([y for _, y in pairs]))
+    forest = RandomForestRegressor(max_features=0.3, random_state=0)
+    predict = pooled.booster_.predict
+    answers = {
+        "support_mean": [t.y_support.mean() for t in tests],
+        "forest_alone": [forest.fit(t.X_support, t.y_support).predict(t.X_query) for t in tests],
+        "lightgbm_pooled": [
+            predict(t.X_query) + (t.y_support - predict(t.X_support)).sum() / (k + 3) for t in tests
+        ],
+    }
+    return {rival: loss(values, tests) for rival, values in answers.items()}
+
+
+def best_rival(args, name):
+    """The least loss of our runs of the rivals, and of any recorded ones."""
+    losses = list(remembered(args, f"rivals {name}", partial(rivals, name)).values())
+    recorded = data_folder() / "tasks" / "peers.csv"
+    if recorded.exists():
+        losses += pd.read_csv(recorded, index_col="name").loc[name, RIVALS].tolist()
+    return min(losses)
+
+
+def run(seed, name, method, params):
+    pairs, tests, k, is_classes = read_list(name)
+    estimator = ESTIMATORS[method][is_classes](support_size=k, random_state=seed, **params)
+    start = time.process_time()
+    estimator.fit(pairs)
+    result = {"seconds": time.process_time() - start}
+    if is_classes:
+        result["loss"] = loss([p[:, 1] for p in estimator.predict_proba(tests)], tests)
+    else:
+        result["loss"] = loss(estimator.predict(tests), tests)
+    if params.get("prior_size") != 1:
+        result["certificate"] = float(estimator.certificate_())
+        cap = 1 if is_classes else estimator.certificate_().claim.loss.cap
+        answers = zip(estimator.predict(tests), tests, strict=True)
+        errors = [np.minimum(np.abs(1.0 * a - t.y_query), cap).mean() for a, t in answers]
+        result["certified loss"] = float(np.mean(errors))
+    return result
+
+
+def runs(args, name, method, **params):
+    params |= {"max_epochs": 2} if args.quick else {}
+    return pd.DataFrame(each_seed(args, f"list {name} {method}", run, name, method, params))
+
+
+def compare(args, names, method):
+    for label, params in (("defaults", {}), ("prior_size=1", {"prior_size": 1})):
+        ratios = {}
+        for name in names:
+            results, rival = runs(args, name, method, **params), best_rival(args, name)
+            ratios[name] = results["loss"] / rival
+            figures = "; ".join(f"{key} {interval(values)}" for key, values in results.items())
+            print(f"{method}, {label}, {name}: ratio {interval(ratios[name])}; {figures}")
+        mean = np.exp(np.log(pd.DataFrame(ratios)).mean(axis=1))
+        print(f"{method}, {label}: geometric mean of the ratio {interval(mean)}\n", flush=True)
+
+
+def weights(args, names):
+    for name in names:
+        half, whole = runs(args, name, "PAC-BUS"), runs(args, name, "PAC-BUS", prior_size=1)
+        gain = half["loss"].mean() - whole["loss"].mean()
+        for weight in KL_WEIGHTS[-1:] if args.quick else KL_WEIGHTS:
+            results = runs(args, name, "PAC-BUS", kl_weight=weight)
+            share = (half["loss"].mean() - results["loss"].mean()) / gain
+            print(
+                f"{name}, kl_weight={weight}: loss {interval(results['loss'])}; certificate "
+                f"{interval(results['certificate'])} over {interval(results['certified loss'])}; "
+                f"{share:.0%} of the gain of prior_size=1",
+                flush=True,
+            )
+
+
+def cost(seed, name, copies, params):
+    """CPU seconds and peak memory of a fit on so many copies of a list, each slightly changed."""
+    pairs, _, k, is_classes = read_list(name)
+    rng = np.random.default_rng(seed)
+    if copies > 1:  # Every copy reads the columns in an order of its own, as another family would.
+        orders = [rng.permutation(pairs[0][0].shape[1]) for _ in range(copies)]
+        pairs = [(X[:, order], y) for order in orders for X, y in pairs]
+    estimator = ESTIMATORS["PAC-BUS"][is_classes](support_size=k, random_state=seed, **params)
+    start = time.process_time()
+    estimator.fit(pairs)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return {"tasks": len(pairs), "seconds": time.process_time() - start, "peak MB": peak}
+
+
+def in_own_process(seed, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(cost, seed, *arguments).result()
+
+
+def costs(args):
+    cases = {"gd": (1, {"base_learner": "gd"}), "defaults": (1, {}), "ten times": (10, {})}
+    seconds = {}
+    for label, (copies, params) in cases.items():
+        results = each_seed(args, f"cost {label}", in_own_process, "potency", copies, params)
+        results = pd.DataFrame(results)
+        seconds[label] = results["seconds"]
+        figures = "; ".join(f"{key} {interval(values)}" for key, values in results.items())
+        print(f"potency, {label}: {figures}", flush=True)
+    print(f"Time of the defaults over gd's: {interval(seconds['defaults'] / seconds['gd'])}")
+    print(f"Time for ten times the tasks: {interval(seconds['ten times'] / seconds['defaults'])}")
+
+
+def on_table(seed, name, entry, method, quick):
+    """Each seed tests on another fold of the ids. Every method gets the raw frames."""
+    rows = grouped_tables.read_table(name, entry, in_time=False)
+    train, test = rows[rows["fold"] != seed % 3], rows[rows["fold"] == seed % 3]
+    k, is_classes = int(entry["k"]), entry["kind"] == "classification"
+    test = test.sort_values("group", kind="stable")
+    queries = test[~test["is_support"]]
+    if method == "Grouped":
+        (answers, _), _ = grouped_tables.ours(train, test, False, k, seed, quick)
+        return grouped_tables.losses(answers, queries)
+    pairs = [(features(rows), rows["y"]) for _, rows in train.groupby("group") if len(rows) > k]
+    estimator = ESTIMATORS[method][is_classes](support_size=k, random_state=seed)
+    estimator.set_params(max_epochs=1 if quick else "auto").fit(pairs)
+    supports = dict(list(test[test["is_support"]].groupby("group")))
+    tasks = [
+        Task(features(supports[group]), supports[group]["y"], features(rows))
+        for group, rows in queries.groupby("group")
+    ]
+    answers = estimator.predict_proba(tasks) if is_classes else estimator.predict(tasks)
+    return grouped_tables.losses(np.concatenate(answers), queries)
+
+
+def tables(args, methods):
+    index = pd.read_csv(data_folder() / "tables" / "index.csv", index_col="name")
+    results = []
+    for name, entry in (index.loc[["train", "dietox"]] if args.quick else index).iterrows():
+        for method in methods:
+            runs = each_seed(
+                args, f"table {name} {method}", on_table, name, entry, method, args.quick
+            )
+            for seed, figures in zip(seeds(args), runs, strict=True):
+                results.append({"table": name, "method": method, "seed": seed} | figures)
+    for metric in ("error", "rmse"):
+        by_seed = pd.DataFrame(results).pivot(
+            index=["table", "seed"], columns="method", values=metric
+        )
+        by_seed = by_seed.dropna()
+        print(f"\n{metric}\n{by_seed.groupby('table').mean().round(4).to_string()}")
+        for method in methods[1:]:
+            ours, grouped = by_seed[method], by_seed["Grouped"]
+            gaps = 100 * (ours - grouped if metric == "error" else ours / grouped - 1)
+            unit = "points" if metric == "error" else "%"
+            print(f"{method} less Grouped: {interval(gaps.groupby('seed').mean())} {unit}")
+
+
+if __name__ == "__main__":
+    args = options(__doc__, [*ESTIMATORS, "weights", "costs", "tables"])
+    names = ["tuning"] if args.quick else ["potency", "toxicity", "tuning", "exams"]
+    for method in ESTIMATORS:
+        if method in args.only:
+            compare(args, names, method)
+    if "weights" in args.only:
+        weights(args, names)
+    if "costs" in args.only and not args.quick:
+        costs(args)
+    if "tables" in args.only:
+        tables(args, ["Grouped", *ESTIMATORS])
