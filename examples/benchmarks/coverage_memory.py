@@ -62,10 +62,10 @@ def with_memory_of_all(rng):
 
 # For each name, the trial and how often it runs.
 STUDIES = {
-    "defaults": (trial, 200),
-    "kl_weight=0.01": (partial(trial, kl_weight=0.01), 100),
-    "MetaAdapt": (partial(trial, kind=MetaAdaptClassifier), 50),
-    "broken: the memory saw the certified tasks": (with_memory_of_all, 30),
+    "defaults": (trial, 100),
+    "kl_weight=0.01": (partial(trial, kl_weight=0.01), 40),
+    "MetaAdapt": (partial(trial, kind=MetaAdaptClassifier), 30),
+    "broken: the memory saw the certified tasks": (with_memory_of_all, 15),
 }
 
 

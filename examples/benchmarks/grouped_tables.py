@@ -12,7 +12,7 @@ import pandas as pd
 from common import data_folder, interval, options, remembered, seeds
 from grouped_peers import PEERS, features, targets
 
-from skmeta import GroupedClassifier, GroupedRegressor, PACBUSMetaClassifier
+from skmeta import GroupedClassifier, GroupedRegressor, PACBUSMetaClassifier, PACBUSMetaRegressor
 
 OURS = "skmeta"
 
@@ -35,7 +35,8 @@ def ours(train, test, in_time, k, seed, quick):
         return features(rows).assign(group=rows["group"])
 
     is_classes = train["y"].dtype == "category"
-    estimator = PACBUSMetaClassifier(base_learner="bayes", max_epochs=1) if quick else None
+    inner = PACBUSMetaClassifier if is_classes else PACBUSMetaRegressor
+    estimator = inner(base_learner="bayes", max_epochs=1) if quick else None
     kind = GroupedClassifier if is_classes else GroupedRegressor
     order = "position" if in_time else None
     model = kind("group", estimator, order=order, support_size=k, random_state=seed)

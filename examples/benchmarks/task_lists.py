@@ -184,14 +184,14 @@ def on_table(seed, name, entry, method, quick):
 def tables(args, methods):
     index = pd.read_csv(data_folder() / "tables" / "index.csv", index_col="name")
     results = []
-    for name, entry in (index.loc[["train", "dietox"]] if args.quick else index).iterrows():
+    for name, entry in (index.loc[["dietox"]] if args.quick else index).iterrows():
         for method in methods:
             runs = each_seed(
                 args, f"table {name} {method}", on_table, name, entry, method, args.quick
             )
             for seed, figures in zip(seeds(args), runs, strict=True):
                 results.append({"table": name, "method": method, "seed": seed} | figures)
-    for metric in ("error", "rmse"):
+    for metric in sorted({"error", "rmse"} & set().union(*results)):
         by_seed = pd.DataFrame(results).pivot(
             index=["table", "seed"], columns="method", values=metric
         )

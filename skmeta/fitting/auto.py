@@ -210,7 +210,9 @@ def prior_std(given: float | str, gaussian: GaussianWeights, has_prior: bool) ->
     return widths
 
 
-def kl_weight(given: float | str, usual: float, data: TrainingSet, is_asked_for: bool) -> float:
+def kl_weight(
+    given: float | str, usual: float, data: TrainingSet, model: MetaModel, is_asked_for: bool
+) -> float:
     """Return ``usual`` if a posterior is worth training, and else infinity, which trains none.
 
     ``is_asked_for`` says that another setting would have no effect without a posterior.
@@ -219,7 +221,8 @@ def kl_weight(given: float | str, usual: float, data: TrainingSet, is_asked_for:
         return given
     # The count of row blocks is random, so the kind of bound must not follow it.
     is_large = data.n_samples >= _POSTERIOR_SAMPLES and "rows" not in data.summary.novel(data.bound)
-    return usual if is_asked_for or is_large or len(data.prior) == 0 else math.inf
+    pays = is_large and model.memory is None  # A posterior cannot add to a memory.
+    return usual if is_asked_for or pays or len(data.prior) == 0 else math.inf
 
 
 def error_cap(errors: np.ndarray, target_scale: float) -> float:

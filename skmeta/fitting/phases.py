@@ -213,7 +213,7 @@ class Trainer:
             or posterior.predictor != "draw"
         )
         usual = posterior.usual_kl_weight
-        kl_weight = auto.kl_weight(posterior.kl_weight, usual, self.data, is_asked_for)
+        kl_weight = auto.kl_weight(posterior.kl_weight, usual, self.data, self.model, is_asked_for)
         if kl_weight == math.inf or plan.prior_std == 0:
             return None
         return posterior.objective(

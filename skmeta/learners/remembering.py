@@ -57,7 +57,7 @@ class MemoryLearner(BayesLearner):
     """Conditions the Gaussian head on each support, under a prior that remembers earlier tasks."""
 
     trained_by: ClassVar[str] = "memory"
-    shift_units: ClassVar[dict[str, float]] = {STEADINESS: 15.0}
+    shift_units: ClassVar[dict[str, float]] = {STEADINESS: 40.0}
 
     @property
     def values_per_row(self) -> int:

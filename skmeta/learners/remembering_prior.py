@@ -26,8 +26,8 @@ from .function_prior import (
     scale_sizes,
 )
 
-# Minus the log of a factor on all of a task's own deviations, so that the higher it is, the less a
-# support row sways. It is 0 in the prior. Only a posterior learns it, under `stability_weight`.
+# Minus the log of a factor on each way in which a support's targets act: the higher it is, the less
+# one row sways. It is 0 in the prior. Only a posterior learns it, under `stability_weight`.
 STEADINESS = "steadiness"
 _N_SIGNS = 7  # Of a slot's relevance; see `_signs`.
 # Few slots know any one set, so their weighted mean varies much less than one of them does.
@@ -58,7 +58,7 @@ class RememberingPrior(FunctionPrior):
         if memory.local_waves is None:
             of_columns = Constant(self.scales["slopes"]) * Linear("columns")
             self.kernel = Constant(self.scales["intercept"]) + Linear("linear") + of_columns
-        self._factor = (-parameters[STEADINESS]).exp().to(dtype).view(1, -1, 1, 1)
+        self._factor = _factor_of(parameters).to(dtype)
         self.kernel = Constant(self._factor) * (self.kernel + Linear("differences"))
 
     def describe(self, rows: Tensor) -> RowDescriptions:
@@ -79,6 +79,12 @@ class RememberingPrior(FunctionPrior):
         ]
         views = described.views | {"differences": differences.flatten(3).to(self.dtype)}
         return replace(described, views=views)
+
+    def context(
+        self, rows: RowDescriptions, shortfalls: Tensor, weights: Tensor, relative_size: Tensor
+    ) -> Tensor:
+        shortfalls = shortfalls * self._factor.to(shortfalls)
+        return super().context(rows, shortfalls, weights, relative_size)
 
     def features(self, views: Views) -> dict[str, tuple[Tensor, Tensor]]:
         """Return blocks of features, each with its deviation, whose dot products are the kernel.
@@ -110,6 +116,10 @@ class RememberingPrior(FunctionPrior):
         return pad(shared_product(columns, matrix), (0, bias.shape[3] - matrix.shape[3])) + bias
 
 
+def _factor_of(parameters: dict[str, Tensor]) -> Tensor:
+    return (-parameters[STEADINESS]).exp().view(1, -1, 1, 1)
+
+
 def shared_product(values: Tensor, matrices: Tensor) -> Tensor:
     """Return ``values @ matrices``. If all members share the values, they are not copied."""
     if len(values) > 1:
@@ -135,7 +145,8 @@ def with_recall(parameters: dict[str, Tensor], memory: Memory) -> dict[str, Tens
     recall = 0.15 * torch.randn(n_members, memory.n_statements, n_latents + HIDDEN)
     recall[..., :n_latents] = 0.15 * torch.eye(memory.n_statements, n_latents)
     attention = torch.zeros(n_members, 1, _N_SIGNS + 1)
-    attention[..., :2] = torch.tensor([1.0, 0.5]) / SCALE_SPEED
+    attention[..., 0] = 1.0 / SCALE_SPEED  # At first it goes by closeness, and by correlation.
+    attention[..., 3] = 0.5 / SCALE_SPEED
     bias = torch.zeros(n_members, 1, n_latents + HIDDEN)
     added = {"recall.weight": recall, "recall.bias": bias, "attention": attention}
     return parameters | added | {"first.weight": first}
@@ -153,7 +164,9 @@ def relevance_of(
     unlike all of them can do without. ``is_hidden`` marks slots that are to get none.
     """
     attention = SCALE_SPEED * parameters["attention"].transpose(0, 1)
-    logits = attention[..., :-1] @ _signs(memory, support)
+    of_rows, of_targets = _signs(memory, support)
+    signs = torch.cat([of_rows, _factor_of(parameters)[0] * of_targets], dim=1)
+    logits = attention[..., :-1] @ signs
     if is_hidden is not None:
         logits = logits.masked_fill(is_hidden, _HIDDEN_LOGIT)
     of_none = attention[..., -1:].expand_as(logits[..., :1]) + math.log(memory.n_slots) - 1
@@ -161,8 +174,8 @@ def relevance_of(
 
 
 @torch.no_grad()
-def _signs(memory: Memory, support: Support) -> Tensor:
-    """Compare each slot with each support in several ways. The shape is (tasks, signs, slots)."""
+def _signs(memory: Memory, support: Support) -> tuple[Tensor, Tensor]:
+    """Compare each slot with each support's rows, and with its targets, as (tasks, signs, slots)."""
     _, answers, coverage = memory.parts(support.inputs)
     targets = support.targets.unsqueeze(3)
     is_labelled = support.is_labelled.unsqueeze(3)
@@ -182,13 +195,15 @@ def _signs(memory: Memory, support: Support) -> Tensor:
     correlation = of_both / (of_answers * of_targets + 1e-3).sqrt()
     misfit = (of_answers + of_targets - 2 * of_both).clamp_min(0)
     evidence = 3 * count / (count + 8)  # A few rows agree with many slots by chance.
-    signs = [
+    by_rows = [
         mean(closeness),
+        (closeness.clamp_min(0) * is_labelled).amax(1, keepdim=True),
+        evidence * (of_answers + 1e-3).log() / 6,
+    ]
+    by_targets = [
         evidence * correlation,
         evidence * correlation.square(),  # A slot that is always wrong tells as much.
         evidence * ((of_targets + 0.01) / (misfit + 0.01)).log() / 2,
-        evidence * (of_answers + 1e-3).log() / 6,
-        (closeness.clamp_min(0) * is_labelled).amax(1, keepdim=True),
         -mean(targets - answers - memory.levels * coverage).abs().sum(2, keepdim=True),
     ]
-    return torch.cat(signs, dim=2).squeeze(1)
+    return torch.cat(by_rows, dim=2).squeeze(1), torch.cat(by_targets, dim=2).squeeze(1)
