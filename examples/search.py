@@ -12,11 +12,11 @@ from skmeta import PACBUSMetaClassifier, TaskKFold, get_certificate, plot
 from skmeta.datasets import make_circle_tasks
 from skmeta.metrics import certificate_scorer, prefer_certified, task_scorer
 
-tasks = make_circle_tasks(400, n_queries=20, random_state=0)
-# With so few tasks for the prior, the posterior has much to learn, and the weights act on it.
+tasks = make_circle_tasks(200, n_queries=20, random_state=0)
+# A lower kl_weight trains on more of the tasks, and leaves fewer for the certificate.
 search = GridSearchCV(
-    PACBUSMetaClassifier(prior_size=0.02, prior_std=0.05, max_epochs=5, random_state=0),
-    {"kl_weight": [0.01, 0.3], "stability_weight": [0, 0.3]},
+    PACBUSMetaClassifier(max_epochs=3, random_state=0),
+    {"kl_weight": [1, 0.01], "stability_weight": [0, 0.3]},
     cv=TaskKFold(2),
     scoring={"accuracy": task_scorer(accuracy_score), "certificate": certificate_scorer()},
     refit=prefer_certified,

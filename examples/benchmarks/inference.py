@@ -9,10 +9,10 @@ from skmeta import MetaAdaptClassifier, PACBUSMetaClassifier
 from skmeta.datasets import make_circle_tasks
 
 
-def measure(kind, quick, rounds):
+def measure(kind, params, quick, rounds):
     tasks = make_circle_tasks(64 if quick else 1000, n_queries=15, random_state=0)
     tests = make_circle_tasks(20 if quick else 200, n_queries=15, random_state=1)
-    estimator = kind(max_epochs=1, random_state=0).fit(tasks)
+    estimator = kind(max_epochs=1, random_state=0, **params).fit(tasks)
     estimator.certificate_()  # The first one imports CVXPY.
 
     def one_by_one():
@@ -33,13 +33,20 @@ def measure(kind, quick, rounds):
     return medians, agreement, estimator.score(tests)
 
 
+CASES = {
+    "PAC-BUS, memory": (PACBUSMetaClassifier, {}),
+    "PAC-BUS, descent": (PACBUSMetaClassifier, {"base_learner": "gd"}),
+    "MetaAdapt, memory": (MetaAdaptClassifier, {}),
+    "MetaAdapt, no memory": (MetaAdaptClassifier, {"head_init": "learned"}),
+}
+
 if __name__ == "__main__":
     args = options(__doc__)
-    for kind in (PACBUSMetaClassifier, MetaAdaptClassifier):
+    for label, case in CASES.items():
         found, agreement, accuracy = remembered(
-            args, f"inference {kind.__name__}", partial(measure, kind, args.quick, args.seeds)
+            args, f"inference {label}", partial(measure, *case, args.quick, args.seeds)
         )
         times = ", ".join(f"{name} {value:.0f} ms" for name, value in found.items())
         gain = found["one by one"] / found["predict"]
-        print(f"{kind.__name__}: {times}; batching is {gain:.0f} times as fast")
-        print(f"{kind.__name__}: agreement {agreement:.3f}, accuracy {accuracy:.3f}")
+        print(f"{label}: {times}; batching is {gain:.0f} times as fast")
+        print(f"{label}: agreement {agreement:.3f}, accuracy {accuracy:.3f}")

@@ -47,7 +47,7 @@ def peak_megabytes():
 def measure(make, count):
     def run(count):
         estimator = PACBUSMetaClassifier(
-            kl_weight=0.2, max_epochs=1, batch_size=128, random_state=0
+            base_learner="gd", kl_weight=0.2, max_epochs=1, batch_size=128, random_state=0
         )
         return estimator.fit(make(count)).certificate_()
 

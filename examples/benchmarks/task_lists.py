@@ -13,10 +13,12 @@ from multiprocessing import get_context
 import grouped_tables
 import numpy as np
 import pandas as pd
-from common import data_folder, each_seed, interval, options, remembered, seeds
+from common import FIRST_SEED, data_folder, each_seed, interval, options, remembered, seeds
 from grouped_peers import features
 from lightgbm import LGBMRegressor
 from sklearn.ensemble import RandomForestRegressor
+from sklearn.metrics import r2_score
+from sklearn.model_selection import GridSearchCV
 
 from skmeta import (
     MetaAdaptClassifier,
@@ -24,7 +26,10 @@ from skmeta import (
     PACBUSMetaClassifier,
     PACBUSMetaRegressor,
     Task,
+    TaskKFold,
+    plot,
 )
+from skmeta.metrics import certificate_scorer, task_scorer
 
 ESTIMATORS = {
     "PAC-BUS": {True: PACBUSMetaClassifier, False: PACBUSMetaRegressor},
@@ -204,8 +209,26 @@ def tables(args, methods):
             print(f"{method} less Grouped: {interval(gaps.groupby('seed').mean())} {unit}")
 
 
+def pictures(args):
+    """Draw a search over ``kl_weight``, and the tasks that the first tested target draws on."""
+    pairs, (task, *_), k, _ = read_list("potency")
+    estimator = PACBUSMetaRegressor(support_size=k, random_state=FIRST_SEED)
+    scoring = {"R²": task_scorer(r2_score), "certificate": certificate_scorer()}
+    search = GridSearchCV(
+        estimator, {"kl_weight": [1, *KL_WEIGHTS]}, scoring=scoring, cv=TaskKFold(3), refit=False
+    )
+    model = estimator.fit(pairs).adapt(task.X_support, task.y_support)
+    displays = {
+        "related": plot.plot_related_tasks(model),
+        "weights": plot.plot_search(search.fit(pairs)),
+    }
+    args.results.mkdir(parents=True, exist_ok=True)
+    for name, display in displays.items():
+        display.figure_.savefig(args.results / f"{name}.png", dpi=100, bbox_inches="tight")
+
+
 if __name__ == "__main__":
-    args = options(__doc__, [*ESTIMATORS, "weights", "costs", "tables"])
+    args = options(__doc__, [*ESTIMATORS, "weights", "costs", "tables", "pictures"])
     names = ["tuning"] if args.quick else ["potency", "toxicity", "tuning", "exams"]
     for method in ESTIMATORS:
         if method in args.only:
@@ -216,3 +239,5 @@ if __name__ == "__main__":
         costs(args)
     if "tables" in args.only:
         tables(args, ["Grouped", *ESTIMATORS])
+    if "pictures" in args.only and not args.quick:
+        pictures(args)

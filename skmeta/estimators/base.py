@@ -90,7 +90,8 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         ----------
         X : list of tasks, or array-like of rows
             A task is a `Task`, a tuple in the order of its fields, an ``(X, y)`` pair or a torch
-            Dataset. The list may be any sequence, also one that loads tasks on demand.
+            Dataset. Its rows may be a raw frame, with text, dates and gaps. The list may be any
+            sequence, also one that loads tasks on demand.
         y : array-like, optional
             The targets, if ``X`` holds rows. The estimator is then an ordinary one of rows.
             With tasks, which hold their own targets, it is ignored.

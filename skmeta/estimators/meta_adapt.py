@@ -172,7 +172,8 @@ class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
         "family" mixes the learned prior with priors on earlier layers, on the raw input and on
         kinds of task, by how well each fits the support. "learned" is the paper's recipe alone.
         "auto" is "family", except with ``base_learner="gibbs"``, ``task_bound="pac-bayes"``,
-        or over 16,384 features.
+        or over 16,384 features. Where `PACBUSMetaClassifier` would choose a memory of the earlier
+        tasks, that joins the family, with most of the weight.
     hyper_prior : {"adaptive", "learned", "zero"}, default="adaptive"
         What holds the moving prior back: where it was a round ago, the learned prior, or a
         Gaussian of the same width around zero.

@@ -139,26 +139,29 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
     """Meta-learn a starting point for few-shot tasks, and certify its error on a new task.
 
     A prior is trained on some of the tasks, and the others give the certificate (after Farid and
-    Majumdar 2021). By default, those also train a Gaussian posterior only if they form 1,000
-    groups or more; see ``kl_weight``.
+    Majumdar 2021). On flat rows with shared labels, the prior remembers those earlier tasks. With
+    a finite ``kl_weight``, the certified tasks also train a Gaussian posterior.
 
     Parameters
     ----------
     kl_weight : float or "auto", default="auto"
         Weight of the posterior's KL term. ``np.inf`` keeps the prior's mean and certifies it as
-        held out, which is tightest when tasks are few. "auto" is infinite below 1,000 samples for
-        the bound, and for blocks of rows, unless another setting asks for a posterior. Otherwise it
-        is 0.2.
+        held out, which is tightest when tasks are few. Up to 0.1, 0.01 and 0.001, an "auto"
+        ``prior_size`` is 3/4, 7/8 and 15/16, for a better model with a looser certificate. "auto"
+        is infinite with a memory, below 1,000 samples for the bound, and for blocks of rows, unless
+        another setting asks for a posterior. Otherwise it is 0.2.
     stability_weight : float, default=0
         Weight of a penalty on how far one support row can sway the adapted weights.
     stability_penalty : {"log", "published"}, default="log"
         "published" is the penalty of PAC-BUS(H), which falls as the weights grow.
-    base_learner : {"auto", "gd", "bayes", "ridge", "prototype"} or HeadLearner, default="auto"
-        Adapts by gradient descent, by Bayesian inference under a learned Gaussian prior, by ridge
-        regression of the head, by the nearest class mean, or by your own
-        `skmeta.learners.HeadLearner`. "bayes" suits tables best, and with shared labels it takes
-        an empty support. Its prior trains in epochs of 25 steps at a constant rate, and stops
-        early on its own tasks. "auto" is "gd", unless a grouped estimator chooses.
+    base_learner : str or HeadLearner, default="auto"
+        "gd" adapts by gradient descent, "bayes" by Bayesian inference under a learned Gaussian
+        prior, "ridge" by ridge regression of the head, and "prototype" by the nearest class mean.
+        "memory" is "bayes" with a memory of the earlier tasks. Those two take an empty support if
+        labels are shared, train in epochs of 25 steps at a constant rate, and stop early on their
+        own tasks. "auto" is "memory" for lists of flat rows with up to 12 shared classes, unless
+        you set a parameter of the network or of descent, and is "gd" otherwise. For a rule of your
+        own, see `skmeta.learners.HeadLearner`.
     inner_steps : int, default=5
         Steps of gradient descent on a support.
     inner_lr : float or "auto", default="auto"
@@ -197,7 +200,8 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
         prior. "auto" takes half, or what `sample_tasks` left outside its blocks. 1 trains on all
         groups, which leaves no certificate but `skmeta.cross_val_estimate`.
     prior_std : float or "auto", default="auto"
-        The prior's width. "auto" is 3% of each tensor's typical size, or 30% for a data-free prior.
+        The prior's width. "auto" is 3% of each tensor's typical size, 1% with a memory, or 30% for
+        a data-free prior.
     max_epochs : int or "auto", default="auto"
         For each of the two phases. "auto" aims at 1,200 steps for the prior, in at most 100
         epochs, and 400 for the posterior, in at most 20.
@@ -205,7 +209,7 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
         Tasks per step.
     max_queries : int, "auto" or None, default="auto"
         Training samples at most this many queries of a task at each step. Bounds use them all.
-        "auto" is 64, or 16 inside a grouped estimator.
+        "auto" is 64, 32 with a memory, or 16 inside a grouped estimator.
     lr : float, default=0.01
         Falls along a cosine in each phase, unless a callback schedules it.
     optimizer : torch optimizer class, default=torch.optim.Adam
@@ -228,12 +232,14 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
     ----------
     prior_net_, net_ : skorch.NeuralNet
         The nets, with their ``history``, of the prior's phase and of the last phase.
+    base_learner_ : str or HeadLearner
+        The learner in use.
     label_space_, head_init_, kl_weight_, inner_lr_, prior_size_, prior_std_, max_epochs_
         What each parameter that can be "auto" came to. ``inner_lr_`` is None unless the step is a
         fixed number, ``prior_std_`` is the mean width, and ``max_epochs_`` maps each phase to the
         epochs that it ran.
     scales_ : dict
-        With ``base_learner="bayes"``, the learned scales of the differences between tasks.
+        With "memory" or "bayes", the learned scales of the differences between tasks.
     classes_ : ndarray
         The labels, if they are shared.
     n_features_in_, feature_names_in_
@@ -258,7 +264,7 @@ class PACBUSMetaRegressor(TaskRegressor, PACBUSSettings):
 
     Parameters
     ----------
-    base_learner : {"auto", "gd", "bayes", "ridge"} or HeadLearner, default="auto"
+    base_learner : {"auto", "memory", "gd", "bayes", "ridge"} or HeadLearner, default="auto"
         As for the classifier, with a Gaussian likelihood.
 
     Notes

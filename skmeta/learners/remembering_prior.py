@@ -175,7 +175,7 @@ def relevance_of(
 
 @torch.no_grad()
 def _signs(memory: Memory, support: Support) -> tuple[Tensor, Tensor]:
-    """Compare each slot with each support's rows, and with its targets, as (tasks, signs, slots)."""
+    """Compare each slot with a support's rows, and with its targets, as (tasks, signs, slots)."""
     _, answers, coverage = memory.parts(support.inputs)
     targets = support.targets.unsqueeze(3)
     is_labelled = support.is_labelled.unsqueeze(3)
