@@ -9,7 +9,8 @@ from skmeta.datasets import make_circle_tasks
 def run(seed, quick, n_tasks, method):
     tasks = make_circle_tasks(20 if quick else n_tasks, random_state=seed)
     tests = make_circle_tasks(10 if quick else 3000, n_queries=100, random_state=1000 + seed)
-    estimator = PACBUSMetaClassifier(random_state=seed, max_epochs=1 if quick else "auto")
+    estimator = PACBUSMetaClassifier(base_learner="gd", prior_size=0.5, random_state=seed)
+    estimator.set_params(max_epochs=1 if quick else "auto")
     if method == "train and certify":
         half = len(tasks) // 2
         estimator.set_params(kl_weight=float("inf"), prior_size=0.999).fit(tasks[:half])

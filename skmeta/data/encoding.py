@@ -167,6 +167,13 @@ class TableEncoder:
         """The number of encoded columns. With nothing to encode, there is one of zeros."""
         return max(1, sum(part.width for part in self.parts))
 
+    @property
+    def has_folds(self) -> bool:
+        """Whether a column is encoded by the target, and so otherwise for an id that trained."""
+        lookups = [part for part in self.parts if isinstance(part, _Lookup)]
+        has_words = any(isinstance(part, Words) for part in self.parts)
+        return has_words or any(len(part.vectors) > 1 for part in lookups)
+
     def encode(self, table: Table, has_trained: bool) -> np.ndarray:
         """Return the table as numbers, of shape (rows, width).
 

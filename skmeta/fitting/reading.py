@@ -12,7 +12,7 @@ from ..data.containers import count_rows, is_table, stack_rows
 from ..data.row_format import RowFormat
 from ..networks.probing import dtype_of
 from ..tasks.frames import FrameEncoder, has_frames, is_plain, joined, labelled_blocks
-from ..tasks.packing import Packer, Preparation, naming_task, refine_format, row_format_of
+from ..tasks.packing import Packer, naming_task, refine_format, row_format_of
 from ..tasks.splitting import number_tasks
 from ..tasks.task import as_task, origin_of, peek
 from . import auto
@@ -33,7 +33,7 @@ def read_tasks(
     """
     first = as_task(tasks[0], 0)
     if module is not None or isinstance(plan.scheme, MarkedScheme) or not has_frames(first):
-        return _check(plan, tasks, _format_of(plan, tasks, module)), None
+        return CheckedTasks.read(tasks, _packer(plan, _format_of(plan, tasks, module))), None
 
     groups, numbers = number_tasks(tasks)
     certifiable = np.array(numbers.certifiable)
@@ -45,13 +45,17 @@ def read_tasks(
 
     if all(not is_table(X) or is_plain(X) for _, X in blocks):
         row_format = _with_fills(_format_of(plan, tasks, module), blocks)
-        return _check(plan, tasks, row_format).keeping_out(known), None
+        return CheckedTasks.read(tasks, _packer(plan, row_format)).keeping_out(known), None
     group_of_row = np.repeat(groups[[at for at, _ in blocks]], [count_rows(X) for _, X in blocks])
     frames = FrameEncoder.learn(joined(blocks), y, group_of_row, plan.target)
-    prepare = partial(frames.encode_tasks, {at: int(groups[at]) for at in teachers})
+    prepare = partial(frames.encode_tasks, {})
     row_format = RowFormat((frames.encoder.width,), derived=frames.encoder.derived_columns())
-    row_format = refine_format(row_format, tasks, centres=False, prepare=prepare)
-    return _check(plan, tasks, row_format, prepare).keeping_out(known), frames
+    packer = _packer(plan, refine_format(row_format, tasks, centres=False, prepare=prepare))
+    packer.prepare = prepare
+    if frames.encoder.has_folds:
+        group_of_teacher = {position: int(groups[position]) for position in teachers}
+        packer.prepare_to_train = partial(frames.encode_tasks, group_of_teacher)
+    return CheckedTasks.read(tasks, packer).keeping_out(known), frames
 
 
 def _format_of(plan: Plan, tasks: Any, module: nn.Module | None) -> RowFormat:
@@ -63,19 +67,15 @@ def _format_of(plan: Plan, tasks: Any, module: nn.Module | None) -> RowFormat:
     return refine_format(row_format, tasks, centres)
 
 
-def _check(
-    plan: Plan, tasks: Any, row_format: RowFormat, prepare: Preparation | None = None
-) -> CheckedTasks:
+def _packer(plan: Plan, row_format: RowFormat) -> Packer:
     takes_empty_support = plan.learner.takes_empty_support or plan.may_remember
-    packer = Packer(
+    return Packer(
         row_format,
         plan.support_size,
         plan.scheme.purpose,
         plan.target,
         takes_empty_support=takes_empty_support and plan.label_space != "per_task",
-        prepare=prepare,
     )
-    return CheckedTasks.read(tasks, packer)
 
 
 def _sample(tasks: Any, positions: np.ndarray) -> dict[int, Any]:

@@ -87,10 +87,17 @@ class Trained:
         return [self.runner.on_tasks(bound, seeds[groups]) for seeds in seeds_of_groups]
 
     def _predict_known(self, positions: np.ndarray) -> list[Predicted]:
-        """Predict known tasks with weights that owe nothing to the bound's."""
-        runner = replace(self.runner, predictor=self.runner.predictor.at_prior_mean())
+        """Predict known tasks as new ones would be, with weights that owe nothing to the bound's.
+
+        A family's kinds may know these tasks by heart, so any partner answers in its place.
+        """
+        predictor = self.runner.predictor
+        model = predictor.model.network.partner or predictor.model
+        runner = replace(self.runner, predictor=replace(predictor, model=model).at_prior_mean())
+        if model.memory is None:
+            return runner.on_tasks(positions).predictions()
         chunks = []
-        for places in runner.predictor.model.as_if_new(positions):
+        for places in model.memory.by_fold(positions):
             chunks += runner.on_tasks(positions[places]).predictions()
         return chunks
 

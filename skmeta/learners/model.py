@@ -1,6 +1,6 @@
 """Everything that is meta-learned, with the rule that adapts it to a task."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -67,12 +67,6 @@ class MetaModel(nn.Module):
         """The memory of earlier tasks, whether it is this model's own or its partner's."""
         partner = self.network.partner
         return self.network.memory if partner is None else partner.memory
-
-    def as_if_new(self, positions: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield places in ``positions`` of the fit's tasks. Meanwhile, no memory holds those."""
-        if self.memory is None:
-            return iter([np.arange(len(positions))])
-        return self.memory.by_fold(positions)
 
     def forward(self, weights: Weights, batch: Batch) -> tuple[Support, Adapted, Outputs]:
         """Adapt to a batch's supports and give its queries' outputs, differentiably."""

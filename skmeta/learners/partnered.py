@@ -22,7 +22,7 @@ from .model import MetaModel
 from .remembering import memory_of
 
 # Not learned: the family's network has trained on the prior's tasks, and would flatter itself.
-_LOG_ODDS = math.log(float(__import__("os").environ.get("X_ODDS", 20)))
+_LOG_ODDS = math.log(20)
 _N_FOLDS = 4
 _VALUES_PER_ROW = 4096
 # What adapted weights hold: the partner's state, and the log of its trust and of the family's.

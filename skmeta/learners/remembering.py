@@ -1,7 +1,7 @@
 """The Gaussian head with a memory, in which a new task draws on the earlier tasks like it.
 
 Training uses kernels. Outside it, a posterior is folded into heads on features, so that an adapted
-model holds no row of its support.
+model holds sums over its support's rows, and not the rows.
 """
 
 import operator

@@ -175,18 +175,27 @@ class Packer:
     target: Target = field(default_factory=Classes)
     takes_empty_support: bool = False
     prepare: Preparation | None = None
+    # Gives the rows to train on, if those differ. Tasks are still told apart by those of `prepare`.
+    prepare_to_train: Preparation | None = None
     _pools: dict[Pool, tuple[Any, np.ndarray]] = field(default_factory=dict)
 
     def pack(self, tasks: Sequence[Task], positions: Sequence[int]) -> PackedTasks:
         """Check and pack tasks. ``positions`` are their places in the user's list, for errors."""
+        if self.prepare is None:
+            return self._pack(tasks, positions)
+        packed = self._pack(self.prepare(tasks, positions), positions)
+        if self.prepare_to_train is None:
+            return packed
+        return replace(
+            packed, rows=self._pack(self.prepare_to_train(tasks, positions), positions).rows
+        )
 
+    def _pack(self, tasks: Sequence[Task], positions: Sequence[int]) -> PackedTasks:
         def source_of(numbered: tuple[int, Task]) -> tuple[Pool | None, int]:
             _, task = numbered
             deck = deck_of(task)
             return deck.pool if deck else None, id(table_of(task))
 
-        if self.prepare is not None:
-            tasks = self.prepare(tasks, positions)
         runs = groupby(zip(positions, tasks, strict=True), key=source_of)
         return concatenate([self._pack_run(list(run), pool) for (pool, _), run in runs])
 

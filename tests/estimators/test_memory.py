@@ -187,6 +187,12 @@ def test_the_cap_follows_errors_on_new_tasks_and_not_on_remembered_ones(kind):
     assert cap > 1.3 * cap_of(SETS[:16]) and cap == pytest.approx(cap_of(SETS[16:]), rel=0.25)
 
 
+def test_a_family_that_knows_its_tasks_by_heart_does_not_shrink_the_cap():
+    rng = np.random.default_rng(0)
+    noise = [(1.0 * (rng.random((30, 300)) < 0.1), rng.normal(size=30)) for _ in range(12)]
+    assert brief(MetaAdaptRegressor).fit(noise).certificate_().capped_share < 0.1
+
+
 def test_a_task_gets_the_same_answers_alone_in_a_ragged_batch_and_from_adapt(case):
     estimator, new = case
     ragged = [

@@ -90,8 +90,6 @@ def test_adapt_certify_files_and_pickles_read_frames_too(fitted, tmp_path):
     model = fitted.adapt(task.X_support, task.y_support)
     np.testing.assert_allclose(model.predict(task.X_query), fitted.predict([task])[0], atol=1e-4)
     assert skmeta.certify(fitted, shops(30, seed=2)) < 2
-    with pytest.raises(ValueError, match="fit"):
-        skmeta.certify(fitted, TASKS)
     skmeta.save(model, tmp_path / "model")
     for twin in (skmeta.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(twin.predict(task.X_query), model.predict(task.X_query))
@@ -117,6 +115,30 @@ def test_the_encoding_owes_nothing_to_the_certified_tasks(params, monkeypatch):
     spoiled = [others[i] if i in seen[0] else task for i, task in enumerate(tasks)]
     np.testing.assert_array_equal(encoded(spoiled), expected)
     assert len(seen[0]) > 0 and seen[0].tolist() == seen[1].tolist()
+
+
+def test_tasks_that_taught_the_encoding_are_recognised_when_they_come_again(fitted):
+    assert skmeta.estimators.base.fitted_of(fitted).blueprint.frames.encoder.has_folds
+    taught = fitted.related_tasks(NEW[0].X_support, NEW[0].y_support)["task"]
+    with pytest.raises(ValueError, match="fit"):
+        skmeta.certify(fitted, [TASKS[position] for position in taught])
+    with pytest.warns(skmeta.CertificateWarning, match="copies"):
+        assert brief().fit(TASKS[:16] * 2).certificate_().n <= 8
+    estimator = brief(MetaAdaptRegressor, task_bound="split", prior_size=1).fit(TASKS[:8])
+    with pytest.raises(ValueError, match="saw these rows"):
+        estimator.adapt(TASKS[0].X_support, TASKS[0].y_support).certificate_()
+
+
+def test_a_task_trains_on_mean_targets_that_are_not_its_own():
+    rng = np.random.default_rng(0)
+
+    def noise(count):  # Most levels are shared by two or three tasks, and none says anything.
+        codes = rng.integers(250, size=(count, 30))
+        return [
+            (pd.DataFrame({"code": [f"c{c}" for c in row]}), rng.normal(size=30)) for row in codes
+        ]
+
+    assert brief(max_epochs=4, prior_size=1).fit(noise(20)).score(noise(20)) > -0.05
 
 
 def test_a_value_that_only_one_task_has_is_not_kept(tmp_path):
