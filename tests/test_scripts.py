@@ -7,6 +7,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -166,6 +168,23 @@ def test_an_example_prints_a_certificate_better_than_guessing(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "With probability 95%" in printed and "Warning" not in printed
+
+
+def test_the_drug_example_goes_from_molecules_to_a_certified_model(tmp_path, monkeypatch, capsys):
+    rng = np.random.default_rng(0)
+    groups = ["O", "N", "F", "Cl", "Br", "C#N", "C(=O)O", "S", "c1ccccc1", "C1CC1", "OC", "I"]
+    chosen = rng.integers(len(groups), size=(1500, 3))
+    smiles = ["C({})CC({})CC{}".format(*(groups[i] for i in row)) for row in chosen]
+    table = pd.DataFrame({"smiles": ["no molecule", *smiles[1:]]})
+    potencies = 6 + rng.normal(size=len(groups))[chosen].sum(1) / 2
+    for target in range(25):  # A target has measured some molecules, and has 0 for the others.
+        table[f"CHEMBL{target}"] = np.where(np.arange(1500) // 60 == target, potencies, 0)
+    table.to_csv(tmp_path / "chembl.csv.gz", index=False)
+    monkeypatch.setattr(sys, "argv", ["drug_targets", "--file", str(tmp_path / "chembl.csv.gz")])
+    runpy.run_path(str(ROOT / "examples" / "drug_targets.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    ours, of_mean = re.search(r"mean error ([\d.]+), against ([\d.]+)", printed).groups()
+    assert "With probability 95%" in printed and float(ours) < float(of_mean) / 2
 
 
 @pytest.mark.parametrize("name", NEED_NONE + NEED_DATA)

@@ -37,7 +37,7 @@ CASES = {
     "PAC-BUS, memory": (PACBUSMetaClassifier, {}),
     "PAC-BUS, descent": (PACBUSMetaClassifier, {"base_learner": "gd"}),
     "MetaAdapt, memory": (MetaAdaptClassifier, {}),
-    "MetaAdapt, no memory": (MetaAdaptClassifier, {"head_init": "learned"}),
+    "MetaAdapt, no memory": (MetaAdaptClassifier, {"module_params": {"hidden": (64, 64)}}),
 }
 
 if __name__ == "__main__":

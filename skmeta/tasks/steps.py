@@ -348,7 +348,9 @@ def refuse_stock_step_on_tasks() -> None:
         step = next((each for each in inner if not isinstance(each, str | None)), None)
     # A function, like a step of the user's own, may have been written for tasks.
     is_stock = type(step).__module__.startswith("sklearn.") and hasattr(step, "transform")
-    if is_stock and type(step) is not FunctionTransformer and holds_tasks(frame.f_locals.get("X")):
+    X, y = map(frame.f_locals.get, "Xy")
+    has_tasks = (y is None or isinstance(X, list)) and holds_tasks(X)  # Texts may come as a stream.
+    if is_stock and type(step) is not FunctionTransformer and has_tasks:
         raise TypeError(
             f"{type(step).__name__} expects rows but was given tasks. Build the pipeline with "
             "skmeta.make_task_pipeline, or wrap the step in skmeta.TaskTransformer."

@@ -8,8 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from scipy import sparse
 from sklearn.ensemble import RandomForestRegressor
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
@@ -28,6 +30,7 @@ from skmeta import (
 from skmeta.estimators.base import fitted_of
 from skmeta.fitting import remembering
 from skmeta.networks.random_features import MinHashes, Waves
+from skmeta.plot import plot_related_tasks
 
 N_FAMILIES = 4
 WIDTH = 160
@@ -140,6 +143,18 @@ def test_related_tasks_are_those_of_the_same_family_and_none_is_certified(on_fam
         assert related["weight"][3] > 1.5 * related["weight"][4]
 
 
+def test_the_picture_shows_the_most_related_tasks_under_their_names(on_families):
+    model = on_families.adapt(NEW_SETS[0].X_support, NEW_SETS[0].y_support)
+    names = [f"${position}$" for position in range(len(SETS))]
+    ax = Figure().subplots()
+    plot_related_tasks(model, names=names, n_tasks=3, ax=ax)
+    top = model.related_tasks().head(3)
+    assert [bar.get_width() for bar in ax.patches] == top["weight"].tolist()
+    assert [text.get_text() for text in ax.get_yticklabels()] == [rf"\${i}\$" for i in top["task"]]
+    with pytest.raises(ValueError, match="names has 3 entries, but fit got 32"):
+        plot_related_tasks(model, names=names[:3])
+
+
 def test_the_tasks_of_a_group_share_one_slot_and_its_weight():
     tasks = [replace(task, group=i // 2) for i, task in enumerate(SETS[:16])]
     estimator = brief().fit(tasks)
@@ -227,6 +242,14 @@ def test_a_file_and_a_pickle_bring_the_memory_back(case, tmp_path):
         assert_same(answers(twin, new), answers(estimator, new))
         assert twin.certificate_() == estimator.certificate_()
         assert twin.related_tasks(*support).equals(estimator.related_tasks(*support))
+
+
+def test_a_file_that_claims_a_larger_memory_than_it_holds_is_refused(tmp_path):
+    estimator = brief().fit(SETS[:8])
+    object.__setattr__(fitted_of(estimator).blueprint.memory, "n_slots", 10**8)
+    skmeta.save(estimator, tmp_path / "model")
+    with pytest.raises(ValueError, match="larger than the weights"):
+        skmeta.load(tmp_path / "model")
 
 
 def test_an_adapted_model_has_no_array_that_grows_with_its_support(case, tmp_path):
@@ -394,5 +417,7 @@ def test_a_stock_pipeline_on_tasks_names_the_remedy():
     search = GridSearchCV(make_pipeline(StandardScaler(), quick()), {}, cv=2)
     with pytest.raises(ValueError, match="make_task_pipeline"):
         search.fit(line_pairs(8))
+    texts = (f"word{i % 7} kind{i % 2}" for i in range(40))
+    make_pipeline(TfidfVectorizer(), quick()).fit(texts, np.arange(40) % 2)
     make_pipeline(FunctionTransformer(list), quick()).fit(line_pairs(8))
     make_pipeline(StandardScaler(), quick()).fit(*line_pairs(1, rows=60)[0])

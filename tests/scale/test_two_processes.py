@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", worker.NAMES)
 def test_two_processes_give_the_result_of_one(folder, name):
     expected = worker.results(name)
-    tolerance = 1e-3 if name in worker.TABLES else 1e-8  # Tables train in single precision.
+    tolerance = 1e-8 if name in worker.CASES else 1e-3  # The others train in single precision.
     first, second = (np.load(folder / f"{rank}.npz")[name] for rank in (0, 1))
     np.testing.assert_allclose(first, expected, atol=tolerance)
     np.testing.assert_allclose(first, second, atol=1e-8)

@@ -39,14 +39,19 @@ CASES = {
     "regressor": ({"kind": PACBUSMetaRegressor}, number_pairs(13)),
 }
 TABLES = ("table of classes", "table of numbers")
-NAMES = (*CASES, *TABLES)
+NAMES = (*CASES, *TABLES, "memory")
 
 
 def results(name, **params):
     if name in TABLES:
         return table_results(name == "table of numbers", **params)
-    settings, tasks = CASES[name]
-    estimator = quick(module=network, batch_size=3, **settings, **params).fit(tasks)
+    if name == "memory":
+        tasks = line_pairs(12)
+        estimator = quick(base_learner=name, label_space="shared", max_epochs=1, **params)
+    else:
+        settings, tasks = CASES[name]
+        estimator = quick(module=network, batch_size=3, **settings, **params)
+    estimator.fit(tasks)
     predict = getattr(estimator, "predict_proba", estimator.predict)
     return np.append(predict(tasks[:1])[0], estimator.certificate_())
 
