@@ -14,6 +14,7 @@ from skmeta import (
     sample_tasks,
 )
 from skmeta.datasets import make_orders, make_sales
+from skmeta.metrics import prefer_certified
 
 
 def customers(count, random_state):
@@ -29,7 +30,8 @@ estimator = PACBUSMetaClassifier(support_size=10, random_state=0)
 print(estimator.fit(tasks).certificate_(0.05))
 print(f"Error on 200 new customers: {1 - estimator.score(new_tasks):.1%}\n", flush=True)
 
-search = GridSearchCV(estimator, {"kl_weight": [1.0, 0.01]}, cv=TaskKFold(2)).fit(tasks)
+weights = {"kl_weight": [1.0, 0.1]}
+search = GridSearchCV(estimator, weights, cv=TaskKFold(2), refit=prefer_certified).fit(tasks)
 print(f"A search chooses {search.best_params_}. {get_certificate(search)}\n", flush=True)
 
 columns = make_column_transformer(

@@ -15,6 +15,7 @@ from .containers import (
     are_default_names,
     as_pandas,
     check_holds_rows,
+    check_same_rows,
     column_names,
     is_table,
     repeated_names_error,
@@ -26,6 +27,7 @@ from .fingerprints import hash_name, mix
 from .ids import Ids, read_ids
 
 _ORDERED_KINDS = ("number", "duration", "time", "rank")
+_ROWS_EQUAL_BY_CHANCE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,6 +225,14 @@ class Schema:
                 "says when a row happened as order=, or order=None if the rows have no order."
             )
         return varying[0] if varying else None
+
+
+def check_targets_beside(X: Any, y: Any) -> None:
+    """Refuse a ``y`` that has the frame's rows in another order, or is one of its columns."""
+    check_same_rows(X, y=y)
+    name = getattr(y, "name", None)
+    if isinstance(name, str) and name in column_names(X) and len(y) > _ROWS_EQUAL_BY_CHANCE:
+        RawTable.of(X).check_lacks_target(y)
 
 
 def find_id_columns(table: RawTable, group: Any) -> list[str]:

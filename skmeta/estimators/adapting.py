@@ -10,6 +10,7 @@ from .._warnings import warn
 from ..data.containers import count_rows
 from ..data.fingerprints import hash_rows
 from ..data.labels import are_renumbered, check_known_labels, join_labels
+from ..data.schema import check_targets_beside
 from ..evidence.claims import frozen_part
 from ..evidence.evidence import Refusal, required
 from ..learners.family import FamilyLearner
@@ -35,6 +36,7 @@ _NEW_WORDS = (
 
 def adapt_to_numbers(source: MetaTrained, X: Any, y: Any) -> AdaptedModel:
     """Adapt a regressor to the user's labelled rows."""
+    check_targets_beside(X, y)
     target = source.fitted.blueprint.target
     y = target.read(y, count_rows(X))
     support = source.pack(source.transform(X), y)
@@ -93,6 +95,7 @@ def calibrated(model: AdaptedModel, X: Any, y: Any) -> AdaptedModel:
 
 def _read_labelled(source: MetaTrained, X: Any, y: Any, names: np.ndarray | None) -> LabelledRows:
     """Return a copy of the rows after the steps. ``names`` are a multi-label target's columns."""
+    check_targets_beside(X, y)
     blueprint = source.fitted.blueprint
     if names is None:
         y = blueprint.target.read(y, count_rows(X))

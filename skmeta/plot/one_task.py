@@ -32,7 +32,7 @@ _TRACE_TITLES = {
 def plot_related_tasks(
     model: Any, *, names: Sequence[Any] | None = None, n_tasks: int = 10, ax: Any = None
 ) -> Display:
-    """Draw the earlier tasks that a new one draws on most, beside an even share of its attention.
+    """Draw the earlier tasks that a new one draws on most, beside the mean weight of all.
 
     Parameters
     ----------
@@ -65,7 +65,7 @@ def plot_related_tasks(
     ax = get_ax(ax, (6.4, 1.5 + 0.3 * len(tasks)))
     bars = np.arange(len(tasks))
     ax.barh(bars, weights, color=BLUE)
-    ax.axvline(related["weight"].mean(), color=GREY, linestyle="--", label="an even share")
+    ax.axvline(related["weight"].mean(), color=ORANGE, linewidth=2, label="the mean of all")
     ax.set_yticks(bars, [escaped(shortened(str(labels[task]))) for task in tasks])
     ax.set_ylim(len(tasks) - 0.4, -0.6)
     use_percent_ticks(ax.xaxis)

@@ -21,6 +21,7 @@ from ..data.containers import count_rows, stack_rows, take_rows
 from ..data.fingerprints import canonical_id, hash_rows
 from ..data.labels import join_labels
 from ..data.row_format import RowFormat, first_non_finite_row
+from ..data.schema import check_targets_beside
 from .packed import PackedTasks, concatenate
 from .splitting import blind_order, salt_of, support_count
 from .targets import Classes, Target
@@ -181,6 +182,12 @@ class Packer:
 
     def pack(self, tasks: Sequence[Task], positions: Sequence[int]) -> PackedTasks:
         """Check and pack tasks. ``positions`` are their places in the user's list, for errors."""
+        for task, position in zip(tasks, positions, strict=True):
+            if type(task) is Task:  # Those that this package cuts were checked then.
+                with naming_task(position):
+                    check_targets_beside(task.X_support, task.y_support)
+                    if self.purpose != "predict":
+                        check_targets_beside(task.X_query, task.y_query)
         if self.prepare is None:
             return self._pack(tasks, positions)
         packed = self._pack(self.prepare(tasks, positions), positions)
@@ -322,8 +329,9 @@ class Packer:
         needed = count + (self.purpose == "score")
         if len(index) < needed:
             raise ValueError(
-                f"it has {len(index)} rows, but support_size={self.support_size} needs at least "
-                f"{needed}. Lower support_size, or leave the task out."
+                f"support_size={self.support_size} needs at least {needed} rows, and it has "
+                f"{len(index)}. Lower support_size, or leave out all such tasks: "
+                f"[(X, y) for X, y in tasks if len(y) >= {needed}]."
             )
         return _TaskEntries(index[order], y[order], count)
 

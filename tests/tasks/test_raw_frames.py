@@ -187,6 +187,20 @@ def test_other_learners_pairs_and_tasks_of_a_table_take_frames():
         assert estimator.fit(tasks).score(NEW) > 0.3
 
 
+def test_a_target_left_in_the_frame_or_in_another_order_is_refused(fitted):
+    pairs = [(t.X_query, pd.Series(t.y_query, t.X_query.index, name="sold")) for t in TASKS[:6]]
+    (X, y), *others = pairs
+    for slip, message in [
+        ((X.assign(sold=y), y), "also a column"),
+        ((X, y[::-1]), "another order"),
+    ]:
+        with pytest.raises(ValueError, match=f"Task 0: .*{message}"):
+            brief().fit([slip] * 6)
+        with pytest.raises(ValueError, match=message):
+            fitted.adapt(*slip)
+    assert brief().fit(others).score([(X, y)]) > 0
+
+
 def test_faults_in_a_frame_name_the_task_and_the_column(fitted):
     tasks = [*NEW[:2], *mapped(NEW[2:3], lambda X: X.assign(size="large"))]
     with pytest.raises(ValueError, match=r"Task 2: .*'size'.*'large'"):
