@@ -11,14 +11,13 @@ from functools import cache, partial
 from multiprocessing import get_context
 
 import grouped_tables
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from common import FIRST_SEED, data_folder, each_seed, interval, options, remembered, seeds
 from grouped_peers import features
 from lightgbm import LGBMRegressor
 from sklearn.ensemble import RandomForestRegressor
-from sklearn.metrics import r2_score
-from sklearn.model_selection import GridSearchCV
 
 from skmeta import (
     MetaAdaptClassifier,
@@ -26,10 +25,8 @@ from skmeta import (
     PACBUSMetaClassifier,
     PACBUSMetaRegressor,
     Task,
-    TaskKFold,
     plot,
 )
-from skmeta.metrics import certificate_scorer, task_scorer
 
 ESTIMATORS = {
     "PAC-BUS": {True: PACBUSMetaClassifier, False: PACBUSMetaRegressor},
@@ -210,21 +207,26 @@ def tables(args, methods):
 
 
 def pictures(args):
-    """Draw a search over ``kl_weight``, and the tasks that the first tested target draws on."""
+    """Draw the trade that ``kl_weight`` makes on potency, and what a tested target draws on."""
+    figure, ax = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
+    points = {"inf, the default": runs(args, "potency", "PAC-BUS").mean()}
+    points |= {w: runs(args, "potency", "PAC-BUS", kl_weight=w).mean() for w in KL_WEIGHTS}
+    ax.plot(*zip(*((p["certificate"], p["loss"]) for p in points.values()), strict=True), "o-")
+    for weight, point in points.items():
+        place = point["certificate"], point["loss"]
+        ax.annotate(f"kl_weight={weight}", place, (6, 6), textcoords="offset points")
+    whole = runs(args, "potency", "PAC-BUS", prior_size=1)["loss"].mean()
+    ax.axhline(whole, color="0.4", linestyle="--", label="prior_size=1, with no certificate")
+    ax.set(xlabel="Certified absolute error", ylabel="RMSE on new targets", xlim=(0.7, 1.8))
+    ax.margins(y=0.15)
+    ax.legend(frameon=False)
+
     pairs, (task, *_), k, _ = read_list("potency")
-    estimator = PACBUSMetaRegressor(support_size=k, random_state=FIRST_SEED)
-    scoring = {"R²": task_scorer(r2_score), "certificate": certificate_scorer()}
-    search = GridSearchCV(
-        estimator, {"kl_weight": [1, *KL_WEIGHTS]}, scoring=scoring, cv=TaskKFold(3), refit=False
-    )
-    model = estimator.fit(pairs).adapt(task.X_support, task.y_support)
-    displays = {
-        "related": plot.plot_related_tasks(model),
-        "weights": plot.plot_search(search.fit(pairs)),
-    }
+    estimator = PACBUSMetaRegressor(support_size=k, random_state=FIRST_SEED).fit(pairs)
+    related = plot.plot_related_tasks(estimator.adapt(task.X_support, task.y_support))
     args.results.mkdir(parents=True, exist_ok=True)
-    for name, display in displays.items():
-        display.figure_.savefig(args.results / f"{name}.png", dpi=100, bbox_inches="tight")
+    figure.savefig(args.results / "weights.png", dpi=100)
+    related.figure_.savefig(args.results / "related.png", dpi=100)
 
 
 if __name__ == "__main__":

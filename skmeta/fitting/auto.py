@@ -18,6 +18,7 @@ from ..learners.model import MetaModel
 from ..learners.particles import ParticleLearner
 from ..learners.projected import MAX_HEAD_STEP, ProjectedLearner
 from ..learners.variational import VariationalLearner
+from ..networks.memory import Memory
 from ..networks.modules import CNN, MLP
 from ..networks.network import HEAD, GaussianWeights
 from ..tasks.class_labels import labels_look_shared
@@ -32,6 +33,7 @@ _WORD_TASKS = 320
 _EMBEDDING_TASKS = 2000
 # Above each `kl_weight`: the share of the groups that trains the prior, and that split's chance.
 _SPLITS = ((0.1, 1 / 2, 0.7), (0.01, 3 / 4, 0.1), (0.001, 7 / 8, 0.1), (-1.0, 15 / 16, 0.1))
+_EPOCHS_TIMES_SLOTS = 12_800
 _FEWEST_GROUPS_FOR_MEMORY = 4
 _MOST_CLASSES_FOR_MEMORY = 12
 _MOST_DENSE_COLUMNS_FOR_MEMORY = 4096
@@ -190,14 +192,16 @@ def max_epochs_after_trial(n_epochs: int, n_allowed: int, validation_losses: np.
     return 2 * len(validation_losses) if has_stopped_early else n_epochs
 
 
-def max_epochs_of_ensemble(given: int | str, n_rows: int) -> int:
+def max_epochs_of_ensemble(given: int | str, n_rows: int, memory: Memory | None) -> int:
     """Return the most epochs for the ensemble of ``base_learner="bayes"``.
 
     They grow with the rows, since its epochs have a fixed number of steps. Its members stop early.
+    A step's cost grows with a memory's slots, so a large memory gets fewer.
     """
     if not isinstance(given, str):
         return given
-    return int(np.clip(n_rows // 500, 40, 400))
+    n_epochs = int(np.clip(n_rows // 500, 40, 400))
+    return n_epochs if memory is None else min(n_epochs, _EPOCHS_TIMES_SLOTS // memory.n_slots)
 
 
 def prior_std(given: float | str, gaussian: GaussianWeights, has_prior: bool) -> Tensor:

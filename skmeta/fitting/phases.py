@@ -320,7 +320,9 @@ class EnsembleTrainer(Trainer):
             return super()._schedule_and_epochs(objective, positions, seed)
         schedule = self._folded_schedule(objective, positions, seed)
         n_rows = self.data.n_prior_rows()
-        n_epochs = auto.max_epochs_of_ensemble(self.plan.training.max_epochs, n_rows)
+        n_epochs = auto.max_epochs_of_ensemble(
+            self.plan.training.max_epochs, n_rows, self.model.memory
+        )
         return replace(schedule, validation=replace(schedule, is_validation=True)), n_epochs
 
     def _folded_schedule(
