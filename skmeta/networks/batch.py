@@ -180,7 +180,12 @@ def _similar_sizes(
 
 def rows_as_tensor(rows: Any, index: np.ndarray, device: torch.device) -> Tensor:
     """Return the indexed rows of an array or sparse matrix as a dense tensor on the device."""
-    values = rows[index].toarray() if issparse(rows) else rows.take(index, axis=0)
+    if issparse(rows):
+        values = rows[index].toarray()
+    elif rows.flags.c_contiguous:
+        values = rows.take(index, axis=0)
+    else:  # `take` would first copy all rows, such as those of a frame, at every call.
+        values = np.ascontiguousarray(rows[index])
     if values.dtype.kind == "u" and values.dtype.itemsize > 1:
         values = values.astype(np.int64)
     return torch.from_numpy(values).to(device)
