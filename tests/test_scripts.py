@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from skmeta import CertificateWarning
+
 ROOT = Path(__file__).parents[1]
 BENCHMARKS = ROOT / "examples" / "benchmarks"
 BLOCK = re.compile(r"(<!-- not run -->\n+)?```python\n(.*?)```", re.DOTALL)
@@ -181,7 +183,8 @@ def test_the_drug_example_goes_from_molecules_to_a_certified_model(tmp_path, mon
         table[f"CHEMBL{target}"] = np.where(np.arange(1500) // 60 == target, potencies, 0)
     table.to_csv(tmp_path / "chembl.csv.gz", index=False)
     monkeypatch.setattr(sys, "argv", ["drug_targets", "--file", str(tmp_path / "chembl.csv.gz")])
-    runpy.run_path(str(ROOT / "examples" / "drug_targets.py"), run_name="__main__")
+    with pytest.warns(CertificateWarning, match="about this pool only"):  # Molecules recur.
+        runpy.run_path(str(ROOT / "examples" / "drug_targets.py"), run_name="__main__")
     printed = capsys.readouterr().out
     ours, of_mean = re.search(r"mean error ([\d.]+), against ([\d.]+)", printed).groups()
     assert "With probability 95%" in printed and float(ours) < float(of_mean) / 2

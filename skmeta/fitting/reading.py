@@ -14,7 +14,7 @@ from ..networks.probing import dtype_of
 from ..tasks.frames import FrameEncoder, has_frames, is_plain, joined, labelled_blocks
 from ..tasks.packing import Packer, naming_task, refine_format, row_format_of
 from ..tasks.splitting import number_tasks
-from ..tasks.task import as_task, origin_of, peek
+from ..tasks.task import Task, as_task, origin_of, peek
 from . import auto
 from .plan import Plan
 from .scheme import MarkedScheme, known_groups
@@ -33,7 +33,7 @@ def read_tasks(
     """
     first = as_task(tasks[0], 0)
     if module is not None or isinstance(plan.scheme, MarkedScheme) or not has_frames(first):
-        return CheckedTasks.read(tasks, _packer(plan, _format_of(plan, tasks, module))), None
+        return CheckedTasks.read(tasks, _packer(plan, _format_of(plan, tasks, first, module))), None
 
     groups, numbers = number_tasks(tasks)
     certifiable = np.array(numbers.certifiable)
@@ -44,7 +44,7 @@ def read_tasks(
     blocks, y = labelled_blocks(teachers, plan.target)
 
     if all(not is_table(X) or is_plain(X) for _, X in blocks):
-        row_format = _with_fills(_format_of(plan, tasks, module), blocks)
+        row_format = _with_fills(_format_of(plan, tasks, first, module), blocks)
         return CheckedTasks.read(tasks, _packer(plan, row_format)).keeping_out(known), None
     group_of_row = np.repeat(groups[[at for at, _ in blocks]], [count_rows(X) for _, X in blocks])
     frames = FrameEncoder.learn(joined(blocks), y, group_of_row, plan.target)
@@ -58,9 +58,9 @@ def read_tasks(
     return CheckedTasks.read(tasks, packer).keeping_out(known), frames
 
 
-def _format_of(plan: Plan, tasks: Any, module: nn.Module | None) -> RowFormat:
+def _format_of(plan: Plan, tasks: Any, first: Task, module: nn.Module | None) -> RowFormat:
     is_double = module is not None and dtype_of(module) == torch.float64
-    row_format = row_format_of(tasks, "float64" if is_double else "float32")
+    row_format = row_format_of([first], "float64" if is_double else "float32")
     # A built-in network centres its inputs on the prior's tasks, unless that is data-free, or its
     # body adapts under the stability bound.
     centres = module is None and plan.prior_size != 0 and not plan.needs_smooth_body

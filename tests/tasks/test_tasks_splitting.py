@@ -62,7 +62,7 @@ def test_predict_labels_all_rows_of_a_pair_and_score_only_its_queries(kind):
 
 @both
 def test_a_pair_too_small_for_the_support_is_named(kind):
-    with pytest.raises(ValueError, match=r"Task 3: it has 5 rows, but .* at least 11"):
+    with pytest.raises(ValueError, match=r"Task 3: .* at least 11 rows, and it has 5"):
         quick(kind, support_size=10).fit(line_pairs(3) + line_pairs(1, rows=5))
 
 

@@ -177,6 +177,9 @@ REWRITTEN_DATES = {
     "nanoseconds": lambda on: on.dt.as_unit("ns"),
     "days": lambda on: on.dt.date,
 }
+IN_ANY_ZONE = REWRITTEN_DATES | {
+    "Tokyo": lambda on: on.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")
+}
 
 
 @pytest.fixture(scope="module")
@@ -242,7 +245,7 @@ DATE_STEPS = {
 @pytest.mark.parametrize("form", ["seconds", "nanoseconds", "Tokyo"])
 def test_a_transformer_gets_dates_as_it_did_in_fit(step, form):
     step = TaskTransformer(step).fit(cut(DATED))
-    rewritten = cut(DATED.assign(on=REWRITTEN_DATES[form](DATED["on"])))
+    rewritten = cut(DATED.assign(on=IN_ANY_ZONE[form](DATED["on"])))
     (expected,), (found,) = step.transform(cut(DATED)[:1]), step.transform(rewritten[:1])
     np.testing.assert_array_equal(found.X_query, expected.X_query)
     assert np.asarray(found.X_query)[:, 0].std() > 0.5

@@ -90,7 +90,7 @@ SETTINGS = {
     "stopping before": {"before": [STOPPER, LRScheduler("StepLR", step_size=1)], "max_epochs": 5},
     "best epoch": {"checkpoint": {"monitor": "valid_loss_best", "load_best": True}},
     "bayes": {"base_learner": "bayes", "max_epochs": 2},
-    "memory": {"base_learner": "memory", "max_epochs": 2},
+    "memory": {"base_learner": "memory", "max_epochs": 2, "module": None, "label_space": "shared"},
     "file per epoch": {"checkpoint": {"f_params": "params_{last_epoch[epoch]}.pt"}},
 }
 
