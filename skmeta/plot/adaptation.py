@@ -1,6 +1,6 @@
 """A picture of the predictions on a task with one or two features, before and after adapting."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..data.labels import join_labels, read_labels, read_numbers
 from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegressor, adapted_of
 from ..estimators.wrappers import unwrap_fitted
 from ..learners.gd import GradientLearner
+from ..networks.batch import Stage
 from ..tasks.predictions import Predicted
 from ..tasks.task import Task, as_task
 from .canvas import (
@@ -143,6 +144,11 @@ def _predict_unadapted(adapted: BaseFewShot, X: Any) -> Predicted | None:
     source = adapted_of(adapted).source
     predictor = source.fitted.predictor
     model = predictor.model
+    if model.takes_empty_support:
+        rows = source.transform(X)
+        packer = replace(source.fitted.packer("predict"), prepare=None)
+        packed = model.target.encode(packer.pack([Task([], [], rows)], [0]))
+        return predictor.predict(packed, Stage.RAW)
     if model.has_per_task_labels or not model.learner.has_linear_head:
         return None
     with torch.no_grad():

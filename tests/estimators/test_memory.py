@@ -30,7 +30,7 @@ from skmeta import (
 from skmeta.estimators.base import fitted_of
 from skmeta.fitting import remembering
 from skmeta.networks.random_features import MinHashes, Waves
-from skmeta.plot import plot_related_tasks
+from skmeta.plot import plot_adaptation, plot_related_tasks
 
 N_FAMILIES = 4
 WIDTH = 160
@@ -153,6 +153,18 @@ def test_the_picture_shows_the_most_related_tasks_under_their_names(on_families)
     assert [text.get_text() for text in ax.get_yticklabels()] == [rf"\${i}\$" for i in top["task"]]
     with pytest.raises(ValueError, match="names has 3 entries, but fit got 32"):
         plot_related_tasks(model, names=names[:3])
+
+
+@pytest.mark.parametrize("kind", [PACBUSMetaClassifier, PACBUSMetaRegressor])
+def test_the_picture_before_adapting_is_the_answer_to_an_empty_support(kind):
+    width = 2 if kind is PACBUSMetaClassifier else 1
+    *pairs, (X, y) = line_pairs(25, width=width)
+    estimator = brief(kind).fit(pairs)
+    axes = Figure().subplots(1, 2)
+    display = plot_adaptation(estimator, Task(X[:12], y[:12], X[12:], y[12:]), ax=axes)
+    with pytest.warns(skmeta.CertificateWarning, match="does not cover"):
+        (answer,) = estimator.predict([Task(X[:0], y[:0], X[12:])])
+    assert display.data_["error_before"] == pytest.approx(np.abs(answer - y[12:]).mean(), abs=1e-5)
 
 
 def test_the_tasks_of_a_group_share_one_slot_and_its_weight():
