@@ -57,6 +57,7 @@ class Blueprint:
     layers: tuple[str, ...] = ()
     memory: MemoryShape | None = None
     frames: FrameEncoder | None = None  # Turns the user's rows into those of `row_format`.
+    limits_steps: bool = False  # Formats 1 to 3 lack this, and were certified without the limit.
 
     def completing(self, plan: Plan) -> Plan:
         """Return an estimator's plan with the learner that its fit chose."""
@@ -83,7 +84,9 @@ def built_in_module(
     return module.eval()
 
 
-def choose_memory(plan: Plan, data: TrainingSet, target: Target) -> MemoryShape | None:
+def choose_memory(
+    plan: Plan, data: TrainingSet, rows: Tensor, target: Target
+) -> MemoryShape | None:
     """Return the shape of the fit's memory, or None if it is to have none."""
     is_asked_for = isinstance(plan.learner, MemoryLearner)
     if not (is_asked_for or plan.may_remember):
@@ -95,7 +98,7 @@ def choose_memory(plan: Plan, data: TrainingSet, target: Target) -> MemoryShape 
             raise ValueError(f"base_learner='memory' {obstacle}, or use base_learner='auto'.")
         return None
     assert target.n_outputs is not None
-    reads_sets = are_sets(_sample_rows(data))
+    reads_sets = are_sets(rows)
     if is_asked_for or auto.memory_pays(data, target.n_outputs, reads_sets):
         return memory_shape(data, target.n_outputs, reads_sets)
     return None
@@ -105,15 +108,15 @@ def build(
     plan: Plan,
     module: nn.Module | None,
     data: TrainingSet,
+    rows: Tensor,
     target: Target,
     seed: int,
     memory: MemoryShape | None,
 ) -> tuple[MetaModel, nn.Module, Blueprint]:
     """Build the untrained model, and return it with its module and its blueprint.
 
-    ``module`` is the user's, or None for a built-in one.
+    ``module`` is the user's, or None for a built-in one. ``rows`` are from `sample_rows`.
     """
-    rows = _sample_rows(data)
     has_prior = len(data.prior) > 0
     channels_last = data.row_format.channels_last and module is not None
     if module is None:
@@ -135,10 +138,11 @@ def build(
         smallest_task=data.smallest_task(),
         typical_support=data.typical_support(),
         memory=memory,
+        limits_steps=True,
     )
     partner = None
     if isinstance(plan.learner, PartneredLearner):
-        partner, _, _ = build(plan.for_partner(), None, data, target, seed, memory)
+        partner, _, _ = build(plan.for_partner(), None, data, rows, target, seed, memory)
     square_norm = _mean_square_norm(body, rows[:64]) if has_prior else width
     model = assemble(plan, blueprint, body, width, math.sqrt(square_norm + 1), partner)
     try_out(plan, model, probe)
@@ -172,7 +176,12 @@ def assemble(
     )
     from_prototypes = blueprint.head_init != "learned"
     context = Context(
-        network, blueprint.seed, from_prototypes, blueprint.typical_support, blueprint.layers
+        network,
+        blueprint.seed,
+        from_prototypes,
+        blueprint.typical_support,
+        blueprint.layers,
+        blueprint.limits_steps,
     )
     learner = auto.with_inner_lr(plan.learner.prepared(context), blueprint.smallest_task)
     with PrivateRandomness(derive_seed(blueprint.seed, SeedUse.LEARNER)):
@@ -227,7 +236,7 @@ def _mean_square_norm(body: Body, rows: Tensor) -> float:
     return float(body.shared(weights, body.encode(rows)).square().sum(1).mean())
 
 
-def _sample_rows(data: TrainingSet) -> Tensor:
+def sample_rows(data: TrainingSet) -> Tensor:
     """Return some rows of the prior's tasks; without those, any rows, only to try the module on."""
     packed = data.sample() if len(data.prior) else data.store.take(np.zeros(1, int))
     shuffled = np.random.default_rng(0).permutation(np.unique(packed.index))

@@ -16,6 +16,7 @@ from ..learners.bayes import LONGEST_TRAINED, PREFIX, BayesLearner
 from ..learners.function_prior import SCALE_SPEED
 from ..learners.model import MetaModel
 from ..networks.batch import Batch, Support, cut_batches
+from ..networks.memory import N_FOLDS
 from ..networks.runtime import derive_seed
 from ..tasks.packed import longest_supports, recut
 from .callbacks import Progress
@@ -23,7 +24,6 @@ from .net import MetaNet, Schedule, Step
 from .objectives import PriorObjective, TaskLoss, loss_and_error
 
 STEPS_PER_EPOCH = 25
-_LEAST_FOLDS = 4
 _VALIDATION_STEPS = 2
 _VALIDATION_TASKS = 96
 _LONG_EVERY = 5  # One step in so many has supports that are longer than usual.
@@ -133,7 +133,6 @@ class EnsembleObjective(PriorObjective):
                 gaussian.named(decay)[name].fill_(max(1.0, _DECAY * fan_in) / n_rows)
         super().__init__(TaskLoss(), n_groups, decay / learner.n_members)
         self.least_gain = learner.least_gain
-        self.n_folds = max(_LEAST_FOLDS, learner.n_members)
         self.register_buffer("owners", owners, persistent=False)
         self.register_buffer("average", start.clone())
         self.register_buffer("best", start.clone())
@@ -142,12 +141,12 @@ class EnsembleObjective(PriorObjective):
 
     def forward(self, model: MetaModel, draws: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         losses, errors = _member_losses_and_errors(model, draws, batch)
-        weights = (1 - self.is_held_out(batch, losses)) * self.n_folds / (self.n_folds - 1)
+        weights = (1 - self.is_held_out(batch, losses)) * N_FOLDS / (N_FOLDS - 1)
         return (losses * weights).mean(0), errors.mean(0)
 
     def is_held_out(self, batch: Batch, like: Tensor) -> Tensor:
         """Return (members, tasks): 1 where the task is in the member's own fold, and else 0."""
-        folds = batch.tasks % self.n_folds
+        folds = batch.tasks % N_FOLDS
         return torch.from_numpy(folds == np.arange(len(self.misses))[:, None]).to(like)
 
     def keep_improved(self, losses: Tensor) -> None:
@@ -247,7 +246,7 @@ class EnsembleNet(MetaNet):
         for batch in cut_batches(step.packed, step.stage, costs, model.has_per_task_labels):
             losses, _ = _member_losses_and_errors(model, weights, batch)
             totals = totals + (losses * objective.is_held_out(batch, losses)).sum(1)
-        return totals * objective.n_folds / len(step)
+        return totals * N_FOLDS / len(step)
 
     def _summary(self) -> dict[str, Tensor]:
         objective = self.criterion_

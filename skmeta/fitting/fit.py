@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..evidence.designs import Design, DrawPerTask, HeldOut, OneDraw
 from ..learners.model import MetaModel
@@ -27,7 +28,7 @@ from ..tasks.splitting import as_seed
 from ..tasks.targets import Target
 from ..tasks.task import as_sequence, as_task, origin_of
 from . import auto
-from .building import Blueprint, build, choose_memory, users_module
+from .building import Blueprint, build, choose_memory, sample_rows, users_module
 from .fitted import Fitted
 from .net import MetaNet
 from .phases import Trainer, trainer_of
@@ -60,10 +61,7 @@ def run_fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
             # 2. Divide
             data = plan.scheme.divide(tasks, plan.prior_size, plan.label_space == "shared", rng)
             # 3. Build
-            target = _learn_target(plan, data)
-            memory = choose_memory(plan, data, target)
-            plan = plan if memory is None else plan.with_memory()
-            model, module, blueprint = build(plan, module, data, target, seed, memory)
+            plan, model, module, blueprint = _build(plan, module, data, seed)
             blueprint = replace(blueprint, frames=frames)
             _check_supports(model, data)
 
@@ -115,6 +113,17 @@ def _with_split_of_kl_weight(plan: Plan, tasks: Any) -> tuple[Plan, float]:
         return plan, 0.0
     share, price = auto.split_of_kl_weight(float(weight))
     return replace(plan, prior_size=share), price
+
+
+def _build(
+    plan: Plan, module: nn.Module | None, data: TrainingSet, seed: int
+) -> tuple[Plan, MetaModel, nn.Module, Blueprint]:
+    """Choose the target and any memory, and return the plan with them beside what `build` gives."""
+    target = _learn_target(plan, data)
+    rows = sample_rows(data)
+    memory = choose_memory(plan, data, rows, target)
+    plan = plan if memory is None else plan.with_memory()
+    return plan, *build(plan, module, data, rows, target, seed, memory)
 
 
 def _check_supports(model: MetaModel, data: TrainingSet) -> None:

@@ -17,6 +17,7 @@ from ..learners.model import MetaModel
 from ..learners.predictor import DivergenceError
 from ..learners.remembering_prior import STEADINESS
 from ..learners.runner import EncodedTasks
+from ..networks.memory import N_FOLDS
 from ..networks.runtime import SeedUse, derive_seed, full_precision
 from ..tasks.predictions import task_weights
 from ..tasks.splitting import reserve_groups
@@ -130,7 +131,7 @@ class Trainer:
         cause = self._why_posterior_is_unused(has_posterior)
         has_kl_weight = "kl_weight" in self.plan.settings
         if cause and has_kl_weight and asked.kl_weight not in ("auto", math.inf):
-            warn(f"kl_weight has no effect in this fit, as {cause}.")
+            warn(f"kl_weight has no effect on the weights in this fit, as {cause}.")
         if cause is None and self.model.learner.inner_steps == 0:
             cause = "inner_steps=0 takes no step that it could steady. Raise inner_steps"
         if cause and asked.stability_weight > 0:
@@ -318,20 +319,22 @@ class EnsembleTrainer(Trainer):
     ) -> tuple[Schedule, int]:
         if not (isinstance(objective, EnsembleObjective) and len(positions)):
             return super()._schedule_and_epochs(objective, positions, seed)
-        schedule = self._folded_schedule(objective, positions, seed)
+        schedule = self._folded_schedule(positions, seed)
         n_rows = self.data.n_prior_rows()
         n_epochs = auto.max_epochs_of_ensemble(
             self.plan.training.max_epochs, n_rows, self.model.memory
         )
         return replace(schedule, validation=replace(schedule, is_validation=True)), n_epochs
 
-    def _folded_schedule(
-        self, objective: EnsembleObjective, positions: np.ndarray, seed: int
-    ) -> FoldedSchedule:
+    def _folded_schedule(self, positions: np.ndarray, seed: int) -> FoldedSchedule:
         groups = self.data.summary.groups[positions]
+        folds = deal_folds(groups, N_FOLDS, np.random.default_rng(seed))
+        return self._with_folds(self._schedule(positions, seed, None), folds)
+
+    def _with_folds(self, schedule: Schedule, folds: list[np.ndarray]) -> FoldedSchedule:
         return FoldedSchedule(
-            **vars(self._schedule(positions, seed, None)),
-            folds=deal_folds(groups, objective.n_folds, np.random.default_rng(seed)),
+            **vars(schedule),
+            folds=folds,
             varies_support=not self.model.has_per_task_labels,
             empty_share=self.model.network.likelihood.empty_share,
         )
@@ -340,20 +343,15 @@ class EnsembleTrainer(Trainer):
 class MemoryTrainer(EnsembleTrainer):
     """This trainer fills the memory, and then fits the members to the readings that it gives."""
 
-    def _folded_schedule(
-        self, objective: EnsembleObjective, positions: np.ndarray, seed: int
-    ) -> FoldedSchedule:
+    def _folded_schedule(self, positions: np.ndarray, seed: int) -> FoldedSchedule:
         memory_seed = derive_seed(self.seed, SeedUse.MEMORY, 1)
         remembering = Remembering(self.model, self.encoded, self.data, memory_seed)
         with full_precision(self.model.network.like.device):
             remembering.fill()
             positions, readings = remembering.training_tasks()
-        return replace(
-            super()._folded_schedule(objective, positions, seed),
-            encoded=readings,
-            positions=np.arange(len(positions)),
-            folds=remembering.folds(positions),
-        )
+        schedule = self._schedule(positions, seed, None)
+        schedule = replace(schedule, encoded=readings, positions=np.arange(len(positions)))
+        return self._with_folds(schedule, remembering.folds(positions))
 
     def _set_prior_width(self) -> None:
         """Keep a draw close to the trained weights, but give the steadiness room to move.
@@ -378,9 +376,8 @@ class FamilyTrainer(Trainer):
         if partner is not None:
             encoded = EncodedTasks(self.data.store, partner)
             plan = self.plan.for_partner()
-            MemoryTrainer(plan, partner, encoded, self.data, self.seed, self.processes).train_prior(
-                {}
-            )
+            trainer = MemoryTrainer(plan, partner, encoded, self.data, self.seed, self.processes)
+            trainer.train_prior(origin={})
         data = self.data
         data = replace(data, prior=self._supported(data.prior), known=self._supported(data.known))
         net = Trainer.train_prior(replace(self, data=data), origin)

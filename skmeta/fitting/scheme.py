@@ -12,6 +12,8 @@ from ..evidence.evidence import CalibratedEvidence, CertifiedSamples, Evidence, 
 from ..evidence.of_losses import DefaultLoss, with_best_guess
 from ..evidence.scoring import KeptOutcomes, measure, measure_and_keep
 from ..evidence.thresholds import abstention_levels
+from ..learners.family import KINDS
+from ..learners.predictor import Predictor
 from ..learners.runner import Runner
 from ..networks.body import Weights
 from ..networks.runtime import SeedUse, derive_seed
@@ -89,11 +91,14 @@ class Trained:
     def _predict_known(self, positions: np.ndarray) -> list[Predicted]:
         """Predict known tasks as new ones would be, with weights that owe nothing to the bound's.
 
-        A family's kinds may know these tasks by heart, so any partner answers in its place.
+        What may know these tasks by heart is left out: a family's kinds, and their own slots.
         """
         predictor = self.runner.predictor
         model = predictor.model.network.partner or predictor.model
-        runner = replace(self.runner, predictor=replace(predictor, model=model).at_prior_mean())
+        weights = model.gaussian.prior_mean.detach().clone()
+        if KINDS in model.gaussian.shapes:
+            model.gaussian.named(weights)[KINDS].zero_()
+        runner = replace(self.runner, predictor=Predictor(model, weights, predictor.seed))
         if model.memory is None:
             return runner.on_tasks(positions).predictions()
         chunks = []

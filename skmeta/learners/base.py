@@ -34,6 +34,7 @@ class Context:
     from_prototypes: bool  # Whether the head starts from the support's class means.
     typical_support: float | None  # None: steps take no notice of a support's size.
     layers: tuple[str, ...] = ()  # The body's layers whose inputs a learner may look at.
+    limits_steps: bool = False  # Whether gradient descent shortens a step that would diverge.
 
 
 class Learner(ABC):

@@ -11,12 +11,13 @@ from torch import Tensor
 from ..networks.batch import PADDING, Support
 from ..networks.body import Weights
 from ..networks.likelihoods import Likelihood, Outputs
+from ..networks.memory import N_FOLDS
 from ..networks.network import Network
 from .base import Adapted, Context, Learner
 from .function_posterior import MOST_ANCHORS, Observations, infer
 from .function_prior import HIDDEN, FunctionPrior, RowDescriptions, initial_parameters, scale_sizes
 
-N_MEMBERS = 4
+N_MEMBERS = N_FOLDS  # Each is validated on a fold of its own.
 LONGEST_TRAINED = 4  # Training supports are at most so many times as long as a typical one.
 PREFIX = "learner."
 _MANY_TASKS = 128
@@ -60,7 +61,7 @@ class BayesLearner(Learner):
         return scale_sizes(network.width, network.likelihood)
 
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
-        rows = rows_for_members(network, support.inputs, train)
+        rows = _rows_for_members(network, support.inputs, train)
         prior = self._prior(network, weights, inference_dtype(network, rows))
         state = self._posterior(network, prior, prior.describe(rows), support, train)
         return Adapted(with_state(weights, state))
@@ -70,7 +71,7 @@ class BayesLearner(Learner):
         state = state_of(weights)
         dtype = state["coefficients"].dtype
         # The queries use single precision if the support did.
-        rows = rows_for_members(network, inputs, train=dtype != torch.float64)
+        rows = _rows_for_members(network, inputs, train=dtype != torch.float64)
         prior = self._prior(network, weights, dtype)
         members = predictive(network, prior, prior.describe(rows), state)
         return network.likelihood.mixture(members)
@@ -79,7 +80,7 @@ class BayesLearner(Learner):
         self, network: Network, weights: Weights, support: Support, queries: Tensor
     ) -> Outputs:
         """Adapt and predict in one pass of the perceptron. The outputs' first axis is members."""
-        rows = rows_for_members(network, torch.cat([support.inputs, queries], dim=1), train=True)
+        rows = _rows_for_members(network, torch.cat([support.inputs, queries], dim=1), train=True)
         prior = self._prior(network, weights, inference_dtype(network, rows))
         return self._adapt_and_predict(network, prior, rows, support)
 
@@ -182,6 +183,7 @@ def state_of(weights: Weights) -> dict[str, Tensor]:
 
 
 def latent_likelihood(network: Network) -> Likelihood:
+    """Return the likelihood of the values that `count_latents` counts."""
     return network.likelihood.for_latents(network.n_outputs)
 
 
@@ -202,7 +204,7 @@ def predictive(
     return latent_likelihood(network).predictive(latents, uncertainty, prior.noise)
 
 
-def rows_for_members(network: Network, inputs: Tensor, train: bool) -> Tensor:
+def _rows_for_members(network: Network, inputs: Tensor, train: bool) -> Tensor:
     """Give the inputs an axis of members, and double precision where that is cheap.
 
     Single precision is three times as fast, but lets the rest of a batch show in a task's sixth
@@ -213,5 +215,8 @@ def rows_for_members(network: Network, inputs: Tensor, train: bool) -> Tensor:
 
 
 def inference_dtype(network: Network, rows: Tensor) -> torch.dtype:
-    # In single precision, rounding makes the covariance indefinite by more than a small noise.
+    """Return the precision in which a posterior is found.
+
+    In single precision, rounding makes the covariance indefinite by more than a small noise.
+    """
     return torch.float64 if network.likelihood.noise_scales else rows.dtype

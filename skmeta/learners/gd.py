@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..networks.batch import Support
 from ..networks.body import Weights
+from ..networks.likelihoods import Gaussian
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
 from .base import Adapted, Context, Learner, along_tasks, mean_square_norm, new_settings, setting
@@ -23,6 +24,8 @@ _BODY_SHARE = 0.1
 # Caps the learned step if the starting head has already fitted the support. The gradient is then
 # near 0, so nothing else would keep the step from growing.
 _MOST_AFTER_SEPARATING = 4.0
+# Caps a step on numbers, as a multiple of the step to the lowest loss. Past 2, descent diverges.
+_MOST_OVERSHOOT = 1.5
 
 _StepSizes = dict[str, Tensor | float]  # For each weight that adapts.
 
@@ -36,6 +39,7 @@ class GradientLearner(Learner):
     first_order: bool = False
     from_prototypes: bool = False
     typical_support: float | None = None  # None: steps take no notice of a support's size.
+    limits_steps: bool = False  # A learned step is shortened on a support where it would diverge.
 
     takes_sparse_features = True
     needs_float64 = False
@@ -55,8 +59,13 @@ class GradientLearner(Learner):
     def prepared(self, context: Context) -> "GradientLearner":
         is_learned = self.step_size is None and context.network.n_outputs is not None
         typical_support = context.typical_support if is_learned else None
+        # The slope of a loss on classes is bounded, so its steps cannot grow.
+        has_numbers = isinstance(context.network.likelihood, Gaussian)
         return replace(
-            self, from_prototypes=context.from_prototypes, typical_support=typical_support
+            self,
+            from_prototypes=context.from_prototypes,
+            typical_support=typical_support,
+            limits_steps=context.limits_steps and has_numbers,
         )
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
@@ -100,7 +109,24 @@ class GradientLearner(Learner):
             factor = factor.clamp_max(_MOST_AFTER_SEPARATING)
         step = safe_step * factor / mean_square_norm(inputs, support)
         bias_step = (safe_step / 4 * setting(weights, _BIAS_STEP)).expand_as(step)
-        return torch.cat([step.expand(-1, -1, inputs.shape[2] - 1), bias_step], dim=2)
+        sizes = torch.cat([step.expand(-1, -1, inputs.shape[2] - 1), bias_step], dim=2)
+        if not self.limits_steps:
+            return sizes
+        overshoot = self._overshoot(weights[HEAD], inputs, support, sizes)
+        return sizes / (overshoot / _MOST_OVERSHOOT).clamp_min(1)
+
+    def _overshoot(self, head: Tensor, inputs: Tensor, support: Support, sizes: Tensor) -> Tensor:
+        """Return by what factor (tasks, 1, 1) a step multiplies the residuals that it moves most.
+
+        Rows that are much alike pull together, so a step that suits most supports is too long for
+        them. Power iteration finds that in time linear in the rows.
+        """
+        row_weights = support.row_weights.mT
+        moved = support.targets.mT - head @ inputs.mT
+        for _ in range(self.steps):
+            unit = moved / _weighted_norm(moved, row_weights)
+            moved = (unit * row_weights) @ inputs * sizes @ inputs.mT
+        return _weighted_norm(moved, row_weights)
 
     def _descend_head(self, network: Network, weights: Weights, support: Support) -> Weights:
         """Adapt the head alone. Its gradient has a closed form, much cheaper than autograd."""
@@ -226,6 +252,10 @@ class GradientLearner(Learner):
         }
         step_sizes[HEAD] = self._head_step_sizes(network, weights, inputs, support)
         return step_sizes
+
+
+def _weighted_norm(values: Tensor, row_weights: Tensor) -> Tensor:
+    return ((values.square() * row_weights).sum(2, keepdim=True) + 1e-20).sqrt()
 
 
 def _as_variable(weight: Tensor, keep_graph: bool) -> Tensor:

@@ -66,7 +66,7 @@ class RememberingPrior(FunctionPrior):
         reading = memory.parts(rows)
         statements = memory.statements(reading)
         recalled = shared_product(statements.flatten(2, 3), self._relevance.mT)
-        recalled = recalled.reshape(len(recalled), *statements.shape[1:4])
+        recalled = recalled.contiguous().view(len(recalled), *statements.shape[1:4])
         mean, deviation = memory.usual
         centred = recalled - self._relevance.sum(3, keepdim=True) * mean
         standardised = centred * ((_GAIN_FOR_SETS if memory.reads_sets else 1.0) / deviation)

@@ -49,11 +49,7 @@ def plot_related_tasks(
     Display
         ``data_`` has ``"task"`` and ``"weight"``, with a value per bar.
     """
-    if not isinstance(model, BaseFewShot):
-        raise TypeError(
-            "plot_related_tasks needs the model of one task, from estimator.adapt(X, y); got "
-            f"{type(model).__name__}."
-        )
+    _check_is_of_one_task(model, "plot_related_tasks")
     check_count(1, n_tasks=n_tasks)
     related = model.related_tasks()
     tasks, weights = (related[name].to_numpy()[:n_tasks] for name in ("task", "weight"))
@@ -92,11 +88,7 @@ def plot_trust(model: Any, *, ax: Any = None) -> Display:
     Display
         ``data_`` has ``"priors"``, ``"initial_trust"`` and ``"trust"``, with a value per bar.
     """
-    if not isinstance(model, BaseFewShot):
-        raise TypeError(
-            "plot_trust needs the model of one task, from estimator.adapt(X, y); got "
-            f"{type(model).__name__}."
-        )
+    _check_is_of_one_task(model, "plot_trust")
     check_is_fitted(model, "adaptation_")
     adaptation = model.adaptation_
     if "trust" not in adaptation:
@@ -152,11 +144,7 @@ def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None)
     Display
         ``data_`` has ``"kl_to_learned"``, ``"kl_to_zero"`` and ``"loss"``, with a value per step.
     """
-    if not isinstance(classifier, BaseFewShot):
-        raise TypeError(
-            "plot_kl_traces needs the classifier of one task, from estimator.adapt(X, y); got "
-            f"{type(classifier).__name__}."
-        )
+    _check_is_of_one_task(classifier, "plot_kl_traces")
     check_is_fitted(classifier, "adaptation_")
     if "kl_to_learned" not in classifier.adaptation_:
         raise ValueError(
@@ -174,6 +162,14 @@ def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None)
         panel.set_title(_TRACE_TITLES[key], fontsize="medium")
     axes[0].legend(loc="best", frameon=False, fontsize="small")
     return Display(axes, traces)
+
+
+def _check_is_of_one_task(model: Any, plot_name: str) -> None:
+    if not isinstance(model, BaseFewShot):
+        raise TypeError(
+            f"{plot_name} needs the model of one task, from estimator.adapt(X, y); got "
+            f"{type(model).__name__}."
+        )
 
 
 def _draw_trace(

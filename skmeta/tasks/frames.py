@@ -18,7 +18,7 @@ from ..data.schema import RawTable, Schema, Table
 from .packing import naming_task
 from .targets import Numbers, Target
 from .task import TableTask, Task, other_fields, peek
-from .transforming import stack_tasks, stackable_runs
+from .transforming import spans_of, stack_tasks, stackable_runs
 
 _MOST_ENCODED_CLASSES = 20
 
@@ -79,11 +79,9 @@ class FrameEncoder:
     def _encode_together(self, tasks: list[Task], groups: list[int] | None) -> list[Task]:
         rows, sizes = stack_tasks(tasks)
         table = self.encode(rows, None if groups is None else np.repeat(groups, sizes.sum(1)))
-        ends = sizes.sum(1).cumsum()
-        spans = np.column_stack([ends - sizes.sum(1), ends - sizes[:, 1], ends]).tolist()
         return [
             TableTask.cut(table, start, middle, end, other_fields(task))
-            for task, (start, middle, end) in zip(tasks, spans, strict=True)
+            for task, (start, middle, end) in zip(tasks, spans_of(sizes), strict=True)
         ]
 
     def _encode_alone(self, task: Task, group: int | None) -> Task:

@@ -112,13 +112,13 @@ class TransformedTasks(Sequence[Task]):
         table = self.step.transform_runs(rows, run_sizes)
         if issparse(table):
             table = table.tocsr()
-        ends = np.cumsum(run_sizes)
-        starts = ends - run_sizes
         if hasattr(table, "iloc"):  # Each run is numbered from 0, as it would be alone.
-            table.index = np.arange(ends[-1]) - np.repeat(starts, run_sizes)
-        spans = np.column_stack([starts[::2], starts[1::2], ends[1::2]]).tolist()
+            starts = np.cumsum(run_sizes) - run_sizes
+            table.index = np.arange(len(table)) - np.repeat(starts, run_sizes)
         transformed = {}
-        for (position, task), (start, middle, end) in zip(tasks.items(), spans, strict=True):
+        for (position, task), (start, middle, end) in zip(
+            tasks.items(), spans_of(sizes), strict=True
+        ):
             others = other_fields(task)
             others["certifiable"] = self._is_certifiable(task, position)
             transformed[position] = TableTask.cut(table, start, middle, end, others)
@@ -168,6 +168,12 @@ def stack_tasks(tasks: list[Task]) -> tuple[Any, np.ndarray]:
         parts += [task.X_support, task.X_query]
     counts = [0 if X is None else count_rows(X) for X in parts]
     return stack_rows([X for X in parts if X is not None]), np.reshape(counts, (-1, 2))
+
+
+def spans_of(sizes: np.ndarray) -> list[list[int]]:
+    """Return where each stacked task starts, where its queries start, and where it ends."""
+    ends = sizes.sum(1).cumsum()
+    return np.column_stack([ends - sizes.sum(1), ends - sizes[:, 1], ends]).tolist()
 
 
 def stackable_runs(tasks: list[Task]) -> Iterator[list[int]]:

@@ -3,6 +3,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.metrics import mean_absolute_error, r2_score
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -10,6 +12,7 @@ from toys import assert_same, blob_tasks, number_pairs, quick
 
 import skmeta
 from skmeta import FewShotClassifier, MetaAdaptRegressor, PACBUSMetaRegressor, Task
+from skmeta.estimators.base import fitted_of
 from skmeta.metrics import task_scorer
 
 SETTINGS = [
@@ -137,3 +140,45 @@ def test_a_few_wild_targets_are_named_and_do_not_spoil_the_fit(params):
     with pytest.warns(UserWarning, match="such as 1e.07, lie far from the others"):
         estimator = quick(**settings).fit(spoiled + TASKS[4:])
     assert estimator.score(TESTS) > quick(**settings).fit(TASKS).score(TESTS) - 0.05
+
+
+def wide_pairs(n_tasks, rows, width):
+    """Each task's target is noise around a level of its own."""
+    rng = np.random.default_rng(0)
+    return [
+        (rng.normal(size=(rows, width)), rng.normal(rng.normal(), size=rows))
+        for _ in range(n_tasks)
+    ]
+
+
+@pytest.fixture(
+    scope="module", params=[{}, {"first_order": True}, {"adapt_params": "all"}], ids=str
+)
+def with_long_steps(request):
+    """A regressor whose learned step is 20 times its start, as rows far apart would teach it."""
+    params = {"base_learner": "gd", "support_size": 8} | request.param
+    estimator = quick(PACBUSMetaRegressor, **params).fit(wide_pairs(16, 16, 200))
+    predictor = fitted_of(estimator).predictor
+    predictor.model.gaussian.named(predictor.weights)["learner.step"].fill_(np.log(20) / 5)
+    return estimator
+
+
+@pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")  # Of the support's size.
+@given(st.integers(1, 300), st.sampled_from([0.0, 0.1, 1.0]), st.booleans(), st.integers(0, 99))
+def test_descent_lowers_the_error_however_alike_the_rows_are(
+    with_long_steps, n_rows, spread, has_two_sides, seed
+):
+    rng = np.random.default_rng(seed)
+    sides = rng.choice([1, -1 if has_two_sides else 1], n_rows)
+    X = sides[:, None] * rng.normal(size=200) + spread * rng.normal(size=(n_rows, 200))
+    y = 5 * sides + 0.1 * rng.normal(size=n_rows)
+    assert mean_absolute_error(y, with_long_steps.adapt(X, y).predict(X)) < 2.5
+
+
+def test_the_cap_is_not_set_by_tasks_that_a_family_knows_by_heart():
+    rng = np.random.default_rng(0)
+    pairs = [(rng.normal(size=(30, 300)), rng.normal(size=30)) for _ in range(30)]
+    estimator = quick(MetaAdaptRegressor, module_params={"hidden": (16,)}, support_size=8)
+    certificate = estimator.fit(pairs).certificate_()
+    # The targets are standard noise, so 95% of a perfect model's errors are below 1.96.
+    assert certificate.cap > 1.96 and certificate.capped_share < 0.1
