@@ -4,10 +4,11 @@ Usage: python examples/drug_targets.py [--file CSV] [--picture PNG]
 
 It needs pip install ".[chemistry]". The file is DeepChem's cut of ChEMBL 22.1 (CC BY-SA 3.0): the
 molecules that were measured on five targets or more. It has the column "smiles", and a column of
-pChEMBL values for each target.
+pChEMBL values for each target, which is 0 or empty where nothing was measured.
 """
 
 import argparse
+import csv
 
 import numpy as np
 import pandas as pd
@@ -24,18 +25,35 @@ SHOTS = 16
 FEWEST_MOLECULES, MOST_MOLECULES = 48, 200
 
 
+def read_potencies(path):
+    """Return the file's potencies, with a row for each SMILES and a column for each target."""
+    try:
+        table = pd.read_csv(path, sep=None, engine="python", skipinitialspace=True)
+        table = table.rename(columns=lambda name: name.strip().upper()).dropna(subset="SMILES")
+        return table.set_index("SMILES").filter(regex=r"^CHEMBL\d+$").astype(float)
+    except (KeyError, ValueError, csv.Error) as error:
+        raise SystemExit(
+            f"Cannot read {path}: {error}. It needs a first line "
+            'with "smiles" and targets such as "CHEMBL204", under which all cells are numbers.'
+        ) from None
+
+
 def read_tasks(path, rng):
     """Return an (X, y) pair for each target, by name: Morgan fingerprints and potencies."""
-    table = pd.read_csv(path)
+    table = read_potencies(path)
     with rdBase.BlockLogs():
-        molecules = table["smiles"].map(Chem.MolFromSmiles).dropna()
+        molecules = [Chem.MolFromSmiles(smiles.strip()) for smiles in table.index]
+    is_readable = np.array([molecule is not None for molecule in molecules], bool)
+    print(f"RDKit reads {is_readable.sum()} of {len(molecules)} molecules.")
     fingerprint = GetMorganGenerator(radius=2, fpSize=1024).GetFingerprintAsNumPy
-    X = np.stack([fingerprint(molecule) for molecule in molecules])
+    X = np.array([fingerprint(molecule) for molecule in molecules if molecule is not None])
     tasks = {}
-    for target, potencies in table.loc[molecules.index].filter(regex=r"^CHEMBL\d+$").items():
+    for target, potencies in table[is_readable].sort_index(axis=1).items():
         measured = rng.permutation(np.flatnonzero(potencies > 0))[:MOST_MOLECULES]
         if len(measured) >= FEWEST_MOLECULES:
             tasks[target] = X[measured], potencies.to_numpy()[measured]
+    if len(tasks) < 2:
+        raise SystemExit(f"{path} needs several targets with {FEWEST_MOLECULES} molecules or more.")
     return tasks
 
 

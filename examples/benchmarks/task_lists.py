@@ -129,14 +129,14 @@ def weights(args, names):
             )
 
 
-def cost(seed, name, copies, params):
+def cost(seed, name, method, copies, params):
     """CPU seconds and peak memory of a fit on so many copies of a list, each slightly changed."""
     pairs, _, k, is_classes = read_list(name)
     rng = np.random.default_rng(seed)
     if copies > 1:  # Every copy reads the columns in an order of its own, as another family would.
         orders = [rng.permutation(pairs[0][0].shape[1]) for _ in range(copies)]
         pairs = [(X[:, order], y) for order in orders for X, y in pairs]
-    estimator = ESTIMATORS["PAC-BUS"][is_classes](support_size=k, random_state=seed, **params)
+    estimator = ESTIMATORS[method][is_classes](support_size=k, random_state=seed, **params)
     start = time.process_time()
     estimator.fit(pairs)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -149,16 +149,20 @@ def in_own_process(seed, *arguments):
 
 
 def costs(args):
-    cases = {"gd": (1, {"base_learner": "gd"}), "defaults": (1, {}), "ten times": (10, {})}
-    seconds = {}
-    for label, (copies, params) in cases.items():
-        results = each_seed(args, f"cost {label}", in_own_process, "potency", copies, params)
-        results = pd.DataFrame(results)
-        seconds[label] = results["seconds"]
+    def seconds(method, label, copies, **params):
+        arguments = "potency", method, copies, params
+        results = pd.DataFrame(
+            each_seed(args, f"cost {method} {label}", in_own_process, *arguments)
+        )
         figures = "; ".join(f"{key} {interval(values)}" for key, values in results.items())
-        print(f"potency, {label}: {figures}", flush=True)
-    print(f"Time of the defaults over gd's: {interval(seconds['defaults'] / seconds['gd'])}")
-    print(f"Time for ten times the tasks: {interval(seconds['ten times'] / seconds['defaults'])}")
+        print(f"potency, {method}, {label}: {figures}", flush=True)
+        return results["seconds"]
+
+    of_gd = seconds("PAC-BUS", "gd", 1, base_learner="gd")
+    for method in ESTIMATORS:
+        once, ten_times = seconds(method, "defaults", 1), seconds(method, "ten times", 10)
+        print(f"{method}: time of the defaults over gd's {interval(once / of_gd)}")
+        print(f"{method}: time for ten times the tasks {interval(ten_times / once)}")
 
 
 def on_table(seed, name, entry, method, quick):
