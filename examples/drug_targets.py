@@ -1,6 +1,6 @@
 """From ChEMBL's potencies to a certified model for a new drug target, with 16 measured molecules.
 
-Usage: python examples/drug_targets.py [--file CSV] [--picture PNG]
+Usage: python examples/drug_targets.py [--file CSV] [--checksum SHA256] [--picture PNG]
 
 It needs pip install ".[chemistry]". The file is DeepChem's cut of ChEMBL 22.1 (CC BY-SA 3.0): the
 molecules that were measured on five targets or more. It has the column "smiles", and a column of

@@ -125,7 +125,7 @@ FIGURES = {
     ],
     "sets_on_tables": [(r"Coverage with .*: ([\d.]+)", 0.8, 1)],
     "speed": [(r"(?:circles|mlp|linear), .*accuracy ([\d.]+)", 0.65, 1)],
-    "task_lists": [(r"tuning: ratio ([\d.]+)", 0.8, 1.05)],
+    "task_lists": [(r"tuning: ratio ([\d.]+)", 0.8, 0.95)],
 }
 
 

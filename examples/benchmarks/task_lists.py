@@ -16,8 +16,7 @@ import numpy as np
 import pandas as pd
 from common import FIRST_SEED, data_folder, each_seed, interval, options, remembered, seeds
 from grouped_peers import features
-from lightgbm import LGBMRegressor
-from sklearn.ensemble import RandomForestRegressor
+from list_rivals import PLAIN, TUNED, loss
 
 from skmeta import (
     MetaAdaptClassifier,
@@ -32,7 +31,6 @@ ESTIMATORS = {
     "PAC-BUS": {True: PACBUSMetaClassifier, False: PACBUSMetaRegressor},
     "MetaAdapt": {True: MetaAdaptClassifier, False: MetaAdaptRegressor},
 }
-RIVALS = ["support_mean", "forest_alone", "process_alone", "lightgbm_pooled"]
 KL_WEIGHTS = (0.1, 0.01, 0.001)
 
 
@@ -48,34 +46,32 @@ def read_list(name):
     return [pair for i, pair in enumerate(pairs) if i % 3], tests, k, entry["kind"] == "classes"
 
 
-def loss(answers, tests):
-    squares = [np.mean((a - t.y_query) ** 2) for a, t in zip(answers, tests, strict=True)]
-    return float(np.sqrt(np.mean(squares)))
+def run_rival(name, rival):
+    pairs, tests, _, _ = read_list(name)
+    return loss((PLAIN | TUNED)[rival](pairs, tests), tests)
 
 
-def rivals(name):
-    pairs, tests, k, _ = read_list(name)
-    pooled = LGBMRegressor(n_estimators=200, learning_rate=0.05, verbose=-1, n_jobs=1)
-    pooled.fit(np.vstack([X for X, _ in pairs]), np.hstack([y for _, y in pairs]))
-    forest = RandomForestRegressor(max_features=0.3, random_state=0)
-    predict = pooled.booster_.predict
-    answers = {
-        "support_mean": [t.y_support.mean() for t in tests],
-        "forest_alone": [forest.fit(t.X_support, t.y_support).predict(t.X_query) for t in tests],
-        "lightgbm_pooled": [
-            predict(t.X_query) + (t.y_support - predict(t.X_support)).sum() / (k + 3) for t in tests
-        ],
-    }
-    return {rival: loss(values, tests) for rival, values in answers.items()}
+def rival_losses(args, name, rivals):
+    return pd.Series(
+        {r: remembered(args, f"rival {name} {r}", partial(run_rival, name, r)) for r in rivals}
+    )
 
 
-def best_rival(args, name):
-    """The least loss of our runs of the rivals, and of any recorded ones."""
-    losses = list(remembered(args, f"rivals {name}", partial(rivals, name)).values())
+def plain_losses(args, name):
+    """The plain rivals' losses in our runs, and in any that came with the data."""
+    losses = rival_losses(args, name, PLAIN)
     recorded = data_folder() / "tasks" / "peers.csv"
     if recorded.exists():
-        losses += pd.read_csv(recorded, index_col="name").loc[name, RIVALS].tolist()
-    return min(losses)
+        others = pd.read_csv(recorded, index_col="name").loc[name, [*PLAIN, "process_alone"]]
+        losses = pd.concat([losses, others.add_suffix(", recorded")])
+    return losses
+
+
+def show_rivals(args, names):
+    for name in names:
+        losses = pd.concat([plain_losses(args, name), rival_losses(args, name, TUNED)])
+        print(f"{name}: " + "; ".join(f"{rival} {value:.4f}" for rival, value in losses.items()))
+    print(flush=True)
 
 
 def run(seed, name, method, params):
@@ -103,15 +99,22 @@ def runs(args, name, method, **params):
 
 
 def compare(args, names, method):
+    plain = pd.Series({name: plain_losses(args, name).min() for name in names})
+    tuned = pd.Series({name: rival_losses(args, name, TUNED).min() for name in names})
     for label, params in (("defaults", {}), ("prior_size=1", {"prior_size": 1})):
-        ratios = {}
+        losses = pd.DataFrame()
         for name in names:
-            results, rival = runs(args, name, method, **params), best_rival(args, name)
-            ratios[name] = results["loss"] / rival
+            results = runs(args, name, method, **params)
+            losses[name] = results["loss"]
             figures = "; ".join(f"{key} {interval(values)}" for key, values in results.items())
-            print(f"{method}, {label}, {name}: ratio {interval(ratios[name])}; {figures}")
-        mean = np.exp(np.log(pd.DataFrame(ratios)).mean(axis=1))
-        print(f"{method}, {label}: geometric mean of the ratio {interval(mean)}\n", flush=True)
+            ratio = interval(losses[name] / plain[name])
+            print(f"{method}, {label}, {name}: ratio {ratio}; {figures}")
+        for kind, best in (("plain", plain), ("all", np.minimum(plain, tuned))):
+            ratios = losses / best
+            mean = interval(np.exp(np.log(ratios).mean(axis=1)))
+            each = ", ".join(f"{ratio:.3f}" for ratio in ratios.mean())
+            print(f"{method}, {label}, over the best of {kind} rivals: {each}; together {mean}")
+        print(flush=True)
 
 
 def weights(args, names):
@@ -234,8 +237,10 @@ def pictures(args):
 
 
 if __name__ == "__main__":
-    args = options(__doc__, [*ESTIMATORS, "weights", "costs", "tables", "pictures"])
+    args = options(__doc__, ["rivals", *ESTIMATORS, "weights", "costs", "tables", "pictures"])
     names = ["tuning"] if args.quick else ["potency", "toxicity", "tuning", "exams"]
+    if "rivals" in args.only:
+        show_rivals(args, names)
     for method in ESTIMATORS:
         if method in args.only:
             compare(args, names, method)

@@ -61,11 +61,29 @@ def learn_hyper_prior(model: MetaModel, tasks: PackedTasks, stage: Stage, seed: 
     # Kinds would look better than they are on the tasks that they were learned from.
     for_kinds = tasks.take(np.arange(0, len(tasks), 2))
     for_trust = tasks.take(np.arange(1, len(tasks), 2))
-    kinds = weights[family.KINDS]
-    random_start = normal(seed, *kinds.shape, like=kinds) / 4
-    _learn_kinds(model, weights, for_kinds, stage, seed, random_start)
+    _learn_kinds(model, weights, for_kinds, stage, seed, _random_kinds(weights, seed))
     _learn_trust(model, weights, list(_member_outputs(model, weights, for_trust, stage, seed)))
     _learn_kinds(model, weights, tasks, stage, seed, None)
+
+
+def has_learned_kinds(model: MetaModel) -> bool:
+    """Return whether `learn_hyper_prior` has found kinds for this model."""
+    kinds = model.gaussian.named(model.gaussian.prior_mean).get(family.KINDS)
+    return kinds is not None and bool(kinds.any().cpu())
+
+
+@torch.no_grad()
+def with_kinds_of(model: MetaModel, tasks: PackedTasks, stage: Stage) -> Tensor:
+    """Return a copy of the prior's mean, whose kinds are learned anew from these tasks alone."""
+    flat = model.gaussian.prior_mean.detach().clone()
+    weights = model.gaussian.named(flat)
+    _learn_kinds(model, weights, tasks, stage, 0, _random_kinds(weights, 0))
+    return flat
+
+
+def _random_kinds(weights: Weights, seed: int) -> Tensor:
+    kinds = weights[family.KINDS]
+    return normal(seed, *kinds.shape, like=kinds) / 4
 
 
 def _batches(model: MetaModel, tasks: PackedTasks, stage: Stage, seed: int) -> Iterator[Batch]:

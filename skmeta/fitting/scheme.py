@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,8 +13,6 @@ from ..evidence.evidence import CalibratedEvidence, CertifiedSamples, Evidence, 
 from ..evidence.of_losses import DefaultLoss, with_best_guess
 from ..evidence.scoring import KeptOutcomes, measure, measure_and_keep
 from ..evidence.thresholds import abstention_levels
-from ..learners.family import KINDS
-from ..learners.predictor import Predictor
 from ..learners.runner import Runner
 from ..networks.body import Weights
 from ..networks.runtime import SeedUse, derive_seed
@@ -22,6 +21,7 @@ from ..tasks.predictions import Predicted
 from ..tasks.splitting import reserve_groups
 from ..tasks.targets import Numbers
 from . import auto
+from .hyper_prior import has_learned_kinds, with_kinds_of
 from .training_set import CheckedTasks, TrainingSet
 
 _GROUPS_TO_LEARN_TARGETS = 50
@@ -57,15 +57,13 @@ class Trained:
         target = self.runner.predictor.model.target
         if not isinstance(target, Numbers):
             return DefaultLoss(target)
-        chunks = self._predict_known(self.data.sample_positions())
+        chunks = self._predict_known()
         errors = np.concatenate([chunk.errors(chunk.y_true) for chunk in chunks])
         return DefaultLoss(target, auto.error_cap(errors, target.scale))
 
     def with_confidence_levels(self, kept: KeptOutcomes) -> KeptOutcomes:
         """Add the levels for abstention, which must owe nothing to the bound's tasks."""
-        known = self.data.sample_positions()
-        known = known[:: 1 + len(known) // _TASKS_FOR_LEVELS]
-        chunks = self._predict_known(known) if len(known) else []
+        chunks = self._predict_known(is_for_levels=True) if len(self.data.known) else []
         return replace(kept, confidence_levels=abstention_levels(chunks))
 
     def bound_samples(self, *other_doubts: str) -> CertifiedSamples:
@@ -88,23 +86,35 @@ class Trained:
         seeds_of_groups = rng.integers(2**63, size=(n_passes, groups.max() + 1))
         return [self.runner.on_tasks(bound, seeds[groups]) for seeds in seeds_of_groups]
 
-    def _predict_known(self, positions: np.ndarray) -> list[Predicted]:
-        """Predict known tasks as new ones would be, with weights that owe nothing to the bound's.
-
-        What may know these tasks by heart is left out: a family's kinds, and their own slots.
-        """
-        predictor = self.runner.predictor
-        model = predictor.model.network.partner or predictor.model
-        weights = model.gaussian.prior_mean.detach().clone()
-        if KINDS in model.gaussian.shapes:
-            model.gaussian.named(weights)[KINDS].zero_()
-        runner = replace(self.runner, predictor=Predictor(model, weights, predictor.seed))
-        if model.memory is None:
+    def _predict_known(self, is_for_levels: bool = False) -> list[Predicted]:
+        """Predict some known tasks as new ones would be, so without their own slots of a memory."""
+        runner, positions = self._rehearsal
+        if is_for_levels:
+            positions = positions[:: 1 + len(positions) // _TASKS_FOR_LEVELS]
+        memory = runner.predictor.model.memory
+        if memory is None:
             return runner.on_tasks(positions).predictions()
         chunks = []
-        for places in model.memory.by_fold(positions):
+        for places in memory.by_fold(positions):
             chunks += runner.on_tasks(positions[places]).predictions()
         return chunks
+
+    @cached_property
+    def _rehearsal(self) -> tuple[Runner, np.ndarray]:
+        """A runner whose weights owe nothing to the bound's tasks, and known tasks to try it on.
+
+        A family's kinds may know their tasks by heart. So any partner answers in its place, and
+        else kinds are learned anew from most of the tasks, and tried on the others.
+        """
+        predictor, encoded = self.runner.predictor, self.runner.encoded
+        model = predictor.model.network.partner or predictor.model
+        predictor = replace(predictor, model=model).at_prior_mean()
+        positions = self.data.sample_positions()
+        if has_learned_kinds(model):
+            teachers = encoded.take_to_train(np.setdiff1d(positions, positions[::4]))
+            positions = positions[::4]
+            predictor = replace(predictor, weights=with_kinds_of(model, teachers, encoded.stage))
+        return replace(self.runner, predictor=predictor), positions
 
     def _doubts_of_draws(self) -> tuple[str, ...]:
         data = self.data

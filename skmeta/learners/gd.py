@@ -116,7 +116,7 @@ class GradientLearner(Learner):
         return sizes / (overshoot / _MOST_OVERSHOOT).clamp_min(1)
 
     def _overshoot(self, head: Tensor, inputs: Tensor, support: Support, sizes: Tensor) -> Tensor:
-        """Return by what factor (tasks, 1, 1) a step multiplies the residuals that it moves most.
+        """Return how many times their own size (tasks, 1, 1) a step moves residuals, at worst.
 
         Rows that are much alike pull together, so a step that suits most supports is too long for
         them. Power iteration finds that in time linear in the rows.

@@ -182,3 +182,15 @@ def test_the_cap_is_not_set_by_tasks_that_a_family_knows_by_heart():
     certificate = estimator.fit(pairs).certificate_()
     # The targets are standard noise, so 95% of a perfect model's errors are below 1.96.
     assert certificate.cap > 1.96 and certificate.capped_share < 0.1
+
+
+def test_the_cap_follows_the_errors_of_kinds_that_are_real():
+    rng = np.random.default_rng(0)
+    slopes = rng.normal(size=20) / 4
+    pairs = []
+    for sign in rng.choice([-1, 1], 60):
+        X = rng.normal(size=(33, 20))
+        pairs.append((X, sign * X @ slopes + 0.1 * rng.normal(size=33)))
+    estimator = quick(MetaAdaptRegressor, module_params={"hidden": (16,)}, support_size=8)
+    # One who knows the kind has a cap of 1.5 * 1.96 * 0.1, and one who does not has ten times that.
+    assert 0.25 < estimator.fit(pairs).certificate_().cap < 0.6

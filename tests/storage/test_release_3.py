@@ -13,6 +13,7 @@ import release_3_sampled as sampled
 from release_cases import needs_newer_libraries
 
 import skmeta
+from skmeta.estimators.base import fitted_of
 from skmeta.storage import container, from_format_3
 from skmeta.storage.stand_ins import part_from_stand_in
 from skmeta.storage.tags import CODEC
@@ -51,6 +52,13 @@ def test_a_file_answers_as_it_did_also_when_stored_again(name, tmp_path):
     skmeta.save(pickle.loads(pickle.dumps(model)), tmp_path / "model")
     assert_answers(model, name)
     assert_answers(skmeta.load(tmp_path / "model"), name)
+
+
+def test_a_regressor_keeps_the_unlimited_steps_that_it_was_certified_with(tmp_path):
+    model = skmeta.load(cases.FOLDER / "regressor.safetensors")
+    skmeta.save(model, tmp_path / "model")
+    for each in (model, skmeta.load(tmp_path / "model")):
+        assert fitted_of(each).predictor.model.learner.limits_steps is False
 
 
 @needs_newer_libraries
