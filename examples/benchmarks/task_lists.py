@@ -32,6 +32,10 @@ ESTIMATORS = {
     "MetaAdapt": {True: MetaAdaptClassifier, False: MetaAdaptRegressor},
 }
 KL_WEIGHTS = (0.1, 0.01, 0.001)
+SEARCHED = {
+    "PAC-BUS": [("kl_weight", weight) for weight in KL_WEIGHTS],
+    "MetaAdapt": [("kl_weight", 0.001), ("kl_weight", 1.0), ("prior_size", 0.875)],
+}
 
 
 @cache
@@ -117,19 +121,20 @@ def compare(args, names, method):
         print(flush=True)
 
 
-def weights(args, names):
+def weights(args, names, method):
     for name in names:
-        half, whole = runs(args, name, "PAC-BUS"), runs(args, name, "PAC-BUS", prior_size=1)
+        half, whole = runs(args, name, method), runs(args, name, method, prior_size=1)
         gain = half["loss"].mean() - whole["loss"].mean()
-        for weight in KL_WEIGHTS[-1:] if args.quick else KL_WEIGHTS:
-            results = runs(args, name, "PAC-BUS", kl_weight=weight)
+        for key, value in SEARCHED[method][-1:] if args.quick else SEARCHED[method]:
+            results = runs(args, name, method, **{key: value})
             share = (half["loss"].mean() - results["loss"].mean()) / gain
             print(
-                f"{name}, kl_weight={weight}: loss {interval(results['loss'])}; certificate "
+                f"{method}, {name}, {key}={value}: loss {interval(results['loss'])}; certificate "
                 f"{interval(results['certificate'])} over {interval(results['certified loss'])}; "
                 f"{share:.0%} of the gain of prior_size=1",
                 flush=True,
             )
+    print()
 
 
 def cost(seed, name, method, copies, params):
@@ -245,7 +250,8 @@ if __name__ == "__main__":
         if method in args.only:
             compare(args, names, method)
     if "weights" in args.only:
-        weights(args, names)
+        for method in ESTIMATORS:
+            weights(args, names, method)
     if "costs" in args.only and not args.quick:
         costs(args)
     if "tables" in args.only:
