@@ -27,7 +27,7 @@ from .training_set import TrainingSet
 
 # For each phase: the optimizer steps to aim for, and the most epochs.
 _BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
-_IMAGE_EPOCHS = 12  # The most, for a family of priors on images.
+_FAMILY_EPOCHS = 12  # The most, for a family of priors on images, or on wide rows beside a partner.
 # With new classes, the prior's training ends after about so many tasks of words or of embeddings.
 _WORD_TASKS = 320
 _EMBEDDING_TASKS = 2000
@@ -147,7 +147,7 @@ def max_epochs(given: int | str, phase: str, steps_per_epoch: int) -> int:
 def max_epochs_of_wide_rows(
     given: int | str, n_epochs: int, data: TrainingSet, model: MetaModel
 ) -> int:
-    """Lower ``n_epochs`` for the built-in networks on images, words and embeddings.
+    """Lower ``n_epochs`` for the built-in networks on images and on wide rows.
 
     On such rows each pass is costly, and a few suffice.
     """
@@ -156,7 +156,9 @@ def max_epochs_of_wide_rows(
     module = model.network.body.module
     has_new_classes = "classes" in data.summary.novel(data.prior)
     if isinstance(module, CNN) and isinstance(model.learner, FamilyLearner) and not has_new_classes:
-        return min(n_epochs, _IMAGE_EPOCHS)
+        return min(n_epochs, _FAMILY_EPOCHS)
+    if isinstance(module, MLP) and module.is_wide and model.network.partner is not None:
+        return min(n_epochs, _FAMILY_EPOCHS)
     # What more passes learn is the prior's own classes, which says nothing of new ones.
     if isinstance(module, MLP) and module.reads_words and has_new_classes:
         return min(n_epochs, math.ceil(_WORD_TASKS / len(data.prior)))

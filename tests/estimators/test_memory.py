@@ -433,3 +433,8 @@ def test_a_stock_pipeline_on_tasks_names_the_remedy():
     make_pipeline(TfidfVectorizer(), quick()).fit(texts, np.arange(40) % 2)
     make_pipeline(FunctionTransformer(list), quick()).fit(line_pairs(8))
     make_pipeline(StandardScaler(), quick()).fit(*line_pairs(1, rows=60)[0])
+
+
+def test_beside_a_memory_the_network_trains_briefly_on_wide_rows():
+    estimator = MetaAdaptRegressor(random_state=0).fit(SETS[:8])
+    assert memory_of(estimator) is not None and estimator.max_epochs_["prior"] <= 12
