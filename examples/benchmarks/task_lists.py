@@ -171,6 +171,7 @@ def costs(args):
         once, ten_times = seconds(method, "defaults", 1), seconds(method, "ten times", 10)
         print(f"{method}: time of the defaults over gd's {interval(once / of_gd)}")
         print(f"{method}: time for ten times the tasks {interval(ten_times / once)}")
+    print()
 
 
 def on_table(seed, name, entry, method, quick):
@@ -244,6 +245,8 @@ def pictures(args):
 if __name__ == "__main__":
     args = options(__doc__, ["rivals", *ESTIMATORS, "weights", "costs", "tables", "pictures"])
     names = ["tuning"] if args.quick else ["potency", "toxicity", "tuning", "exams"]
+    if "costs" in args.only and not args.quick:  # First, as a child inherits this process's peak.
+        costs(args)
     if "rivals" in args.only:
         show_rivals(args, names)
     for method in ESTIMATORS:
@@ -252,8 +255,6 @@ if __name__ == "__main__":
     if "weights" in args.only:
         for method in ESTIMATORS:
             weights(args, names, method)
-    if "costs" in args.only and not args.quick:
-        costs(args)
     if "tables" in args.only:
         tables(args, ["Grouped", *ESTIMATORS])
     if "pictures" in args.only and not args.quick:
