@@ -58,7 +58,7 @@ def forest_for_each_task(pairs, tests):
     forest = ExtraTreesRegressor(30, max_features=min(512, rows.shape[1]), random_state=0)
     said = np.array([forest.fit(X, y).predict(rows) for X, y in pairs])
     by_task = np.split(said, np.cumsum([len(block) for block in blocks])[:-1], axis=1)
-    variance = pooled(pairs)[1].var()
+    variance = np.hstack([y for _, y in pairs]).var()
 
     def answer(said, task, noise, intercept):
         k, mean = len(task.y_support), said.mean(0)

@@ -155,9 +155,10 @@ def max_epochs_of_wide_rows(
         return n_epochs
     module = model.network.body.module
     has_new_classes = "classes" in data.summary.novel(data.prior)
-    if isinstance(module, CNN) and isinstance(model.learner, FamilyLearner) and not has_new_classes:
-        return min(n_epochs, _FAMILY_EPOCHS)
-    if isinstance(module, MLP) and module.is_wide and model.network.partner is not None:
+    is_family_on_images = isinstance(module, CNN) and isinstance(model.learner, FamilyLearner)
+    is_wide = isinstance(module, MLP) and module.is_wide
+    has_partner = model.network.partner is not None
+    if (is_family_on_images and not has_new_classes) or (is_wide and has_partner):
         return min(n_epochs, _FAMILY_EPOCHS)
     # What more passes learn is the prior's own classes, which says nothing of new ones.
     if isinstance(module, MLP) and module.reads_words and has_new_classes:

@@ -57,13 +57,14 @@ class Trained:
         target = self.runner.predictor.model.target
         if not isinstance(target, Numbers):
             return DefaultLoss(target)
-        chunks = self._predict_known()
+        chunks = self._predict_known(step=1)
         errors = np.concatenate([chunk.errors(chunk.y_true) for chunk in chunks])
         return DefaultLoss(target, auto.error_cap(errors, target.scale))
 
     def with_confidence_levels(self, kept: KeptOutcomes) -> KeptOutcomes:
         """Add the levels for abstention, which must owe nothing to the bound's tasks."""
-        chunks = self._predict_known(is_for_levels=True) if len(self.data.known) else []
+        _, known = self._rehearsal
+        chunks = self._predict_known(1 + len(known) // _TASKS_FOR_LEVELS) if len(known) else []
         return replace(kept, confidence_levels=abstention_levels(chunks))
 
     def bound_samples(self, *other_doubts: str) -> CertifiedSamples:
@@ -86,11 +87,10 @@ class Trained:
         seeds_of_groups = rng.integers(2**63, size=(n_passes, groups.max() + 1))
         return [self.runner.on_tasks(bound, seeds[groups]) for seeds in seeds_of_groups]
 
-    def _predict_known(self, is_for_levels: bool = False) -> list[Predicted]:
-        """Predict some known tasks as new ones would be, so without their own slots of a memory."""
-        runner, positions = self._rehearsal
-        if is_for_levels:
-            positions = positions[:: 1 + len(positions) // _TASKS_FOR_LEVELS]
+    def _predict_known(self, step: int) -> list[Predicted]:
+        """Predict every so many of the rehearsal's tasks, without their own slots of a memory."""
+        runner, known = self._rehearsal
+        positions = known[::step]
         memory = runner.predictor.model.memory
         if memory is None:
             return runner.on_tasks(positions).predictions()

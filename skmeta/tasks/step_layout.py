@@ -88,8 +88,8 @@ class TableLayout:
             return as_seconds(X)
         has_names = self.named_by_strings and X.shape[1:] == (len(self.names),)
         if has_names and self.is_numeric and X.dtype.kind in "biuf":
-            package: Any = self.library  # Narwhals takes "pandas", "polars" or "pyarrow" by name.
-            return nw.from_numpy(X, self.names, backend=package).to_native()
+            backend: Any = self.library  # One of "pandas", "polars" and "pyarrow".
+            return nw.from_numpy(X, self.names, backend=backend).to_native()
         return X
 
 
