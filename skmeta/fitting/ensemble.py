@@ -103,6 +103,8 @@ _DECAY = 0.1  # A layer's weight decay is this much for each of its inputs.
 _POOLING = 0.5  # One fold's loss is noisy, so a member also heeds the others'.
 _REFIT_RATE = 0.12
 _SCALES = f"{PREFIX}scales"
+# On classes that are easy to tell apart, scales would grow until single precision fails.
+_LARGEST_SCALE = 100.0
 
 
 class EnsembleObjective(PriorObjective):
@@ -112,6 +114,7 @@ class EnsembleObjective(PriorObjective):
     """
 
     owners: Tensor  # The member that each coordinate belongs to.
+    ceilings: Tensor  # The most that each coordinate may be.
     average: Tensor  # The running average of the flat weights.
     best: Tensor  # That average, with each member's coordinates as they were at its best epoch.
     best_losses: Tensor  # (members,)
@@ -133,6 +136,9 @@ class EnsembleObjective(PriorObjective):
                 gaussian.named(decay)[name].fill_(max(1.0, _DECAY * fan_in) / n_rows)
         super().__init__(TaskLoss(), n_groups, decay / learner.n_members)
         self.least_gain = learner.least_gain
+        ceilings = torch.full_like(start, math.inf)
+        gaussian.named(ceilings)[_SCALES].fill_(math.log(_LARGEST_SCALE) / SCALE_SPEED)
+        self.register_buffer("ceilings", ceilings, persistent=False)
         self.register_buffer("owners", owners, persistent=False)
         self.register_buffer("average", start.clone())
         self.register_buffer("best", start.clone())
@@ -216,19 +222,24 @@ class EnsembleNet(MetaNet):
         model.gaussian.named(directions)[_SCALES].copy_(kinds[:, None, None])
         stretches = start.new_zeros(1, len(kinds), requires_grad=True)
         optimizer = torch.optim.Adam([stretches], betas=(0.7, 0.99))
+
+        def stretched() -> Tensor:
+            return (start + stretches @ directions).minimum(self.criterion_.ceilings)
+
         n_steps = min(len(schedule), 5 * len(self.history))  # A brief fit stays brief.
         steps = islice(schedule.steps(self.max_epochs, self.max_epochs), n_steps)
         for number, step in enumerate(steps):
             optimizer.param_groups[0]["lr"] = _REFIT_RATE * (1 - number / n_steps)
             optimizer.zero_grad()
-            loss = self._held_out_losses(start + stretches @ directions, step).mean()
+            loss = self._held_out_losses(stretched(), step).mean()
             (loss + 0.002 * stretches.square().sum()).backward()
             optimizer.step()
-        start += (stretches.detach() @ directions)[0]
+        start.copy_(stretched().detach()[0])
 
     def train_step(self, batch: Step, **fit_params: Any) -> dict[str, Any]:
         step = super().train_step(batch, **fit_params)
-        self.criterion_.average.lerp_(self.module_.gaussian.prior_mean.detach(), _AVERAGING)
+        weights = self.module_.gaussian.prior_mean.detach().clamp_(max=self.criterion_.ceilings)
+        self.criterion_.average.lerp_(weights, _AVERAGING)
         return step
 
     @torch.no_grad()
