@@ -34,6 +34,7 @@ NEED_DATA = (
     "omniglot_full",
     "paper_adaptation",
     "paper_mini_wiki",
+    "reading_back",
     "sets_on_tables",
     "task_lists",
 )
@@ -118,6 +119,10 @@ FIGURES = {
     "preparing": [
         (r"largest difference ([\d.]+)", 0, 0.0001),
         (r"adapt: accuracy ([\d.]+)", 0.5, 1),
+    ],
+    "reading_back": [
+        (r"no noise: .* whole ([\d.]+)", 0.9, 1),
+        (r"default: .* whole ([\d.]+)", 0, 0.1),
     ],
     "scale": [
         (r"episodes, .*error certificate ([\d.]+)", 0.02, 0.3),

@@ -34,7 +34,7 @@ ESTIMATORS = {
 KL_WEIGHTS = (0.1, 0.01, 0.001)
 SEARCHED = {
     "PAC-BUS": [("kl_weight", weight) for weight in KL_WEIGHTS],
-    "MetaAdapt": [("kl_weight", 0.001), ("kl_weight", 1.0), ("prior_size", 0.875)],
+    "MetaAdapt": [("kl_weight", 0.01), ("kl_weight", 0.001), ("hyper_kl_weight", 0.005)],
 }
 
 

@@ -1,5 +1,6 @@
 """MR-MAML, meta-regularised MAML, with the bound that its authors published."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -65,8 +66,7 @@ class MRMAMLClassifier(PACBUSMetaClassifier):
         return mr_maml_bound(**published_terms(self, empirical), delta=delta)
 
     def _plan(self) -> Plan:
-        plan = super()._plan()
-        plan = replace(plan, posterior=replace(plan.posterior, moves_split=False))
+        plan = replace(super()._plan(), split_weight=math.inf)
         if self.random_weights == "encoder":
             posterior = replace(plan.posterior, objective=_EncoderKLObjective, predictor="mean")
             return replace(plan, posterior=posterior, refusal=_LEARNS_FREELY)

@@ -13,6 +13,7 @@ from ..data.labels import are_renumbered, check_known_labels, join_labels
 from ..data.schema import check_targets_beside
 from ..evidence.claims import frozen_part
 from ..evidence.evidence import Refusal, required
+from ..learners.blurring import Blur, Kept
 from ..learners.family import FamilyLearner
 from ..networks.modules import WIDE
 from ..tasks.packed import PackedTasks
@@ -166,7 +167,10 @@ def _with_several_labels(
     if predictor.weights is None:  # Other tasks draw theirs. Any will do, as nothing is claimed.
         gaussian = predictor.model.gaussian
         weights = gaussian.named(gaussian.prior_mean.detach().clone())
-    heads = LabelHeads.of(source.from_features(weights, torch.clone, rows), labelled.y)
+    features = source.from_features(weights, torch.clone, rows)
+    heads = LabelHeads.of(features, labelled.y)
+    if predictor.model.network.remembers_sets:
+        heads = heads.blurred(features, Blur.of_one(rows, Kept.LABEL_HEADS))
     adaptation = Adaptation(
         weights, _MULTILABEL, {}, names, names, support_hashes=hash_rows(rows), heads=heads
     )

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..learners.blurring import Blur, Kept, entry_sizes
 from ..networks.batch import rows_as_tensor
 from ..networks.body import Weights
 from ..networks.modules import WIDE
@@ -26,7 +27,7 @@ _ROWS_PER_PASS = 256
 class Familiarity:
     """A Familiarity scores a row by its largest cosine to a class's mean, or minus its distance."""
 
-    means: np.ndarray  # (classes, features). Each has length 1 if `by_cosine`.
+    means: np.ndarray  # (classes, features). Each has length 1 if `by_cosine`, before any blur.
     by_cosine: bool
 
     @classmethod
@@ -34,11 +35,15 @@ class Familiarity:
         """Find the means of a support's classes, which ``codes`` number from 0."""
         by_cosine = network.by_cosine or network.width >= WIDE
         sums = np.zeros((codes.max() + 1, network.width))
+        entries = np.zeros(len(sums))
         for index, features in features_of(network, weights, rows):
             np.add.at(sums, codes[index], features.numpy())
-        if by_cosine:
-            return cls(sums / (np.linalg.norm(sums, axis=1, keepdims=True) + 1e-30), by_cosine)
-        return cls(sums / np.bincount(codes)[:, None], by_cosine)
+            np.maximum.at(entries, codes[index], entry_sizes(features).numpy())
+        sizes = np.linalg.norm(sums, axis=1) + 1e-30 if by_cosine else np.bincount(codes)
+        if network.remembers_sets:
+            blur = Blur.of_one(rows, Kept.CLASS_MEANS)
+            sums = blur.of_sums(torch.tensor(sums)[None], torch.tensor(entries)[:, None])[0].numpy()
+        return cls(sums / sizes[:, None], by_cosine)
 
     def of_features(self, features: Tensor) -> Tensor:
         """Score features of shape (rows, width), which are in double precision."""

@@ -17,6 +17,7 @@ from .params import COMMON_RULES, FLAG, SHARE, WEIGHT, Rule, fixed, integer, num
 from .task_models import TaskClassifier, TaskRegressor
 
 _PARTICLE_PRIORS = 16  # The Gibbs learner shares its particles among so many priors.
+_USUAL_KL_WEIGHT = 0.05  # A lower one also gives the prior more of the tasks.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -26,7 +27,7 @@ class MetaAdaptSettings(BaseMetaEstimator):
     priors: str = "auto"
     hyper_prior: str = "adaptive"
     meta_steps: int = 3
-    kl_weight: float = 0.05
+    kl_weight: float = _USUAL_KL_WEIGHT
     hyper_kl_weight: float = 0.05
     norm_weight: float = 0.0
     base_learner: str = "variational"
@@ -60,11 +61,13 @@ class MetaAdaptSettings(BaseMetaEstimator):
 
     def _plan(self) -> Plan:
         posterior = self._posterior_plan()
+        moves_split = self._has_family() and self.kl_weight < _USUAL_KL_WEIGHT
         plan = self._plan_with(
             learner=self._learner(),
             may_remember=self._has_family() and self._has_defaults(*OF_NETWORK),
             task_loss=MLAPLoss(self.kl_weight, on_queries=self.meta_loss == "query"),
             posterior=posterior,
+            split_weight=self.kl_weight if moves_split else math.inf,
             scheme=self._scheme(),
         )
         if not (isinstance(plan.learner, FamilyLearner) or self.tune_kl_weight):
@@ -182,6 +185,8 @@ class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
     kl_weight, hyper_kl_weight, norm_weight : float, defaults 0.05, 0.05 and 0
         Weights, per support row, of the KL from posterior to prior, from prior to hyper-prior,
         and from the last posterior to a Gaussian around zero. 1 is Bayesian inference.
+        With a family of priors, a ``kl_weight`` below 0.05 also trains on more of the tasks, as in
+        `PACBUSMetaClassifier`. The lower ``hyper_kl_weight`` is, the sooner a task leaves a memory.
     base_learner : {"variational", "gibbs"}, default="variational"
         Gaussians fitted by descent, or Gibbs weights on particles.
     inner_steps : int, default=5

@@ -4,7 +4,7 @@ A softmax over the labels would make them compete. One logistic link, which all 
 the scores into probabilities. It and the penalty are fitted to leave-one-out scores.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from scipy.special import expit
 from torch import Tensor
 
 from ..data.containers import column_names, in_column_order, is_table, spelled, to_numpy
+from ..learners.blurring import Blur, entry_sizes, parts_of_rows
 
 _PENALTIES = (1.0, 3.0, 0.3, 10.0, 0.1)  # With no row to judge by, the first is taken.
 # Until rows say otherwise, a row gets its best label and any that is nearly as good.
@@ -51,6 +52,15 @@ class LabelHeads:
             candidates.append(cls(slopes / lengths / scale, centre, link))
             losses.append(loss)
         return candidates[losses.index(min(losses))]
+
+    def blurred(self, features: np.ndarray, blur: Blur) -> "LabelHeads":
+        """Return the heads that were fitted to these features, with noise that hides each row."""
+        rows = torch.tensor(features)[None]
+        heads = torch.tensor(self.slopes).T[None]
+        slopes = blur.of_heads(heads, parts_of_rows(heads, rows))[0].T
+        part = entry_sizes(rows).max() / len(features)
+        centre = blur.of_sums(torch.tensor(self.centre)[None, None], part)[0, 0]
+        return replace(self, slopes=slopes.contiguous().numpy(), centre=centre.numpy())
 
     def logits(self, features: Tensor) -> Tensor:
         """Return log odds (rows, labels) from features (rows, width) in double precision."""

@@ -66,8 +66,10 @@ class PACBUSSettings(BaseMetaEstimator):
             stability_weight=self.stability_weight,
             published_penalty=self.stability_penalty == "published",
             predictor=self.predictor,
-            moves_split=True,
+            pays_for_split=True,
         )
+        asks_for_posterior = self.kl_weight != "auto" and self.prior_std != 0
+        split_weight = float(self.kl_weight) if asks_for_posterior else math.inf
         is_uncovered = self.predictor == "mean" and self.kl_weight != math.inf
         refusal = _MEAN_IS_NOT_COVERED if is_uncovered else None
         if self.bound == "query":
@@ -76,11 +78,13 @@ class PACBUSSettings(BaseMetaEstimator):
                 learner=self._learner(),
                 may_remember=may_remember,
                 posterior=posterior,
+                split_weight=split_weight,
                 refusal=refusal,
             )
         return self._plan_with(
             learner=self._stable_learner(),
             posterior=posterior,
+            split_weight=split_weight,
             refusal=refusal,
             label_space="shared",
             task_loss=ScaledLoss(),

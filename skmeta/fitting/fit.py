@@ -105,14 +105,12 @@ def _with_split_of_kl_weight(plan: Plan, tasks: Any) -> tuple[Plan, float]:
 
     Tasks that come divided, from a pool or by the scheme, keep their split.
     """
-    weight = plan.posterior.kl_weight
-    trains_posterior = not isinstance(weight, str) and weight < math.inf and plan.prior_std != 0
-    if not (trains_posterior and plan.posterior.moves_split and plan.prior_size == "auto"):
+    if plan.split_weight == math.inf or plan.prior_size != "auto":
         return plan, 0.0
     if isinstance(plan.scheme, MarkedScheme) or origin_of(as_task(tasks[0], 0)):
         return plan, 0.0
-    share, price = auto.split_of_kl_weight(float(weight))
-    return replace(plan, prior_size=share), price
+    share, price = auto.split_of_kl_weight(plan.split_weight)
+    return replace(plan, prior_size=share), price if plan.posterior.pays_for_split else 0.0
 
 
 def _build(

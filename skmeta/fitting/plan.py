@@ -1,5 +1,6 @@
 """The plan of a fit: all that it needs to know, made by an estimator from its parameters."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,7 +53,7 @@ class PosteriorPlan:
     published_penalty: bool = False  # The penalty on instability is that of PAC-BUS(H).
     objective: type[PosteriorObjective] = PosteriorObjective
     predictor: str = "draw"
-    moves_split: bool = False  # A low `kl_weight` also gives the prior more of the tasks.
+    pays_for_split: bool = False  # A search gets `kl_weight`, and so the split, for free.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,6 +64,7 @@ class Plan:
     label_space: str
     support_size: int | float | None
     prior_size: float | str
+    split_weight: float = math.inf  # A KL weight. If finite, it sets an "auto" `prior_size`.
     prior_std: float | str
     network: NetworkPlan
     learner: Learner

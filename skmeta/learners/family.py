@@ -23,6 +23,7 @@ from ..networks.likelihoods import Categorical, Outputs
 from ..networks.modules import separates_classes
 from ..networks.network import HEAD, Network
 from .base import Adapted, Context, Learner, identity_like
+from .blurring import Blur, Kept, parts_of_rows
 from .variational import VariationalLearner
 
 # Meta-learned on the prior's tasks. All start at zero.
@@ -152,6 +153,8 @@ class FamilyLearner(Learner):
         gains_by_view = self.gains(network, weights, support).split(members_by_view, 1)
         for view, gains in enumerate(gains_by_view):
             adapted[f"{_HEADS}{view}"] = torch.addcmul(fits.means[view], gains, fits.moves[view])
+        if network.remembers_sets:
+            adapted |= _merged_and_blurred(adapted, fits.means, views, support)
         return Adapted(adapted, by_recipe.report | self._report(weights, fits, log_trust))
 
     def without_support(self, network: Network, weights: Weights, support: Support) -> Adapted:
@@ -286,6 +289,31 @@ def mixture(network: Network, log_trust: Tensor, outputs: Tensor) -> Tensor:
         return (log_trust + outputs.log_softmax(2)).logsumexp(1)
     # Along an outer axis, the order of a sum would follow the number of rows, and show in answers.
     return (log_trust.exp() * outputs).movedim(1, 3).contiguous().sum(3)
+
+
+def _merged_and_blurred(
+    adapted: Weights, means: list[Tensor], views: list[Tensor], support: Support
+) -> Weights:
+    """Return one head for each view, with its trust, and the recipe's. None gives a row away.
+
+    Many heads that show the same rows would each need far more noise than their mean does.
+    """
+    blur = Blur.of(support.inputs * support.is_labelled, Kept.FAMILY_HEADS)
+    factor = 1.0 + len(views)  # Together, these heads then show less than the memory's do.
+
+    def blurred(head: Tensor, start: Tensor, view: Tensor) -> Tensor:
+        move = (head - start)[..., :-1]
+        move = blur.of_heads(move, factor * parts_of_rows(move, view * support.is_labelled))
+        return torch.cat([start[..., :-1] + move, head[..., -1:]], dim=2)
+
+    kept = {_RECIPE + HEAD: blurred(adapted[_RECIPE + HEAD], adapted[HEAD], views[0])}
+    trust_by_view = adapted[_TRUST].split([1, *(mean.shape[1] for mean in means)], dim=1)
+    for number, view in enumerate(views):
+        shares = trust_by_view[number + 1].softmax(1)[..., None, None]
+        head = (shares * adapted[f"{_HEADS}{number}"]).sum(1)
+        start = (shares * means[number]).sum(1)
+        kept[f"{_HEADS}{number}"] = blurred(head, start, view).unsqueeze(1)
+    return kept | {_TRUST: torch.stack([trust.logsumexp(1) for trust in trust_by_view], dim=1)}
 
 
 def _prior_means(learned: Weights | None, view: Tensor, support: Support) -> Tensor:

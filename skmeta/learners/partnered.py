@@ -2,6 +2,7 @@
 
 The partner is a whole model of its own, which is trained on the prior's tasks and then frozen. It
 starts with most of the trust, and loses it on a support that the family predicts clearly better.
+The higher ``hyper_kl_weight`` is, the clearer that must be.
 """
 
 import math
@@ -23,6 +24,9 @@ from .remembering import memory_of
 
 # Not learned: the family's network has trained on the prior's tasks, and would flatter itself.
 _LOG_ODDS = math.log(20)
+# Under this weight a support's evidence counts once. The default is twice as high, as a few rows
+# often favour the family by chance.
+_NEUTRAL_HYPER_KL_WEIGHT = 0.025
 _N_FOLDS = 4
 _VALUES_PER_ROW = 4096
 # What adapted weights hold: the partner's state, and the log of its trust and of the family's.
@@ -56,7 +60,10 @@ class PartneredLearner(FamilyLearner):
         report = by_family.report
         sizes = support.is_labelled.sum(1)
         of_family = report["trust"] * misfit(report["leave_one_out_errors"], sizes)
-        log_odds = _LOG_ODDS + of_family.sum(1, keepdim=True) - misfit(error, sizes)
+        evidence = of_family.sum(1, keepdim=True) - misfit(error, sizes)
+        # These odds minimise the misfit plus a weighted KL to the odds at the start.
+        pace = _NEUTRAL_HYPER_KL_WEIGHT / max(self.recipe.hyper_kl_weight, 1e-6)
+        log_odds = _LOG_ODDS + pace * evidence
         joined = {
             "trust": _led_by(log_odds, report["trust"]),
             "initial_trust": _led_by(torch.full_like(error, _LOG_ODDS), report["initial_trust"]),

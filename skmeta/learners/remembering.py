@@ -1,7 +1,7 @@
 """The Gaussian head with a memory, in which a new task draws on the earlier tasks like it.
 
 Training uses kernels. Outside it, a posterior is folded into heads on features, so that an adapted
-model holds sums over its support's rows, and not the rows.
+model holds sums over its support's rows, and not the rows. A sum of sparse rows is blurred too.
 """
 
 import operator
@@ -32,6 +32,7 @@ from .bayes import (
     state_of,
     with_state,
 )
+from .blurring import Blur, Kept, entry_sizes
 from .function_posterior import MOST_ANCHORS
 from .function_prior import HIDDEN, Constant, Linear, RowDescriptions
 from .remembering_prior import (
@@ -153,6 +154,11 @@ class MemoryLearner(BayesLearner):
         for name, (_, deviation) in blocks.items():
             head = shared_product(posterior[name].mT, posterior["coefficients"])
             state[_HEAD + name] = (deviation.square() * head).to(network.like)
+        if network.remembers_sets:
+            blur = Blur.of(rows.views["columns"][0] * support.is_labelled, Kept.MEMORY_HEADS)
+            weights = blocks["columns"][1].square() * posterior["coefficients"]
+            parts = weights * entry_sizes(posterior["columns"]).unsqueeze(3)
+            state[_HEAD + "columns"] = _blurred(state[_HEAD + "columns"], parts, blur)
         if "explained" in posterior:
             share = _unexplained_share(network, prior, rows, posterior, support)
             state["unexplained"] = share.to(network.like)
@@ -183,6 +189,13 @@ def _relevance(
 ) -> Tensor:
     support = replace(support, targets=latent_likelihood(network).latent_targets(support.targets))
     return relevance_of(parameters_of(weights), memory_of(network), support, is_hidden)
+
+
+def _blurred(heads: Tensor, parts: Tensor, blur: Blur) -> Tensor:
+    """Blur heads (members, tasks, columns, latents). ``parts`` has rows in the columns' place."""
+    heads, parts = heads.permute(1, 0, 3, 2), parts.permute(1, 0, 3, 2)
+    blurred = blur.of_heads(heads.flatten(1, 2), parts.flatten(1, 2))
+    return blurred.view_as(heads).permute(1, 0, 3, 2)
 
 
 def _apply_heads(

@@ -60,6 +60,12 @@ class Network(nn.Module):
         self.partner = partner
         self.register_buffer("like", torch.zeros((), dtype=body.dtype), persistent=False)
 
+    @property
+    def remembers_sets(self) -> bool:
+        """Whether this network, or its partner, has a memory of wide and sparse rows."""
+        memory = self.memory if self.partner is None else self.partner.memory
+        return memory is not None and memory.reads_sets
+
     def inputs(
         self, weights: Weights, batch: Batch, *indices: np.ndarray, as_rows: bool = False
     ) -> list[Tensor]:

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from scipy import sparse
+from scipy.special import logit
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV
@@ -400,6 +401,50 @@ def test_a_lower_kl_weight_trains_on_more_tasks_and_pays_for_that_choice():
     assert chances[0] == 1 and chances[1:].sum() == pytest.approx(1)
     fixed = quick(kl_weight=0, prior_size=0.5, max_epochs=0).fit(line_pairs(32)).certificate_()
     assert (fixed.n, fixed.divergence) == (16, 0)
+
+
+def test_meta_adaptation_moves_the_split_below_its_default_weight_and_a_search_pays():
+    tasks = line_pairs(32)
+    estimator = brief(MetaAdaptClassifier, max_epochs=0)
+    found = [
+        estimator.set_params(kl_weight=weight).fit(tasks).certificate_()
+        for weight in (1.0, 0.05, 0.03, 0.01, 0.001)
+    ]
+    assert [c.n for c in found] == [16, 16, 8, 4, 2] and not any(c.divergence for c in found)
+    assert estimator.set_params(priors="learned").fit(tasks).certificate_().n == 16
+
+    estimator.set_params(priors="auto")
+    search = GridSearchCV(estimator, {"kl_weight": [0.05, 0.03]}, cv=2).fit(tasks)
+    assert skmeta.get_certificate(search) == search.best_estimator_.certificate_(n_candidates=2)
+
+
+def test_the_hyper_kl_weight_says_how_fast_trust_leaves_the_memory():
+    task = NUMBERS[-1]
+
+    def change_of_log_odds(weight):
+        estimator = brief(MetaAdaptRegressor, hyper_kl_weight=weight, max_epochs=0)
+        estimator.fit(NUMBERS[:14])
+        report = estimator.adapt(task.X_query[:12], task.y_query[:12])._adapted.adaptation.report
+        assert report["priors"][0] == "memory"
+        return logit(report["trust"][0]) - logit(report["initial_trust"][0])
+
+    free, usual, held, fixed = (abs(change_of_log_odds(w)) for w in (0, 0.05, 0.5, 1e6))
+    assert free > 100 and usual > 5 * held > 0.1 and fixed < 1e-3
+
+
+def test_scales_do_not_run_off_on_classes_that_are_easy_to_tell_apart():
+    rng = np.random.default_rng(0)
+
+    def pair():
+        """Each task tells two topics apart, and each topic has ten words of its own."""
+        y = rng.integers(2, size=30)
+        is_of_topic = np.arange(WIDTH) // 10 == rng.choice(16, 2, replace=False)[y, None]
+        return 1.0 * (rng.random((30, WIDTH)) < 0.03 + 0.3 * is_of_topic), y
+
+    estimator = PACBUSMetaClassifier(label_space="shared", support_size=10, random_state=0)
+    estimator.set_params(batch_size=8).fit([pair() for _ in range(24)])
+    assert 50 < max(np.max(scale) for scale in estimator.scales_.values()) <= 100.001
+    assert estimator.score([pair() for _ in range(20)]) > 0.85
 
 
 @given(st.floats(0, 1e6), st.floats(0, 1e6))
