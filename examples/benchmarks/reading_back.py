@@ -45,7 +45,7 @@ def without_noise():
 
 def kept_sums(estimator, X, y):
     """Every sum of rows that the adapted model's file holds, as (sums, columns)."""
-    kept = adapted_of(estimator.adapt(X, y)).whole_adaptation
+    kept = adapted_of(estimator.adapt(X, y)).adaptation_to_save()
     heads = kept.weights["state.head.columns"][0, :, :, 0].double().numpy()
     return heads if kept.familiarity is None else np.vstack([heads, kept.familiarity.means])
 

@@ -29,6 +29,10 @@ CALL_CALIBRATE = (
     "For claims about this very model, call its calibrate(X, y) with labelled rows that it was not "
     "adapted to."
 )
+_HASHES_WERE_NOT_SAVED = Refusal(
+    "This model was saved without the fingerprints of its labelled rows, which calibrate needs. "
+    "They would give sparse rows away. Calibrate before saving, or call its fit with those rows."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +171,12 @@ class AdaptedModel:
             codes,
         )
         return replace(self.adaptation, familiarity=familiarity)
+
+    def adaptation_to_save(self) -> Adaptation:
+        """Return the whole adaptation, less any hashes that would undo the noise on its heads."""
+        if not self.source.fitted.predictor.model.network.remembers_sets:
+            return self.whole_adaptation
+        return replace(self.whole_adaptation, support_hashes=_HASHES_WERE_NOT_SAVED)
 
     def after_search(self, n_searched: int | Refusal) -> "AdaptedModel":
         """Return this model, knowing how many fits its source was chosen among."""

@@ -215,7 +215,8 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
         """Return how much each row looks like the labelled ones; lower is stranger.
 
         Among the network's features, that is the largest cosine to a class's mean; with fewer than
-        128 features, minus the distance to the nearest mean.
+        128 features, minus the distance to the nearest mean. A model with a memory of sparse rows
+        adds noise to those means, so its scores may pass 1.
         """
         adapted = adapted_of(self)
         return adapted.familiarity_of(adapted.source.read_rows(X))

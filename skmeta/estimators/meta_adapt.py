@@ -185,8 +185,9 @@ class MetaAdaptClassifier(TaskClassifier, MetaAdaptSettings):
     kl_weight, hyper_kl_weight, norm_weight : float, defaults 0.05, 0.05 and 0
         Weights, per support row, of the KL from posterior to prior, from prior to hyper-prior,
         and from the last posterior to a Gaussian around zero. 1 is Bayesian inference.
-        With a family of priors, a ``kl_weight`` below 0.05 also trains on more of the tasks, as in
-        `PACBUSMetaClassifier`. The lower ``hyper_kl_weight`` is, the sooner a task leaves a memory.
+        A ``kl_weight`` below 0.05 also trains on more of the tasks, as in `PACBUSMetaClassifier`,
+        except in the paper's own recipes. A lower ``hyper_kl_weight`` lets a support overrule the
+        memory of earlier tasks on less evidence.
     base_learner : {"variational", "gibbs"}, default="variational"
         Gaussians fitted by descent, or Gibbs weights on particles.
     inner_steps : int, default=5

@@ -4,7 +4,6 @@ A head, like a class's mean, is a weighted sum of the support's rows. The exact 
 shows which rows had that column, so every row could be read back. A little noise ends that.
 """
 
-import math
 from enum import IntEnum
 from typing import Any
 
@@ -32,7 +31,7 @@ class Blur:
     """A Blur adds noise to sums of the rows of some supports.
 
     ``counts`` (tasks, columns) say in how many rows each column is nonzero. They seed the noise, so
-    that a support always gets the same model, and nothing in a file gives the noise away.
+    that a support always gets the same model. A file must not hold them.
     """
 
     def __init__(self, counts: np.ndarray, kept: Kept) -> None:
@@ -57,8 +56,9 @@ class Blur:
         largest = parts.abs().amax(2, keepdim=True)
         squares = (parts / (largest + _TINY)).square()
         n_weighty_rows = squares.sum(2).square() / (squares.square().sum(2) + _TINY)
-        # Every head shows the same rows, so a reader could average their noise.
-        factors = math.sqrt(heads.shape[1]) / n_weighty_rows.clamp_min(1)
+        # A reader could average the noise of the heads that show the same row.
+        n_copies = squares.sum(1, keepdim=True).amax(2)
+        factors = n_copies.sqrt() / n_weighty_rows.clamp_min(1)
         return self.of_sums(heads, factors.unsqueeze(2) * largest)
 
     def of_sums(self, sums: Tensor, sizes: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ def _saved_adapted(model: BaseFewShot) -> SavedAdapted:
             "joblib.dump."
         )
     attributes = {name: value for name, value in _attributes(model).items() if name != "classes_"}
-    return SavedAdapted(source, adapted.whole_adaptation, attributes)
+    return SavedAdapted(source, adapted.adaptation_to_save(), attributes)
 
 
 def _saved_wrapper(wrapper: Any) -> SavedWrapper:

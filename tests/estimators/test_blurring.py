@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
+from sklearn.metrics import f1_score
 
 import skmeta
 from skmeta import (
@@ -16,6 +17,7 @@ from skmeta import (
     PACBUSMetaClassifier,
     PACBUSMetaRegressor,
 )
+from skmeta.data.fingerprints import hash_rows
 from skmeta.learners import blurring
 from skmeta.learners.blurring import Blur, Kept, parts_of_rows
 
@@ -87,6 +89,37 @@ def test_the_heads_of_several_labels_give_no_row_back(fitted, tmp_path, monkeypa
     exact = sums_in_file(estimator, X, y, tmp_path / "exact")
     assert len(kept) == 3 and rows_read_back(np.vstack(kept), X) == 0
     assert all((a != b).mean() > 0.9 for a, b in zip(kept, exact, strict=True))
+
+
+@pytest.mark.parametrize("fitted", [PACBUSMetaClassifier], indirect=True)
+def test_many_labels_do_not_raise_the_noise(fitted, monkeypatch):
+    estimator, _ = fitted
+    y = np.eye(20, dtype=int)[np.arange(300) % 20]
+    X = 1.0 * (np.random.default_rng(0).random((300, WIDTH)) < 0.01 + 0.2 * y.repeat(20, axis=1))
+
+    def f1():
+        return f1_score(y[80:], estimator.adapt(X[:80], y[:80]).predict(X[80:]), average="micro")
+
+    with_noise = f1()
+    monkeypatch.setattr(blurring, "_STRENGTH", 0.0)
+    assert with_noise > 0.9 * f1() > 0.6
+
+
+@pytest.mark.parametrize("fitted", [PACBUSMetaClassifier, MetaAdaptClassifier], indirect=True)
+def test_a_file_keeps_a_calibration_but_no_fingerprint_of_the_support(fitted, tmp_path):
+    estimator, _ = fitted
+    X, y = task(np.random.default_rng(7), 60, True)
+    model = estimator.adapt(X[:8], y[:8]).calibrate(X[8:], y[8:])
+    skmeta.save(model, tmp_path / "model")
+    content = (tmp_path / "model").read_bytes()
+    assert not any(value.tobytes() in content for value in hash_rows(X[:8]))
+    assert set(model._adapted.adaptation.support_hashes) == set(hash_rows(X[:8]))
+
+    loaded = skmeta.load(tmp_path / "model")
+    assert loaded.certificate_() == model.certificate_()
+    with pytest.raises(ValueError, match="Calibrate before saving"):
+        loaded.calibrate(X[8:], y[8:])
+    assert loaded.fit(X[:8], y[:8]).calibrate(X[8:], y[8:]).certificate_() == model.certificate_()
 
 
 def test_the_noise_follows_the_rows_and_neither_their_order_nor_global_state(fitted):
