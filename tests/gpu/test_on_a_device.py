@@ -145,6 +145,14 @@ def test_a_regressor_gives_the_result_of_the_cpu(params):
     assert_same_on_both(lambda device: quick(device=device, **settings), number_pairs(8))
 
 
+@pytest.mark.parametrize("kind", [skmeta.PACBUSMetaClassifier, MetaAdaptClassifier])
+def test_sparse_rows_get_the_same_noise_on_a_device(kind):
+    rng = np.random.default_rng(0)
+    pairs = [(1.0 * (rng.random((20, 128)) < 0.1), y) for _, y in line_pairs(8, rows=20)]
+    settings = {"label_space": "shared", "max_epochs": 0, "random_state": 0}
+    assert_same_on_both(lambda device: kind(device=device, **settings), pairs, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("grouped", "kind", "pairs"),
     [
