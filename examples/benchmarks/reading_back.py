@@ -68,6 +68,7 @@ def share_of(row, guess):
 def run(seed, name, quick):
     pairs, tests, k, is_classes = sentences() if name == "sentences" else read_list(name)
     estimator = ESTIMATORS["PAC-BUS"][is_classes](support_size=k, random_state=seed)
+    estimator.set_params(**{"label_space": "shared"} if is_classes else {})
     estimator.set_params(max_epochs=1 if quick else "auto").fit(pairs[: 20 if quick else None])
     commonness = np.vstack([X != 0 for X, _ in pairs]).mean(0).clip(1e-4, 0.99)
 
