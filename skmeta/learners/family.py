@@ -294,7 +294,7 @@ def mixture(network: Network, log_trust: Tensor, outputs: Tensor) -> Tensor:
 def _merged_and_blurred(
     adapted: Weights, means: list[Tensor], views: list[Tensor], support: Support
 ) -> Weights:
-    """Return one head for each view, with its trust, and the recipe's. None gives a row away.
+    """Return the recipe's head and one for each view, all with noise, and the trust in each.
 
     Many heads that show the same rows would each need far more noise than their mean does.
     """

@@ -134,6 +134,12 @@ def test_the_noise_follows_the_rows_and_neither_their_order_nor_global_state(fit
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_the_noise_never_changes_since_stored_certificates_are_about_it():
+    blur = Blur(np.array([[0, 1, 2]]), Kept.MEMORY_HEADS)
+    noise = blur.of_sums(torch.zeros(1, 1, 3), torch.ones(1))[0, 0]
+    np.testing.assert_allclose(noise, [0.8679724, -0.3026123, -1.1273826], rtol=1e-6)
+
+
 def test_other_rows_get_other_noise():
     def noise(counts, kept=Kept.MEMORY_HEADS):
         return Blur(np.array([counts]), kept).of_sums(torch.zeros(1, 1, 4000), torch.ones(1))[0, 0]
