@@ -12,11 +12,10 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 from common import data_folder, each_seed, interval, options
-from list_rivals import loss
 from scipy.spatial.distance import cdist
 from scipy.special import logit, softmax
 from sklearn.feature_extraction.text import CountVectorizer
-from task_lists import ESTIMATORS, read_list
+from task_lists import ESTIMATORS, loss_of, read_list
 
 from skmeta import CertificateWarning, Task
 from skmeta.estimators.few_shot import adapted_of
@@ -72,13 +71,8 @@ def run(seed, name, quick):
     estimator.set_params(max_epochs=1 if quick else "auto").fit(pairs[: 20 if quick else None])
     commonness = np.vstack([X != 0 for X, _ in pairs]).mean(0).clip(1e-4, 0.99)
 
-    def test_loss():
-        if is_classes:
-            return loss([p[:, 1] for p in estimator.predict_proba(tests)], tests)
-        return loss(estimator.predict(tests), tests)
-
     with without_noise():
-        exact_loss = test_loss()
+        exact_loss = loss_of(estimator, tests, is_classes)
     found = {"default": [], "no noise": []}
     rows = []
     for task, size in product(tests[: 3 if quick else 40], SIZES):
@@ -90,7 +84,7 @@ def run(seed, name, quick):
         found["default"] += shares_found(sums, exact, X, commonness)
         found["no noise"] += shares_found(exact, exact, X, commonness)
         rows += [row for row in X != 0 if row.any()]
-    result = {"cost in %": 100 * (test_loss() / exact_loss - 1)}
+    result = {"cost in %": 100 * (loss_of(estimator, tests, is_classes) / exact_loss - 1)}
     result["blind"] = np.mean([share_of(row, commonness) for row in rows])
     for label, shares in found.items():
         result |= {f"{label}: found": np.mean(shares), label: np.mean(np.equal(shares, 1))}

@@ -78,16 +78,19 @@ def show_rivals(args, names):
     print(flush=True)
 
 
+def loss_of(estimator, tests, is_classes):
+    if is_classes:
+        return loss([p[:, 1] for p in estimator.predict_proba(tests)], tests)
+    return loss(estimator.predict(tests), tests)
+
+
 def run(seed, name, method, params):
     pairs, tests, k, is_classes = read_list(name)
     estimator = ESTIMATORS[method][is_classes](support_size=k, random_state=seed, **params)
     start = time.process_time()
     estimator.fit(pairs)
     result = {"seconds": time.process_time() - start}
-    if is_classes:
-        result["loss"] = loss([p[:, 1] for p in estimator.predict_proba(tests)], tests)
-    else:
-        result["loss"] = loss(estimator.predict(tests), tests)
+    result["loss"] = loss_of(estimator, tests, is_classes)
     if params.get("prior_size") != 1:
         result["certificate"] = float(estimator.certificate_())
         cap = 1 if is_classes else estimator.certificate_().claim.loss.cap

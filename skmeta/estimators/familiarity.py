@@ -38,7 +38,8 @@ class Familiarity:
         entries = np.zeros(len(sums))
         for index, features in features_of(network, weights, rows):
             np.add.at(sums, codes[index], features.numpy())
-            np.maximum.at(entries, codes[index], entry_sizes(features).numpy())
+            if network.remembers_sets:
+                np.maximum.at(entries, codes[index], entry_sizes(features).numpy())
         sizes = np.linalg.norm(sums, axis=1) + 1e-30 if by_cosine else np.bincount(codes)
         if network.remembers_sets:
             blur = Blur.of_one(rows, Kept.CLASS_MEANS)

@@ -65,8 +65,7 @@ class MetaModel(nn.Module):
     @property
     def memory(self) -> Memory | None:
         """The memory of earlier tasks, whether it is this model's own or its partner's."""
-        partner = self.network.partner
-        return self.network.memory if partner is None else partner.memory
+        return self.network.any_memory
 
     def forward(self, weights: Weights, batch: Batch) -> tuple[Support, Adapted, Outputs]:
         """Adapt to a batch's supports and give its queries' outputs, differentiably."""

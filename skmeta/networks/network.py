@@ -61,10 +61,14 @@ class Network(nn.Module):
         self.register_buffer("like", torch.zeros((), dtype=body.dtype), persistent=False)
 
     @property
+    def any_memory(self) -> Memory | None:
+        """The memory of earlier tasks, whether it is this network's own or its partner's."""
+        return self.memory if self.partner is None else self.partner.memory
+
+    @property
     def remembers_sets(self) -> bool:
-        """Whether this network, or its partner, has a memory of wide and sparse rows."""
-        memory = self.memory if self.partner is None else self.partner.memory
-        return memory is not None and memory.reads_sets
+        """Whether that memory is of wide and sparse rows."""
+        return self.any_memory is not None and self.any_memory.reads_sets
 
     def inputs(
         self, weights: Weights, batch: Batch, *indices: np.ndarray, as_rows: bool = False
