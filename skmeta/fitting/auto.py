@@ -27,7 +27,9 @@ from .training_set import TrainingSet
 
 # For each phase: the optimizer steps to aim for, and the most epochs.
 _BUDGETS = {"prior": (1200, 100), "posterior": (400, 20)}
-_FAMILY_EPOCHS = 12  # The most, for a family of priors on images, or on wide rows beside a partner.
+# The most epochs for a family of priors on images, and on wide rows beside a partner.
+_FAMILY_EPOCHS = 12
+_PARTNERED_EPOCHS = 6
 # With new classes, the prior's training ends after about so many tasks of words or of embeddings.
 _WORD_TASKS = 320
 _EMBEDDING_TASKS = 2000
@@ -156,10 +158,10 @@ def max_epochs_of_wide_rows(
     module = model.network.body.module
     has_new_classes = "classes" in data.summary.novel(data.prior)
     is_family_on_images = isinstance(module, CNN) and isinstance(model.learner, FamilyLearner)
-    is_wide = isinstance(module, MLP) and module.is_wide
-    has_partner = model.network.partner is not None
-    if (is_family_on_images and not has_new_classes) or (is_wide and has_partner):
+    if is_family_on_images and not has_new_classes:
         return min(n_epochs, _FAMILY_EPOCHS)
+    if isinstance(module, MLP) and module.is_wide and model.network.partner is not None:
+        return min(n_epochs, _PARTNERED_EPOCHS)
     # What more passes learn is the prior's own classes, which says nothing of new ones.
     if isinstance(module, MLP) and module.reads_words and has_new_classes:
         return min(n_epochs, math.ceil(_WORD_TASKS / len(data.prior)))

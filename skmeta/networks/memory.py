@@ -89,27 +89,30 @@ class Memory(nn.Module):
             scaled = columns / math.sqrt(self.n_columns)
             return torch.cat([self.random(scaled), _LINEAR_PART * scaled], dim=1)
         places, values = self.random(columns)
-        return values.new_zeros(len(columns), len(self.heads)).scatter(1, places, values)
+        return values.new_zeros(len(columns), len(self.heads)).scatter_(1, places, values)
 
     def read(self, rows: Tensor) -> Tensor:
         """Return the readings of scaled rows. Rows that are readings already stay as they are."""
         if rows.shape[-1] == self.reading_width:
             return rows
         columns = rows.reshape(-1, self.n_columns)
+        parts = columns.split(_ROWS_PER_PASS)
         # An ONNX graph, which takes one row at a time, has no fast product for a bag of places.
         if isinstance(self.random, Waves) or len(columns) == 1:
-            parts = columns.split(_ROWS_PER_PASS)
             outputs = torch.cat([self.features(part) @ self.heads for part in parts])
         else:
-            places, values = self.random(columns)
-            outputs = nn.functional.embedding_bag(
-                places, self.heads, per_sample_weights=values, mode="sum"
-            )
+            outputs = torch.cat([self._from_bags(part) for part in parts])
         outputs = outputs.view(*rows.shape[:-1], self.heads.shape[1])
         readings = torch.cat([rows, outputs], dim=-1)
         if self._hidden_fold is not None:
             self.silence(readings, self.slots() % N_FOLDS == self._hidden_fold)
         return readings
+
+    def _from_bags(self, columns: Tensor) -> Tensor:
+        places, values = self.random(columns)
+        return nn.functional.embedding_bag(
+            places, self.heads, per_sample_weights=values, mode="sum"
+        )
 
     def parts(self, readings: Tensor) -> Reading:
         """Return views of the parts of readings."""
