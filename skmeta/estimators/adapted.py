@@ -174,7 +174,7 @@ class AdaptedModel:
 
     def adaptation_to_save(self) -> Adaptation:
         """Return the whole adaptation, less any hashes that would undo the noise on its heads."""
-        if not self.source.fitted.predictor.model.network.remembers_sets:
+        if not self.source.fitted.predictor.model.network.blurs:
             return self.whole_adaptation
         return replace(self.whole_adaptation, support_hashes=_HASHES_WERE_NOT_SAVED)
 

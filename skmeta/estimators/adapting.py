@@ -169,7 +169,7 @@ def _with_several_labels(
         weights = gaussian.named(gaussian.prior_mean.detach().clone())
     features = source.from_features(weights, torch.clone, rows)
     heads = LabelHeads.of(features, labelled.y)
-    if predictor.model.network.remembers_sets:
+    if predictor.model.network.blurs:
         heads = heads.blurred(features, Blur.of_one(rows, Kept.LABEL_HEADS))
     adaptation = Adaptation(
         weights, _MULTILABEL, {}, names, names, support_hashes=hash_rows(rows), heads=heads

@@ -38,10 +38,10 @@ class Familiarity:
         entries = np.zeros(len(sums))
         for index, features in features_of(network, weights, rows):
             np.add.at(sums, codes[index], features.numpy())
-            if network.remembers_sets:
+            if network.blurs:
                 np.maximum.at(entries, codes[index], entry_sizes(features).numpy())
         sizes = np.linalg.norm(sums, axis=1) + 1e-30 if by_cosine else np.bincount(codes)
-        if network.remembers_sets:
+        if network.blurs:
             blur = Blur.of_one(rows, Kept.CLASS_MEANS)
             sums = blur.of_sums(torch.tensor(sums)[None], torch.tensor(entries)[:, None])[0].numpy()
         return cls(sums / sizes[:, None], by_cosine)

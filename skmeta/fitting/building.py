@@ -58,6 +58,7 @@ class Blueprint:
     memory: MemoryShape | None = None
     frames: FrameEncoder | None = None  # Turns the user's rows into those of `row_format`.
     limits_steps: bool = False  # Formats 1 to 3 lack this, and were certified without the limit.
+    blurs: bool = False  # Likewise, without noise on their heads.
 
     def completing(self, plan: Plan) -> Plan:
         """Return an estimator's plan with the learner that its fit chose."""
@@ -119,6 +120,7 @@ def build(
     """
     has_prior = len(data.prior) > 0
     channels_last = data.row_format.channels_last and module is not None
+    blurs = memory.reads_sets if memory else has_prior and _blurs(plan, rows, target)
     if module is None:
         module = built_in_module(plan, data.row_format.shape, seed, memory)
         calibrate = getattr(module, "calibrate", None)
@@ -139,6 +141,7 @@ def build(
         typical_support=data.typical_support(),
         memory=memory,
         limits_steps=True,
+        blurs=blurs,
     )
     partner = None
     if isinstance(plan.learner, PartneredLearner):
@@ -147,6 +150,16 @@ def build(
     model = assemble(plan, blueprint, body, width, math.sqrt(square_norm + 1), partner)
     try_out(plan, model, probe)
     return model, module, blueprint
+
+
+def _blurs(plan: Plan, rows: Tensor, target: Target) -> bool:
+    """Return whether a head would show the prior's kind of rows, and noise on it can hide them.
+
+    Where each task has classes of its own, their few rows are all that a head knows.
+    """
+    head_reads_columns = plan.network.module is None and not plan.adapts_body
+    can_blur = plan.may_blur and plan.learner.can_blur and target.n_outputs is not None
+    return head_reads_columns and can_blur and are_sets(rows)
 
 
 def assemble(
@@ -173,6 +186,7 @@ def assemble(
         by_cosine=blueprint.head_init == "cosine",
         memory=_empty_memory(blueprint, width) if isinstance(plan.learner, MemoryLearner) else None,
         partner=partner,
+        blurs=blueprint.blurs,
     )
     from_prototypes = blueprint.head_init != "learned"
     context = Context(

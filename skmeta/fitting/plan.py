@@ -69,6 +69,7 @@ class Plan:
     network: NetworkPlan
     learner: Learner
     may_remember: bool = False  # If the tasks suit a memory, the learner gets one.
+    may_blur: bool = True  # If rows are sparse, what is kept of a support gets noise.
     training: TrainingPlan
     task_loss: TaskLoss = field(default_factory=TaskLoss)
     posterior: PosteriorPlan = field(default_factory=PosteriorPlan)
@@ -81,10 +82,14 @@ class Plan:
     settings: dict[str, Any]  # The parameters behind all this, to tell fits apart.
 
     @property
+    def adapts_body(self) -> bool:
+        """Whether more than the head adapts to a task."""
+        return self.network.adapt_params not in ("head", ["head"])
+
+    @property
     def needs_smooth_body(self) -> bool:
         """Whether the stability bound must cover the body too, because that adapts."""
-        adapts_body = self.network.adapt_params not in ("head", ["head"])
-        return self.learner.bounds_weights and adapts_body
+        return self.learner.bounds_weights and self.adapts_body
 
     def with_memory(self) -> "Plan":
         """Return the plan in which a memory joins a family of priors, or replaces the learner."""

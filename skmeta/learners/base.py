@@ -75,6 +75,11 @@ class Learner(ABC):
         """How often meta-training differentiates a body that adapts."""
         return 1
 
+    @property
+    def can_blur(self) -> bool:
+        """Whether it adds a sum of rows to a head, and its bounds allow noise on that sum."""
+        return False
+
     def prepared(self, context: Context) -> "Learner":
         """Return this learner, completed with the settings that depend on the network or data."""
         return self

@@ -4,6 +4,7 @@ A head, like a class's mean, is a weighted sum of the support's rows. The exact 
 shows which rows had that column, so every row could be read back. A little noise ends that.
 """
 
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -12,7 +13,10 @@ import torch
 from torch import Tensor
 
 from ..data.fingerprints import mix
-from .base import identity_like
+from ..networks.batch import PADDING, PaddedRows, Support
+from ..networks.body import Weights
+from ..networks.network import HEAD, Network
+from .base import Adapted, identity_like
 
 _STRENGTH = 0.6  # The noise on a sum of one row, over the size of that row's entries.
 _TINY = 1e-30
@@ -25,17 +29,18 @@ class Kept(IntEnum):
     FAMILY_HEADS = 2
     CLASS_MEANS = 3
     LABEL_HEADS = 4
+    ONLY_HEAD = 5
 
 
 class Blur:
     """A Blur adds noise to sums of the rows of some supports.
 
-    ``counts`` (tasks, columns) say in how many rows each column is nonzero. They seed the noise, so
-    that a support always gets the same model. A file must not hold them.
+    ``marks`` (tasks, any) are whole numbers that follow from the rows. They seed the noise, so that
+    a support always gets the same model. A file must not hold them.
     """
 
-    def __init__(self, counts: np.ndarray, kept: Kept) -> None:
-        seeds = mix(mix(counts) + np.arange(counts.shape[1], dtype=np.uint64)).sum(1)
+    def __init__(self, marks: np.ndarray, kept: Kept) -> None:
+        seeds = mix(mix(marks) + np.arange(marks.shape[1], dtype=np.uint64)).sum(1)
         self._generators = [np.random.default_rng([seed, kept]) for seed in seeds.tolist()]
 
     @classmethod
@@ -56,15 +61,40 @@ class Blur:
         largest = parts.abs().amax(2, keepdim=True)
         squares = (parts / (largest + _TINY)).square()
         n_weighty_rows = squares.sum(2).square() / (squares.square().sum(2) + _TINY)
-        # A reader could average the noise of the heads that show the same row.
-        n_copies = squares.sum(1, keepdim=True).amax(2)
-        factors = n_copies.sqrt() / n_weighty_rows.clamp_min(1)
-        return self.of_sums(heads, factors.unsqueeze(2) * largest)
+        # A reader could pool the heads that show a row, so together they may show as much as one.
+        # Variances in proportion to the heads' sizes achieve that with the least noise.
+        pooled = (largest * squares).sum(1, keepdim=True).amax(2, keepdim=True)
+        sizes = (largest * pooled).sqrt()
+        return self.of_sums(heads, sizes / n_weighty_rows.clamp_min(1).unsqueeze(2))
 
     def of_sums(self, sums: Tensor, sizes: Tensor) -> Tensor:
         """Add noise to sums (tasks, sums, width), to hide parts of these sizes (tasks, sums, 1)."""
         noise = np.stack([rng.standard_normal(sums.shape[1:]) for rng in self._generators])
         return sums + _STRENGTH * sizes.to(sums) * torch.from_numpy(noise).to(sums)
+
+
+def with_blurred_head(
+    network: Network, start: Weights, adapted: Adapted, support: Support, rows: PaddedRows
+) -> Adapted:
+    """Blur what adapting has added to the network's head. A family and a memory blur their own.
+
+    The rows' weights in that sum are taken to follow their residuals. That needs only a product
+    with the rows, so they can stay sparse.
+    """
+    if adapted.weights.get(HEAD) is start.get(HEAD):
+        return adapted
+    if "scored" in adapted.report:  # The rows that certify the task must not sway its noise.
+        support = support.only(~adapted.report["scored"].numpy())
+    assert rows.hashes is not None
+    blur = Blur((rows.hashes * (support.labels != PADDING)).sum(1, keepdims=True), Kept.ONLY_HEAD)
+
+    head = adapted.weights[HEAD]
+    outputs = network.outputs(start, support.inputs)
+    residuals = (network.likelihood.residuals(outputs, support.targets, 2) * support.is_labelled).mT
+    shares = residuals / (residuals.abs().amax(2, keepdim=True) + _TINY)
+    parts = shares * entry_sizes((head - start[HEAD])[..., :-1]).unsqueeze(2)
+    head = torch.cat([blur.of_heads(head[..., :-1], parts), head[..., -1:]], dim=2)
+    return replace(adapted, weights=adapted.weights | {HEAD: head})
 
 
 def parts_of_rows(heads: Tensor, features: Tensor) -> Tensor:

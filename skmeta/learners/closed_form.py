@@ -29,6 +29,7 @@ class PrototypeLearner(Learner):
     """Predicts the class whose mean in the support is nearest, with a learned sharpness."""
 
     takes_sparse_features = True
+    can_blur = True
     needs_float64 = False
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
@@ -48,6 +49,7 @@ class RidgeLearner(Learner):
     gain: float = 1.0  # The factor from a fitted residual to an output.
 
     takes_sparse_features = True
+    can_blur = True
 
     def prepared(self, context: Context) -> "RidgeLearner":
         return RidgeLearner(6.0 if isinstance(context.network.likelihood, Categorical) else 1.0)

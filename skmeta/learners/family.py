@@ -11,6 +11,7 @@ the mean of some closed forms.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -42,6 +43,7 @@ _MOST_WEIGHTS_OF_A_KIND = 2**16
 MOST_FEATURES = 2**14
 _NATS_PER_ROW = 0.3
 _LEAST_ERROR = 0.01
+_LEAST_TRUST = 1e-4
 _DISTRUSTED_BELOW = 0.2  # The learned members count as distrusted if they share less trust.
 # What adapted weights hold: the log of each member's trust, each view's heads, and the recipe's.
 _TRUST = "family.trust"
@@ -74,6 +76,8 @@ class FamilyLearner(Learner):
 
     reads_rows = True
     trained_by = "family"
+    # How much its blurred heads may show together, in units of what one such head does.
+    allowance: ClassVar[float] = 1.0
 
     @property
     def inner_lr(self) -> float | None:
@@ -86,6 +90,10 @@ class FamilyLearner(Learner):
     @property
     def values_per_row(self) -> int:
         return MOST_HIDDEN_VALUES * len(self.layers) // 4
+
+    @property
+    def can_blur(self) -> bool:
+        return self.recipe.can_blur
 
     @property
     def names(self) -> list[str]:
@@ -153,8 +161,8 @@ class FamilyLearner(Learner):
         gains_by_view = self.gains(network, weights, support).split(members_by_view, 1)
         for view, gains in enumerate(gains_by_view):
             adapted[f"{_HEADS}{view}"] = torch.addcmul(fits.means[view], gains, fits.moves[view])
-        if network.remembers_sets:
-            adapted |= _merged_and_blurred(adapted, fits.means, views, support)
+        if network.blurs:
+            adapted |= _merged_and_blurred(adapted, fits.means, views, support, self.allowance)
         return Adapted(adapted, by_recipe.report | self._report(weights, fits, log_trust))
 
     def without_support(self, network: Network, weights: Weights, support: Support) -> Adapted:
@@ -292,28 +300,30 @@ def mixture(network: Network, log_trust: Tensor, outputs: Tensor) -> Tensor:
 
 
 def _merged_and_blurred(
-    adapted: Weights, means: list[Tensor], views: list[Tensor], support: Support
+    adapted: Weights, means: list[Tensor], views: list[Tensor], support: Support, allowance: float
 ) -> Weights:
     """Return the recipe's head and one for each view, all with noise, and the trust in each.
 
-    Many heads that show the same rows would each need far more noise than their mean does.
+    Many heads that show the same rows would each need far more noise than their mean does. These
+    few share the ``allowance`` by their trust, so the noise goes where it matters least.
     """
     blur = Blur.of(support.inputs * support.is_labelled, Kept.FAMILY_HEADS)
-    factor = 1.0 + len(views)  # Together, these heads then show less than the memory's do.
+    trust_by_view = adapted[_TRUST].split([1, *(mean.shape[1] for mean in means)], dim=1)
+    log_trust = torch.stack([trust.logsumexp(1) for trust in trust_by_view], dim=1)
+    factors = (allowance * log_trust.exp().clamp_min(_LEAST_TRUST)).rsqrt().T[..., None, None]
 
-    def blurred(head: Tensor, start: Tensor, view: Tensor) -> Tensor:
+    def blurred(head: Tensor, start: Tensor, view: Tensor, factor: Tensor) -> Tensor:
         move = (head - start)[..., :-1]
         move = blur.of_heads(move, factor * parts_of_rows(move, view * support.is_labelled))
         return torch.cat([start[..., :-1] + move, head[..., -1:]], dim=2)
 
-    kept = {_RECIPE + HEAD: blurred(adapted[_RECIPE + HEAD], adapted[HEAD], views[0])}
-    trust_by_view = adapted[_TRUST].split([1, *(mean.shape[1] for mean in means)], dim=1)
+    kept = {_RECIPE + HEAD: blurred(adapted[_RECIPE + HEAD], adapted[HEAD], views[0], factors[0])}
     for number, view in enumerate(views):
         shares = trust_by_view[number + 1].softmax(1)[..., None, None]
         head = (shares * adapted[f"{_HEADS}{number}"]).sum(1)
         start = (shares * means[number]).sum(1)
-        kept[f"{_HEADS}{number}"] = blurred(head, start, view).unsqueeze(1)
-    return kept | {_TRUST: torch.stack([trust.logsumexp(1) for trust in trust_by_view], dim=1)}
+        kept[f"{_HEADS}{number}"] = blurred(head, start, view, factors[number + 1]).unsqueeze(1)
+    return kept | {_TRUST: log_trust}
 
 
 def _prior_means(learned: Weights | None, view: Tensor, support: Support) -> Tensor:

@@ -56,6 +56,10 @@ class GradientLearner(Learner):
     def derivative_order(self) -> int:
         return 1 if self.first_order else 2
 
+    @property
+    def can_blur(self) -> bool:
+        return not self.bounds_weights  # The stability bound is about the very steps.
+
     def prepared(self, context: Context) -> "GradientLearner":
         is_learned = self.step_size is None and context.network.n_outputs is not None
         typical_support = context.typical_support if is_learned else None

@@ -65,7 +65,8 @@ class MetaModel(nn.Module):
     @property
     def memory(self) -> Memory | None:
         """The memory of earlier tasks, whether it is this model's own or its partner's."""
-        return self.network.any_memory
+        network = self.network
+        return network.memory if network.partner is None else network.partner.memory
 
     def forward(self, weights: Weights, batch: Batch) -> tuple[Support, Adapted, Outputs]:
         """Adapt to a batch's supports and give its queries' outputs, differentiably."""

@@ -38,6 +38,8 @@ _TRUST = "partner_trust"
 class PartneredLearner(FamilyLearner):
     """Mixes the network's partner with the family, by how well each predicts the support."""
 
+    allowance = 1 / 6  # The partner's heads show the rows too.
+
     @property
     def values_per_row(self) -> int:
         return super().values_per_row + _VALUES_PER_ROW

@@ -42,6 +42,7 @@ from ..tasks.predictions import Predicted
 from ..tasks.targets import Numbers
 from ..tasks.task import Task
 from .base import Adapted
+from .blurring import with_blurred_head
 from .model import MetaModel
 
 _ROWS_PER_PASS = 2**13
@@ -173,6 +174,8 @@ class Predictor:
                 adapted = model.learner.without_support(network, weights, support)
             else:
                 adapted = model.learner.adapt(network, weights, support, train=False)
+            if network.blurs:
+                adapted = with_blurred_head(network, weights, adapted, support, batch.support)
             yield AdaptedBatch(batch, weights, support, adapted)
 
     def query_outputs(self, part: AdaptedBatch) -> Iterator[tuple[slice, Outputs]]:

@@ -154,7 +154,7 @@ class MemoryLearner(BayesLearner):
         for name, (_, deviation) in blocks.items():
             head = shared_product(posterior[name].mT, posterior["coefficients"])
             state[_HEAD + name] = (deviation.square() * head).to(network.like)
-        if network.remembers_sets:
+        if network.blurs:
             blur = Blur.of(rows.views["columns"][0] * support.is_labelled, Kept.MEMORY_HEADS)
             weights = blocks["columns"][1].square() * posterior["coefficients"]
             parts = weights * entry_sizes(posterior["columns"]).unsqueeze(3)

@@ -213,6 +213,10 @@ class VariationalLearner(StochasticLearner):
     def copies(self) -> int:
         return 2 * self.n_posteriors * (self.n_draws + 2)
 
+    @property
+    def can_blur(self) -> bool:
+        return self.holdout is not None  # Else the bound is about the very draw.
+
     def adapt(self, network: Network, weights: Weights, support: Support, train: bool) -> Adapted:
         if train:
             return self._adapt_for_meta_training(network, weights, support)

@@ -29,7 +29,8 @@ class Network(nn.Module):
     ``n_outputs`` is None if labels are per task; the head then exists only after adaptation.
     With ``unit_inputs``, what enters the adapted layers is rescaled to norm at most 1. With
     ``by_cosine``, a start from the class means compares their directions. A ``memory`` reads the
-    body's features. A ``partner`` is a whole trained model that joins a family of priors.
+    body's features. A ``partner`` is a whole trained model that joins a family of priors. With
+    ``blurs``, what is kept of a support gets noise that hides its rows.
     """
 
     like: Tensor  # A scalar zero with the network's dtype and device, as in `tensor.to(like)`.
@@ -46,6 +47,7 @@ class Network(nn.Module):
         by_cosine: bool = False,
         memory: Memory | None = None,
         partner: Any = None,
+        blurs: bool = False,
     ) -> None:
         super().__init__()
         self.body = body
@@ -58,17 +60,8 @@ class Network(nn.Module):
         self.by_cosine = by_cosine
         self.memory = memory
         self.partner = partner
+        self.blurs = blurs
         self.register_buffer("like", torch.zeros((), dtype=body.dtype), persistent=False)
-
-    @property
-    def any_memory(self) -> Memory | None:
-        """The memory of earlier tasks, whether it is this network's own or its partner's."""
-        return self.memory if self.partner is None else self.partner.memory
-
-    @property
-    def remembers_sets(self) -> bool:
-        """Whether that memory is of wide and sparse rows."""
-        return self.any_memory is not None and self.any_memory.reads_sets
 
     def inputs(
         self, weights: Weights, batch: Batch, *indices: np.ndarray, as_rows: bool = False

@@ -112,7 +112,8 @@ def table_plan(
         exact_ids=bool(grouped.exact_ids),
         forecasts=forecasts,
         recipe=recipe,
-        tasks=replace(plan_of(recipe), may_remember=False),  # It would outlive `forget`.
+        # A memory would outlive `forget`, and a blur would hide rows that the model keeps anyway.
+        tasks=replace(plan_of(recipe), may_remember=False, may_blur=False),
     )
 
 

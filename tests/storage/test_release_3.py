@@ -10,6 +10,7 @@ import pytest
 import release_3_cases as cases
 import release_3_parts as parts
 import release_3_sampled as sampled
+import release_3_sparse as sparse
 from release_cases import needs_newer_libraries
 
 import skmeta
@@ -59,6 +60,14 @@ def test_a_regressor_keeps_the_unlimited_steps_that_it_was_certified_with(tmp_pa
     skmeta.save(model, tmp_path / "model")
     for each in (model, skmeta.load(tmp_path / "model")):
         assert fitted_of(each).predictor.model.learner.limits_steps is False
+
+
+@pytest.mark.parametrize(("name", "expected"), json.loads(sparse.EXPECTED.read_text()).items())
+def test_a_model_of_sparse_rows_stays_without_noise_as_it_was_certified(name, expected, tmp_path):
+    model = skmeta.load(cases.FOLDER / f"{name}.safetensors")
+    skmeta.save(model, tmp_path / "model")
+    for each in (model, skmeta.load(tmp_path / "model")):
+        assert_close(sparse.answers(each), expected, name)
 
 
 @needs_newer_libraries
