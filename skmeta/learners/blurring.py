@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ..data.fingerprints import mix
-from ..networks.batch import PADDING, PaddedRows, Support
+from ..networks.batch import PADDING, Batch, Support
 from ..networks.body import Weights
-from ..networks.network import HEAD, Network
+from ..networks.network import HEAD
 from .base import Adapted, identity_like
 
 _STRENGTH = 0.6  # The noise on a sum of one row, over the size of that row's entries.
@@ -35,12 +35,12 @@ class Kept(IntEnum):
 class Blur:
     """A Blur adds noise to sums of the rows of some supports.
 
-    ``marks`` (tasks, any) are whole numbers that follow from the rows. They seed the noise, so that
-    a support always gets the same model. A file must not hold them.
+    ``counts`` (tasks, columns) say in how many rows each column is nonzero. They seed the noise, so
+    that a support always gets the same model. A file must not hold them.
     """
 
-    def __init__(self, marks: np.ndarray, kept: Kept) -> None:
-        seeds = mix(mix(marks) + np.arange(marks.shape[1], dtype=np.uint64)).sum(1)
+    def __init__(self, counts: np.ndarray, kept: Kept) -> None:
+        seeds = mix(mix(counts) + np.arange(counts.shape[1], dtype=np.uint64)).sum(1)
         self._generators = [np.random.default_rng([seed, kept]) for seed in seeds.tolist()]
 
     @classmethod
@@ -51,7 +51,7 @@ class Blur:
     @classmethod
     def of_one(cls, rows: Any, kept: Kept) -> "Blur":
         """Return the blur for one support, as an array or a sparse matrix."""
-        return cls(np.reshape(np.asarray((rows != 0).sum(0)), (1, -1)), kept)
+        return cls(_counts(rows), kept)
 
     def of_heads(self, heads: Tensor, parts: Tensor) -> Tensor:
         """Blur heads (tasks, heads, width), given what each row adds to an entry of each.
@@ -73,28 +73,30 @@ class Blur:
         return sums + _STRENGTH * sizes.to(sums) * torch.from_numpy(noise).to(sums)
 
 
-def with_blurred_head(
-    network: Network, start: Weights, adapted: Adapted, support: Support, rows: PaddedRows
-) -> Adapted:
+def with_blurred_head(start: Weights, adapted: Adapted, support: Support, batch: Batch) -> Adapted:
     """Blur what adapting has added to the network's head. A family and a memory blur their own.
 
-    The rows' weights in that sum are taken to follow their residuals. That needs only a product
-    with the rows, so they can stay sparse.
+    Wide rows are nearly at right angles, so a row's weight in that sum follows their dot product.
+    Unlike `parts_of_rows`, that takes linear time, and lets the rows stay sparse.
     """
     if adapted.weights.get(HEAD) is start.get(HEAD):
         return adapted
     if "scored" in adapted.report:  # The rows that certify the task must not sway its noise.
         support = support.only(~adapted.report["scored"].numpy())
-    assert rows.hashes is not None
-    blur = Blur((rows.hashes * (support.labels != PADDING)).sum(1, keepdims=True), Kept.ONLY_HEAD)
+    indices = zip(batch.support.index, support.labels != PADDING, strict=True)
+    counts = [_counts(batch.rows[index[is_used]]) for index, is_used in indices]
+    blur = Blur(np.concatenate(counts), Kept.ONLY_HEAD)
 
-    head = adapted.weights[HEAD]
-    outputs = network.outputs(start, support.inputs)
-    residuals = (network.likelihood.residuals(outputs, support.targets, 2) * support.is_labelled).mT
-    shares = residuals / (residuals.abs().amax(2, keepdim=True) + _TINY)
-    parts = shares * entry_sizes((head - start[HEAD])[..., :-1]).unsqueeze(2)
-    head = torch.cat([blur.of_heads(head[..., :-1], parts), head[..., -1:]], dim=2)
-    return replace(adapted, weights=adapted.weights | {HEAD: head})
+    slopes, bias = adapted.weights[HEAD].split([support.inputs.shape[2], 1], dim=2)
+    move = slopes - start[HEAD][..., :-1]
+    products = (support.inputs @ move.mT * support.is_labelled).mT
+    shares = products / (products.abs().amax(2, keepdim=True) + _TINY)
+    slopes = blur.of_heads(slopes, shares * entry_sizes(move).unsqueeze(2))
+    return replace(adapted, weights=adapted.weights | {HEAD: torch.cat([slopes, bias], dim=2)})
+
+
+def _counts(rows: Any) -> np.ndarray:
+    return np.reshape(np.asarray((rows != 0).sum(0)), (1, -1))
 
 
 def parts_of_rows(heads: Tensor, features: Tensor) -> Tensor:

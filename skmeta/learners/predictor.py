@@ -161,7 +161,8 @@ class Predictor:
         shared = None if self.weights is None else model.gaussian.named(self.weights)
         rows_recur = len(packed.index) > 2 * min(packed.rows.shape[0], _count_distinct(packed))
         as_rows = model.learner.reads_rows
-        if shared is not None and rows_recur and not (network.body_adapts or as_rows):
+        needs_rows = network.body_adapts or as_rows or network.blurs
+        if shared is not None and rows_recur and not needs_rows:
             packed = model.advance(packed, stage, shared)
             stage = Stage.FEATURES
         costs = model.costs(packed, own_weights=shared is None)
@@ -175,7 +176,7 @@ class Predictor:
             else:
                 adapted = model.learner.adapt(network, weights, support, train=False)
             if network.blurs:
-                adapted = with_blurred_head(network, weights, adapted, support, batch.support)
+                adapted = with_blurred_head(weights, adapted, support, batch)
             yield AdaptedBatch(batch, weights, support, adapted)
 
     def query_outputs(self, part: AdaptedBatch) -> Iterator[tuple[slice, Outputs]]:

@@ -41,12 +41,12 @@ class PaddedRows:
     labels: np.ndarray  # Outputs of the head, `UNKNOWN` or `PADDING`. For a number, 0.
     numbers: np.ndarray | None = None  # Standardised; 0 where there is none.
     weights: np.ndarray | None = None
-    hashes: np.ndarray | None = None
 
     def take(self, tasks: slice | np.ndarray) -> "PaddedRows":
         """Return the rows of some of the tasks."""
-        arrays = {name: array[tasks] for name, array in vars(self).items() if array is not None}
-        return PaddedRows(**arrays)
+        numbers = None if self.numbers is None else self.numbers[tasks]
+        weights = None if self.weights is None else self.weights[tasks]
+        return PaddedRows(self.index[tasks], self.labels[tasks], numbers, weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +156,7 @@ def _padded(
     labels = np.where(is_padding, PADDING, packed.codes[chosen].astype(np.int64))
     numbers = None if packed.numbers is None else np.where(labels < 0, 0.0, packed.numbers[chosen])
     weights = None if packed.weights is None else packed.weights[chosen]
-    return PaddedRows(index, labels, numbers, weights, packed.hashes[chosen])
+    return PaddedRows(index, labels, numbers, weights)
 
 
 def _similar_sizes(

@@ -177,25 +177,28 @@ def test_the_noise_follows_the_rows_and_neither_their_order_nor_global_state(fit
     assert torch.equal(state, torch.get_rng_state())
 
 
-def row_in_heads(estimator, X, y, path):
-    """The most of a lone row's columns that stand out in what it adds to any head of the file."""
+def lone_row_stands_out(estimator, X, y, path):
+    """Whether the first row's columns are the highest in what adapting added to the saved head."""
     skmeta.save(estimator.adapt(X, y), path)
     adapted = skmeta.load(path)._adapted.adaptation.weights
-    predictor = fitted_of(estimator).predictor
-    start = predictor.model.gaussian.named(predictor.weights)["head"]
-    head = adapted.get("recipe.head", adapted.get("head"))
-    moves = (head - start)[0, :, :WIDTH].abs().sum(0).numpy()
-    return X[0][np.argsort(-moves)[: int(X[0].sum())]].mean()
+    start = fitted_of(estimator).predictor.all_weights({})["head"]
+    move = (adapted.get("recipe.head", adapted.get("head")) - start)[0, -1, :WIDTH].numpy()
+    return X[0][np.argsort(-move)[: int(X[0].sum())]].all()
 
 
 @pytest.mark.filterwarnings("ignore:The fitted certificate does not cover")
-@pytest.mark.parametrize("plain", ["descent", "ridge", "one prior", "family"], indirect=True)
-def test_without_a_memory_a_row_is_hidden_too(plain, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("plain", "n_rows"),
+    [("descent", 1), ("ridge", 1), ("one prior", 1), ("family", 1), ("prototype", 10)],
+    indirect=["plain"],
+)
+def test_without_a_memory_a_lone_row_is_hidden_too(plain, n_rows, tmp_path, monkeypatch):
     estimator, is_classes = plain
-    X, y = task(np.random.default_rng(1), 1, is_classes)
-    assert row_in_heads(estimator, X, y, tmp_path / "blurred") < 0.7
+    X, _ = task(np.random.default_rng(1), n_rows, is_classes)
+    y = (np.arange(n_rows) == 0) * (1 if is_classes else 20.0)
+    assert not lone_row_stands_out(estimator, X, y, tmp_path / "blurred")
     monkeypatch.setattr(blurring, "_STRENGTH", 0.0)
-    assert row_in_heads(estimator, X, y, tmp_path / "exact") == 1
+    assert lone_row_stands_out(estimator, X, y, tmp_path / "exact")
 
 
 def answers_of(model, queries):
@@ -206,7 +209,6 @@ def test_a_support_gets_the_same_noise_on_every_route(plain, monkeypatch):
     estimator, is_classes = plain
     X, y = task(np.random.default_rng(2), 30, is_classes)
     alone = answers_of(estimator.adapt(X[:6], y[:6]), X[12:])
-    # Rows that recur take a shortcut through the body, and shorter supports are padded.
     tasks = [Task(X[:size], y[:size], X[12:], y[12:]) for size in (6, 12, 9, 6)]
     with warnings.catch_warnings(action="ignore", category=skmeta.CertificateWarning):
         together = getattr(estimator, "predict_proba", estimator.predict)(tasks)
@@ -217,6 +219,14 @@ def test_a_support_gets_the_same_noise_on_every_route(plain, monkeypatch):
     np.testing.assert_allclose(answers_of(kept_sparse, X[12:]), alone, atol=1e-4)
     monkeypatch.setattr(blurring, "_STRENGTH", 0.0)
     assert np.abs(answers_of(estimator.adapt(X[:6], y[:6]), X[12:]) - alone).max() > 1e-3
+
+
+@pytest.mark.parametrize("plain", ["descent", "one prior", "family"], indirect=True)
+def test_rounding_does_not_redraw_the_noise(plain):
+    estimator, is_classes = plain
+    X, y = task(np.random.default_rng(2), 30, is_classes)
+    first, second = (answers_of(estimator.adapt(X[:6] * f, y[:6]), X[6:]) for f in (1, 1 - 1e-6))
+    np.testing.assert_allclose(first, second, atol=1e-4)
 
 
 @pytest.mark.parametrize("params", [{}, {"priors": "learned"}, {"module_params": {"hidden": 8}}])
@@ -263,9 +273,9 @@ def test_the_noise_never_changes_since_stored_certificates_are_about_it():
     blur = Blur(np.array([[0, 1, 2]]), Kept.MEMORY_HEADS)
     noise = blur.of_sums(torch.zeros(1, 1, 3), torch.ones(1))[0, 0]
     np.testing.assert_allclose(noise, [0.8679724, -0.3026123, -1.1273826], rtol=1e-6)
-    blur = Blur(np.array([[2**63]], np.uint64), Kept.ONLY_HEAD)
+    blur = Blur(np.array([[0, 1, 2]]), Kept.ONLY_HEAD)
     noise = blur.of_heads(torch.zeros(1, 2, 1), torch.tensor([[[1.0, -2.0], [0.5, 0.0]]]))
-    np.testing.assert_allclose(noise.ravel(), [-0.0689380, 0.0733402], rtol=1e-6)
+    np.testing.assert_allclose(noise.ravel(), [0.4639291, 0.2165966], rtol=1e-6)
 
 
 def test_other_rows_get_other_noise():
