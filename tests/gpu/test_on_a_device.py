@@ -145,11 +145,19 @@ def test_a_regressor_gives_the_result_of_the_cpu(params):
     assert_same_on_both(lambda device: quick(device=device, **settings), number_pairs(8))
 
 
-@pytest.mark.parametrize("kind", [skmeta.PACBUSMetaClassifier, MetaAdaptClassifier])
-def test_sparse_rows_get_the_same_noise_on_a_device(kind):
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [
+        (skmeta.PACBUSMetaClassifier, {}),
+        (skmeta.PACBUSMetaClassifier, {"base_learner": "gd"}),
+        (MetaAdaptClassifier, {}),
+        (MetaAdaptClassifier, {"priors": "learned"}),
+    ],
+)
+def test_sparse_rows_get_the_same_noise_on_a_device(kind, params):
     rng = np.random.default_rng(0)
     pairs = [(1.0 * (rng.random((20, 128)) < 0.1), y) for _, y in line_pairs(8, rows=20)]
-    settings = {"label_space": "shared", "max_epochs": 0, "random_state": 0}
+    settings = {"label_space": "shared", "max_epochs": 0, "random_state": 0} | params
     assert_same_on_both(lambda device: kind(device=device, **settings), pairs, atol=1e-3)
 
 
