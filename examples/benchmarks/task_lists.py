@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from multiprocessing import get_context
+from operator import itemgetter
 
 import grouped_tables
 import matplotlib.pyplot as plt
@@ -159,22 +160,29 @@ def in_own_process(seed, *arguments):
         return pool.submit(cost, seed, *arguments).result()
 
 
-def costs(args):
-    def seconds(method, label, copies, **params):
-        arguments = "potency", method, copies, params
-        results = pd.DataFrame(
-            each_seed(args, f"cost {method} {label}", in_own_process, *arguments)
-        )
-        figures = "; ".join(f"{key} {interval(values)}" for key, values in results.items())
-        print(f"potency, {method}, {label}: {figures}", flush=True)
-        return results["seconds"]
+def costs_of_seed(seed):
+    """Each fit's cost. The short ones take turns, twice, since the machine's speed drifts."""
+    once = {"PAC-BUS, gd": ("PAC-BUS", 1, {"base_learner": "gd"})}
+    once |= {f"{method}, defaults": (method, 1, {}) for method in ESTIMATORS}
+    ten_times = {f"{method}, ten times": (method, 10, {}) for method in ESTIMATORS}
+    results = {}
+    for label, arguments in [*once.items(), *once.items(), *ten_times.items()]:
+        results.setdefault(label, []).append(in_own_process(seed, "potency", *arguments))
+    return {label: min(runs, key=itemgetter("seconds")) for label, runs in results.items()}
 
-    of_gd = seconds("PAC-BUS", "gd", 1, base_learner="gd")
+
+def costs(args):
+    by_seed, seconds = each_seed(args, "costs", costs_of_seed), {}
+    for label in by_seed[0]:
+        results = pd.DataFrame([of_seed[label] for of_seed in by_seed])
+        figures = "; ".join(f"{key} {interval(values)}" for key, values in results.items())
+        print(f"potency, {label}: {figures}")
+        seconds[label] = results["seconds"]
     for method in ESTIMATORS:
-        once, ten_times = seconds(method, "defaults", 1), seconds(method, "ten times", 10)
-        print(f"{method}: time of the defaults over gd's {interval(once / of_gd)}")
+        once, ten_times = seconds[f"{method}, defaults"], seconds[f"{method}, ten times"]
+        print(f"{method}: time of the defaults over gd's {interval(once / seconds['PAC-BUS, gd'])}")
         print(f"{method}: time for ten times the tasks {interval(ten_times / once)}")
-    print()
+    print(flush=True)
 
 
 def on_table(seed, name, entry, method, quick):
