@@ -13,6 +13,7 @@ import numpy as np
 WINDOW = 24  # The settled periods whose scores give a threshold.
 _LOSS_RATE = 0.25
 _SIGNED_RATE = 1.5  # In scales of the error: about as brisk as the stretch of an interval.
+_MEDIAN_RATE = 0.2
 _LEAST_THRESHOLD = 1e-9
 _LARGEST_LOG = 50.0
 
@@ -63,19 +64,37 @@ class Tracker:
             missed = float(np.average(scores[-1] > threshold, weights=weights[-1]))
             period_weight = min(1.0, len(scores[-1]) / self.usual_size)
             step = period_weight * (missed - self.alpha) / self.horizon
-            theta = theta + _SIGNED_RATE * step if self.is_signed else max(0.0, theta + step)
+            theta = self._moved(theta, step)
         self.periods.append(period)
         self.missed.append(missed)
         self.thetas.append(theta)
-        self.quantiles.append(
-            _quantile(np.concatenate(scores), np.concatenate(weights), self.alpha)
-        )
+        self.quantiles.append(self._recent_quantile(scores, weights))
+
+    def _moved(self, theta: float, step: float) -> float:
+        return theta + _SIGNED_RATE * step if self.is_signed else max(0.0, theta + step)
+
+    def _recent_quantile(self, scores: list[np.ndarray], weights: list[np.ndarray]) -> float:
+        return _quantile(np.concatenate(scores), np.concatenate(weights), self.alpha)
 
     def rewind(self, period: int) -> None:
         """Forget this period and all later ones."""
         kept = bisect_left(self.periods, period)
         for column in (self.periods, self.missed, self.thetas, self.quantiles):
             del column[kept:]
+
+
+class MedianTracker(Tracker):
+    """A tracker for distances from a model's own median, which it raises only if it must.
+
+    The sum of the steps bounds the share missed from any start and at any rate. A few periods'
+    luck says little about a median, so this one starts from 0, and moves slowly.
+    """
+
+    def _moved(self, theta: float, step: float) -> float:
+        return max(0.0, theta + _MEDIAN_RATE * step)
+
+    def _recent_quantile(self, scores: list[np.ndarray], weights: list[np.ndarray]) -> float:
+        return 0.0
 
 
 def fewest_samples(alpha: float) -> int:

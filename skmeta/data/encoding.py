@@ -12,12 +12,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .dates import starts_of
 from .fields import GAP, GAPS, Values, level_key
-from .schema import Schema, Table
+from .fingerprints import mix
+from .schema import Schema, Table, value_hashes
 from .target_encoding import ALL_FOLDS, LevelTargets, Words, folds_of, is_free_text
 
 MAX_WIDTH = 5000
@@ -28,6 +31,14 @@ _DAY = 86_400.0
 # A CSV file turns "NA" into a gap, and "true" into a boolean. So each list is one level.
 _EQUIVALENT_LEVELS = ([GAP, *sorted(GAPS)], ["0", "false", "no"], ["1", "true", "yes"])
 _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
+# For each cycle of the calendar: the days that must be seen, and the units that lie within it.
+_CALENDAR_CYCLES = {
+    "day": (2, ()),
+    "week": (14, ("day",)),
+    "month": (180, ("day", "week")),
+    "year": (600, ("day", "week", "month", "quarter")),
+}
+_FEWEST_GAPS = 20  # Fewer, and under a tenth of the rows, do not show what a gap means.
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,61 @@ class Number:
             angles = 2 * np.pi * (values % period) / period
             features += [np.sin(angles), np.cos(angles)]
         return np.nan_to_num(np.column_stack(features))
+
+    def unlearned_gaps(self, values: Values) -> np.ndarray:
+        """Return a mask of the gaps, if there were none to learn from."""
+        return np.isnan(values) & (not self.has_gaps)
+
+
+@dataclass(frozen=True)
+class Phases:
+    """This encodes where a date lies in the calendar's day, week, month or year."""
+
+    column: str
+    cycles: tuple[str, ...]
+
+    @property
+    def width(self) -> int:
+        """The number of encoded columns."""
+        return sum(2 if cycle == "month" else 3 for cycle in self.cycles)
+
+    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
+        """Return each cycle's share that has passed, also as a point on a circle.
+
+        For the month, return the days since its start and until its end.
+        """
+        seconds, places = np.unique(values, return_inverse=True)
+        dates = pd.DatetimeIndex(np.floor(seconds).astype(np.int64).astype("M8[s]"))
+        shares = {
+            "day": (seconds - starts_of(seconds, "day")) / _DAY,
+            "week": dates.day_of_week / 7,
+            "year": (dates.month - 1) / 12 + (dates.day - 1) / 372,
+        }
+        features = []
+        for cycle in self.cycles:
+            if cycle == "month":
+                features += [dates.day, dates.days_in_month - dates.day]
+            else:
+                angles = 2 * np.pi * shares[cycle]
+                features += [shares[cycle], np.sin(angles), np.cos(angles)]
+        return np.column_stack(features)[places]
+
+
+@dataclass(frozen=True)
+class Code:
+    """This encodes a value as a number that tells it from all others, and means nothing."""
+
+    column: str
+
+    @property
+    def width(self) -> int:
+        """The number of encoded columns."""
+        return 2
+
+    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
+        """Return two parts of the value's hash, each small enough for a float32."""
+        hashes = mix(value_hashes(values))
+        return np.column_stack([hashes % 2**24, hashes >> 40])
 
 
 class _Lookup(ABC):
@@ -95,6 +161,13 @@ class Levels(_Lookup):
         codes = [self._code_by_key.get(level_key(level), unseen) for level in values.categories]
         return np.array(codes)[values.codes]
 
+    def unlearned_gaps(self, values: Values) -> np.ndarray:
+        """Return a mask of the gaps, if there were none to learn from."""
+        is_gap = np.array(
+            [level_key(level) in _EQUIVALENT_LEVELS[0] for level in values.categories]
+        )
+        return is_gap[values.codes] & (GAP not in self._code_by_key)
+
     @cached_property
     def _code_by_key(self) -> dict[str, int]:
         """The code of each level, and of its equivalent spellings that are not levels too."""
@@ -126,7 +199,7 @@ class ExactValues(_Lookup):
         return np.where(is_known, places, len(self.values))
 
 
-ColumnEncoder = Number | Levels | ExactValues | Words
+ColumnEncoder = Number | Phases | Code | Levels | ExactValues | Words
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +207,8 @@ class TableEncoder:
     """A TableEncoder turns a table into one float32 matrix, column by column."""
 
     parts: list[ColumnEncoder]
+    id_parts: tuple[str, ...] = ()  # The columns of an id of several, if they are features too.
+    keeps_gaps: bool = False  # A gap stays NaN if its column had none to learn from.
 
     @classmethod
     def learn(cls, table: Table, schema: Schema, targets: np.ndarray) -> "TableEncoder":
@@ -162,6 +237,32 @@ class TableEncoder:
             )
         return learned
 
+    @classmethod
+    def learn_for_forecasts(
+        cls, table: Table, schema: Schema, targets: np.ndarray, line_columns: list[str]
+    ) -> "TableEncoder":
+        """Learn an encoder that adds an id's parts, the calendar and, last, the lines' codes."""
+        assert schema.order is not None
+        id_parts = tuple(schema.id_columns) if len(schema.id_columns) > 1 else ()
+        table = _with_id_parts(table, id_parts)
+        parts: list[ColumnEncoder] = []
+        for part in cls.learn(table, schema, targets).parts:
+            if not isinstance(part, Number):
+                parts.append(part)
+            elif part.column != schema.order_column:
+                n_gaps = np.isnan(table.values[part.column]).sum()
+                parts.append(
+                    replace(part, has_gaps=bool(n_gaps >= min(_FEWEST_GAPS, len(table) / 10)))
+                )
+            else:
+                parts.append(replace(part, periods=()))
+                if schema.order.kind == "time" and (
+                    cycles := _cycles(table, schema.order.whole_unit)
+                ):
+                    parts.append(Phases(part.column, cycles))
+        parts = parts or [Number(schema.order.name, 0.0, np.inf, False, ())]
+        return cls(parts + [Code(name) for name in line_columns], id_parts, keeps_gaps=True)
+
     @property
     def width(self) -> int:
         """The number of encoded columns. With nothing to encode, there is one of zeros."""
@@ -187,9 +288,18 @@ class TableEncoder:
             )
         rows = np.zeros((len(table), self.width), np.float32)
         folds = folds_of(table.ids) if has_trained else np.full(len(table), ALL_FOLDS)
+        columns = _with_id_parts(table, self.id_parts).values
         for encoder, span in self._spans():
-            rows[:, span] = encoder.encode(table.values[encoder.column], folds)
+            values = columns[encoder.column]
+            rows[:, span] = encoder.encode(values, folds)
+            if self.keeps_gaps and isinstance(encoder, Number | Levels):
+                rows[encoder.unlearned_gaps(values), span] = np.nan
         return rows
+
+    def mostly_blank(self, rows: np.ndarray) -> list[str]:
+        """Return the columns whose gaps were kept in most of these encoded rows."""
+        is_blank = 2 * np.isnan(rows).sum(0) > len(rows)
+        return [encoder.column for encoder, span in self._spans() if is_blank[span.start]]
 
     def columns_of(self, name: str | None) -> list[int]:
         """Return the positions of the encoded columns that were made from the column ``name``."""
@@ -212,6 +322,25 @@ class TableEncoder:
         for encoder in self.parts:
             yield encoder, slice(start, start + encoder.width)
             start += encoder.width
+
+
+def _with_id_parts(table: Table, names: tuple[str, ...]) -> Table:
+    """Return the table with each part of its ids as a column of levels."""
+    keys: list[Any] = table.ids.keys
+    parts = {
+        name: pd.Categorical([level_key(key[place]) for key in keys])[table.ids.of_row]
+        for place, name in enumerate(names)
+    }
+    return replace(table, values=table.values | parts) if parts else table
+
+
+def _cycles(table: Table, whole_unit: str | None) -> tuple[str, ...]:
+    """Return the calendar's cycles that the table's times go through repeatedly."""
+    return tuple(
+        cycle
+        for cycle, (n_days, units) in _CALENDAR_CYCLES.items()
+        if np.ptp(table.times) > n_days * _DAY and whole_unit in (None, *units)
+    )
 
 
 def _learn_number(name: str, values: np.ndarray, is_date: bool) -> Number | None:

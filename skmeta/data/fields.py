@@ -1,18 +1,28 @@
 """One column of a table: its kind, and reading its values as that kind.
 
-Numbers, durations and times may come as text. pandas parses those; this file decides which spelling
-a column has, and refuses a column that can be read in two ways. Each function that takes ``texts``
-gets a column's distinct texts, in lower case, without gaps.
+Numbers, durations and times may come as text. This file decides which spelling a column has, and
+refuses a column that can be read in two ways. Each function that takes ``texts`` gets a column's
+distinct texts, in lower case, without gaps.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .containers import as_seconds, distinct_values, lost_zone_error
+from .dates import (
+    DATE_PATTERN,
+    NUMBER_FORMATS,
+    date_readings,
+    dates_of_numbers,
+    number_spelling,
+    split_zones,
+    starts_of,
+)
 from .fingerprints import canonical_id
+from .zones import CLOCK_CHANGE, is_named, offsets_in, offsets_like
 
 Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
 
@@ -25,23 +35,11 @@ TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMERIC_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
 _PLURALS = {"number": "numbers", "duration": "durations", "time": "dates", "level": "text"}
 
-_YEAR = r"(?:1[6-9]|2\d)\d\d"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
-_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
 _CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?"
-_ZONE = r"(:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)$"
-# Captures a date's three numbers, and the time of day if one follows.
-_NUMERIC_DATE = r"^(\d{1,4})[-/.] ?(\d{1,2})[-/.] ?(\d{1,4})(?:/\d{4}-\d\d-\d\d|[t ,]+(\d.*))?$"
+_VERSION = r"\d\d?\.\d\d?\.\d\d"
 # What each kind of value looks like. The first kind that fits is taken.
 _PATTERNS = {
-    "time": "|".join(
-        [
-            r"\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d{1,4}(?:/\d{4}-\d\d-\d\d|[t ,]+\d{1,2}:.*)?",
-            rf"{_YEAR}(?:[-/m]\d{{1,2}}|[- ]?q[1-4]|-?w\d\d)|(?:\d{{1,2}}[-/]|q[1-4][-/ ]){_YEAR}",
-            rf"(?:[a-z]{{3,9}},? )?(?:{_DAY}[-/ ]?)?{_MONTH}[-/ ,]*\d.{{0,30}}",
-            rf"{_YEAR}[-/ ]{_MONTH}(?:[-/ ]\d.*)?",
-        ]
-    ),
+    "time": DATE_PATTERN,
     "duration": rf"{_CLOCK}|-?\d+ days?(?:,? \+?{_CLOCK})?",
     "number": (
         r"[-+(<>~]? ?[$€£¥]?[-+]?(?:inf|[.,]?\d[\d.,' ]*(?:e[-+]?\d+)?) ?[$€£¥%)]?"
@@ -51,8 +49,6 @@ _PATTERNS = {
 _NEARLY_ALL = 0.8
 # For each spelling of numbers: its decimal mark, and its marks between thousands.
 _NUMBER_SPELLINGS = {"decimal point": (".", ",' "), "decimal comma": (",", ".' ")}
-# For each spelling of dates: the places of year, month and day.
-_DATE_SPELLINGS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (2, 0, 1)}
 
 
 class UnreadableError(ValueError):
@@ -65,7 +61,7 @@ class Parsed:
 
     values: np.ndarray  # Times and durations are in seconds.
     spelling: str | None = None  # None if the texts allow several spellings.
-    offset: float | None = None  # For times with a zone: the largest offset from UTC, in seconds.
+    offsets: np.ndarray | None = None  # For times with a zone, whose values are then in UTC.
 
 
 @dataclass(frozen=True)
@@ -87,23 +83,47 @@ class Field:
     offset: float = 0.0  # The zone's largest offset from UTC, in seconds.
     is_all_words: bool = False  # No level could come back from a file as a number or a date.
     ranks: tuple[str, ...] = ()  # The levels of a "rank", in their order.
+    # If all times were on one zone's clock: its offsets. Times are then read on that clock.
+    local_offsets: tuple[float, ...] = ()
+    whole_unit: str | None = None  # Each time stands for a whole one of these, such as a month.
 
     @classmethod
-    def of(cls, name: str, column: pd.Series, is_order: bool = False) -> "Field":
-        """Describe a column that ``fit`` got. ``is_order`` says that it orders the rows."""
-        is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
+    def of(cls, name: str, column: pd.Series) -> "Field":
+        """Describe a column of features that ``fit`` got."""
         kind = _kind_of_column(name, column)
-        if is_categorical and is_order and kind == "level" and column.cat.ordered:
-            return cls(name, "rank", ranks=tuple(map(level_key, column.cat.categories)))
-        if is_categorical and not is_order and kind not in ("time", "empty"):
+        is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
+        if is_categorical and kind != "empty" and not _are_all_dates(name, column):
             return cls(name, "level", is_all_words=kind == "level" and _are_words(name, column))
+        return cls._of_kind(name, column, kind)
+
+    @classmethod
+    def of_order(cls, name: str, column: pd.Series, period: Any) -> "Field":
+        """Describe the column that orders the rows, given the estimator's ``period``."""
+        kind = _kind_of_column(name, column)
+        is_ranked = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
+        if is_ranked and kind in ("level", "time") and not _are_all_dates(name, column):
+            return cls(name, "rank", ranks=tuple(map(level_key, column.cat.categories)))
+        field = cls._of_kind(name, column, kind)
+        if kind != "number" or not isinstance(period, str):
+            return field
+        numbers = field.read(column)
+        if spelling := number_spelling(numbers, period):
+            return cls(name, "time", spelling)
+        _check_no_years_and_weeks(name, numbers)
+        return field
+
+    @classmethod
+    def _of_kind(cls, name: str, column: pd.Series, kind: str) -> "Field":
         if kind in ("level", "empty"):
             return cls(name, kind, is_all_words=_are_words(name, column))
         parsed = cls(name, kind)._parse(column, kind)
-        if parsed.offset is None:
+        if parsed.offsets is None:
             return cls(name, kind, parsed.spelling)
-        zone = str(getattr(column.dtype, "tz", f"UTC{parsed.offset / 3600:+g}"))
-        return cls(name, kind, parsed.spelling, zone, parsed.offset)
+        offsets = np.unique(parsed.offsets[~np.isnan(parsed.offsets)]).tolist()
+        zone = str(getattr(column.dtype, "tz", f"UTC{offsets[-1] / 3600:+g}"))
+        is_one_clock = is_named(zone) or offsets[-1] - offsets[0] <= CLOCK_CHANGE
+        local_offsets = tuple(offsets) if is_one_clock else ()
+        return cls(name, kind, parsed.spelling, zone, offsets[-1], local_offsets=local_offsets)
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.zone}" if self.zone else self.kind
@@ -119,9 +139,11 @@ class Field:
         new_kind = _kind_of_column(self.name, column)
         if new_kind == "empty":
             return np.full(len(column), np.nan)
+        if new_kind == "number" and self.spelling in NUMBER_FORMATS:
+            return self._read_times(column, self._parse_numbers_as_dates(column))
         parsed = self._parse(column, self.kind_to_parse(column, new_kind))
         if self.kind == "time":
-            self._check_zone(column, parsed.offset)
+            return self._read_times(column, parsed)
         is_infinite = np.isinf(parsed.values)
         if is_infinite.any():
             raise ValueError(
@@ -129,6 +151,12 @@ class Field:
                 "with a number, or with a gap."
             )
         return parsed.values
+
+    def zone_offsets(self, column: pd.Series) -> np.ndarray | None:
+        """Return each row's offset from UTC, if two moments can have one time on its clock."""
+        if not self.local_offsets or self.whole_unit or column.isna().all():
+            return None
+        return self._local_offsets_of(column, self._parse(column, "time"))
 
     def kind_to_parse(self, column: pd.Series, found: str) -> str:
         """Return the kind to parse a column as, or refuse one that is ``found`` to be another."""
@@ -151,7 +179,7 @@ class Field:
         if column.dt.tz is None:
             return Parsed(local_seconds)
         utc_seconds = as_seconds(column.dt.tz_convert(None).to_numpy("datetime64[us]"))
-        return Parsed(utc_seconds, offset=float(np.nanmax(local_seconds - utc_seconds)))
+        return Parsed(utc_seconds, offsets=(local_seconds - utc_seconds).round())
 
     def _parse_text(self, column: pd.Series, kind: str) -> Parsed:
         texts, is_present, codes = _distinct_texts(self.name, column)
@@ -159,15 +187,56 @@ class Field:
             parsed = _PARSERS[kind](texts[is_present], self.spelling)
         except UnreadableError as error:
             raise ValueError(f"Column {self.name!r} {error}") from None
-        values = np.full(len(texts) + 1, np.nan)  # The last serves nulls, whose code is -1.
-        values[np.flatnonzero(is_present)] = parsed.values
-        return Parsed(values[codes], parsed.spelling, parsed.offset)
 
-    def _check_zone(self, column: pd.Series, offset: float | None) -> None:
+        def of_rows(of_texts: np.ndarray) -> np.ndarray:
+            values = np.full(len(texts) + 1, np.nan)  # The last serves nulls, whose code is -1.
+            values[np.flatnonzero(is_present)] = of_texts
+            return values[codes]
+
+        offsets = None if parsed.offsets is None else of_rows(parsed.offsets)
+        return Parsed(of_rows(parsed.values), parsed.spelling, offsets)
+
+    def _parse_numbers_as_dates(self, column: pd.Series) -> Parsed:
+        assert self.spelling is not None
+        numbers = self._parse(column, "number").values
+        seconds = dates_of_numbers(numbers, self.spelling)
+        is_unread = np.isnan(seconds) & ~np.isnan(numbers)
+        if is_unread.any():
+            raise ValueError(
+                f"Column {self.name!r} held dates written as {self.spelling} in fit, and now holds "
+                f"{numbers[is_unread][0]:.12g}. Mend it, or fit again with period='week' for "
+                "weeks, or with period=1 for plain numbers."
+            )
+        return Parsed(seconds)
+
+    def _read_times(self, column: pd.Series, parsed: Parsed) -> np.ndarray:
+        """Return times on the local clock, and those that stand for a period as its start."""
+        self._check_zone(column, parsed.offsets)
+        times = parsed.values
+        if self.local_offsets:
+            times = times + self._local_offsets_of(column, parsed)
+        return times if self.whole_unit is None else starts_of(times, self.whole_unit)
+
+    def _local_offsets_of(self, column: pd.Series, parsed: Parsed) -> np.ndarray:
+        if parsed.offsets is None:
+            return np.zeros(len(column))
+        if self.zone is not None and is_named(self.zone):
+            return offsets_in(self.zone, parsed.values)
+        offsets = offsets_like(self.local_offsets, parsed.offsets)
+        is_unknown = np.isnan(offsets) & ~np.isnan(parsed.values)
+        if is_unknown.any():
+            raise ValueError(
+                f"Column {self.name!r} had a clock that changes in fit, and "
+                f"{str(column[is_unknown].iloc[0])[:40]!r} is in another zone. Convert it to the "
+                "zone of fit with .dt.tz_convert."
+            )
+        return offsets
+
+    def _check_zone(self, column: pd.Series, offsets: np.ndarray | None) -> None:
         """Refuse times that have lost or gained a zone, unless that zone is UTC."""
-        if self.zone is not None and offset is None and self.offset != 0:
+        if self.zone is not None and offsets is None and self.offset != 0:
             raise lost_zone_error(self.name, self.zone, _example(column))
-        if self.zone is None and offset:
+        if self.zone is None and offsets is not None and np.nan_to_num(offsets).any():
             raise ValueError(
                 f"Column {self.name!r} had no zone in fit, and now has one, as in "
                 f"{_example(column)!r}. Convert it to the clock of fit, and drop the zone with "
@@ -249,6 +318,27 @@ def _are_words(name: str, column: pd.Series) -> bool:
     return not texts.str.fullmatch(r"[-+\d.:/e ]+|true|false|yes|no").any()
 
 
+def _are_all_dates(name: str, column: pd.Series) -> bool:
+    """Return whether every value of a column can be read as a date, and not as a version."""
+    texts, is_present, _ = _distinct_texts(name, column)
+    texts = texts[is_present]
+    if not texts.str.fullmatch(DATE_PATTERN).all() or texts.str.fullmatch(_VERSION).any():
+        return False
+    readings = date_readings(split_zones(texts)[0], None)
+    return any(not np.isnan(times).any() for times in readings.values())
+
+
+def _check_no_years_and_weeks(name: str, numbers: np.ndarray) -> None:
+    """Refuse numbers that look like years with weeks, but do not count them as ISO 8601 does."""
+    years, weeks = np.divmod(numbers[~np.isnan(numbers)], 100)
+    if years.min() >= 1900 and years.min() < years.max() < 2100 and weeks.max() <= 54:
+        raise ValueError(
+            f"Column {name!r} seems to hold a year and a week or month, but not all of its values "
+            "are months or ISO weeks. Convert it with pandas.to_datetime(format=...), or pass "
+            "period=1 for plain numbers."
+        )
+
+
 def _example(column: pd.Series) -> str:
     return str(column.dropna().iloc[0])[:40]
 
@@ -289,20 +379,19 @@ def parse_durations(texts: pd.Series, known_spelling: str | None) -> Parsed:
 
 def parse_times(texts: pd.Series, known_spelling: str | None) -> Parsed:
     """Parse dates into seconds since 1970 in UTC, whichever of year, month and day comes first."""
-    clocks = texts.str.replace(_ZONE, r"\1", regex=True)
-    has_zone = (clocks != texts).to_numpy(bool)
+    clocks, offsets = split_zones(texts)
+    has_zone = ~np.isnan(offsets)
     if has_zone.any() and not has_zone.all():
         raise UnreadableError(
             f"holds times with a zone, such as {texts[has_zone].iloc[0]!r}, and without, such as "
             f"{texts[~has_zone].iloc[0]!r}. Give all of them one."
         )
-    readings = {name: _read_dates(texts, places) for name, places in _DATE_SPELLINGS.items()}
+    readings = date_readings(clocks, known_spelling)
     ambiguity = "whose day may come first or second. Convert it with pandas.to_datetime(format=...)"
     parsed = _only_reading(texts, readings, known_spelling, "dates", ambiguity)
     if not has_zone.any():
         return parsed
-    local = _read_dates(clocks, _DATE_SPELLINGS[parsed.spelling or known_spelling or "year first"])
-    return Parsed(parsed.values, parsed.spelling, float(np.nanmax(local - parsed.values)))
+    return replace(parsed, values=parsed.values - offsets, offsets=offsets)
 
 
 _PARSERS = {"number": parse_numbers, "duration": parse_durations, "time": parse_times}
@@ -343,36 +432,3 @@ def _read_numbers(texts: pd.Series, decimal: str, thousands: str) -> np.ndarray:
     # Unlike to_numeric, a cast gives the very number that was written.
     numbers = plain.where(is_number).astype(np.float64)
     return numbers.fillna(texts.map(TRUTHS)).to_numpy(np.float64)
-
-
-def _read_dates(texts: pd.Series, positions: tuple[int, int, int]) -> np.ndarray:
-    """Return seconds since 1970, or NaN, with year, month and day at these positions."""
-    captured = texts.str.extract(_NUMERIC_DATE)
-    year, month, day = (captured[position] for position in positions)
-    dashed = year + "-" + month + "-" + day
-    dates = _dates_in_format(dashed, "%Y-%m-%d").fillna(_dates_in_format(dashed, "%y-%m-%d"))
-    mondays_of_weeks = _dates_in_format(texts.str.replace("-", "") + "1", "%Gw%V%u")
-    days = dates.fillna(mondays_of_weeks).dt.strftime("%Y-%m-%d").astype("string")
-    iso_texts = days + " " + captured[3].astype("string").fillna("")
-
-    # Other dates are left to pandas, but not those without a year: it would make one up.
-    has_year = texts.str.contains(rf"{_YEAR}|^\d\d?[-/ ]{_MONTH}[-/ ]\d\d")
-    is_other_date = captured[0].isna() & has_year & texts.str.fullmatch(_PATTERNS["time"])
-    other_dates = _with_plain_months(texts).astype("string").where(is_other_date)
-
-    readable = iso_texts.fillna(other_dates).str.upper().str.strip()
-    moments = pd.to_datetime(readable, format="mixed", errors="coerce", utc=True)
-    return as_seconds(moments.dt.tz_localize(None).to_numpy("datetime64[us]"))
-
-
-def _with_plain_months(texts: pd.Series) -> pd.Series:
-    """Rewrite "q2 2024", "2024q2" and "2024m4" as "2024-4"."""
-    texts = texts.str.replace(r"^(q[1-4])[-/ ](\d{4})$", r"\2\1", regex=True)
-    texts = texts.str.replace(
-        r"^(\d{4})[- ]?q([1-4])$", lambda match: f"{match[1]}-{3 * int(match[2]) - 2}", regex=True
-    )
-    return texts.str.replace(r"^(\d{4})m(\d)", r"\1-\2", regex=True)
-
-
-def _dates_in_format(texts: pd.Series, form: str) -> pd.Series:
-    return pd.to_datetime(texts, format=form, errors="coerce")

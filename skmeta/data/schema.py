@@ -22,6 +22,7 @@ from .containers import (
     spelled,
     to_numpy,
 )
+from .dates import starts_of
 from .fields import Field, Values, level_key
 from .fingerprints import hash_name, mix
 from .ids import Ids, read_ids
@@ -128,6 +129,8 @@ class Table:
     values: dict[str, Values]  # Of every column but the id's.
     times: np.ndarray  # Zeros if there is no order.
     has_order: bool
+    # The order's offsets from UTC, which tell apart the two hours when clocks go back.
+    zone_offsets: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.times)
@@ -137,14 +140,22 @@ class Table:
         if len(rows) == len(self) and np.array_equal(rows, np.arange(len(rows))):
             return self
         values = {name: column[rows] for name, column in self.values.items()}
-        return Table(self.ids.take(rows), values, self.times[rows], self.has_order)
+        offsets = None if self.zone_offsets is None else self.zone_offsets[rows]
+        return Table(self.ids.take(rows), values, self.times[rows], self.has_order, offsets)
+
+    def in_whole(self, order_column: Any, unit: str) -> "Table":
+        """Return the table as a schema `Schema.with_whole_unit` would have read it."""
+        times = starts_of(self.times, unit)
+        return Table(self.ids, self.values | {order_column: times}, times, True)
 
     @cached_property
     def row_hashes(self) -> np.ndarray:
         """A fingerprint of each row's features and time, which survives a trip through a file."""
         hashes = np.zeros(len(self), np.uint64)
         for name in sorted(self.values):
-            hashes = mix(hashes + _value_hashes(self.values[name]))
+            hashes = mix(hashes + value_hashes(self.values[name]))
+        if self.zone_offsets is not None:
+            hashes = mix(hashes + value_hashes(self.zone_offsets))
         return mix(hashes + self.times.view(np.uint64)) if self.has_order else hashes
 
 
@@ -159,15 +170,15 @@ class Schema:
     fields: list[Field]  # Of every column but the id's.
 
     @classmethod
-    def of(cls, table: RawTable, group: Any, order: Any) -> "Schema":
-        """Return the schema of a table, given the estimator's ``group`` and ``order``."""
+    def of(cls, table: RawTable, group: Any, order: Any, period: Any = "auto") -> "Schema":
+        """Return the schema of a table, given the estimator's parameters of these names."""
         id_columns = find_id_columns(table, group)
         is_auto = isinstance(order, str) and order == "auto" and order not in table.columns
         order_column = None if order is None or is_auto else table.find(order, "order")
         if order_column in id_columns:
             raise ValueError(f"order={order!r} is part of the id. Pass a column of time.")
         fields = [
-            Field.of(name, column, name == order_column)
+            Field.of_order(name, column, period) if name == order_column else Field.of(name, column)
             for name, column in table.columns.items()
             if name not in id_columns
         ]
@@ -207,7 +218,18 @@ class Schema:
                 "place in the order. Fill it in, drop the row, or fit with order=None."
             )
         # A file may round a time, and a row's own label must not then seem earlier than the row.
-        return Table(ids, values, times.round(9) if self.order.kind == "number" else times, True)
+        if self.order.kind == "number":
+            times = times.round(9)
+        offsets = self.order.zone_offsets(table.columns[self.order.name])
+        return Table(ids, values, times, True, offsets)
+
+    def with_whole_unit(self, unit: str | None) -> "Schema":
+        """Return a schema that reads each time of the order as the start of its ``unit``."""
+        fields = [
+            replace(field, whole_unit=unit) if field is self.order else field
+            for field in self.fields
+        ]
+        return replace(self, fields=fields)
 
     def _find_order_column(self, table: RawTable) -> str | None:
         """Return the one column of dates that varies within an id, if there is one."""
@@ -246,7 +268,7 @@ def find_id_columns(table: RawTable, group: Any) -> list[str]:
     return [table.find(name, "group") for name in wanted]
 
 
-def _value_hashes(values: Values) -> np.ndarray:
+def value_hashes(values: Values) -> np.ndarray:
     """Return a uint64 for each value of a column, which survives a trip through a file."""
     if isinstance(values, pd.Categorical):
         levels = [hash_name(level_key(level)) for level in values.categories]

@@ -90,6 +90,8 @@ class KeptOutcomes:
         blanks: dict[str, Any] = {"truth": 0, "answers": rows.answers - rows.truth}
         if rows.labels is not None:
             blanks["answers"] = rows.answers != rows.truth
+        if rows.medians is not None:
+            blanks["medians"] = rows.medians - rows.truth
         if rows.second is not None:
             blanks |= {"second": 0, "is_second": False}
         is_gone = tasks[rows.task_of_row]

@@ -70,7 +70,9 @@ def intervals(
 ) -> np.ndarray:
     """Return the lower and the upper end for each row."""
     half_width = thresholds.half_width(alpha, delta)
-    return _shifted(predicted, np.array([-half_width, half_width]))
+    low, high = _shifted(predicted, np.array([-half_width, half_width])).T
+    # Rare large values can lift the mean out of an interval around the median.
+    return np.column_stack([np.minimum(low, predicted.values), np.maximum(high, predicted.values)])
 
 
 def quantiles(thresholds: Thresholds, predicted: Predicted, levels: np.ndarray) -> np.ndarray:
@@ -278,7 +280,7 @@ class _Search:
 
     def _quantile_step(self, level: float) -> float:
         rows = self.kept.outcomes
-        steps = (rows.truth - rows.answers) / _deviations(rows)
+        steps = (rows.truth - rows.centres) / _deviations(rows)
         side = 1 if level >= 0.5 else -1
         return side * self._threshold(side * steps, min(level, 1 - level), None)
 
@@ -346,12 +348,12 @@ def _scores(rows: Outcomes) -> np.ndarray:
     """Return how badly each row's truth was predicted: its surprise, or its error in deviations."""
     if rows.surprise is not None:
         return rows.surprise
-    return np.abs(rows.answers - rows.truth) / _deviations(rows)
+    return np.abs(rows.centres - rows.truth) / _deviations(rows)
 
 
 def _shifted(predicted: Predicted, steps: np.ndarray) -> np.ndarray:
-    """Move each predicted number by so many of its deviations. The shape is (rows, steps)."""
-    return predicted.values[:, None] + _deviations(predicted)[:, None] * steps
+    """Move each row's centre by so many of its deviations. The shape is (rows, steps)."""
+    return predicted.centres[:, None] + _deviations(predicted)[:, None] * steps
 
 
 def _deviations(rows: Predicted | Outcomes) -> np.ndarray:

@@ -194,7 +194,7 @@ def plot_id(
 
 
 def plot_backtest(fitted: Any, *, alpha: float = 0.1, horizon: int = 1, ax: Any = None) -> Display:
-    """Draw the ``backtest``: each period's loss beside a moving mean's, and the coverage.
+    """Draw the ``backtest``: each period's loss beside a simple rule's, and the coverage.
 
     Parameters
     ----------
@@ -308,7 +308,10 @@ def _draw_classes(ax: Any, data: dict[str, Any], classes: np.ndarray) -> None:
 
 
 def _draw_period_losses(ax: Any, data: dict[str, Any], model: BaseGrouped) -> None:
-    for column, name, colour in (("naive_loss", "Moving mean", GREY), ("loss", "Model", BLUE)):
+    for column, name, colour in (
+        ("naive_loss", str(model.naive_).capitalize(), GREY),
+        ("loss", "Model", BLUE),
+    ):
         mean = np.average(data[column], weights=data["rows"])
         label = f"{name}: {mean:.1%}" if is_classifier(model) else f"{name}: {mean:.3g}"
         ax.plot(data["period"], data[column], ".-", color=colour, label=label)

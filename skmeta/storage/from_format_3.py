@@ -386,7 +386,7 @@ def table_model(old: Document, migrate_estimator: Callable[[Any], Any]) -> Docum
         ),
         held_out_rows=_optional(_id_outcomes, old["further"]),
         record=_optional(_record, old["record"]),
-        naive=_optional(lambda naive: tagged("moving mean", naive), old["naive"]),
+        naive=_optional(lambda naive: tagged("simple rule", naive), old["naive"]),
     )
 
 
@@ -437,8 +437,8 @@ def _forecaster(old: Document) -> Document:
         n_outputs=len(reader["process"]["centre"]),
         weights=perceptron["members"],
     )
-    return tagged(
-        "forecaster",
+    forecaster = tagged(
+        "class forecaster",
         reader=tagged(
             "history reader",
             reader,
@@ -448,8 +448,10 @@ def _forecaster(old: Document) -> Document:
         ),
         perceptron=tagged("perceptron", perceptron, members=members),
         trees=tagged("trees", text=old["trees"]),
-        spread=_optional(lambda text: tagged("trees", text=text), old["spread"]),
     )
+    if old["spread"] is None:
+        return forecaster
+    return forecaster | tagged("one-scale forecaster", spread=tagged("trees", text=old["spread"]))
 
 
 def _support_certificate(old: Document) -> Document:

@@ -110,6 +110,7 @@ class StoredRecord(StoredPart):
     last_fitted: int
     has_shocks: bool
     rows: list[tuple[np.ndarray, RecordedRows] | None]  # For each horizon: periods, and rows.
+    has_medians: bool = False
 
     @classmethod
     def of(cls, record: PeriodRecord) -> "StoredRecord":
@@ -122,6 +123,7 @@ class StoredRecord(StoredPart):
             record.last_fitted,
             record.has_shocks,
             [_end_to_end(record.by_period(horizon + 1)) for horizon in range(record.horizon)],
+            record.has_medians,
         )
 
     def restored(self) -> PeriodRecord:
@@ -133,6 +135,7 @@ class StoredRecord(StoredPart):
             self.last_fitted,
             [{} for _ in self.rows],
             self.has_shocks,
+            self.has_medians,
         )
         for horizon, stored in enumerate(self.rows, start=1):
             if stored is not None:

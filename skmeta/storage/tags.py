@@ -9,7 +9,7 @@ from typing import Any
 from .. import baselines
 from ..bounds import claim
 from ..certification.watches import PeriodWatch, TaskWatch
-from ..data.encoding import ExactValues, Levels, Number, TableEncoder
+from ..data.encoding import Code, ExactValues, Levels, Number, Phases, TableEncoder
 from ..data.fields import Field
 from ..data.ids import Spellings
 from ..data.row_format import RowFormat
@@ -39,14 +39,20 @@ from ..losses.classes import (
 from ..losses.numbers import AbsoluteError, SquaredError, Tolerance
 from ..networks.body import InputForm
 from ..networks.memory import MemoryShape
-from ..tables.backtest import MovingMean
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
-from ..tables.forecasting.forecaster import Forecaster, Trees
+from ..tables.forecasting.classes import ClassForecaster
 from ..tables.forecasting.history_reader import HistoryReader
-from ..tables.forecasting.links import Identity, Log, Logit
+from ..tables.forecasting.lines import Lines
+from ..tables.forecasting.links import Logit
+from ..tables.forecasting.numbers import NumberForecaster
 from ..tables.forecasting.perceptron import Perceptron
+from ..tables.forecasting.pooled import PooledModel
+from ..tables.forecasting.series_reader import SeriesReader
+from ..tables.forecasting.trees import Trees
+from ..tables.forecasting.units import Units
 from ..tables.history import HistoryRows
 from ..tables.model import TableModel
+from ..tables.naive import SimpleRule
 from ..tables.periods import Calendar
 from ..tables.predictors import AdaptingPredictor, ForecastingPredictor, IdModel
 from ..tables.record import RecordedRows
@@ -62,7 +68,7 @@ from ..tasks.seen import SeenData
 from ..tasks.step_layout import TableLayout
 from ..tasks.targets import Amounts, Classes, Numbers
 from ..tasks.transforming import RowStep
-from . import legacy, stand_ins
+from . import legacy, legacy_forecasts, stand_ins
 from .codec import Codec
 
 FORMAT = 4
@@ -142,6 +148,8 @@ STORED_CLASSES: dict[str, type] = {
     "table encoder": TableEncoder,
     "frame encoder": FrameEncoder,
     "number column": Number,
+    "phase columns": Phases,
+    "code column": Code,
     "level column": Levels,
     "exact-value column": ExactValues,
     "text column": Words,
@@ -160,16 +168,19 @@ STORED_CLASSES: dict[str, type] = {
     "recorded rows": RecordedRows,
     "calendar": Calendar,
     # The forecaster
-    "forecaster": Forecaster,
+    "number forecaster": NumberForecaster,
+    "series reader": SeriesReader,
+    "units": Units,
+    "pooled model": PooledModel,
+    "lines": Lines,
+    "class forecaster": ClassForecaster,
     "history reader": HistoryReader,
     "time process": stand_ins.StoredProcess,
     "perceptron": Perceptron,
     "perceptron ensemble": stand_ins.StoredEnsemble,
     "trees": Trees,
-    "identity link": Identity,
-    "log link": Log,
     "logit link": Logit,
-    "moving mean": MovingMean,
+    "simple rule": SimpleRule,
     # A monitor
     "monitor state": stand_ins.MonitorState,
     "task watch": TaskWatch,
@@ -187,6 +198,9 @@ STORED_CLASSES: dict[str, type] = {
     "all later rows certificate": legacy.AllLaterRowsCertificate,
     "plainly sampled certificate": legacy.PlainlySampledCertificate,
     "single-model table": legacy.SingleModelTable,
+    "one-scale forecaster": legacy_forecasts.OneScaleForecaster,
+    "identity link": legacy_forecasts.Identity,
+    "log link": legacy_forecasts.Log,
 }
 CODEC = Codec(STORED_CLASSES)
 

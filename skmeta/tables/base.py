@@ -27,7 +27,7 @@ from .cutting import raw_tasks
 from .fit import fit_table
 from .labelled import LabelledTable
 from .model import TableModel
-from .periods import UNITS
+from .periods import UNITS, whole_unit
 from .plan import table_plan
 from .predictors import AdaptingPredictor
 from .report import id_report
@@ -46,6 +46,7 @@ class BaseGrouped(CertifiedEstimator):
     support_size: int | str
     classes_: np.ndarray
     order_: str | None
+    naive_: str | None
     support_size_: int
     support_sizes_: list[int]
     _model: TableModel
@@ -73,9 +74,14 @@ class BaseGrouped(CertifiedEstimator):
         check_params(self, self._rules)
         raw = RawTable.of(X)
         raw.check_lacks_target(y)
-        schema = Schema.of(raw, self.group, self.order)
+        schema = Schema.of(raw, self.group, self.order, self.period)
         labelled = LabelledTable.read(schema, raw, X, y, sample_weight, is_classifier(self))
         labelled.check_not_empty()
+        if schema.order is not None and (
+            unit := whole_unit(schema.order, labelled.table, self.period)
+        ):
+            schema = schema.with_whole_unit(unit)
+            labelled = replace(labelled, table=labelled.table.in_whole(schema.order_column, unit))
         classes = None
         if is_classifier(self):
             classes = _checked_classes(labelled.y)
@@ -159,9 +165,10 @@ class BaseGrouped(CertifiedEstimator):
 
         `fit` starts it on its latest periods, with a model that trained on the earlier ones, and
         `update` extends it. There is a line for each ``period`` and ``horizon``, with the count of
-        ``rows``, the model's ``loss``, the ``naive_loss`` of a moving mean, and the share of the
-        fitted ids' rows that the intervals or sets at ``alpha`` had ``covered``. The loss is the
-        error rate or the mean absolute error; ``loss="squared_error"`` gives the mean squared one.
+        ``rows``, the model's ``loss``, the ``naive_loss`` of the simple rule that ``naive_`` names,
+        and the share of the fitted ids' rows that the intervals or sets at ``alpha`` had
+        ``covered``. The loss is the error rate or the mean absolute error;
+        ``loss="squared_error"`` gives the mean squared one.
         """
         model = table_model_of(self)
         record = model.period_record()
@@ -310,6 +317,7 @@ def attributes_of_table_model(model: TableModel) -> dict[str, Any]:
         "schema_": kinds,
         "order_": schema.order_column,
         "period_": None if model.record is None else model.record.calendar.period,
+        "naive_": None if model.naive is None else model.naive.name,
         "support_size_": model.certificates.main_size,
         "support_sizes_": model.certificates.sizes,
         "n_features_in_": len(schema.columns),

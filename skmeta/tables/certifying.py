@@ -92,6 +92,7 @@ def _independent_ids(
     training = training_ids.panel(trained.encoder, False, plan.seed)
     held_out = held_out_ids.panel(trained.encoder, False, plan.seed)
     both = training.followed_by(held_out)
+    both = replace(both, rows=both.rows._replace(features=np.nan_to_num(both.rows.features)))
     is_held_out = np.arange(len(both.keys)) >= len(training.keys)
     tasks = training_tasks(both, size, 0, is_held_out, plan.is_in_time, plan.classes)
     summary = checked_tasks(tasks, trained.encoder, plan.classes is not None).summary

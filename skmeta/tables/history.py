@@ -59,6 +59,7 @@ class RowsWithHistory:
     features: np.ndarray
     times: np.ndarray
     past: HistoryRows  # Sorted by id, and then by time.
+    owners: np.ndarray  # For each row of `past`, a number for its id.
     ends: np.ndarray  # Where each row's labelled rows end in `past`.
     counts: np.ndarray  # How many it has. `past` may hold only the latest of them.
 
@@ -67,9 +68,24 @@ class RowsWithHistory:
 
     def take(self, rows: np.ndarray | slice) -> "RowsWithHistory":
         """Return only these rows to predict."""
-        return RowsWithHistory(
-            self.features[rows], self.times[rows], self.past, self.ends[rows], self.counts[rows]
+        return replace(
+            self,
+            features=self.features[rows],
+            times=self.times[rows],
+            ends=self.ends[rows],
+            counts=self.counts[rows],
         )
+
+    def distinct_windows(self, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Group the rows whose latest ``size`` labelled rows are the same.
+
+        Return each row's window, and the end and the length of each window in `past`.
+        """
+        lengths = np.minimum(self.counts, size)
+        ends = np.where(lengths > 0, self.ends, 0)
+        # One integer stands for each pair (end, length), so that `unique` finds the distinct pairs.
+        keys, window_of_row = np.unique(ends * (size + 1) + lengths, return_inverse=True)
+        return window_of_row, *np.divmod(keys, size + 1)
 
     def with_first(self, counts: np.ndarray | int) -> "RowsWithHistory":
         """Act as if no label after an id's first ``counts`` had come. `past` must hold them all."""
@@ -147,7 +163,7 @@ class Panel:
         """Give other rows of these ids the labels from strictly before their cutoffs."""
         ends = _pairs(self.owners, self.rows.times).searchsorted(_pairs(owners, cutoffs))
         counts = ends - self.owners.searchsorted(owners)
-        return RowsWithHistory(rows.features, rows.times, self.rows, ends, counts)
+        return RowsWithHistory(rows.features, rows.times, self.rows, self.owners, ends, counts)
 
 
 def history_order(
@@ -256,4 +272,7 @@ class History:
             ends[rows] = usable + (n_gathered - start)
             gathered.append(labelled.take(slice(start, end)))
             n_gathered += end - start
-        return RowsWithHistory(features, times, HistoryRows.join(gathered), ends, counts)
+        past_owners = np.repeat(np.arange(len(gathered)), [len(part.y) for part in gathered])
+        return RowsWithHistory(
+            features, times, HistoryRows.join(gathered), past_owners, ends, counts
+        )

@@ -15,9 +15,10 @@ from ..data.schema import RawTable, Schema, Table
 from ..evidence.evidence import Evidence
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted
-from .backtest import MovingMean, recorded_rows
+from .backtest import recorded_rows
 from .history import History
 from .labelled import LabelledTable
+from .naive import SimpleRule
 from .next_period import next_period_certificate
 from .predictors import AdaptingPredictor, IdModel
 from .record import PeriodRecord, RecordedRows
@@ -48,7 +49,7 @@ class TableModel:
     certificates: CertificatesBySupport
     held_out_rows: IdOutcomes | None = None  # Without an order: they calibrate the fitted ids.
     record: PeriodRecord | None = None  # With an order.
-    naive: MovingMean | None = None  # What the record compares the model with.
+    naive: SimpleRule | None = None  # What the record compares the model with.
     has_forgotten: bool = False  # `forget` has dropped an id that fit trained on.
     has_negatives: bool = False  # `update` had a negative target, so intervals have no floor.
     # The name of an earlier pipeline step that learned from the table, which voids all evidence.
@@ -174,7 +175,9 @@ class TableModel:
     ) -> Certificate:
         """Bound the mean loss of a coming period."""
         self.check_no_leak()
-        return next_period_certificate(self.period_record(), delta, horizon, loss, n_candidates)
+        record = self.period_record()
+        assert self.naive is not None
+        return next_period_certificate(record, delta, horizon, loss, n_candidates, self.naive.name)
 
     def apply_thresholds(
         self, table: Table, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
@@ -237,6 +240,8 @@ class TableModel:
         self, labelled: LabelledTable
     ) -> tuple[list[tuple[IdModel, History]], list[RecordAddition]]:
         """Return the new histories of the rows' ids, and what the rows would add to the record."""
+        if self.record is not None:
+            self.record.check_no_stray_rows(labelled.table.times)
         histories, additions = [], []
         for model, positions in self.by_model(labelled.table.ids):
             rows = labelled.take(positions)
@@ -267,8 +272,8 @@ class TableModel:
         additions = []
         for horizon in range(1, record.horizon + 1):
             cutoffs = record.calendar.start_of(periods - horizon + 1)
-            rows = model.with_history(labelled.table, cutoffs)
-            naive = self.naive.predict(rows, record.calendar)
+            rows = model.with_history(labelled.table, cutoffs, least_window=self.naive.window)
+            naive = self.naive.predict(model.predictor.own_rows(rows), record.calendar)
             recorded = recorded_rows(
                 model.predictor.predict(rows), naive, truth, id_hashes, is_known
             )

@@ -23,7 +23,7 @@ _ROUNDING = 1e-9  # A row whose score ties with the threshold must be covered.
 
 
 def next_period_certificate(
-    record: PeriodRecord, delta: float, horizon: int, loss: Any, n_candidates: int
+    record: PeriodRecord, delta: float, horizon: int, loss: Any, n_candidates: int, naive_name: str
 ) -> Certificate:
     """Bound the mean loss of the period that lies ``horizon`` ahead, by its rank on record."""
     check_delta(delta)
@@ -58,7 +58,7 @@ def next_period_certificate(
     warnings: tuple[str, ...] = ()
     if losses.mean() >= naive_losses.mean():
         warnings = (
-            f"The model is no better than a moving mean, whose {claimed.name} is "
+            f"The model is no better than {naive_name}, whose {claimed.name} is "
             f"{naive_losses.mean():.3g}.",
         )
     return make_certificate(claim, bound, warnings)

@@ -1,12 +1,14 @@
-"""Cutting a table's time into periods, such as days or months. They are fixed at `fit`."""
+"""The calendar, which cuts a table's time into periods. They are fixed at `fit`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ..data.dates import WHOLE_UNITS, starts_of
 from ..data.fields import Field
 from ..data.schema import Table
+from ..data.zones import is_named, offsets_in
 
 _DAY = 86_400.0
 _SECONDS_IN = {
@@ -23,7 +25,9 @@ _SECONDS_IN = {
 UNITS = tuple(_SECONDS_IN)
 _FIXED_UNITS = ("second", "minute", "hour", "day", "week")  # The units that need no calendar.
 _MONTHS_IN = {"month": 1, "quarter": 3, "year": 12}
-_A_MONDAY = np.datetime64("1970-01-05")
+_FIRST_MONDAY = 4  # In days since 1970 began.
+_MOST_SLOTS = 7 * 24 * 60
+_LONGEST_SEASON = 104
 _TOLERANCE = 1e-6  # Of a period, for times that are rounded.
 
 
@@ -32,53 +36,111 @@ class Calendar:
     """A Calendar cuts time into periods, and numbers them with consecutive integers.
 
     Times are seconds if the order holds dates or durations, and else the order's own numbers.
+    Time is first cut into equal *slots*. A slot that is closed in every week or year, such as a
+    Sunday, is no period of its own, and belongs to the one before.
     """
 
     unit: str  # One of `UNITS`, or "period" for any other length.
     length: float  # For months, quarters and years, the average.
     origin: float  # A time at which a period starts, or for months the zone's shift.
     is_dated: bool  # The times are dates.
-    offset: float = 0.0  # How far the zone's clock is ahead of UTC, in seconds.
+    offset: float = 0.0  # How far the clock is ahead of the times, if those are in UTC.
+    open_slots: tuple[int, ...] = ()  # Among those of a week or a year. Empty if all are open.
+    zone: str | None = None  # If it is known when its clocks change.
 
     @classmethod
     def of(cls, order: Field, table: Table, period: Any) -> "Calendar":
         """Return the calendar of a table. ``period`` is "auto", one of `UNITS`, or a length."""
         is_dated = order.kind == "time"
+        offset = 0.0 if order.local_offsets else order.offset
         if period == "auto":
-            period = _choose_period(order, table)
+            period = _choose_period(order, table, offset)
         elif isinstance(period, str):
             _check_unit_suits_order(period, order)
-        if not isinstance(period, str):
+
+        if isinstance(period, str):
+            origin = _FIRST_MONDAY * _DAY if period == "week" and is_dated else 0.0
+            calendar = cls(period, _SECONDS_IN[period], origin - offset, is_dated, offset)
+        else:
             origin = float(table.times.max() % period)
-            return cls("period", float(period), origin, is_dated, order.offset)
-        origin = 4 * _DAY if period == "week" and is_dated else 0.0  # Weeks start on Monday.
-        return cls(period, _SECONDS_IN[period], origin - order.offset, is_dated, order.offset)
+            calendar = cls("period", float(period), origin, is_dated, offset)
+        open_slots = _open_slots(calendar, table.times)
+        return replace(
+            calendar, open_slots=open_slots, zone=order.zone if is_named(order.zone) else None
+        )
 
     @property
     def period(self) -> str | float:
         """The unit or the length, as the estimator's parameter ``period`` would give it."""
         return self.length if self.unit == "period" else self.unit
 
-    def period_of(self, times: np.ndarray) -> np.ndarray:
-        """Return the number of the period in which each time lies."""
+    @property
+    def season(self) -> int:
+        """The periods of the day, week or year over which dated rows repeat; 0 if there is none."""
+        if self.unit == "week" and self.is_dated:
+            return 52
+        if not self.n_slots:
+            return 0
+        slots = self._open
+        if self.length < _DAY and _DAY % self.length == 0:
+            per_day = np.unique(slots // (self.n_slots // 7), return_counts=True)[1]
+            if np.ptp(per_day) == 0:
+                slots = slots[: per_day[0]]
+        return len(slots) if 1 < len(slots) <= _LONGEST_SEASON else 0
+
+    @property
+    def n_slots(self) -> int:
+        """The slots of a year or a week, or 0 if they make up neither."""
+        if self.unit in _MONTHS_IN:
+            return 12 // _MONTHS_IN[self.unit]
+        per_week = 7 * _DAY / self.length
+        return (
+            int(per_week) if self.is_dated and per_week % 1 == 0 and per_week <= _MOST_SLOTS else 0
+        )
+
+    @property
+    def _open(self) -> np.ndarray:
+        usual = range(5 if self.unit == "business day" else max(1, self.n_slots))
+        return np.array(self.open_slots or usual)
+
+    def slot_of(self, times: np.ndarray) -> np.ndarray:
+        """Return the number of the slot in which each time lies."""
         shifted = times - self.origin
         if self.unit in _MONTHS_IN:
             return _as_dates(shifted).astype("M8[M]").astype(np.int64) // _MONTHS_IN[self.unit]
-        if self.unit == "business day":  # A weekend belongs to its Friday.
-            return np.busday_count(_A_MONDAY, _as_dates(shifted).astype("M8[D]") + 1) - 1
         slack = 0 if self.is_dated else _TOLERANCE
-        return np.floor(shifted / self.length + slack).astype(np.int64)
+        slots = np.floor(shifted / self.length + slack).astype(np.int64)
+        return slots - _FIRST_MONDAY if self.unit == "business day" else slots
+
+    def period_of(self, times: np.ndarray) -> np.ndarray:
+        """Return the number of the period in which each time lies."""
+        rounds, slots = np.divmod(self.slot_of(times), max(1, self.n_slots))
+        open_slots = self._open
+        return rounds * len(open_slots) + open_slots.searchsorted(slots, "right") - 1
 
     def start_of(self, periods: np.ndarray) -> np.ndarray:
         """Return each period's start: all earlier periods' times are below it, and no others."""
+        open_slots = self._open
+        rounds, places = np.divmod(periods, len(open_slots))
+        slots = rounds * max(1, self.n_slots) + open_slots[places]
         if self.unit in _MONTHS_IN:
-            dates = (periods * _MONTHS_IN[self.unit]).astype("M8[M]")
-        elif self.unit == "business day":
-            dates = np.busday_offset(_A_MONDAY, periods)
-        else:
-            slack = 0 if self.is_dated else _TOLERANCE
-            return self.origin + (periods - slack) * self.length
-        return dates.astype("M8[s]").astype(np.float64) + self.origin
+            months = (slots * _MONTHS_IN[self.unit]).astype("M8[M]")
+            return months.astype("M8[s]").astype(np.float64) + self.origin
+        if self.unit == "business day":
+            slots = slots + _FIRST_MONDAY
+        slack = 0 if self.is_dated else _TOLERANCE
+        return self.origin + (slots - slack) * self.length
+
+    def periods_between(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+        """Return how many periods apart these are, less any hour that the clocks skipped."""
+        if self.zone is None or self.length > 3600 or self.open_slots:
+            return later - earlier
+        offsets = []
+        for clock in (self.start_of(earlier), self.start_of(later)):
+            roughly = offsets_in(self.zone, clock)
+            offsets.append(offsets_in(self.zone, clock - offsets_in(self.zone, clock - roughly)))
+        skipped = np.maximum(offsets[1] - offsets[0], 0) // self.length
+        return later - earlier - skipped.astype(np.int64)
 
     def position_of(self, times: np.ndarray) -> np.ndarray:
         """Return each time's period, plus the fraction of that period that has passed."""
@@ -97,6 +159,72 @@ class Calendar:
         return (self.origin + periods * self.length).round(9)
 
 
+def whole_unit(order: Field, table: Table, period: Any) -> str | None:
+    """Return the unit, such as "month", if each time of the table is just a name for one.
+
+    That is so if no id has two times in one unit, and a unit has one or two spellings, such as its
+    first and its last day.
+    """
+    calendar = Calendar.of(order, table, period)
+    unit = "day" if calendar.unit == "business day" else calendar.unit
+    if not calendar.is_dated or calendar.offset or unit not in WHOLE_UNITS:
+        return None
+    by_id = np.lexsort((table.times, table.ids.of_row))
+    ids, times = table.ids.of_row[by_id], table.times[by_id]
+    starts = starts_of(times, unit)
+    has_two = (np.diff(ids) == 0) & (np.diff(starts) == 0) & (np.diff(times) > 0)
+    n_spellings = len(np.unique(times)) / len(np.unique(starts))
+    return None if has_two.any() or n_spellings > 2 or len(np.unique(starts)) < 2 else unit
+
+
+def check_no_stray_end(
+    calendar: Calendar, periods: np.ndarray, sizes: np.ndarray, may_resume_after: float = np.inf
+) -> None:
+    """Refuse a few rows far past the others: the record would wait for their period to end.
+
+    ``sizes`` counts the rows of each of the distinct ``periods``. Rows that come after a pause may
+    be the first of many, so a gap of under ten months is let pass if nothing new lies before it,
+    which is so if it starts at the period ``may_resume_after``.
+    """
+    gaps = np.diff(periods)
+    if len(gaps) < 3:
+        return
+    for place in np.flatnonzero(gaps > 5 * np.maximum.accumulate(np.append(1, gaps[:-1]))):
+        n_stray = int(sizes[place + 1 :].sum())
+        is_few = n_stray < np.median(sizes[: place + 1]) / 2
+        pause = np.ptp(calendar.start_of(periods[place : place + 2]))
+        may_resume = periods[place] == may_resume_after and not (
+            calendar.is_dated and pause > 300 * _DAY
+        )
+        if is_few and not may_resume:
+            last, stray = calendar.names(periods[place : place + 2])
+            raise ValueError(
+                f"The table runs until {last}, and after a long gap has {n_stray} more rows from "
+                f"{stray}. Mend their time, or leave them out; if they are right, pass them "
+                "together with the other rows of that period."
+            )
+
+
+def _open_slots(calendar: Calendar, times: np.ndarray) -> tuple[int, ...]:
+    """Return the slots of a week or year that have rows, if the others are closed as a rule."""
+    n_slots = calendar.n_slots
+    used = np.unique(calendar.slot_of(times))
+    if n_slots < 2 or np.ptp(used) > 20 * len(used):
+        return ()
+    passed = np.arange(used[0], used[-1] + 1)
+    is_open = np.ones(n_slots, bool)
+    has_days = calendar.length < _DAY and n_slots % 7 == 0
+    for cycle in (n_slots, n_slots // 7) if has_days else (n_slots,):
+        n_used, n_passed = (np.bincount(slots % cycle, minlength=cycle) for slots in (used, passed))
+        is_closed = (n_passed >= 2) & (n_used <= 0.15 * n_passed)
+        is_open &= np.resize(~is_closed, n_slots)
+    if calendar.unit == "business day":
+        is_open[5:] = False
+    is_full = len(used) >= 0.8 * is_open[passed % n_slots].sum()
+    is_worth_it = is_full and is_open.any() and not is_open.all()
+    return tuple(np.flatnonzero(is_open).tolist()) if is_worth_it else ()
+
+
 def _as_dates(seconds: np.ndarray) -> np.ndarray:
     return np.floor(seconds).astype(np.int64).astype("M8[s]")
 
@@ -110,7 +238,7 @@ def _check_unit_suits_order(unit: str, order: Field) -> None:
     raise ValueError(f"For the order {order.name!r}, period must be {wanted}; got {unit!r}.")
 
 
-def _choose_period(order: Field, table: Table) -> str | float:
+def _choose_period(order: Field, table: Table, offset: float) -> str | float:
     """Return the unit or the length that ``period="auto"`` stands for."""
     times = np.unique(table.times)
     is_dated = order.kind == "time"
@@ -118,7 +246,7 @@ def _choose_period(order: Field, table: Table) -> str | float:
         return "day"  # One date cannot show a period.
     gap = _usual_gap(table)
     if is_dated or order.kind == "duration":
-        return _unit_for(gap, times + order.offset, is_dated)
+        return _unit_for(gap, times + offset, is_dated)
     return _refined_gap(gap, times)
 
 

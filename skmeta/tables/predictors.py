@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from .._warnings import warn
 from ..data.encoding import TableEncoder
 from ..data.fingerprints import hash_rows, mix
 from ..data.schema import Table
@@ -14,9 +15,10 @@ from ..networks.runtime import torch_threads
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import TaskStore
 from ..tasks.predictions import Predicted
-from ..tasks.targets import Amounts, Classes, Target
-from .forecasting.forecaster import Forecaster
-from .forecasting.windows import MOVING_MEAN_WINDOW
+from ..tasks.targets import Amounts, Classes, Numbers, Target
+from .forecasting.classes import ClassForecaster
+from .forecasting.lines import Lines
+from .forecasting.numbers import NumberForecaster
 from .history import History, RowsWithHistory
 
 _ENTRIES_PER_PACK = 2**20
@@ -28,30 +30,40 @@ _MOST_CACHED = 256
 class ForecastingPredictor:
     """Predicts with the forecaster, which reads an id's earlier rows as a series in time."""
 
-    forecaster: Forecaster
+    forecaster: ClassForecaster | NumberForecaster
     target: Target
     classes: np.ndarray | None  # All of the table's. The target has those that it trained on.
+    lines: Lines = field(default_factory=Lines)
 
     @property
     def window(self) -> int:
-        """The most labelled rows that a prediction uses: the latest."""
-        return self.forecaster.reader.window
+        """The most labelled rows that a prediction uses. The earlier half may fill gaps."""
+        return 2 * self.forecaster.window * self.lines.n_per_id
+
+    def own_rows(self, rows: RowsWithHistory) -> RowsWithHistory:
+        """Give each row the labels of its own series."""
+        return self.lines.own_rows(rows, self.window)
 
     def predict(self, rows: RowsWithHistory) -> Predicted:
         """Predict the rows. Probabilities are over all of the table's classes."""
-        target = self.target
-        if not isinstance(target, Classes):
-            with torch_threads():
-                means, deviations = self.forecaster.predict(rows)
-            if target.floor is not None:
-                means = np.maximum(means, target.floor)
-            return Predicted.of_rows(means[:, 0], None, deviations)
+        with torch_threads():
+            if isinstance(self.target, Classes):
+                return self._predict_classes(self.own_rows(rows), self.target)
+            return self._predict_numbers(self.own_rows(rows), self.target)
 
+    def _predict_numbers(self, rows: RowsWithHistory, target: Numbers) -> Predicted:
+        assert isinstance(self.forecaster, NumberForecaster)
+        means, medians, deviations = self.forecaster.predict(rows)
+        floor = -np.inf if target.floor is None else target.floor
+        medians = None if medians is None else np.maximum(medians, floor)
+        return Predicted.of_rows(np.maximum(means, floor), None, deviations, medians)
+
+    def _predict_classes(self, rows: RowsWithHistory, target: Classes) -> Predicted:
         labels = target.labels
         assert labels is not None and self.classes is not None
+        assert isinstance(self.forecaster, ClassForecaster)
         past = rows.past._replace(y=places_among(labels, rows.past.y, self.classes))
-        with torch_threads():
-            probabilities = self.forecaster.predict(replace(rows, past=past))[0][:, : len(labels)]
+        probabilities = self.forecaster.predict(replace(rows, past=past))[:, : len(labels)]
         probabilities = target.weighted(probabilities / probabilities.sum(1, keepdims=True))
         return Predicted.of_rows(probabilities, labels).over(self.classes)
 
@@ -77,9 +89,13 @@ class AdaptingPredictor:
         """What the estimator was trained to predict."""
         return fitted_of(self.estimator).blueprint.target
 
+    def own_rows(self, rows: RowsWithHistory) -> RowsWithHistory:
+        """Return the rows as they are: all of an id's labels are its support."""
+        return rows
+
     def predict(self, rows: RowsWithHistory) -> Predicted:
         """Predict the rows. Probabilities are over all of the table's classes."""
-        task_of_row, ends, sizes = self._supports(rows)
+        task_of_row, ends, sizes = rows.distinct_windows(self.window)
         is_long = sizes > _LONG_SUPPORT
         is_cached = is_long & (is_long.sum() <= _MOST_CACHED)
 
@@ -100,18 +116,6 @@ class AdaptingPredictor:
 
         predicted = Predicted.gather(parts)
         return predicted if self.classes is None else predicted.over(self.classes)
-
-    def _supports(self, rows: RowsWithHistory) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Make one task of the rows that have the same labelled rows.
-
-        Return each row's task, and the end and the size of each task's support in ``rows.past``.
-        """
-        sizes = np.minimum(rows.counts, self.window)
-        ends = np.where(sizes > 0, rows.ends, 0)
-        # One integer stands for each pair (end, size), so that `unique` finds the distinct pairs.
-        keys, task_of_row = np.unique(ends * (self.window + 1) + sizes, return_inverse=True)
-        task_ends, task_sizes = np.divmod(keys, self.window + 1)
-        return task_of_row, task_ends, task_sizes
 
     def _predict_packed(self, packed: PackedTasks) -> Predicted:
         estimator = self.estimator
@@ -214,7 +218,12 @@ class IdModel:
     ) -> RowsWithHistory:
         """Encode a table's rows, and give each its id's labels, as `History.as_history_of` does."""
         features = self.encoder.encode(table, self.has_trained)
-        window = max(self.predictor.window, MOVING_MEAN_WINDOW, least_window)
+        if blank := self.encoder.mostly_blank(features):
+            warn(
+                f"The columns {blank} had hardly any gaps in fit, and are blank in most of these "
+                "rows. Each row takes its id's latest value, and intervals do not allow for that."
+            )
+        window = max(self.predictor.window, least_window)
         return self.history.as_history_of(
             table.ids.keys, table.ids.of_row, features, table.times, window, cutoffs, skips_extra
         )

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..bounds.tracking import WINDOW, Tracker
+from ..bounds.tracking import WINDOW, MedianTracker, Tracker
 from ..evidence.thresholds import check_promise
-from .periods import Calendar
+from .periods import Calendar, check_no_stray_end
 
 ALL_CLASSES = -1
 _MOST_TRACKERS = 64
@@ -28,8 +28,9 @@ class RecordedRows(NamedTuple):
     is_known: np.ndarray
     weights: np.ndarray
     errors: np.ndarray  # Their sizes, or 1 for a wrong class.
-    naive_errors: np.ndarray  # The same for a moving mean.
-    scores: np.ndarray  # The error over its deviation, or 1 minus the true class's probability.
+    naive_errors: np.ndarray  # The same for the simple rule.
+    # The distance from the median over the deviation, or 1 minus the true class's probability.
+    scores: np.ndarray
 
     @property
     def size(self) -> int:
@@ -41,7 +42,7 @@ class RecordedRows(NamedTuple):
         return RecordedRows(*(column[rows] for column in self))
 
     def mean_losses(self, power: int) -> np.ndarray:
-        """Return the mean of the errors to this power, for the model and for the moving mean."""
+        """Return the mean of the errors to this power, for the model and for the simple rule."""
         return np.average(np.array([self.errors, self.naive_errors]) ** power, 1, self.weights)
 
 
@@ -76,6 +77,7 @@ class PeriodRecord:
     # All ids move together, in ways that the model did not foresee. Ids that were certified on
     # the table's dates then say little of later ones, so new ids' sets are tracked too.
     has_shocks: bool = False
+    has_medians: bool = False  # Else the mean stands in for each row's median.
     _trackers: dict[TrackerKey, Tracker] = field(default_factory=dict, init=False)
     _lock: Any = field(default_factory=threading.RLock, init=False)
 
@@ -97,6 +99,20 @@ class PeriodRecord:
                 by_period[period] = rows
             for tracker in self._trackers.values():
                 tracker.rewind(int(periods.min()))
+
+    def check_no_stray_rows(self, times: np.ndarray) -> None:
+        """Refuse new rows as `fit` would, if a few of them lie far past all others."""
+        sizes = {period: rows.size for period, rows in self.by_period().items()}
+        last = max(sizes, default=self.last_fitted)
+        new, counts = np.unique(self.calendar.period_of(times), return_counts=True)
+        is_later = new > last
+        if is_later.any():
+            # What matters of the past is its usual size and its widest gap.
+            widest = np.diff(list(sizes)).max(initial=1)
+            periods = np.append(last - np.array([widest + 2, 2, 1, 0]), new[is_later])
+            counts = np.append(np.full(4, self.usual_size), counts[is_later])
+            pause_start = last if is_later.all() else math.inf
+            check_no_stray_end(self.calendar, periods, counts, pause_start)
 
     def forget(self, id_hashes: np.ndarray) -> None:
         """Erase the ids and classes of these ids' rows. Errors stay: the promise covers all."""
@@ -189,7 +205,9 @@ class PeriodRecord:
             if len(self._trackers) == _MOST_TRACKERS:
                 self._trackers.clear()
             usual_size = self._usual_size_for(key, periods)
-            self._trackers[key] = Tracker(key.alpha, key.horizon, usual_size, key.side != 0)
+            is_median = self.has_medians and key.side != 0 and key.alpha == 0.5
+            kind = MedianTracker if is_median else Tracker
+            self._trackers[key] = kind(key.alpha, key.horizon, usual_size, key.side != 0)
         tracker = self._trackers[key]
 
         n_settled = len(tracker.periods)

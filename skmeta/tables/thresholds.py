@@ -181,7 +181,8 @@ def _from_record(record: PeriodRecord, asked: AskedRows, of_new_ids: bool) -> Ma
     """Match each row with the thresholds for its period and its horizon."""
     # The periods that the model trained on are answered like the first one after them.
     periods = np.maximum(record.calendar.period_of(asked.rows.times), record.last_fitted + 1)
-    horizons = np.maximum(1, periods - _last_labelled(record, asked.rows, periods, of_new_ids))
+    last = _last_labelled(record, asked.rows, periods, of_new_ids)
+    horizons = np.maximum(1, record.calendar.periods_between(last, periods))
 
     is_beyond = horizons > record.horizon
     if is_beyond.any():

@@ -17,8 +17,11 @@ from ..networks.runtime import autograd_enabled, torch_threads
 from ..tasks.seen import SeenData
 from ..tasks.targets import Amounts, Classes, Numbers, Target
 from .cutting import training_tasks
-from .forecasting.forecaster import Forecaster
-from .forecasting.links import Identity, Link, Log, Logit
+from .forecasting.classes import ClassForecaster
+from .forecasting.job import ForecastJob
+from .forecasting.lines import find_lines
+from .forecasting.numbers import NumberForecaster
+from .forecasting.units import Units
 from .history import MAX_ROWS_PER_ID, Panel
 from .labelled import LabelledTable
 from .periods import Calendar
@@ -45,10 +48,10 @@ def train_for_new_ids(
     plan: TablePlan, training: LabelledTable, certified: LabelledTable | None, support_size: int
 ) -> TrainedOnTable:
     """Train the model for new ids. Only a posterior may see the certified ids, for its KL."""
-    encoder, target, panel = _encode(plan, training)
     if plan.forecasts:
-        return TrainedOnTable(encoder, _train_forecaster(plan, training, encoder, panel, target))
+        return _train_forecaster(plan, training)
 
+    encoder, target, panel = _encode(plan, training)
     if certified is None or plan.tasks.posterior.kl_weight == np.inf:
         fitted = _run_fit(plan, plan.tasks, panel, target, support_size)
         return TrainedOnTable(encoder, _adapting(plan, fitted), plan.tasks.refusal or HeldOut())
@@ -76,14 +79,13 @@ def train_for_fitted_ids(
 
     ``earlier`` was trained on fewer periods, and has found out how many trees pay.
     """
-    encoder, target, panel = _encode(plan, labelled)
     if plan.forecasts:
         n_trees = 0
         if earlier is not None and isinstance(earlier.predictor, ForecastingPredictor):
             n_trees = max(15, round(1.25 * earlier.predictor.forecaster.trees.count))
-        predictor = _train_forecaster(plan, labelled, encoder, panel, target, plan.horizon, n_trees)
-        return TrainedOnTable(encoder, predictor)
+        return _train_forecaster(plan, labelled, plan.horizon, n_trees)
 
+    encoder, target, panel = _encode(plan, labelled)
     # Checkpoints belong to the fit for new ids, which would refuse those of another.
     callbacks = [each for each in plan.tasks.training.callbacks if not writes_files(each)]
     tasks_plan = replace(
@@ -98,29 +100,36 @@ def train_for_fitted_ids(
 def _encode(plan: TablePlan, labelled: LabelledTable) -> tuple[TableEncoder, Target, Panel]:
     """Learn the encoding and the kind of target from these rows, and return them as a panel."""
     y = labelled.y
-    target: Target
-    # The encoder relates levels and words to these columns.
-    if plan.classes is None:
-        target = _numeric_target(plan, y)
-        columns = Log.of(y).series(y) if isinstance(target, Amounts) else y[:, None]
-        columns = np.clip(columns, *np.quantile(columns, [0.01, 0.99]))
-    else:
-        target = _class_target(plan, plan.classes, y.astype(int))
-        codes = np.unique(y)
-        columns = y[:, None] == (codes[1:] if len(codes) == 2 else codes)
+    target = (
+        _numeric_target(plan, y)
+        if plan.classes is None
+        else _class_target(plan, plan.classes, y.astype(int))
+    )
+    columns = _target_columns(plan, y, isinstance(target, Amounts))
     encoder = TableEncoder.learn(labelled.table, plan.schema, columns)
     return encoder, target, labelled.panel(encoder, has_trained=True, seed=plan.seed)
 
 
+def _target_columns(plan: TablePlan, y: np.ndarray, are_amounts: bool) -> np.ndarray:
+    """Return the targets as the columns to which an encoder relates levels and words."""
+    if plan.classes is not None:
+        codes = np.unique(y)
+        return y[:, None] == (codes[1:] if len(codes) == 2 else codes)
+    if are_amounts and (y > 0).any():
+        small_amount = float(f"{np.quantile(y[y > 0], 0.02):.1g}")
+        y = np.log1p(np.maximum(y, 0) / small_amount)
+    return np.clip(y, *np.quantile(y, [0.01, 0.99]))[:, None]
+
+
 def _numeric_target(plan: TablePlan, y: np.ndarray) -> Numbers:
-    """Decide whether numbers are modelled as amounts."""
+    """Decide whether a task estimator models numbers as amounts."""
     if y.min() < 0:
         return Numbers()
     if plan.target != "auto":
         return Numbers(floor=0.0) if plan.target == "number" else Amounts()
     # Amounts lie close to zero for their spread, and have a long tail above.
     is_amount = y.std() > 0.45 * y.mean() and np.mean((y - y.mean()) ** 3) > 0.5 * y.std() ** 3
-    can_model_amounts = plan.forecasts or plan.tasks.learner.takes_empty_support
+    can_model_amounts = plan.tasks.learner.takes_empty_support
     return Amounts() if is_amount and can_model_amounts else Numbers(floor=0.0)
 
 
@@ -143,34 +152,53 @@ def _class_target(plan: TablePlan, classes: np.ndarray, codes: np.ndarray) -> Cl
 
 
 def _train_forecaster(
-    plan: TablePlan,
-    labelled: LabelledTable,
-    encoder: TableEncoder,
-    panel: Panel,
-    target: Target,
-    horizon: int | None = None,
-    n_trees: int = 0,
-) -> ForecastingPredictor:
+    plan: TablePlan, labelled: LabelledTable, horizon: int | None = None, n_trees: int = 0
+) -> TrainedOnTable:
     """Train a forecaster for these ids' later rows or, without a ``horizon``, for other ids."""
-    y = panel.rows.y
-    link: Link
-    if isinstance(target, Classes):
-        assert plan.classes is not None and target.labels is not None
-        panel = panel.with_targets(places_among(target.labels, y, plan.classes))
-        link = Logit.of(panel.rows.y, len(target.labels))
-    else:
-        target = target.learned_from(y)
-        link = Log.of(y) if isinstance(target, Amounts) else Identity(target.centre, target.scale)
-
-    assert plan.schema.order is not None
-    calendar = Calendar.of(plan.schema.order, labelled.table, plan.period)
-    time_column = next(iter(encoder.columns_of(plan.schema.order_column)), None)
-    training, device = plan.tasks.training, plan.tasks.device
+    table, y, order = labelled.table, labelled.y, plan.schema.order
+    assert order is not None
+    are_amounts = (
+        plan.classes is None
+        and Units.fit(labelled.panel(None, True, plan.seed), plan.target).are_amounts
+    )
+    columns = _target_columns(plan, y, are_amounts)
+    line_columns, lines = find_lines(table, order.name, columns)
+    encoder = TableEncoder.learn_for_forecasts(table, plan.schema, columns, line_columns)
+    job = ForecastJob(
+        panel=lines.of_panel(labelled.panel(encoder, has_trained=True, seed=plan.seed)),
+        calendar=Calendar.of(order, table, plan.period),
+        horizon=horizon,
+        time_column=next(iter(encoder.columns_of(order.name)), None),
+        n_trees=n_trees,
+        training=plan.tasks.training,
+        device=plan.tasks.device,
+        rng=np.random.default_rng(plan.seed),
+    )
     with autograd_enabled(), torch_threads():
-        forecaster = Forecaster.fit(
-            panel, link, calendar, training, device, plan.seed, horizon, time_column, n_trees
+        forecaster, target = (
+            _fit_numbers(plan, job)
+            if plan.classes is None
+            else _fit_classes(plan, job, plan.classes)
         )
-    return ForecastingPredictor(forecaster, target, plan.classes)
+    return TrainedOnTable(encoder, ForecastingPredictor(forecaster, target, plan.classes, lines))
+
+
+def _fit_numbers(plan: TablePlan, job: ForecastJob) -> tuple[NumberForecaster, Target]:
+    y = job.panel.rows.y
+    units = Units.fit(job.panel, plan.target)
+    kind = Amounts if units.are_amounts else Numbers
+    target = kind(scale=Numbers.standardising(y).scale, floor=0.0 if y.min() >= 0 else None)
+    return NumberForecaster.fit(job, units), target
+
+
+def _fit_classes(
+    plan: TablePlan, job: ForecastJob, classes: np.ndarray
+) -> tuple[ClassForecaster, Target]:
+    y = job.panel.rows.y
+    target = _class_target(plan, classes, y.astype(int))
+    assert target.labels is not None
+    job = replace(job, panel=job.panel.with_targets(places_among(target.labels, y, classes)))
+    return ClassForecaster.fit(job, len(target.labels)), target
 
 
 def _run_fit(

@@ -29,14 +29,21 @@ class Predicted:
     labels: list[np.ndarray] | None = None
     has_shared_labels: bool = True  # The outputs mean the same in every task.
     is_multilabel: bool = False  # Each output is the probability of a label of its own.
+    medians: np.ndarray | None = None  # Of numbers, if the model learns them beside the means.
 
     @classmethod
     def of_rows(
-        cls, values: np.ndarray, classes: np.ndarray | None, deviations: np.ndarray | None = None
+        cls,
+        values: np.ndarray,
+        classes: np.ndarray | None,
+        deviations: np.ndarray | None = None,
+        medians: np.ndarray | None = None,
     ) -> Self:
         """Hold predictions for plain rows. ``classes`` names the columns of probabilities."""
         labels = None if classes is None else [classes]
-        return cls(np.array([len(values)]), values, deviations=deviations, labels=labels)
+        return cls(
+            np.array([len(values)]), values, deviations=deviations, labels=labels, medians=medians
+        )
 
     @classmethod
     def gather(cls, parts: Sequence[tuple[np.ndarray, "Predicted"]]) -> "Predicted":
@@ -48,16 +55,23 @@ class Predicted:
     def concatenate(cls, parts: Sequence["Predicted"]) -> Self:
         """Join predictions that have the same outputs, as plain rows."""
         deviations = [part.deviations for part in parts if part.deviations is not None]
+        medians = [part.medians for part in parts if part.medians is not None]
         return cls.of_rows(
             np.concatenate([part.values for part in parts]),
             None if parts[0].labels is None else parts[0].classes,
             np.concatenate(deviations) if deviations else None,
+            np.concatenate(medians) if len(medians) == len(parts) else None,
         )
 
     @cached_property
     def answers(self) -> np.ndarray:
         """Each row's predicted number, or the place of its most probable output."""
         return self.values if self.labels is None else self.values.argmax(1)
+
+    @property
+    def centres(self) -> np.ndarray:
+        """The numbers from which intervals and quantiles are measured: any medians, else means."""
+        return self.answers if self.medians is None else self.medians
 
     @cached_property
     def task_of_row(self) -> np.ndarray:
@@ -118,7 +132,8 @@ class Predicted:
         """Return the predictions for these rows, as plain rows."""
         deviations = None if self.deviations is None else self.deviations[rows]
         classes = None if self.labels is None else self.classes
-        return Predicted.of_rows(self.values[rows], classes, deviations)
+        medians = None if self.medians is None else self.medians[rows]
+        return Predicted.of_rows(self.values[rows], classes, deviations, medians)
 
     def over(self, classes: np.ndarray) -> "Predicted":
         """Return the rows' probabilities spread over more classes, which must be sorted."""
@@ -197,6 +212,12 @@ class Outcomes:
     is_second: np.ndarray | None = None
     # For numbers, if the model has a predictive distribution:
     deviations: np.ndarray | None = None
+    medians: np.ndarray | None = None
+
+    @property
+    def centres(self) -> np.ndarray:
+        """The numbers from which intervals and quantiles are measured: any medians, else means."""
+        return self.answers if self.medians is None else self.medians
 
     @cached_property
     def task_of_row(self) -> np.ndarray:
@@ -254,7 +275,14 @@ def outcomes_of(predicted: Predicted | Outcomes) -> Outcomes:
     assert truth is not None
     weights = 1 / sizes[predicted.task_of_row]
     if predicted.labels is None:
-        return Outcomes(sizes, weights, truth, predicted.answers, deviations=predicted.deviations)
+        return Outcomes(
+            sizes,
+            weights,
+            truth,
+            predicted.answers,
+            deviations=predicted.deviations,
+            medians=predicted.medians,
+        )
 
     probabilities = predicted.values
     n_outputs = probabilities.shape[1]

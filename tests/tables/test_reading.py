@@ -47,7 +47,17 @@ def seconds(*moments):
             seconds(*(f"2023-0{m}-01" for m in range(1, 5))),
         ),
         (["2023Q2", "Q3 2023", "2024-W02"], seconds("2023-04-01", "2023-07-01", "2024-01-08")),
-        (["2024-01-01T01:00+01:00", "2024-07-01 02:00+02:00"], seconds("2024-01-01", "2024-07-01")),
+        (["2024-01-01T00:00+01:00", "2024-07-01 00:00+02:00"], seconds("2024-01-01", "2024-07-01")),
+        (["2024-01-01T09:00+09:00", "2024-07-01 02:00+02:00"], seconds("2024-01-01", "2024-07-01")),
+        (
+            ["Sat Jan 13 2024 08:30:00 GMT-0500 (Eastern Standard Time)"],
+            seconds("2024-01-13 08:30"),
+        ),
+        (["Sat Jan 13 08:30:00 2024", "14jan2024"], seconds("2024-01-13 08:30", "2024-01-14")),
+        (["Tuesday, 2nd April 2024 at 3pm"], seconds("2024-04-02 15:00")),
+        (["12:05 am", "12:05 pm"], [300, 43500]),
+        (["1/31/2024 12:05 AM", "Sept. 3, 2024"], seconds("2024-01-31 00:05", "2024-09-03")),
+        (["Nov-23", "Dec-23", "Jan-24"], seconds("2023-11-01", "2023-12-01", "2024-01-01")),
     ],
 )
 def test_text_is_read_as_the_numbers_or_times_that_it_spells(texts, expected):
@@ -62,7 +72,10 @@ def test_text_is_read_as_the_numbers_or_times_that_it_spells(texts, expected):
         (["1,234", "2,500"], "'1,234', whose comma may mark decimals or thousands"),
         ([*map(str, range(20)), "twelve"], "numbers, but also 'twelve'"),
         (["$5", "$6.50"], r"numbers, but also '\$5'"),
-        (["Jan-24", "Feb-24"], "dates, but also 'jan-24'"),
+        (["Jan-23", "Jan-24", "Jan-25"], "dates, but also 'jan-23'"),
+        (["15 Januar 2024", "15 Februar 2024"], "dates, but also '15 januar 2024'"),
+        (["2024-01-01 10:00 EST"], "dates, but also"),
+        (["2024-01-01 25:00"], "dates, but also"),
         (["2024-01-01 10:00Z", "2024-01-01 11:00"], "with a zone, such as .* and without"),
     ],
 )
@@ -72,7 +85,18 @@ def test_what_can_be_read_in_two_ways_or_none_is_refused_by_name(texts, message)
 
 
 @pytest.mark.parametrize(
-    "texts", [["May", "June"], ["1st", "2nd"], ["a1", "7"], ["yes"] * 9 + ["maybe"]]
+    "texts",
+    [
+        ["May", "June"],
+        ["1st", "2nd"],
+        ["a1", "7"],
+        ["yes"] * 9 + ["maybe"],
+        ["Market 1", "Market 2"],
+        ["Decile 10", "Junior 2024"],
+        pd.Categorical(["1.2.3", "2.10.0"]),
+        pd.Categorical(["1.10.12", "2.11.13"]),
+        pd.Categorical(["March 1", "April 2"]),
+    ],
 )
 def test_other_text_is_levels(texts):
     assert Field.of("c", pd.Series(texts)).kind == "level"

@@ -1,4 +1,4 @@
-"""Reading an id's earlier rows into a forecast's features and its starting value."""
+"""Reading an id's earlier classes into a forecast's features and its starting value."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,13 +9,14 @@ from ..history import HistoryRows, Panel, RowsWithHistory
 from ..periods import Calendar
 from .links import Link
 from .process import PROCESS_WINDOW, TimeProcess
+from .seasons import find_season
 from .windows import (
     PaddedSeries,
     Windows,
-    find_season,
     input_changes,
     lag_features,
     moving_weights,
+    rows_per_period,
     spread_features,
 )
 
@@ -23,8 +24,6 @@ _MOST_INPUTS = 32  # The process takes at most so many features. The members get
 _MOST_WINDOW = 256
 _TRAINED_WINDOWS = 4000
 _VALUES_PER_PASS = 2**15
-N_SPREAD_FEATURES = 6  # The first so many features tell how large an error may be.
-LOG_DEVIATION = 1  # The position of the log of the process's deviation among the features.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +56,7 @@ class HistoryReader:
         """
         rows = panel.rows
         values = link.series(rows.y)
-        season = find_season(panel, values, calendar)
+        season = find_season(panel, values[:, -1], calendar)
         step = 1 + len(panel) // 50_000
         columns = _informative_columns(rows.features[::step], values[::step])
         sample = rows.features[::step, columns].astype(np.float64)
@@ -79,11 +78,14 @@ class HistoryReader:
     def _fit_process(self, panel: Panel, rng: np.random.Generator) -> None:
         """Train the process on windows that each end with a random row."""
         rows = panel.rows
-        id_means = np.bincount(panel.owners, rows.y) / np.maximum(1, np.bincount(panel.owners))
-        chances = self.link.importance(id_means)[panel.owners]
-        last = rng.choice(len(panel), _TRAINED_WINDOWS, p=chances / chances.sum())
+        last = rng.integers(len(panel), size=_TRAINED_WINDOWS)
         asked_rows = RowsWithHistory(
-            rows.features[last], rows.times[last], rows, last + 1, panel.ranks[last] + 1
+            rows.features[last],
+            rows.times[last],
+            rows,
+            panel.owners,
+            last + 1,
+            panel.ranks[last] + 1,
         )
         series = self._series(rows)
         size = min(PROCESS_WINDOW, int(asked_rows.counts.max()))
@@ -163,10 +165,7 @@ class HistoryReader:
 
 def _window_size(panel: Panel, calendar: Calendar, season: int) -> int:
     """Return how many of an id's rows usually cover three seasons, and at least 32 periods."""
-    is_same_id = np.diff(panel.owners) == 0
-    is_same_period = is_same_id & (np.diff(calendar.period_of(panel.rows.times)) == 0)
-    rows_per_period = len(panel) / (len(panel) - is_same_period.sum())
-    return min(_MOST_WINDOW, round(max(32, 3 * season + 2) * rows_per_period))
+    return min(_MOST_WINDOW, round(max(32, 3 * season + 2) * rows_per_period(panel, calendar)))
 
 
 def _varies_within_ids(panel: Panel, columns: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A few small perceptrons that train in one pass, each stopped on a fold of its own."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,9 @@ from skorch import NeuralNet
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from ...fitting.callbacks import watches_batches
-from ...fitting.plan import TrainingPlan
+from ...fitting.callbacks import stopped_early, watches_batches
 from ...networks.runtime import resolve_device
-from .examples import Examples
-from .links import Link
+from .job import ForecastJob
 
 _N_MEMBERS = 4
 _HIDDEN = 48
@@ -26,6 +24,9 @@ _DECAY = 0.1
 _REAL_GAIN = 0.999  # Only a loss below this multiple of the best one buys more epochs.
 _MOST_HELD_ROWS = 2048
 _MOST_EPOCHS = 32
+
+# Given the members' outputs and the targets, this returns losses of shape (members, rows).
+Losses = Callable[..., Tensor]
 
 
 class PerceptronEnsemble(nn.Module):
@@ -76,47 +77,48 @@ class Perceptron:
     centres: np.ndarray
     scales: np.ndarray  # Infinite for a feature that is ignored.
     has_gaps: np.ndarray  # The positions of the features that get a flag for being absent.
-    step_size: float  # The unit of the members' outputs.
     history: list[dict[str, float]]  # Each epoch's losses.
+    step_size: float = 1.0  # The unit of the members' outputs, in some stored models.
 
     @classmethod
     def fit(
         cls,
-        examples: Examples,
-        is_ignored: np.ndarray,
-        link: Link,
-        training: TrainingPlan,
-        device: Any,
-        rng: np.random.Generator,
+        job: ForecastJob,
+        features: np.ndarray,
+        folds: np.ndarray,
+        losses: Losses,
+        targets: tuple[np.ndarray, ...],
+        n_outputs: int,
+        is_ignored: np.ndarray | np.bool_ = np.False_,
     ) -> "Perceptron":
-        """Train perceptrons on the examples, without the features marked as ignored."""
-        sample = examples.features[:: 1 + len(examples.labels) // 20_000]
+        """Train perceptrons on the features, without those marked as ignored."""
+        sample = features[:: 1 + len(features) // 20_000]
         is_gap = np.isnan(sample)
         present = np.ma.array(sample, mask=is_gap)
         deviations = present.std(0).filled(0)
         has_gaps = _features_to_flag(is_gap)
         perceptron = cls(
-            members=PerceptronEnsemble(sample.shape[1] + len(has_gaps), link.n_outputs, rng),
+            members=PerceptronEnsemble(sample.shape[1] + len(has_gaps), n_outputs, job.rng),
             centres=present.mean(0).filled(0),
             scales=np.where((deviations > 1e-5) & ~is_ignored, deviations, np.inf),
             has_gaps=has_gaps,
-            step_size=link.step_size(examples.labels, examples.starts),
             history=[],
         )
-        batches = _Batches(examples._replace(features=perceptron._inputs(examples.features)), rng)
-        perceptron._train(batches, link, training, device)
+        batches = _Batches((perceptron._inputs(features), *targets), folds, job.rng)
+        perceptron._train(batches, losses, job)
         return perceptron
 
-    def _train(self, batches: "_Batches", link: Link, training: TrainingPlan, device: Any) -> None:
+    def _train(self, batches: "_Batches", losses: Losses, job: ForecastJob) -> None:
+        training = job.training
         options = {f"optimizer__{name}": value for name, value in training.optimizer_params.items()}
         net = _MembersNet(
             self.members,
-            _StepLoss(link, self.step_size),
+            _MeanLoss(losses),
             optimizer=training.optimizer,
             lr=0.6 * training.lr,
             max_epochs=_MOST_EPOCHS if training.max_epochs == "auto" else training.max_epochs,
             callbacks=training.callbacks,
-            device=resolve_device(device),
+            device=resolve_device(job.device),
             verbose=training.verbose,
             **options,
         )
@@ -147,26 +149,25 @@ def _features_to_flag(is_gap: np.ndarray) -> np.ndarray:
 class _Batches:
     """Deals examples so that member ``i`` is judged on fold ``i``, and trains on the others.
 
-    A batch holds features, starts, labels and weights, each with the leading axes (members,
-    rows).
+    A batch holds the features and the targets, each with the leading axes (members, rows).
     """
 
-    def __init__(self, examples: Examples, rng: np.random.Generator) -> None:
-        weights = examples.weights / examples.weights.mean()
-        columns = (examples.features, examples.starts, examples.labels, weights)
+    def __init__(
+        self, columns: tuple[np.ndarray, ...], folds: np.ndarray, rng: np.random.Generator
+    ) -> None:
         self._columns = [torch.from_numpy(column.astype(np.float32)) for column in columns]
         self._rng = rng
-        all_rows = np.arange(len(weights))
+        all_rows = np.arange(len(folds))
         self._training_rows = []
         held_out = []
         for member in range(_N_MEMBERS):
-            in_fold = examples.folds == member
+            in_fold = folds == member
             # In a tiny table, all rows stand in for a side that would be empty.
             self._training_rows.append(all_rows if in_fold.all() else all_rows[~in_fold])
             held_out.append(rng.permutation(all_rows[in_fold] if in_fold.any() else all_rows))
         n_held_out = min(_MOST_HELD_ROWS, max(map(len, held_out)))
         self._held_out_rows = np.stack([np.resize(rows, n_held_out) for rows in held_out])
-        self._batch_size = int(np.clip(len(weights) // 60, 64, 256))
+        self._batch_size = int(np.clip(len(folds) // 60, 64, 256))
 
     def training(self) -> Iterator[list[Tensor]]:
         """Yield one epoch's batches, drawn with replacement."""
@@ -185,18 +186,15 @@ class _Batches:
         return [column.index_select(0, index).unflatten(0, rows.shape) for column in self._columns]
 
 
-class _StepLoss(nn.Module):
-    """The link's loss of the starting values plus the members' steps."""
+class _MeanLoss(nn.Module):
+    """Each member's mean loss, as the module that skorch wants."""
 
-    def __init__(self, link: Link, step_size: float) -> None:
+    def __init__(self, losses: Losses) -> None:
         super().__init__()
-        self.link = link
-        self.step_size = step_size
+        self.losses = losses
 
-    def forward(self, steps: Tensor, starts: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        """Return each member's loss, of about the same size whatever the target's."""
-        losses = self.link.losses(starts + self.step_size * steps, labels)
-        return (losses * weights).mean(1) / self.step_size**2
+    def forward(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        return self.losses(outputs, *targets).mean(1)
 
 
 class _MembersNet(NeuralNet):
@@ -215,8 +213,9 @@ class _MembersNet(NeuralNet):
         best_losses = self._held_out_losses(next(X.validation()))
         misses = torch.zeros_like(best_losses)
         self.notify("on_train_begin", X=X, y=y)
-        while len(self.history) < self.max_epochs and misses.min() < _PATIENCE:
-            self.fit_loop(X, epochs=1)
+        is_stopped = False
+        while len(self.history) < self.max_epochs and misses.min() < _PATIENCE and not is_stopped:
+            is_stopped = self._run_epoch(X)
             is_better = (self._latest_losses < best_losses) & (misses < _PATIENCE)
             best_weights = torch.where(is_better[:, None], self._average, best_weights)
             misses = torch.where(
@@ -227,6 +226,16 @@ class _MembersNet(NeuralNet):
         self.module_.zero_grad()
         self.notify("on_train_end", X=X, y=y)
         return self
+
+    def _run_epoch(self, batches: _Batches) -> bool:
+        """Return whether EarlyStopping ended the training, which it does by an interrupt."""
+        try:
+            self.fit_loop(batches, epochs=1)
+        except KeyboardInterrupt:
+            if not stopped_early(self):
+                raise
+            return True
+        return False
 
     def run_single_epoch(
         self, iterator: Any, training: bool, prefix: str, step_fn: Any, **fit_params: Any

@@ -1,4 +1,4 @@
-"""A Gaussian process in time for each id. Averaged with a moving mean, it starts each forecast.
+"""A Gaussian process in time for each id. With a moving mean, it starts a forecast of classes.
 
 An id's series is a mean that all ids share, plus a function of its own: a level, slopes on the
 features, two terms that fade with time, a smooth trend, a season, and a shock for each moment.

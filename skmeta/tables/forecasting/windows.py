@@ -8,11 +8,8 @@ from ..history import Panel, RowsWithHistory
 from ..periods import Calendar
 from .links import Link
 
-_SEASONS = (4, 5, 7, 12, 24, 52)  # The lengths that are tried, in periods.
-_FEWEST_PAIRS = 30  # Fewer pairs of changes, one season apart, cannot show a season.
 _HALF_LIVES = (1, 3, 10, 1000)  # In periods.
 _N_MOMENTS = 3
-MOVING_MEAN_WINDOW = 64  # The most labelled rows that the backtest's moving mean looks at.
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,30 +62,25 @@ class Windows:
         return Windows(*(array[:, -size:] for array in vars(self).values()))
 
 
-def find_season(panel: Panel, values: np.ndarray, calendar: Calendar) -> int:
-    """Return the number of periods after which ids' changes repeat most clearly, or 0 if never."""
-    periods = calendar.period_of(panel.rows.times)
-    periods -= periods.min()
-    span = int(periods.max()) + 2 * max(_SEASONS)
-    # A cell is one id in one period. Ids are numbered so far apart that no season spans two.
-    cells, cell_of_row = np.unique(panel.owners * span + periods, return_inverse=True)
-    means = np.bincount(cell_of_row, values[:, -1]) / np.bincount(cell_of_row)
-    follows = np.diff(cells) == 1
-    cells = cells[1:][follows]
-    changes = np.diff(means)[follows]
-    best = 0
-    strongest = 0.1
-    for season in _SEASONS:
-        _, later, earlier = np.intersect1d(cells, cells + season, True, return_indices=True)
-        if len(later) < _FEWEST_PAIRS or min(changes[later].std(), changes[earlier].std()) == 0:
-            continue
-        strength = np.corrcoef(changes[later], changes[earlier])[0, 1]
-        # A season's multiples repeat too, so a longer one must be clearly better.
-        to_beat = 1.2 * strongest if best else strongest
-        by_chance = 4 / np.sqrt(len(later))
-        if strength > max(to_beat, by_chance):
-            best, strongest = season, strength
-    return best
+def rows_per_period(panel: Panel, calendar: Calendar) -> float:
+    """Return how many rows an id has on average, in a period in which it has any."""
+    is_same_id = np.diff(panel.owners) == 0
+    is_same_period = is_same_id & (np.diff(calendar.period_of(panel.rows.times)) == 0)
+    return len(panel) / (len(panel) - is_same_period.sum())
+
+
+def weighted_means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return each window's weighted mean, or 0 if it has no weight."""
+    totals = weights.sum(1)
+    return (values * weights).sum(1) / np.where(totals > 0, totals, 1)
+
+
+def medians(values: np.ndarray) -> np.ndarray:
+    """Return the medians along the last axis, without NaN. It is many times faster than numpy's."""
+    ordered = np.sort(values, axis=-1)
+    counts = np.count_nonzero(~np.isnan(ordered), axis=-1, keepdims=True)
+    middles = np.concatenate([np.maximum(counts - 1, 0) // 2, counts // 2], axis=-1)
+    return np.take_along_axis(ordered, middles, axis=-1).mean(-1)
 
 
 def moving_weights(windows: Windows, half_life: float) -> np.ndarray:

@@ -1,0 +1,292 @@
+"""Reading an id's earlier numbers into a forecast's starting value, its unit and its features."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ..history import HistoryRows, RowsWithHistory
+from ..periods import Calendar
+from .effects import fit_effects
+from .job import ForecastJob
+from .pooled import PooledModel
+from .seasons import season_of
+from .series import NumberWindows, Series
+from .trees import Trees
+from .units import LONG_HISTORY, Units, shortness
+from .windows import rows_per_period, weighted_means
+
+_N_SEASONS = 8
+_WINDOW_RANGE = (40, 210)  # In periods.
+_MOST_WINDOW = 256
+_NARROWEST = 8  # The features look at least so many rows back.
+_MOST_CHANGES = 32
+_VALUES_PER_PASS = 2**16
+_MOST_ROWS_PER_PASS = 2**14
+_POOLED_SHARE = 0.7
+
+
+class Reading(NamedTuple):
+    """All that a forecast needs to know of each of some rows."""
+
+    features: np.ndarray  # Nothing in them depends on the size of a long series.
+    starts: np.ndarray  # A forecast without any learned step, in the target's units.
+    units: np.ndarray  # Of a step.
+    gaps: np.ndarray  # In periods after the latest label; at least 1.
+    counts: np.ndarray  # Of labelled rows.
+    chances_of_going_on: np.ndarray
+    floors: np.ndarray  # 0 for an amount that has not been negative; else minus infinity.
+
+
+@dataclass(frozen=True, eq=False)
+class SeriesReader:
+    """A SeriesReader smooths each id's series in its own units, helped by what all ids share."""
+
+    calendar: Calendar
+    season: int  # In periods; 0 if there is none.
+    window: int  # The most labelled rows that a forecast looks at.
+    units: Units
+    columns: np.ndarray  # The encoded columns that are read.
+    changing: np.ndarray  # Those whose change since the latest row is a feature too.
+    effects: Trees | None
+    pooled: PooledModel
+    # How far a short history starts from the course that other ids took, in place of its own.
+    pooled_share: float
+
+    @classmethod
+    def fit(cls, job: ForecastJob, units: Units) -> "SeriesReader":
+        """Find the season and the window, and learn what the ids share."""
+        panel, calendar = job.panel, job.calendar
+        rows = panel.rows
+        season = season_of(panel, calendar)
+        n_periods = np.clip(_N_SEASONS * season, *_WINDOW_RANGE)
+        columns = np.array(
+            [j for j in range(rows.features.shape[1]) if j != job.passing_time_column], int
+        )
+        changes = np.diff(rows.features[:, columns], axis=0)[np.diff(panel.owners) == 0]
+        inputs = _inputs(rows.features[:, columns], job.periods, season)
+        effects = fit_effects(job, inputs, units, season)
+        return cls(
+            calendar=calendar,
+            season=season,
+            window=min(_MOST_WINDOW, round(n_periods * rows_per_period(panel, calendar))),
+            units=units,
+            columns=columns,
+            changing=columns[changes.any(0)][:_MOST_CHANGES],
+            effects=effects,
+            pooled=PooledModel.fit(job, inputs, units),
+            pooled_share=_POOLED_SHARE if job.horizon is None else 0.0,
+        )
+
+    def read(self, rows: RowsWithHistory) -> Reading:
+        """Return the reading of all rows, in their order."""
+        places, parts = zip(*self.read_in_chunks(rows), strict=True)
+        order = np.argsort(np.concatenate(places))
+        return Reading(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
+
+    def read_in_chunks(self, rows: RowsWithHistory) -> Iterator[tuple[np.ndarray, Reading]]:
+        """Yield the positions of some rows, and their reading. Each window is smoothed once."""
+        window_of_row, ends, counts = rows.distinct_windows(self.window)
+        past = self._past(rows.past, ends, counts)
+        by_window = np.argsort(window_of_row, kind="stable")
+        step = _VALUES_PER_PASS // self.window
+        edges = window_of_row[by_window].searchsorted(np.arange(0, len(ends) + step, step))
+        for number, (first, last) in enumerate(pairwise(edges)):
+            chunk = slice(number * step, (number + 1) * step)
+            origins = self._origins(past, ends[chunk], counts[chunk])
+            for start in range(first, last, _MOST_ROWS_PER_PASS):
+                places = by_window[start : min(last, start + _MOST_ROWS_PER_PASS)]
+                windows = window_of_row[places] - chunk.start
+                yield places, self._read_rows(origins, windows, rows.take(places))
+
+    def _past(self, past: HistoryRows, ends: np.ndarray, counts: np.ndarray) -> "_Past":
+        """Work out what the windows need of each labelled row."""
+        periods = self.calendar.period_of(past.times)
+        inputs = _inputs(past.features[:, self.columns], periods, self.season)
+        effects, residuals = np.zeros((2, len(periods)))
+        is_used = _in_windows(len(periods), ends, counts)
+        effects[is_used] = self._effects(inputs[is_used])
+        is_short = _in_windows(len(periods), ends, counts * (counts < LONG_HISTORY))
+        pooled = self.pooled
+        residuals[is_short] = pooled.on_scale(past.y[is_short]) - pooled.predict(inputs[is_short])
+        positions = self.calendar.position_of(past.times)
+        columns = (
+            past.y,
+            past.weights,
+            effects,
+            residuals,
+            positions,
+            periods,
+            past.features[:, self.changing],
+        )
+        return _Past(
+            *(
+                np.concatenate([each, np.zeros((1, *each.shape[1:]), each.dtype)])
+                for each in columns
+            )
+        )
+
+    def _origins(self, past: "_Past", ends: np.ndarray, counts: np.ndarray) -> "_Origins":
+        rows_back = np.arange(max(_NARROWEST, counts.max()), 0, -1)
+        is_real = rows_back <= counts[:, None]
+        index = np.where(is_real, ends[:, None] - rows_back, -1)
+        latest = index[:, -1]
+        windows = NumberWindows(
+            y=past.y[index],
+            weights=past.weights[index],
+            effects=past.effects[index],
+            ages=(past.positions[latest, None] - past.positions[index]) * is_real,
+            periods_back=(past.periods[latest, None] - past.periods[index]) * is_real,
+        )
+        recent = windows.fading(3)
+        return _Origins(
+            series=Series.of(windows, self.units, self.season),
+            counts=counts,
+            latest=_Past(*(column[latest] for column in past)),
+            effects=weighted_means(windows.effects, recent),
+            residuals=weighted_means(past.residuals[index], recent),
+            has_negatives=windows.y.min(1) < 0,
+        )
+
+    def _read_rows(
+        self, origins: "_Origins", windows: np.ndarray, rows: RowsWithHistory
+    ) -> Reading:
+        """Carry each row's window forward to the row. Until the end, values are in own units."""
+        series, counts = origins.series, origins.counts[windows]
+        has_labels = counts > 0
+        periods = self.calendar.period_of(rows.times)
+        elapsed = self.calendar.position_of(rows.times) - origins.latest.positions[windows]
+        gaps = np.where(has_labels, np.maximum(elapsed, 0), 1)
+        inputs = _inputs(rows.features[:, self.columns], periods, self.season)
+
+        # A value v in own units is the target zeros + units * v.
+        effects = self._effects(inputs)
+        zeros, units = series.centres[windows], series.units[windows]
+        if self.units.are_amounts:
+            zeros, units = zeros * np.exp(effects), units * np.exp(effects)
+            effect_sizes = -np.expm1(origins.effects[windows] - effects) * zeros
+        else:
+            zeros = zeros + series.raw_units[windows] * effects
+            effect_sizes = series.raw_units[windows] * (effects - origins.effects[windows])
+        units = np.where(has_labels, units, self.pooled.error)
+
+        periods_ahead = np.where(has_labels, periods - origins.latest.periods[windows], 1)
+        seasonal, of_seasons = _seasonal(series, windows, periods_ahead)
+        starts = series.smoothed.ahead(windows, gaps) + seasonal
+
+        # What any id would have here, and the same moved by how this id differed so far.
+        pooled = np.repeat(starts[:, None], 2, axis=1)
+        is_short = counts < LONG_HISTORY
+        values = self.pooled.predict(inputs[is_short])[:, None]
+        values = np.hstack([values, values + origins.residuals[windows[is_short], None]])
+        pooled[is_short] = (self.pooled.in_units(values) - zeros[is_short, None]) / units[
+            is_short, None
+        ]
+        heeded = 1 - (1 - shortness(counts)) ** 4
+        starts += np.where(has_labels, self.pooled_share * heeded, 1) * (pooled[:, 1] - starts)
+
+        distances = [
+            series.other_levels[windows] + (seasonal - starts)[:, None],
+            (pooled - starts[:, None]) * heeded[:, None],
+            *(guess - starts for guess in of_seasons.guesses),
+            *of_seasons.parts,
+            series.slope[windows] * gaps,
+            effect_sizes / units,
+            starts,
+        ]
+        spans = np.sqrt(np.maximum(gaps, 1))  # As a random walk spreads.
+        of_history = [
+            np.log1p(gaps),
+            series.features[windows],
+            np.arcsinh(np.column_stack(distances) / spans[:, None]),
+            rows.features[:, self.changing] - origins.latest.changing[windows],
+        ]
+        known = np.where(has_labels[:, None], np.column_stack(of_history), np.nan)
+        may_be_negative = origins.has_negatives[windows] | (not self.units.are_amounts)
+        return Reading(
+            # Trees split at zero, so rounding must not leave a trace there.
+            features=np.hstack([known.round(6), inputs], dtype=np.float32),
+            starts=zeros + units * starts,
+            units=units * spans,
+            gaps=spans**2,
+            counts=counts,
+            chances_of_going_on=series.chances_of_going_on[windows],
+            floors=np.where(may_be_negative, -np.inf, 0),
+        )
+
+    def _effects(self, inputs: np.ndarray) -> np.ndarray:
+        return np.zeros(len(inputs)) if self.effects is None else self.effects.steps(inputs)[:, 0]
+
+
+class _Past(NamedTuple):
+    """Labelled rows, column by column. A last row of zeros serves as padding."""
+
+    y: np.ndarray
+    weights: np.ndarray
+    effects: np.ndarray
+    residuals: np.ndarray  # Of the pooled model.
+    positions: np.ndarray
+    periods: np.ndarray
+    changing: np.ndarray
+
+
+class _Origins(NamedTuple):
+    """What each of some windows tells the rows that are forecast from it."""
+
+    series: Series
+    counts: np.ndarray
+    latest: _Past
+    effects: np.ndarray  # This and the next are recent means.
+    residuals: np.ndarray
+    has_negatives: np.ndarray
+
+
+class _OfSeasons(NamedTuple):
+    guesses: list[np.ndarray]  # Of the row's value, from the same phase of earlier seasons.
+    parts: list[np.ndarray]  # Of the pattern.
+
+
+def _seasonal(
+    series: Series, windows: np.ndarray, periods_ahead: np.ndarray
+) -> tuple[np.ndarray, _OfSeasons]:
+    """Return the season's part in each row, and what else the earlier seasons say of it."""
+    seasons = series.seasons
+    if seasons is None:
+        return np.zeros(len(windows)), _OfSeasons([], [])
+    season = seasons.shares.shape[1]
+    phases = -periods_ahead % season
+    centres, units, raw_units = (
+        each[windows] for each in (series.centres, series.units, series.raw_units)
+    )
+    sizes = (np.abs(centres) + raw_units) / units
+    whole, trust = sizes * seasons.shares[windows, phases], seasons.trust[windows]
+    latest = sizes * seasons.latest_shares[windows, phases]
+
+    guesses = []
+    now = seasons.grid[windows, 0]
+    for back in (0, season):
+        same_phase, then = (
+            seasons.grid[windows, phases + back],
+            seasons.grid[windows, season + back],
+        )
+        growth = (np.abs(now) + raw_units) / (np.abs(then) + raw_units)
+        guesses += [same_phase, now + growth * (same_phase - then)]
+    guesses = [(guess - centres) / units for guess in guesses]
+    return trust * whole, _OfSeasons(
+        guesses, [trust, trust * whole, (1 - trust) * whole, latest - whole]
+    )
+
+
+def _inputs(features: np.ndarray, periods: np.ndarray, season: int) -> np.ndarray:
+    """Return a row's features and its phase in the season."""
+    return np.column_stack([features, (periods % max(1, season)).astype(np.float32)])
+
+
+def _in_windows(n_rows: int, ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return a mask of the rows that lie in any of the windows."""
+    opened = np.bincount(ends - counts, minlength=n_rows + 1) - np.bincount(
+        ends, minlength=n_rows + 1
+    )
+    return np.cumsum(opened)[:n_rows] > 0
