@@ -40,3 +40,21 @@ def twin(model):
 
 def rmse(predicted, truth):
     return float(np.sqrt(np.mean((predicted - truth) ** 2)))
+
+
+SEASON = np.array([0.7, 0.8, 1, 1, 1.1, 1, 0.9, 0.7, 1, 1.1, 1.3, 2])
+
+
+def shops(n_shops=30, n_months=54, sizes=None, noise=0.05, has_season=True):
+    """Monthly sales from 2020, shop after shop: the table, the medians, the targets, the months."""
+    rng = np.random.default_rng(0)
+    shop, month = np.divmod(np.arange(n_shops * n_months), n_months)
+    dates = pd.date_range("2020-01-01", periods=n_months, freq="MS")
+    X = pd.DataFrame({"shop": [f"s{number}" for number in shop], "month": dates[month]})
+    sizes = np.exp(rng.normal(5, 0.7, n_shops)) if sizes is None else sizes
+    truth = sizes[shop] * (SEASON[month % 12] if has_season else 1)
+    return X, truth, truth * np.exp(rng.normal(0, noise, len(X))), month
+
+
+def off_by(predicted, truth):
+    return float(np.mean(np.abs(predicted / truth - 1)))

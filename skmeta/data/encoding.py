@@ -31,13 +31,8 @@ _DAY = 86_400.0
 # A CSV file turns "NA" into a gap, and "true" into a boolean. So each list is one level.
 _EQUIVALENT_LEVELS = ([GAP, *sorted(GAPS)], ["0", "false", "no"], ["1", "true", "yes"])
 _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
-# For each cycle of the calendar: the days that must be seen, and the units that lie within it.
-_CALENDAR_CYCLES = {
-    "day": (2, ()),
-    "week": (14, ("day",)),
-    "month": (180, ("day", "week")),
-    "year": (600, ("day", "week", "month", "quarter")),
-}
+# For each cycle of the calendar: its days, and the days that a table must span to show it.
+_CALENDAR_CYCLES = {"day": (1, 2), "week": (7, 14), "month": (30, 180), "year": (365, 600)}
 _FEWEST_GAPS = 20  # Fewer, and under a tenth of the rows, do not show what a gap means.
 
 
@@ -84,12 +79,13 @@ class Phases:
     @property
     def width(self) -> int:
         """The number of encoded columns."""
-        return sum(2 if cycle == "month" else 3 for cycle in self.cycles)
+        return sum({"workdays": 1, "month": 2}.get(cycle, 3) for cycle in self.cycles)
 
     def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
         """Return each cycle's share that has passed, also as a point on a circle.
 
-        For the month, return the days since its start and until its end.
+        For the month, return the days since its start and until its end. A row that stands for a
+        month has no day of the week, and has that month's "workdays" instead.
         """
         seconds, places = np.unique(values, return_inverse=True)
         dates = pd.DatetimeIndex(np.floor(seconds).astype(np.int64).astype("M8[s]"))
@@ -100,7 +96,12 @@ class Phases:
         }
         features = []
         for cycle in self.cycles:
-            if cycle == "month":
+            if cycle == "workdays":
+                months = dates.to_numpy().astype("M8[M]")
+                features.append(
+                    np.busday_count(months.astype("M8[D]"), (months + 1).astype("M8[D]"))
+                )
+            elif cycle == "month":
                 features += [dates.day, dates.days_in_month - dates.day]
             else:
                 angles = 2 * np.pi * shares[cycle]
@@ -257,7 +258,7 @@ class TableEncoder:
             else:
                 parts.append(replace(part, periods=()))
                 if schema.order.kind == "time" and (
-                    cycles := _cycles(table, schema.order.whole_unit)
+                    cycles := _cycles(table.times, schema.order.whole_unit)
                 ):
                     parts.append(Phases(part.column, cycles))
         parts = parts or [Number(schema.order.name, 0.0, np.inf, False, ())]
@@ -334,13 +335,15 @@ def _with_id_parts(table: Table, names: tuple[str, ...]) -> Table:
     return replace(table, values=table.values | parts) if parts else table
 
 
-def _cycles(table: Table, whole_unit: str | None) -> tuple[str, ...]:
-    """Return the calendar's cycles that the table's times go through repeatedly."""
-    return tuple(
+def _cycles(times: np.ndarray, whole_unit: str | None) -> tuple[str, ...]:
+    """Return the calendar's cycles that the times go through repeatedly, in several steps."""
+    days = np.unique(times) / _DAY
+    cycles = tuple(
         cycle
-        for cycle, (n_days, units) in _CALENDAR_CYCLES.items()
-        if np.ptp(table.times) > n_days * _DAY and whole_unit in (None, *units)
+        for cycle, (length, least_span) in _CALENDAR_CYCLES.items()
+        if np.ptp(days) > least_span and np.median(np.diff(days)) < length / 1.5
     )
+    return (*cycles, "workdays") if whole_unit == "month" else cycles
 
 
 def _learn_number(name: str, values: np.ndarray, is_date: bool) -> Number | None:

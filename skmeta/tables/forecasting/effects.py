@@ -16,7 +16,7 @@ _PATIENCE = 8
 _REAL_GAIN = 0.99
 _MOST_ROWS = 40_000
 _NEIGHBOURS = 6  # On either side.
-_FARTHEST = 3  # In mean sizes of the residuals. So an effect is what most of its rows show.
+_FARTHEST = 5  # In mean sizes of the residuals. So an effect is what most of its rows show.
 
 # Given each row's effect, this returns what the effects leave unexplained, and its curvature.
 Residuals = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]

@@ -8,6 +8,7 @@ from ..history import RowsWithHistory
 from .job import ForecastJob
 
 _N_FOLDS = 8
+_MANY_IDS = 16
 _MOST_EXAMPLES = 60_000
 _ENOUGH_EXAMPLES = 10_000
 _STALE_SHARE = 0.1  # This share of the rows is also shown with labels that end long before.
@@ -49,7 +50,7 @@ def _for_known_ids(job: ForecastJob, horizon: int) -> Examples:
     rows = panel.with_history(positions, np.where(is_prompt, panel.rows.times[positions], starts))
 
     # An id's rows share most of their windows, so whole ids are held out if there are enough.
-    has_many_ids = len(panel.keys) >= 2 * _N_FOLDS
+    has_many_ids = len(panel.keys) >= _MANY_IDS
     folds = job.id_folds(_N_FOLDS) if has_many_ids else rng.integers(_N_FOLDS, size=len(panel))
     folds = folds[positions]
     is_held_out = periods >= np.quantile(periods, 0.8)

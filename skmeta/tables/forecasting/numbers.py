@@ -130,7 +130,7 @@ class NumberForecaster:
             # The ids shared a few periods' luck, which the steps learned and which will not recur.
             # The further ahead, the fewer those periods. A short history has nothing better.
             trust = np.maximum(0.8 * reading.gaps**-0.2, 0.5)
-            steps *= 1 - np.minimum(reading.counts / 8, 1) * (1 - trust)
+            steps *= 1 - np.interp(reading.counts, [6, 14], [0, 1]) * (1 - trust)
         values = np.maximum(reading.starts + reading.units * steps, reading.floors)
         chances = reading.chances_of_going_on
         return values * [chances, chances >= 0.5]

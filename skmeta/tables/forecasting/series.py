@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import softmax
 
 from .seasons import OwnSeasons
 from .smoothing import Smoothed, chances_of_going_on, slopes, smoothed, without_spikes
 from .units import Units, shortness, usual_changes
 from .windows import medians, weighted_means
 
-N_LAGS = 6
+_N_LAGS = 6
+_RESPONSES = np.array([0.0, 0.5, 1.0, 1.5, 2.0])
+_LOG_CHANCES = np.array([-2.5, -1.5, 0.0, -1.5, -2.5])  # Of each response, before any row is seen.
 N_SPREAD_FEATURES = 6  # The first so many features tell how large an error may be.
 
 
@@ -35,6 +38,7 @@ class Series:
     centres: np.ndarray
     units: np.ndarray
     raw_units: np.ndarray  # With effects and seasons left in. Effects on numbers come in these.
+    responses: np.ndarray  # How strongly each follows the effects that ids share; usually 1.
     seasons: OwnSeasons | None
     smoothed: Smoothed
     other_levels: np.ndarray  # (windows, guesses): other guesses of where each stands.
@@ -52,10 +56,9 @@ class Series:
         levels = weighted_means(np.abs(windows.y), recency)
 
         raw_units = units.own(usual_changes(windows.y, is_real), levels, counts)
-        if units.are_amounts:
-            values = windows.y / np.exp(windows.effects)
-        else:
-            values = windows.y - raw_units[:, None] * windows.effects
+        effect_units = None if units.are_amounts else raw_units
+        responses = _responses(windows, effect_units)
+        values = _without_effects(windows, responses, effect_units)
         seasons = None
         if season:
             seasons = OwnSeasons.of(
@@ -95,15 +98,17 @@ class Series:
             _log_changes(np.diff(calm, axis=1), is_real[:, :-1], lag=1, half_life=16),
             np.log(raw_units / scales),
             np.where(shortness(counts)[:, None] > 0, size_among_ids, np.nan),
+            responses,
             state.level_gain,
             state.trend_gain,
-            np.arcsinh(known[:, -N_LAGS:]),
+            np.arcsinh(known[:, -_N_LAGS:]),
             np.arcsinh(3 * np.column_stack(lines)),
         ]
         return cls(
             centres=centres,
             units=scales,
             raw_units=raw_units,
+            responses=responses,
             seasons=seasons,
             smoothed=state,
             other_levels=np.column_stack(other_levels),
@@ -111,6 +116,34 @@ class Series:
             features=np.column_stack(features),
             chances_of_going_on=chances_of_going_on(windows.y, is_real),
         )
+
+
+def _without_effects(
+    windows: NumberWindows, responses: np.ndarray, units: np.ndarray | None
+) -> np.ndarray:
+    """Take the effects out. They come in ``units``, or without those are the logs of factors."""
+    effects = responses[:, None] * windows.effects
+    return windows.y / np.exp(effects) if units is None else windows.y - units[:, None] * effects
+
+
+def _responses(windows: NumberWindows, units: np.ndarray | None) -> np.ndarray:
+    """Return how much of the effects must go for each window to be smoothest."""
+    n_windows = len(windows.y)
+    if not windows.effects.any():
+        return np.ones(n_windows)
+    has_pair = windows.weights[:, :-1] > 0
+    logs = np.tile(_LOG_CHANCES, (n_windows, 1))
+    for place, response in enumerate(_RESPONSES):
+        values = _without_effects(windows, np.full(n_windows, response), units)
+        changes = np.abs(np.diff(values, axis=1))
+        if units is None:
+            changes /= np.maximum(np.abs(values[:, 1:]) + np.abs(values[:, :-1]), 1e-300)
+        else:
+            changes /= units[:, None]
+        # Neighbouring changes share a row, so two count as one sample of a Laplace likelihood.
+        logs[:, place] -= has_pair.sum(1) / 2 * np.log(weighted_means(changes, has_pair) + 1e-6)
+    shares = softmax(logs, axis=1)
+    return (shares * _RESPONSES).sum(1)
 
 
 def _log_changes(values: np.ndarray, is_real: np.ndarray, lag: int, half_life: float) -> np.ndarray:

@@ -25,7 +25,8 @@ _NARROWEST = 8  # The features look at least so many rows back.
 _MOST_CHANGES = 32
 _VALUES_PER_PASS = 2**16
 _MOST_ROWS_PER_PASS = 2**14
-_POOLED_SHARE = 0.7
+_POOLED_SHARE_OF_NEW_IDS = 0.7
+_POOLED_SHARE_OF_FITTED_IDS = 0.3
 
 
 class Reading(NamedTuple):
@@ -76,8 +77,10 @@ class SeriesReader:
             columns=columns,
             changing=columns[changes.any(0)][:_MOST_CHANGES],
             effects=effects,
-            pooled=PooledModel.fit(job, inputs, units),
-            pooled_share=_POOLED_SHARE if job.horizon is None else 0.0,
+            pooled=PooledModel.fit(
+                job, np.column_stack([inputs, _effects(effects, inputs)]), units
+            ),
+            pooled_share=_POOLED_SHARE_OF_FITTED_IDS if job.horizon else _POOLED_SHARE_OF_NEW_IDS,
         )
 
     def read(self, rows: RowsWithHistory) -> Reading:
@@ -107,9 +110,9 @@ class SeriesReader:
         inputs = _inputs(past.features[:, self.columns], periods, self.season)
         effects, residuals = np.zeros((2, len(periods)))
         is_used = _in_windows(len(periods), ends, counts)
-        effects[is_used] = self._effects(inputs[is_used])
+        effects[is_used] = _effects(self.effects, inputs[is_used])
         is_short = _in_windows(len(periods), ends, counts * (counts < LONG_HISTORY))
-        pooled = self.pooled
+        pooled, inputs = self.pooled, np.column_stack([inputs, effects])
         residuals[is_short] = pooled.on_scale(past.y[is_short]) - pooled.predict(inputs[is_short])
         positions = self.calendar.position_of(past.times)
         columns = (
@@ -162,14 +165,16 @@ class SeriesReader:
         inputs = _inputs(rows.features[:, self.columns], periods, self.season)
 
         # A value v in own units is the target zeros + units * v.
-        effects = self._effects(inputs)
+        effects = _effects(self.effects, inputs)
         zeros, units = series.centres[windows], series.units[windows]
+        own_effects = series.responses[windows] * effects
+        effect_sizes = effects - origins.effects[windows]
         if self.units.are_amounts:
-            zeros, units = zeros * np.exp(effects), units * np.exp(effects)
-            effect_sizes = -np.expm1(origins.effects[windows] - effects) * zeros
+            zeros, units = zeros * np.exp(own_effects), units * np.exp(own_effects)
+            effect_sizes = -np.expm1(-effect_sizes) * zeros
         else:
-            zeros = zeros + series.raw_units[windows] * effects
-            effect_sizes = series.raw_units[windows] * (effects - origins.effects[windows])
+            zeros = zeros + series.raw_units[windows] * own_effects
+            effect_sizes = series.raw_units[windows] * effect_sizes
         units = np.where(has_labels, units, self.pooled.error)
 
         periods_ahead = np.where(has_labels, periods - origins.latest.periods[windows], 1)
@@ -179,7 +184,7 @@ class SeriesReader:
         # What any id would have here, and the same moved by how this id differed so far.
         pooled = np.repeat(starts[:, None], 2, axis=1)
         is_short = counts < LONG_HISTORY
-        values = self.pooled.predict(inputs[is_short])[:, None]
+        values = self.pooled.predict(np.column_stack([inputs, effects])[is_short])[:, None]
         values = np.hstack([values, values + origins.residuals[windows[is_short], None]])
         pooled[is_short] = (self.pooled.in_units(values) - zeros[is_short, None]) / units[
             is_short, None
@@ -215,9 +220,6 @@ class SeriesReader:
             chances_of_going_on=series.chances_of_going_on[windows],
             floors=np.where(may_be_negative, -np.inf, 0),
         )
-
-    def _effects(self, inputs: np.ndarray) -> np.ndarray:
-        return np.zeros(len(inputs)) if self.effects is None else self.effects.steps(inputs)[:, 0]
 
 
 class _Past(NamedTuple):
@@ -277,6 +279,10 @@ def _seasonal(
     return trust * whole, _OfSeasons(
         guesses, [trust, trust * whole, (1 - trust) * whole, latest - whole]
     )
+
+
+def _effects(trees: Trees | None, inputs: np.ndarray) -> np.ndarray:
+    return np.zeros(len(inputs)) if trees is None else trees.steps(inputs)[:, 0]
 
 
 def _inputs(features: np.ndarray, periods: np.ndarray, season: int) -> np.ndarray:

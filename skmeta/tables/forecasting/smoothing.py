@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from .windows import weighted_means
 
@@ -59,7 +60,7 @@ def smoothed(values: np.ndarray, ages: np.ndarray, weights: np.ndarray) -> Smoot
 
     # These are Laplace likelihoods. Trends often fit by chance, so half of the blend has none.
     logs = -np.minimum(counts, _MOST_EVIDENCE) * np.log(errors + 1e-3)
-    shares = (_softmax(logs) + _softmax(np.where(_HAS_TREND, -np.inf, logs))) / 2
+    shares = (softmax(logs, 0) + softmax(np.where(_HAS_TREND, -np.inf, logs), 0)) / 2
     parts = (level, drift, trend, _LEVEL_GAINS, _TREND_GAINS)
     return Smoothed(*((shares * part).sum(0) for part in parts))
 
@@ -98,8 +99,3 @@ def chances_of_going_on(values: np.ndarray, is_real: np.ndarray) -> np.ndarray:
     chance_of_zero = ((is_zero & is_earlier).sum(1) + 0.5) / (is_earlier.sum(1) + 1)
     odds = chance_of_zero**n_surprising / _CHANCE_OF_CLOSING
     return np.where((n_surprising > 0) & is_earlier.any(1), odds / (1 + odds), 1)
-
-
-def _softmax(logs: np.ndarray) -> np.ndarray:
-    shares = np.exp(logs - logs.max(0))
-    return shares / shares.sum(0)

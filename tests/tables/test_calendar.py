@@ -1,0 +1,207 @@
+"""Every spelling of a period is that period, on the local clock."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from toy_tables import classifier, off_by, regressor, shops, twin
+
+from skmeta.tables.periods import Calendar
+
+
+def table(times, shape=1.0, n_ids=6):
+    rng = np.random.default_rng(0)
+    ids, places = np.divmod(np.arange(n_ids * len(times)), len(times))
+    truth = np.exp(rng.normal(5, 0.5, n_ids))[ids] * np.resize(shape, len(times))[places]
+    X = pd.DataFrame({"id": ids, "time": times[places]})
+    return X, truth, truth * np.exp(rng.normal(0, 0.05, len(X))), places
+
+
+def number(form):
+    return lambda dates: dates.dt.strftime(form).astype(int)
+
+
+def text(form):
+    return lambda dates: dates.dt.strftime(form)
+
+
+def last_days(unit):
+    return lambda dates: dates.dt.to_period(unit).dt.end_time.dt.floor("s")
+
+
+SPELLINGS = {
+    "MS": [
+        last_days("M"),
+        lambda dates: dates + pd.Timedelta(days=14),
+        lambda dates: dates.dt.to_period("M"),
+        *map(text, ["%b-%y", "%B %Y", "%Y-%m", "%m/%Y", "%YM%m"]),
+        number("%Y%m"),
+    ],
+    "W-MON": [
+        last_days("W"),
+        lambda dates: dates.dt.to_period("W").astype(str),
+        text("%G-W%V"),
+        number("%G%V"),
+    ],
+    "QS": [last_days("Q"), lambda dates: dates.dt.to_period("Q").astype(str)],
+    "D": [last_days("D"), text("%a %b %d %Y"), text("%d.%m.%Y"), number("%Y%m%d")],
+}
+
+
+@pytest.fixture(scope="module", params=list(SPELLINGS))
+def dated(request):
+    times = pd.date_range(end="2021-01-10", periods=40, freq=request.param)
+    X, _, y, places = table(times, [1, 1.5, 0.7, 1.1])
+    model = regressor(epochs=1, order="time").fit(X[places < 38], y[places < 38])
+    return SPELLINGS[request.param], X, y, places, model
+
+
+def test_a_fit_is_the_same_in_every_spelling(dated):
+    spellings, X, y, places, model = dated
+    for spelled in spellings:
+        other = X.assign(time=spelled(X["time"]))
+        fitted = regressor(epochs=1, order="time").fit(other[places < 38], y[places < 38])
+        pd.testing.assert_frame_equal(fitted.backtest(), model.backtest())
+        for rows in (other, X):
+            np.testing.assert_array_equal(fitted.predict(rows), model.predict(X))
+
+
+@settings(max_examples=15)
+@given(data=st.data())
+def test_later_rows_may_spell_their_periods_in_any_other_way(dated, data):
+    spellings, X, y, places, model = dated
+    as_dates = [each for each in spellings if each(X["time"]).dtype.kind != "i"]
+    first, second = (X.assign(time=data.draw(st.sampled_from(as_dates))(X["time"])) for _ in "12")
+    expected = twin(model).update(X[places < 39], y[places < 39])
+    corrected = twin(model).update(first[places < 39], 3 * y[places < 39])
+    corrected.update(second[places < 39], y[places < 39])
+    np.testing.assert_array_equal(corrected.predict_interval(first), expected.predict_interval(X))
+    pd.testing.assert_frame_equal(corrected.backtest(), expected.backtest())
+
+
+def test_several_times_in_one_period_stay_apart():
+    X, _, y, places = table(pd.date_range("2024-01-01", periods=42))
+    model = regressor(epochs=0, period="week").fit(X, y)
+    assert list(model.explain(X)["labelled_rows"]) == list(places)
+
+
+def test_numbers_that_are_no_periods_are_numbers_or_are_refused_with_the_remedy():
+    weeks = np.r_[201940:201953, 202000:202010]  # A week 0 is not ISO's.
+    X, _, y, _ = table(weeks)
+    with pytest.raises(ValueError, match="'time' seems to hold a year and a week.*period=1"):
+        regressor(order="time").fit(X, y)
+    assert regressor(epochs=0, order="time", period=1).fit(X, y).schema_["time"] == "number"
+
+    X, _, y, places = table(np.r_[202001:202014])
+    model = regressor(epochs=0, order="time").fit(X[places < 12], y[places < 12])
+    with pytest.raises(ValueError, match="'time' held dates written as YYYYMM.*period='week'"):
+        model.predict(X[places == 12])
+    model.set_params(period="week").fit(X[places < 12], y[places < 12])
+    assert np.isfinite(model.predict_interval(X[places == 12])).all()
+
+
+def through_csv(X):
+    return pd.read_csv(io.StringIO(X.to_csv(index=False)))
+
+
+@pytest.mark.parametrize("written", [pd.DataFrame, through_csv])
+@pytest.mark.parametrize("day", ["2024-10-27", "2024-10-28", "2024-03-31", "2024-04-01"])
+def test_hours_follow_the_local_clock_when_it_changes(day, written):
+    hours = pd.date_range(end=f"{day} 23:00", periods=24 * 16, freq="h", tz="Europe/Berlin")
+    X, truth, y, _ = table(hours, np.where((hours.hour >= 8) & (hours.hour < 18), 3, 1), 3)
+    is_past = (X["time"].dt.tz_localize(None) < day).to_numpy()
+    X = written(X)
+    model = regressor(horizon=24).fit(X[is_past], y[is_past])
+    assert np.abs(model.predict(X[~is_past]) / truth[~is_past] - 1).max() < 0.1
+    assert np.isfinite(model.predict_interval(X[~is_past])).all()
+
+
+@pytest.mark.parametrize("day", ["2024-10-27", "2024-03-31"])
+def test_no_hour_is_lost_or_unbounded_when_the_clock_changes(day):
+    hours = pd.date_range(end=f"{day} 05:00", periods=60, freq="h", tz="Europe/Berlin")
+    X, _, y, places = table(hours)
+    model = regressor(epochs=0).fit(X[places < 52], y[places < 52])
+    for place in range(52, 59):
+        assert np.isfinite(model.predict_interval(X[places == place])).all()
+        model.update(X[places == place], y[places == place])
+    assert set(model.explain(X[places == 59])["labelled_rows"]) == {59}
+
+
+def test_days_keep_their_names_in_any_notation_of_the_zone():
+    days = pd.date_range("2024-03-01", periods=20, tz="America/New_York")
+    X, _, y, _ = table(days)
+    forms = ["%Y-%m-%dT%H:%M:%S%z", "%a %b %d %Y %H:%M:%S GMT%z", "%d %b %Y %H:%M UTC%z"]
+    for times in [X["time"], *(X["time"].dt.strftime(form) for form in forms)]:
+        model = regressor(epochs=0).fit(X.assign(time=times), y)
+        assert list(model.backtest()["period"]) == list(days.tz_localize(None)[-9:])
+    with pytest.raises(ValueError, match="'time' had a clock that changes.*tz_convert"):
+        model.predict(X.assign(time=X["time"].dt.tz_convert("UTC")))
+
+
+DAYS, HOURS = (pd.date_range("2024-01-01", periods=n, freq=f) for n, f in ((84, "D"), (400, "h")))
+MONTHS = pd.date_range("2015-01-01", periods=96, freq="MS")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        DAYS[DAYS.day_of_week != 6],
+        DAYS[(DAYS.day_of_week != 6) | (DAYS == "2024-01-21")],
+        DAYS[~DAYS.day_of_week.isin([0, 1])],
+        HOURS[(HOURS.hour >= 9) & (HOURS.hour < 17)],
+        MONTHS[MONTHS.month.isin([5, 6, 7, 8, 9])],
+    ],
+    ids=["sundays", "all sundays but one", "mondays and tuesdays", "nights", "winters"],
+)
+def test_the_period_after_a_regular_closure_is_the_next_one(times):
+    X, _, y, places = table(times)
+    n_fitted = len(times) - 10
+    model = regressor(epochs=0).fit(X[places < n_fitted], y[places < n_fitted])
+    for place in range(n_fitted, len(times)):
+        assert np.isfinite(model.predict_interval(X[places == place])).all()
+        model.update(X[places == place], y[places == place])
+    assert list(model.backtest()["period"][-10:]) == list(times[-10:])
+
+
+@given(st.sets(st.integers(0, 6), min_size=1), st.integers(-(10**4), 10**4))
+def test_each_open_day_is_one_period(open_days, day):
+    calendar = Calendar("day", 86400.0, 0.0, True, open_slots=tuple(sorted(open_days)))
+    before, period = calendar.period_of(86400.0 * np.array([day - 1, day]))
+    assert period - before == (day % 7 in open_days)
+    assert calendar.start_of(period) <= 86400 * day < calendar.start_of(period + 1)
+
+
+@pytest.mark.parametrize("rule", ["is_month_end", "is_month_start"])
+def test_the_day_of_the_month_is_known(rule):
+    days = pd.date_range("2023-04-01", "2024-04-30" if rule == "is_month_end" else "2024-05-01")
+    X, truth, y, places = table(days, 1 + getattr(days, rule))
+    is_last = places == len(days) - 1
+    model = regressor().fit(X[~is_last], y[~is_last])
+    assert off_by(model.predict(X[is_last]), truth[is_last]) < 0.06
+    is_high = getattr(days, rule)[places]
+    assert classifier().fit(X[~is_last], is_high[~is_last]).predict(X[is_last]).all()
+
+
+@pytest.mark.parametrize("years", [1, 20])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_update_refuses_a_stray_year_as_fit_does(years, is_alone):
+    X, _, y, month = shops(20, 37)
+    model = regressor("shop", epochs=0).fit(X[month < 36], y[month < 36])
+    record = model.backtest()
+    X.loc[36, "month"] += pd.DateOffset(years=years)
+    is_sent = X.index == 36 if is_alone else month == 36
+    with pytest.raises(ValueError, match=f"1 more rows from {2023 + years}-01"):
+        model.update(X[is_sent], y[is_sent])
+    pd.testing.assert_frame_equal(model.backtest(), record)
+    with pytest.raises(ValueError, match=f"1 more rows from {2023 + years}-01"):
+        model.fit(X, y)
+
+
+def test_rows_may_resume_after_a_pause():
+    X, _, y, month = shops(20, 60)
+    model = regressor("shop", epochs=0).fit(X[month < 24], y[month < 24])
+    model.update(X[31:32], y[31:32]).update(X[month == 59], y[month == 59])
+    assert list(model.backtest()["rows"][-2:]) == [1, 20]
