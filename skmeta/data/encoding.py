@@ -79,13 +79,12 @@ class Phases:
     @property
     def width(self) -> int:
         """The number of encoded columns."""
-        return sum({"workdays": 1, "month": 2}.get(cycle, 3) for cycle in self.cycles)
+        return sum(2 if cycle == "month" else 3 for cycle in self.cycles)
 
     def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
         """Return each cycle's share that has passed, also as a point on a circle.
 
-        For the month, return the days since its start and until its end. A row that stands for a
-        month has no day of the week, and has that month's "workdays" instead.
+        For the month, return the days since its start and until its end.
         """
         seconds, places = np.unique(values, return_inverse=True)
         dates = pd.DatetimeIndex(np.floor(seconds).astype(np.int64).astype("M8[s]"))
@@ -96,17 +95,29 @@ class Phases:
         }
         features = []
         for cycle in self.cycles:
-            if cycle == "workdays":
-                months = dates.to_numpy().astype("M8[M]")
-                features.append(
-                    np.busday_count(months.astype("M8[D]"), (months + 1).astype("M8[D]"))
-                )
-            elif cycle == "month":
+            if cycle == "month":
                 features += [dates.day, dates.days_in_month - dates.day]
             else:
                 angles = 2 * np.pi * shares[cycle]
                 features += [shares[cycle], np.sin(angles), np.cos(angles)]
         return np.column_stack(features)[places]
+
+
+@dataclass(frozen=True)
+class Workdays:
+    """This encodes a month by how many of its days are Mondays to Fridays."""
+
+    column: str
+
+    @property
+    def width(self) -> int:
+        """The number of encoded columns."""
+        return 1
+
+    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
+        """Return the count, less its usual value."""
+        months = values.astype(np.int64).astype("M8[s]").astype("M8[M]")
+        return np.busday_count(months.astype("M8[D]"), (months + 1).astype("M8[D]"))[:, None] - 22
 
 
 @dataclass(frozen=True)
@@ -200,7 +211,7 @@ class ExactValues(_Lookup):
         return np.where(is_known, places, len(self.values))
 
 
-ColumnEncoder = Number | Phases | Code | Levels | ExactValues | Words
+ColumnEncoder = Number | Phases | Workdays | Code | Levels | ExactValues | Words
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,22 +257,15 @@ class TableEncoder:
         assert schema.order is not None
         id_parts = tuple(schema.id_columns) if len(schema.id_columns) > 1 else ()
         table = _with_id_parts(table, id_parts)
-        parts: list[ColumnEncoder] = []
-        for part in cls.learn(table, schema, targets).parts:
-            if not isinstance(part, Number):
-                parts.append(part)
-            elif part.column != schema.order_column:
-                n_gaps = np.isnan(table.values[part.column]).sum()
-                parts.append(
-                    replace(part, has_gaps=bool(n_gaps >= min(_FEWEST_GAPS, len(table) / 10)))
-                )
-            else:
-                parts.append(replace(part, periods=()))
-                if schema.order.kind == "time" and (
-                    cycles := _cycles(table.times, schema.order.whole_unit)
-                ):
-                    parts.append(Phases(part.column, cycles))
-        parts = parts or [Number(schema.order.name, 0.0, np.inf, False, ())]
+        order = schema.order
+        parts = [
+            _for_forecasts(part, table, order.name)
+            for part in cls.learn(table, schema, targets).parts
+        ]
+        if order.kind == "time" and (cycles := _cycles(table.times)):
+            parts.append(Phases(order.name, cycles))
+        if order.whole_unit == "month":
+            parts.append(Workdays(order.name))
         return cls(parts + [Code(name) for name in line_columns], id_parts, keeps_gaps=True)
 
     @property
@@ -310,6 +314,12 @@ class TableEncoder:
                 positions += range(span.start, span.stop)
         return positions
 
+    def workdays_column(self) -> int | None:
+        """Return the position of the encoded column that counts a month's workdays, if any."""
+        return next(
+            (span.start for part, span in self._spans() if isinstance(part, Workdays)), None
+        )
+
     def derived_columns(self) -> tuple[int, ...]:
         """Return the positions of all encoded columns but the first of each table column."""
         first_position: dict[str, int] = {}
@@ -325,6 +335,15 @@ class TableEncoder:
             start += encoder.width
 
 
+def _for_forecasts(part: ColumnEncoder, table: Table, order_column: str) -> ColumnEncoder:
+    """Drop a number's flag if its gaps are rare, and the order's phases, which `Phases` gives."""
+    if not isinstance(part, Number):
+        return part
+    n_gaps = int(np.isnan(table.values[part.column]).sum())
+    periods = () if part.column == order_column else part.periods
+    return replace(part, has_gaps=n_gaps >= min(_FEWEST_GAPS, len(table) / 10), periods=periods)
+
+
 def _with_id_parts(table: Table, names: tuple[str, ...]) -> Table:
     """Return the table with each part of its ids as a column of levels."""
     keys: list[Any] = table.ids.keys
@@ -335,15 +354,14 @@ def _with_id_parts(table: Table, names: tuple[str, ...]) -> Table:
     return replace(table, values=table.values | parts) if parts else table
 
 
-def _cycles(times: np.ndarray, whole_unit: str | None) -> tuple[str, ...]:
+def _cycles(times: np.ndarray) -> tuple[str, ...]:
     """Return the calendar's cycles that the times go through repeatedly, in several steps."""
     days = np.unique(times) / _DAY
-    cycles = tuple(
+    return tuple(
         cycle
         for cycle, (length, least_span) in _CALENDAR_CYCLES.items()
         if np.ptp(days) > least_span and np.median(np.diff(days)) < length / 1.5
     )
-    return (*cycles, "workdays") if whole_unit == "month" else cycles
 
 
 def _learn_number(name: str, values: np.ndarray, is_date: bool) -> Number | None:

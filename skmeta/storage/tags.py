@@ -9,7 +9,7 @@ from typing import Any
 from .. import baselines
 from ..bounds import claim
 from ..certification.watches import PeriodWatch, TaskWatch
-from ..data.encoding import Code, ExactValues, Levels, Number, Phases, TableEncoder
+from ..data.encoding import Code, ExactValues, Levels, Number, Phases, TableEncoder, Workdays
 from ..data.fields import Field
 from ..data.ids import Spellings
 from ..data.row_format import RowFormat
@@ -149,6 +149,7 @@ STORED_CLASSES: dict[str, type] = {
     "frame encoder": FrameEncoder,
     "number column": Number,
     "phase columns": Phases,
+    "workdays column": Workdays,
     "code column": Code,
     "level column": Levels,
     "exact-value column": ExactValues,

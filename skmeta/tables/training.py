@@ -169,6 +169,7 @@ def _train_forecaster(
         calendar=Calendar.of(order, table, plan.period),
         horizon=horizon,
         time_column=next(iter(encoder.columns_of(order.name)), None),
+        workdays_column=encoder.workdays_column(),
         n_trees=n_trees,
         training=plan.tasks.training,
         device=plan.tasks.device,

@@ -107,7 +107,8 @@ def test_a_new_level_is_believed_after_two_months(factor):
     is_moved = (X["shop"] == "s0").to_numpy() & (month >= 51)
     model = regressor("shop").fit(X[month < 51], y[month < 51]).update(X, y * factor**is_moved)
     is_asked = is_moved & (month == 53)
-    assert off_by(model.predict(X[is_asked]), factor * truth[is_asked]) < 0.25
+    share_of_jump = (model.predict(X[is_asked]) / truth[is_asked] - 1) / (factor - 1)
+    assert share_of_jump == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize("n_closed", [1, 30])

@@ -19,6 +19,7 @@ class ForecastJob:
     calendar: Calendar
     horizon: int | None  # For later rows of these ids. With None it is aimed at other ids.
     time_column: int | None  # The position of the time itself among the encoded features.
+    workdays_column: int | None
     n_trees: int  # With 0, their number is chosen on held-out rows.
     training: TrainingPlan
     device: Any

@@ -12,6 +12,7 @@ _SEASONS = (4, 5, 7, 12, 24, 52)  # The lengths that are tried, in periods.
 _FEWEST_PAIRS = 30  # Fewer pairs of changes, one season apart, cannot show a season.
 _HALF_LIFE = 6  # In seasons.
 _FARTHEST = 4  # A season's value counts up to so many usual distances from the others' median.
+_OFF_SEASON = -0.6  # A phase that lies so far below the level says little of it.
 _DOUBT = 1.5  # A pattern must exceed so many times what noise alone would give.
 
 
@@ -101,11 +102,19 @@ class OwnSeasons:
         trust = np.where(n_free >= 2, np.clip(1 - _DOUBT * noise / (signal + 1e-18), 0, 1), 0)
         return cls(grid, sizes, pattern, shares[:, 0], trust)
 
-    def parts(self, periods_back: np.ndarray) -> np.ndarray:
-        """Return the part of each row's value that is due to the season."""
-        shares = np.take_along_axis(self.shares, periods_back % self.shares.shape[1], axis=1)
+    def parts(self, periods_back: np.ndarray, own_sizes: np.ndarray | None) -> np.ndarray:
+        """Return the part of each row's value that is due to the season.
+
+        With ``own_sizes``, a row's level is read off the row itself, and so follows a break at once.
+        """
+        phases = periods_back % self.shares.shape[1]
+        shares = self.trust[:, None] * np.take_along_axis(self.shares, phases, axis=1)
         cells = np.minimum(periods_back, self.sizes.shape[1] - 1)
-        return self.trust[:, None] * shares * np.take_along_axis(self.sizes, cells, axis=1)
+        sizes = np.take_along_axis(self.sizes, cells, axis=1)
+        if own_sizes is None:
+            return shares * sizes
+        shows_level = shares > _OFF_SEASON
+        return shares * np.where(shows_level, own_sizes / (1 + shares * shows_level), sizes)
 
 
 def _on_grid(

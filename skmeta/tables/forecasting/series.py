@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 
 from .seasons import OwnSeasons
-from .smoothing import Smoothed, chances_of_going_on, slopes, smoothed, without_spikes
+from .smoothing import Smoothed, chances_of_going_on, slopes, smoothed, without_one_offs
 from .units import Units, shortness, usual_changes
 from .windows import medians, weighted_means
 
@@ -59,15 +59,19 @@ class Series:
         effect_units = None if units.are_amounts else raw_units
         responses = _responses(windows, effect_units)
         values = _without_effects(windows, responses, effect_units)
-        seasons = None
-        if season:
-            seasons = OwnSeasons.of(
-                values, windows.weights, windows.periods_back, season, raw_units
-            )
-            values = values - seasons.parts(windows.periods_back)
-
-        noise = units.own(usual_changes(values, is_real), levels, counts)
-        calm = without_spikes(values, is_real, noise)
+        seasons, parts = None, np.zeros_like(values)
+        calm = values
+        # The first round's pattern lets the one-offs be seen, and the second is free of them.
+        for _ in range(2 if season else 1):
+            if season:
+                seasons = OwnSeasons.of(
+                    calm + parts, windows.weights, windows.periods_back, season, raw_units
+                )
+                own_sizes = np.abs(values) + raw_units[:, None] if units.are_amounts else None
+                parts = seasons.parts(windows.periods_back, own_sizes)
+            noise = units.own(usual_changes(values - parts, is_real), levels, counts)
+            calm = without_one_offs(values - parts, is_real, noise)
+        values = values - parts
         scales = noise
         if units.are_amounts:  # What ids share, such as growth, follows their size and not noise.
             scales = np.sqrt(noise * (levels + noise) * units.change / units.level)

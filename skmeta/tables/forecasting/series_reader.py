@@ -68,7 +68,11 @@ class SeriesReader:
         )
         changes = np.diff(rows.features[:, columns], axis=0)[np.diff(panel.owners) == 0]
         inputs = _inputs(rows.features[:, columns], job.periods, season)
-        effects = fit_effects(job, inputs, units, season)
+        # Together with the month, its workdays would single out a year, and repeat its one-offs.
+        workdays = (
+            None if job.workdays_column is None else columns.tolist().index(job.workdays_column)
+        )
+        effects = fit_effects(job, inputs, units, season, lone_column=workdays)
         return cls(
             calendar=calendar,
             season=season,

@@ -3,17 +3,23 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import grey_closing, grey_opening
 from scipy.special import softmax
 
-from .windows import weighted_means
+from .windows import medians, weighted_means
 
-_FARTHEST = 4  # In units. A lone value counts up to so far from its neighbours.
-# How fast each smoother's level and trend follow a surprise. One without a trend of its own
-# drifts along the window's line, as the Theta method does (Hyndman and Billah 2003).
-_LEVEL_GAINS = np.array([0.1, 0.25, 0.5, 0.8, 1.0, 0.3, 0.6, 0.9, 1.0])[:, None]
-_TREND_GAINS = np.array([0.0, 0.0, 0.0, 0.0, 0.0, 0.05, 0.15, 0.2, 0.6])[:, None]
+_FARTHEST = 4  # In units. A one-off counts up to so far from its neighbours.
+_ONE_OFF_ROWS = 4
+# For each smoother: how fast its level and its trend follow a surprise, and the share of the
+# window's slope along which it drifts, as the Theta method does (Hyndman and Billah 2003).
+_SMOOTHERS = [
+    *((gain, 0.0, 0.7) for gain in (0.03, 0.1, 0.25, 0.5, 0.8, 1.0)),
+    *((gain, 0.0, 0.0) for gain in (0.15, 0.6)),
+    *((0.3, 0.05, 0.0), (0.6, 0.15, 0.0), (0.9, 0.2, 0.0), (1.0, 0.6, 0.0)),
+]
+_LEVEL_GAINS, _TREND_GAINS, _DRIFT_SHARES = np.transpose(_SMOOTHERS)[..., None]
 _HAS_TREND = _TREND_GAINS > 0
-_DRIFT_SHARE = 0.7
+_SLOPE_DOUBT = 2.0
 _DAMPING = 0.95
 _MEMORY = 0.98
 _MOST_EVIDENCE = 30  # In rows.
@@ -38,10 +44,16 @@ class Smoothed(NamedTuple):
 def smoothed(values: np.ndarray, ages: np.ndarray, weights: np.ndarray) -> Smoothed:
     """Run all smoothers over windows in own units, and blend them by how well each predicted."""
     counts = np.count_nonzero(weights, axis=1)
-    slope = slopes(values, ages, weights) * counts**2 / (counts**2 + 16)  # Few rows show little.
+    slope = slopes(values, ages, weights)
+    # A slope counts as far as it stands out from the noise, and few rows show little.
+    offsets = ages - weighted_means(ages, weights)[:, None]
+    line = weighted_means(values, weights)[:, None] - slope[:, None] * offsets
+    explained = counts * weighted_means(np.square(slope[:, None] * offsets), weights)
+    noise = weighted_means(np.square(values - line), weights)
+    slope *= explained / (explained + _SLOPE_DOUBT * noise + 1e-12) * counts**2 / (counts**2 + 16)
     first = np.minimum(values.shape[1] - counts, values.shape[1] - 1)
     level = np.tile(values[np.arange(len(values)), first], (len(_LEVEL_GAINS), 1))
-    drift, trend = _DRIFT_SHARE * slope * ~_HAS_TREND, slope * _HAS_TREND
+    drift, trend = slope * _DRIFT_SHARES, slope * _HAS_TREND
     errors = np.zeros_like(level)
 
     has_pair = weights[:, :-1] > 0
@@ -49,12 +61,16 @@ def smoothed(values: np.ndarray, ages: np.ndarray, weights: np.ndarray) -> Smoot
     usual_weights = weighted_means(weights, weights > 0)[:, None]
     heeded = has_pair * np.minimum(weights[:, 1:] / np.maximum(usual_weights, 1e-300), 1)
     dampings = np.where(has_pair, _DAMPING, 1)
-    columns = (np.ascontiguousarray(each.T) for each in (values[:, 1:], elapsed, heeded, dampings))
-    for value, gap, heed, damping in zip(*columns, strict=True):
+    least_gains = 1 / (1 + has_pair.cumsum(1))  # A slow smoother starts as a plain mean.
+    columns = (
+        np.ascontiguousarray(each.T)
+        for each in (values[:, 1:], elapsed, heeded, dampings, least_gains)
+    )
+    for value, gap, heed, damping, least_gain in zip(*columns, strict=True):
         trend *= damping
         level += (trend + drift) * gap
         surprise = (value - level) * heed
-        level += _LEVEL_GAINS * surprise
+        level += np.maximum(_LEVEL_GAINS, least_gain) * surprise
         trend += _TREND_GAINS * surprise
         errors = _MEMORY * errors + np.abs(surprise)
 
@@ -73,17 +89,26 @@ def slopes(values: np.ndarray, ages: np.ndarray, weights: np.ndarray) -> np.ndar
     return (weights * times * values).sum(1) / ((weights * times**2).sum(1) + 1)
 
 
-def without_spikes(values: np.ndarray, is_real: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Pull each value near the median of itself and its neighbours. Two in a row are believed."""
-    known = np.where(is_real, values, np.nan)
-    # At either end, the two nearest values serve as neighbours.
-    before = np.hstack([known[:, 2:3], known[:, :-1]])
-    before = np.where(np.isnan(before), np.roll(known, -2, axis=1), before)
-    before[:, -2:] = known[:, -3:-1]
-    after = np.hstack([known[:, 1:], known[:, -3:-2]])
-    middle = np.clip(known, np.minimum(before, after), np.maximum(before, after))
-    limits = _FARTHEST * units[:, None]
-    return np.where(np.isnan(middle), values, middle + np.clip(values - middle, -limits, limits))
+def without_one_offs(values: np.ndarray, is_real: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Pull back the peaks and dips that ended within a few rows, and a jump in the last row.
+
+    A new level is thus believed from its second row on, until it ends.
+    """
+    first = np.minimum(values.shape[1] - is_real.sum(1), values.shape[1] - 1)
+    values = np.where(is_real, values, values[np.arange(len(values)), first, None])
+    padded = np.pad(values, ((0, 0), (_ONE_OFF_ROWS, _ONE_OFF_ROWS)), mode="edge")
+    # A grey opening shaves off short peaks and a closing fills short dips. Both keep steps.
+    lows = grey_opening(padded, (1, _ONE_OFF_ROWS + 1))[:, _ONE_OFF_ROWS:-_ONE_OFF_ROWS]
+    highs = grey_closing(padded, (1, _ONE_OFF_ROWS + 1))[:, _ONE_OFF_ROWS:-_ONE_OFF_ROWS]
+    # Next to a deep dip all rows look like peaks, so the side nearer to the median decides.
+    centres = medians(np.where(is_real, values, np.nan))[:, None]
+    usual = np.where(np.abs(lows - centres) < np.abs(highs - centres), lows, highs)
+    usual[:, -1] = np.where(is_real[:, -3], np.median(values[:, -3:], axis=1), values[:, -1])
+
+    # A value counts less the further it lies past the limit.
+    distances, limits = values - usual, _FARTHEST * units[:, None]
+    fading = np.minimum(2 * limits / np.maximum(np.abs(distances), 1e-300), 1)
+    return (usual + distances.clip(-limits, limits) * fading) * is_real
 
 
 def chances_of_going_on(values: np.ndarray, is_real: np.ndarray) -> np.ndarray:
