@@ -1,12 +1,10 @@
 """What a row's features do to any id's series, such as a promotion or the last day of a month."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import huber
 
 from ..history import Panel
 from .job import ForecastJob
@@ -15,7 +13,8 @@ from .units import Units, levels_and_changes
 
 _SETTINGS = TREE_SETTINGS | {"objective": "none", "learning_rate": 0.2, "feature_fraction": 1.0}
 _MOST_TREES = 150
-_PATIENCE = 8
+_PATIENCE = 12
+_MORE_ROWS = 1.3  # The final trees have so many times the trial's rows, and so are more.
 _REAL_GAIN = 0.99
 _MOST_ROWS = 40_000
 _NEIGHBOURS = 6  # On either side.
@@ -53,12 +52,15 @@ def fit_effects(
     if lone_column is not None:
         others = [column for column in range(inputs.shape[1]) if column != lone_column]
         settings["interaction_constraints"] = [[lone_column], others]
-    boost = partial(_boost, inputs, residuals, settings)
+
     weights = panel.rows.weights
-    losses = boost(weights * ~is_held_out, _MOST_TREES, weights * is_held_out)[1]
-    if not losses or min(losses) >= _REAL_GAIN * losses[0]:
+    trial = _Boosting(inputs, residuals, settings, weights * ~is_held_out)
+    n_trees = trial.best_count(judging_weights=weights * is_held_out)
+    if n_trees == 0:
         return None
-    return Trees(boost(weights, int(np.argmin(losses)))[0].model_to_string())
+    # The trial has shown which rows are one-offs.
+    final = _Boosting(inputs, residuals, settings, weights * trial.says, trial.says)
+    return final.trees(round(_MORE_ROWS * n_trees))
 
 
 def _rows_to_use(panel: Panel, season: int, rng: np.random.Generator) -> np.ndarray:
@@ -111,38 +113,51 @@ def _of_numbers(
     return residuals
 
 
-def _boost(
-    inputs: np.ndarray,
-    residuals: Residuals,
-    settings: dict[str, Any],
-    weights: np.ndarray,
-    n_trees: int,
-    judging_weights: np.ndarray | None = None,
-) -> tuple[Any, list[float]]:
-    """Grow trees. With rows to judge on, stop early, and return their loss before each tree."""
-    import lightgbm
+class _Boosting:
+    """Grows trees on the residuals, in which a row counts less the further out it lies."""
 
-    data = lightgbm.Dataset(inputs, np.zeros(len(inputs)), params=settings).construct()
-    losses: list[float] = []
-    limits: list[float] = []
-    if not any(data.feature_num_bin(column) for column in range(inputs.shape[1])):
-        return None, losses  # The rows are too few to split.
-    booster = lightgbm.Booster(settings, data)
-    says = np.ones(len(inputs))
+    def __init__(
+        self,
+        inputs: np.ndarray,
+        residuals: Residuals,
+        settings: dict[str, Any],
+        weights: np.ndarray,
+        says: np.ndarray | None = None,
+    ) -> None:
+        import lightgbm
 
-    def gradients(effects: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
-        errors, is_counted = residuals(effects, says)
-        sizes = np.abs(errors)
-        limit = _FARTHEST * np.median(sizes[sizes > 0]) if sizes.any() else 1.0
-        heeded = np.minimum(limit / np.maximum(sizes, 1e-300), 1)
-        says[:] = np.maximum(heeded**2, 1e-3)
-        if judging_weights is not None:
-            limits.append(limit)
-            losses.append(float(judging_weights @ huber(limits[0], errors)))
-        return -weights * heeded * errors, weights * heeded * is_counted + 1e-9
+        data = lightgbm.Dataset(inputs, np.zeros(len(inputs)), params=settings).construct()
+        can_split = any(data.feature_num_bin(column) for column in range(inputs.shape[1]))
+        self._booster: Any = lightgbm.Booster(settings, data) if can_split else None
+        self._residuals = residuals
+        self._weights = weights
+        self.says = np.ones(len(inputs)) if says is None else says
+        self._errors = np.zeros(len(inputs))
+        self._limit = 1.0
 
-    for _ in range(n_trees):
-        has_no_split = booster.update(fobj=gradients)
-        if has_no_split or (losses and len(losses) - np.argmin(losses) > _PATIENCE):
-            break
-    return booster, losses
+    def best_count(self, judging_weights: np.ndarray) -> int:
+        """Return the number of trees that suits other rows best, or 0 if none clearly helps."""
+        losses: list[float] = []
+        first_limit = None
+        while self._booster is not None and len(losses) < _MOST_TREES:
+            has_no_split = self._booster.update(fobj=self._gradients)
+            first_limit = first_limit or self._limit
+            losses.append(judging_weights @ np.log1p(np.square(self._errors / first_limit)))
+            if has_no_split or len(losses) - np.argmin(losses) > _PATIENCE:
+                break
+        return int(np.argmin(losses)) if losses and min(losses) < _REAL_GAIN * losses[0] else 0
+
+    def trees(self, count: int) -> Trees:
+        """Grow so many trees, and return them."""
+        for _ in range(count):
+            self._booster.update(fobj=self._gradients)
+        return Trees(self._booster.model_to_string())
+
+    def _gradients(self, effects: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
+        self._errors, is_known = self._residuals(effects, self.says)
+        sizes = np.abs(self._errors)
+        self._limit = _FARTHEST * float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+        heeded = np.minimum(self._limit / np.maximum(sizes, 1e-300), 1)
+        self.says = np.maximum(heeded**2, 1e-3)
+        weights = self._weights * heeded
+        return -weights * self._errors, weights * is_known + 1e-9

@@ -20,7 +20,7 @@ from .units import Units
 _FARTHEST = 20.0  # In units. One wild target could outweigh all other rows.
 _SKEW = 0.3  # The perceptrons give a step, and this times a difference of mean and median.
 _WEIGHT_POWER = 0.75  # Large series count more for a total, but must not silence the others.
-_COMMON_SHOCK = 4.0  # In usual steps.
+_COMMON_SHOCK = 3.0  # In usual steps.
 _ROWS_FOR_SPREAD = 20_000
 _SPREAD_TREES = 30
 _SPREAD_SETTINGS = {
@@ -124,13 +124,14 @@ class NumberForecaster:
 
     def _means_and_medians(self, reading: Reading) -> np.ndarray:
         outputs = self.perceptron.steps(reading.features).mean(0)
-        steps = np.array(_mean_and_median(outputs))
-        steps += (self.trees.steps(reading.features)[:, 0] - steps[0]) / 2
+        by_perceptrons, median_steps = _mean_and_median(outputs)
+        mean_steps = (by_perceptrons + self.trees.steps(reading.features)[:, 0]) / 2
         if self.is_for_later_periods:
             # The ids shared a few periods' luck, which the steps learned and which will not recur.
             # The further ahead, the fewer those periods. A short history has nothing better.
             trust = np.maximum(0.8 * reading.gaps**-0.2, 0.5)
-            steps *= 1 - np.interp(reading.counts, [6, 14], [0, 1]) * (1 - trust)
+            mean_steps *= 1 - np.interp(reading.counts, [6, 14], [0, 1]) * (1 - trust)
+        steps = np.array([mean_steps, mean_steps + median_steps - by_perceptrons])
         values = np.maximum(reading.starts + reading.units * steps, reading.floors)
         chances = reading.chances_of_going_on
         return values * [chances, chances >= 0.5]
@@ -159,7 +160,7 @@ def _weights_against_shocks(steps: np.ndarray, periods: np.ndarray) -> np.ndarra
     """Return low weights for a period in which most ids jumped, as when all shops had to close."""
     shocks = pd.Series(steps).groupby(periods).transform("median").abs().to_numpy()
     limit = _COMMON_SHOCK * np.quantile(np.abs(steps), 0.75) + 1e-9
-    return 1 / np.maximum(shocks / limit, 1) ** 2
+    return 1 / np.maximum(shocks / limit, 1) ** 4
 
 
 def _spread_features(reading: Reading) -> np.ndarray:
