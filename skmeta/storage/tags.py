@@ -41,6 +41,8 @@ from ..networks.body import InputForm
 from ..networks.memory import MemoryShape
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
 from ..tables.forecasting.classes import ClassForecaster
+from ..tables.forecasting.effect_fits import SeasonProfiles
+from ..tables.forecasting.effects import Effects
 from ..tables.forecasting.history_reader import HistoryReader
 from ..tables.forecasting.lines import Lines
 from ..tables.forecasting.links import Logit
@@ -172,6 +174,8 @@ STORED_CLASSES: dict[str, type] = {
     "number forecaster": NumberForecaster,
     "series reader": SeriesReader,
     "units": Units,
+    "effects": Effects,
+    "season profiles": SeasonProfiles,
     "pooled model": PooledModel,
     "lines": Lines,
     "class forecaster": ClassForecaster,

@@ -91,13 +91,13 @@ def test_several_times_in_one_period_stay_apart():
 def test_numbers_that_are_no_periods_are_numbers_or_are_refused_with_the_remedy():
     weeks = np.r_[201940:201953, 202000:202010]  # A week 0 is not ISO's.
     X, _, y, _ = table(weeks)
-    with pytest.raises(ValueError, match="'time' seems to hold a year and a week.*period=1"):
+    with pytest.raises(ValueError, match=r"'time' seems to hold a year and a week.*period=1"):
         regressor(order="time").fit(X, y)
     assert regressor(epochs=0, order="time", period=1).fit(X, y).schema_["time"] == "number"
 
     X, _, y, places = table(np.r_[202001:202014])
     model = regressor(epochs=0, order="time").fit(X[places < 12], y[places < 12])
-    with pytest.raises(ValueError, match="'time' held dates written as YYYYMM.*period='week'"):
+    with pytest.raises(ValueError, match=r"'time' held dates written as YYYYMM.*period='week'"):
         model.predict(X[places == 12])
     model.set_params(period="week").fit(X[places < 12], y[places < 12])
     assert np.isfinite(model.predict_interval(X[places == 12])).all()
@@ -137,7 +137,7 @@ def test_days_keep_their_names_in_any_notation_of_the_zone():
     for times in [X["time"], *(X["time"].dt.strftime(form) for form in forms)]:
         model = regressor(epochs=0).fit(X.assign(time=times), y)
         assert list(model.backtest()["period"]) == list(days.tz_localize(None)[-9:])
-    with pytest.raises(ValueError, match="'time' had a clock that changes.*tz_convert"):
+    with pytest.raises(ValueError, match=r"'time' had a clock that changes.*tz_convert"):
         model.predict(X.assign(time=X["time"].dt.tz_convert("UTC")))
 
 

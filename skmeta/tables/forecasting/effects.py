@@ -1,66 +1,70 @@
 """What a row's features do to any id's series, such as a promotion or the last day of a month."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from ..history import Panel
+from .effect_fits import Problem, Residuals, SeasonProfiles, boost
 from .job import ForecastJob
-from .trees import TREE_SETTINGS, Trees
+from .trees import Trees
 from .units import Units, levels_and_changes
 
-_SETTINGS = TREE_SETTINGS | {"objective": "none", "learning_rate": 0.2, "feature_fraction": 1.0}
-_MOST_TREES = 150
-_PATIENCE = 12
-_MORE_ROWS = 1.3  # The final trees have so many times the trial's rows, and so are more.
-_REAL_GAIN = 0.99
 _MOST_ROWS = 40_000
 _NEIGHBOURS = 6  # On either side.
-_FARTHEST = 4  # In median residuals. Rows past it count less, so a one-off leaves no effect.
-
-# Given each row's effect and its say in its neighbours' level, this returns what the effects
-# leave unexplained, and 1 where that is known.
-Residuals = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-def fit_effects(
-    job: ForecastJob, inputs: np.ndarray, units: Units, season: int, lone_column: int | None
-) -> Trees | None:
-    """Learn trees that tell how far a row lies from its neighbours in time; None if they cannot.
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """How far a row lies from its neighbours in time, by its features.
 
-    For amounts their output is the log of a factor, and for other numbers a multiple of the unit.
-    No tree combines the ``lone_column`` with another.
+    For amounts that is the log of a factor, and for other numbers a multiple of the unit. The last
+    of a row's inputs is its phase in the season.
     """
-    panel = job.panel
-    if job.horizon is None:
-        is_held_out = job.id_folds(4) == 0
-    else:  # Whole stretches of time, as the ids share each period's shock.
-        ranks = np.unique(job.periods, return_inverse=True)[1]
-        is_held_out = 12 * ranks // (ranks.max() + 1) % 4 == 3
-    is_used = _rows_to_use(panel, season, job.rng)
-    panel, inputs, is_held_out = panel.take(is_used), inputs[is_used], is_held_out[is_used]
-    if not np.diff(inputs, axis=0)[np.diff(panel.owners) == 0].any():
-        return None
 
-    around = _mean_around(panel.owners, max(_NEIGHBOURS, season // 2))
-    residuals = (
-        _of_amounts(panel, around) if units.are_amounts else _of_numbers(panel, around, units)
-    )
-    settings = dict(_SETTINGS)
-    if lone_column is not None:
-        others = [column for column in range(inputs.shape[1]) if column != lone_column]
-        settings["interaction_constraints"] = [[lone_column], others]
+    trees: Trees | None = None
+    profiles: SeasonProfiles | None = None
 
-    weights = panel.rows.weights
-    trial = _Boosting(inputs, residuals, settings, weights * ~is_held_out)
-    n_trees = trial.best_count(judging_weights=weights * is_held_out)
-    if n_trees == 0:
-        return None
-    # The trial has shown which rows are one-offs.
-    final = _Boosting(inputs, residuals, settings, weights * trial.says, trial.says)
-    return final.trees(round(_MORE_ROWS * n_trees))
+    @classmethod
+    def fit(
+        cls,
+        job: ForecastJob,
+        inputs: np.ndarray,
+        units: Units,
+        season: int,
+        lone_column: int | None,
+    ) -> "Effects":
+        """Learn what helps on held-out rows. No tree combines ``lone_column`` with another."""
+        panel = job.panel
+        if job.horizon is None:
+            is_held_out = job.id_folds(4) == 0
+        else:  # Whole stretches of time, as the ids share each period's shock.
+            ranks = np.unique(job.periods, return_inverse=True)[1]
+            is_held_out = 12 * ranks // (ranks.max() + 1) % 4 == 3
+        is_used = _rows_to_use(panel, season, job.rng)
+        panel, inputs, is_held_out = panel.take(is_used), inputs[is_used], is_held_out[is_used]
+        varies = np.diff(inputs, axis=0)[np.diff(panel.owners) == 0].any(0)
+        if not varies.any():
+            return cls()
+
+        around = _mean_around(panel.owners, max(_NEIGHBOURS, season // 2))
+        residuals = (
+            _of_amounts(panel, around) if units.are_amounts else _of_numbers(panel, around, units)
+        )
+        problem = Problem(inputs, residuals, panel.rows.weights, is_held_out)
+        effects = cls(boost(problem, lone_column))
+        if not season:
+            return effects
+        return replace(
+            effects, profiles=SeasonProfiles.fit(problem, effects.of(inputs), ~varies, season)
+        )
+
+    def of(self, inputs: np.ndarray) -> np.ndarray:
+        """Return each row's effect."""
+        effects = np.zeros(len(inputs)) if self.trees is None else self.trees.steps(inputs)[:, 0]
+        return effects if self.profiles is None else effects + self.profiles.of(inputs)
 
 
 def _rows_to_use(panel: Panel, season: int, rng: np.random.Generator) -> np.ndarray:
@@ -111,53 +115,3 @@ def _of_numbers(
         return y - effects - around(says * (y - effects)) / around(says), np.ones(len(y))
 
     return residuals
-
-
-class _Boosting:
-    """Grows trees on the residuals, in which a row counts less the further out it lies."""
-
-    def __init__(
-        self,
-        inputs: np.ndarray,
-        residuals: Residuals,
-        settings: dict[str, Any],
-        weights: np.ndarray,
-        says: np.ndarray | None = None,
-    ) -> None:
-        import lightgbm
-
-        data = lightgbm.Dataset(inputs, np.zeros(len(inputs)), params=settings).construct()
-        can_split = any(data.feature_num_bin(column) for column in range(inputs.shape[1]))
-        self._booster: Any = lightgbm.Booster(settings, data) if can_split else None
-        self._residuals = residuals
-        self._weights = weights
-        self.says = np.ones(len(inputs)) if says is None else says
-        self._errors = np.zeros(len(inputs))
-        self._limit = 1.0
-
-    def best_count(self, judging_weights: np.ndarray) -> int:
-        """Return the number of trees that suits other rows best, or 0 if none clearly helps."""
-        losses: list[float] = []
-        first_limit = None
-        while self._booster is not None and len(losses) < _MOST_TREES:
-            has_no_split = self._booster.update(fobj=self._gradients)
-            first_limit = first_limit or self._limit
-            losses.append(judging_weights @ np.log1p(np.square(self._errors / first_limit)))
-            if has_no_split or len(losses) - np.argmin(losses) > _PATIENCE:
-                break
-        return int(np.argmin(losses)) if losses and min(losses) < _REAL_GAIN * losses[0] else 0
-
-    def trees(self, count: int) -> Trees:
-        """Grow so many trees, and return them."""
-        for _ in range(count):
-            self._booster.update(fobj=self._gradients)
-        return Trees(self._booster.model_to_string())
-
-    def _gradients(self, effects: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
-        self._errors, is_known = self._residuals(effects, self.says)
-        sizes = np.abs(self._errors)
-        self._limit = _FARTHEST * float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
-        heeded = np.minimum(self._limit / np.maximum(sizes, 1e-300), 1)
-        self.says = np.maximum(heeded**2, 1e-3)
-        weights = self._weights * heeded
-        return -weights * self._errors, weights * is_known + 1e-9

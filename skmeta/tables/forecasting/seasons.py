@@ -105,7 +105,7 @@ class OwnSeasons:
     def parts(self, periods_back: np.ndarray, own_sizes: np.ndarray | None) -> np.ndarray:
         """Return the part of each row's value that is due to the season.
 
-        With ``own_sizes``, a row's level is read off the row itself, and so follows a break at once.
+        With ``own_sizes``, each row shows its own level, which thus follows a break at once.
         """
         phases = periods_back % self.shares.shape[1]
         shares = self.trust[:, None] * np.take_along_axis(self.shares, phases, axis=1)

@@ -11,6 +11,7 @@ from .units import Units, shortness, usual_changes
 from .windows import medians, weighted_means
 
 _N_LAGS = 6
+_FARTHEST_SHOWN = 8  # In units. Few examples are that far out, so the members would only guess.
 _RESPONSES = np.array([0.0, 0.5, 1.0, 1.5, 2.0])
 _LOG_CHANCES = np.array([-2.5, -1.5, 0.0, -1.5, -2.5])  # Of each response, before any row is seen.
 N_SPREAD_FEATURES = 6  # The first so many features tell how large an error may be.
@@ -81,12 +82,14 @@ class Series:
         )
 
         state = smoothed(calm, windows.ages, windows.weights)
+        mean = weighted_means(values, windows.fading(10))
+        values = calm + (values - calm).clip(-_FARTHEST_SHOWN, _FARTHEST_SHOWN)
         known = np.where(is_real, values, np.nan)
         other_levels = [
             known[:, -1],
             np.zeros(len(known)),
             weighted_means(calm, windows.fading(3)),
-            weighted_means(values, windows.fading(10)),
+            mean,
             medians(known[:, -12:]),
         ]
         lines = [slopes(calm, windows.ages, windows.fading(life)) for life in (1.5, 4, 1000)]

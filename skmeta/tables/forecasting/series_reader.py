@@ -9,12 +9,11 @@ import numpy as np
 
 from ..history import HistoryRows, RowsWithHistory
 from ..periods import Calendar
-from .effects import fit_effects
+from .effects import Effects
 from .job import ForecastJob
 from .pooled import PooledModel
 from .seasons import season_of
 from .series import NumberWindows, Series
-from .trees import Trees
 from .units import LONG_HISTORY, Units, shortness
 from .windows import rows_per_period, weighted_means
 
@@ -51,7 +50,7 @@ class SeriesReader:
     units: Units
     columns: np.ndarray  # The encoded columns that are read.
     changing: np.ndarray  # Those whose change since the latest row is a feature too.
-    effects: Trees | None
+    effects: Effects
     pooled: PooledModel
     # How far a short history starts from the course that other ids took, in place of its own.
     pooled_share: float
@@ -72,7 +71,7 @@ class SeriesReader:
         workdays = (
             None if job.workdays_column is None else columns.tolist().index(job.workdays_column)
         )
-        effects = fit_effects(job, inputs, units, season, lone_column=workdays)
+        effects = Effects.fit(job, inputs, units, season, lone_column=workdays)
         return cls(
             calendar=calendar,
             season=season,
@@ -81,9 +80,7 @@ class SeriesReader:
             columns=columns,
             changing=columns[changes.any(0)][:_MOST_CHANGES],
             effects=effects,
-            pooled=PooledModel.fit(
-                job, np.column_stack([inputs, _effects(effects, inputs)]), units
-            ),
+            pooled=PooledModel.fit(job, np.column_stack([inputs, effects.of(inputs)]), units),
             pooled_share=_POOLED_SHARE_OF_FITTED_IDS if job.horizon else _POOLED_SHARE_OF_NEW_IDS,
         )
 
@@ -114,7 +111,7 @@ class SeriesReader:
         inputs = _inputs(past.features[:, self.columns], periods, self.season)
         effects, residuals = np.zeros((2, len(periods)))
         is_used = _in_windows(len(periods), ends, counts)
-        effects[is_used] = _effects(self.effects, inputs[is_used])
+        effects[is_used] = self.effects.of(inputs[is_used])
         is_short = _in_windows(len(periods), ends, counts * (counts < LONG_HISTORY))
         pooled, inputs = self.pooled, np.column_stack([inputs, effects])
         residuals[is_short] = pooled.on_scale(past.y[is_short]) - pooled.predict(inputs[is_short])
@@ -169,7 +166,7 @@ class SeriesReader:
         inputs = _inputs(rows.features[:, self.columns], periods, self.season)
 
         # A value v in own units is the target zeros + units * v.
-        effects = _effects(self.effects, inputs)
+        effects = self.effects.of(inputs)
         zeros, units = series.centres[windows], series.units[windows]
         own_effects = series.responses[windows] * effects
         effect_sizes = effects - origins.effects[windows]
@@ -283,10 +280,6 @@ def _seasonal(
     return trust * whole, _OfSeasons(
         guesses, [trust, trust * whole, (1 - trust) * whole, latest - whole]
     )
-
-
-def _effects(trees: Trees | None, inputs: np.ndarray) -> np.ndarray:
-    return np.zeros(len(inputs)) if trees is None else trees.steps(inputs)[:, 0]
 
 
 def _inputs(features: np.ndarray, periods: np.ndarray, season: int) -> np.ndarray:
