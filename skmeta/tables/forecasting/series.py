@@ -90,7 +90,9 @@ class Series:
             np.zeros(len(known)),
             weighted_means(calm, windows.fading(3)),
             mean,
+            weighted_means(calm, windows.weights),
             medians(known[:, -12:]),
+            medians(known),
         ]
         lines = [slopes(calm, windows.ages, windows.fading(life)) for life in (1.5, 4, 1000)]
         size_among_ids = np.column_stack(
