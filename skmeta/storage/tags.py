@@ -41,7 +41,7 @@ from ..networks.body import InputForm
 from ..networks.memory import MemoryShape
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
 from ..tables.forecasting.classes import ClassForecaster
-from ..tables.forecasting.effect_fits import SeasonProfiles
+from ..tables.forecasting.effect_fits import LinearEffects
 from ..tables.forecasting.effects import Effects
 from ..tables.forecasting.history_reader import HistoryReader
 from ..tables.forecasting.lines import Lines
@@ -175,7 +175,7 @@ STORED_CLASSES: dict[str, type] = {
     "series reader": SeriesReader,
     "units": Units,
     "effects": Effects,
-    "season profiles": SeasonProfiles,
+    "linear effects": LinearEffects,
     "pooled model": PooledModel,
     "lines": Lines,
     "class forecaster": ClassForecaster,

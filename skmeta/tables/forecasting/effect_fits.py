@@ -1,4 +1,4 @@
-"""Two ways to fit effects to residuals that move with them: trees, and seasons by kind of id."""
+"""Two ways to fit effects to residuals that move with them: by trees, and by lines."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,9 +19,9 @@ _MOST_TREES = 150
 _PATIENCE = 12
 _MORE_ROWS = 1.3  # The final trees have so many times the trial's rows, and so are more.
 _REAL_GAIN = 0.99
-_MOST_PROFILE_COLUMNS = 64
-_PROFILE_SHRINKAGES = (2.0, 20.0)  # In rows.
-_PROFILE_ROUNDS = 4
+_MOST_LINEAR_COLUMNS = 64
+_LINEAR_SHRINKAGES = (2.0, 20.0)  # In rows.
+_LINEAR_ROUNDS = 4
 _FARTHEST = 4  # In median residuals. Rows past it count less, so a one-off leaves no effect.
 
 # Given each row's effect and its say in its neighbours' level, this returns what the effects
@@ -36,12 +36,15 @@ class Problem(NamedTuple):
     residuals: Residuals
     weights: np.ndarray
     is_held_out: np.ndarray
+    earlier: np.ndarray  # The effects that are known already.
+    share_of_zeros: float  # Among many zeros, the errors' median understates their size.
 
     def errors(self, effects: np.ndarray, says: np.ndarray) -> "_Errors":
         """Return what the effects leave unexplained."""
-        errors, is_known = self.residuals(effects, says)
+        errors, is_known = self.residuals(self.earlier + effects, says)
         sizes = np.abs(errors)
         usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+        usual /= np.sqrt(1.001 - self.share_of_zeros)
         heeded = np.minimum(_FARTHEST * usual / np.maximum(sizes, 1e-300), 1)
         return _Errors(errors, usual, heeded * is_known, np.maximum(heeded**2, 1e-3))
 
@@ -109,12 +112,8 @@ class _Boosting:
 
 
 @dataclass(frozen=True, eq=False)
-class SeasonProfiles:
-    """For each phase of the season, a line through the columns that describe an id.
-
-    So each format of shop can have a season of its own. Trees seldom find that, as neither the
-    format nor the month tells anything alone.
-    """
+class LinearEffects:
+    """A line through some columns, or one such line for each phase of the season."""
 
     columns: np.ndarray
     lows: np.ndarray  # With the next, what puts each column between 0 and 1.
@@ -122,49 +121,51 @@ class SeasonProfiles:
     slopes: np.ndarray  # (phases, 1 + columns)
 
     @classmethod
-    def fit(
-        cls, problem: Problem, effects: np.ndarray, describes_id: np.ndarray, season: int
-    ) -> "SeasonProfiles | None":
-        """Learn what the other ``effects`` have left, or return None if that does not help."""
+    def fit(cls, problem: Problem, is_used: np.ndarray, n_phases: int) -> "LinearEffects | None":
+        """Learn lines through the columns in the mask, or return None if they do not help."""
         lows, highs = np.quantile(problem.inputs, [0.01, 0.99], axis=0)
-        columns = np.flatnonzero(describes_id & (lows < highs))[:_MOST_PROFILE_COLUMNS]
+        columns = np.flatnonzero(is_used & (lows < highs))[:_MOST_LINEAR_COLUMNS]
         if len(columns) == 0:
             return None
         blank = cls(
-            columns, lows[columns], (highs - lows)[columns], np.zeros((season, 1 + len(columns)))
+            columns, lows[columns], (highs - lows)[columns], np.zeros((n_phases, 1 + len(columns)))
         )
-        before = problem.errors(effects, np.ones(len(effects)))
+        zeros = np.zeros(len(problem.inputs))
+        before = problem.errors(zeros, zeros + 1)
 
         losses = {}
-        for shrinkage in _PROFILE_SHRINKAGES:
+        for shrinkage in _LINEAR_SHRINKAGES:
             weights = problem.weights * ~problem.is_held_out
-            errors = blank._fitted(problem, effects, weights, shrinkage)[1]
+            errors = blank._fitted(problem, weights, shrinkage)[1]
             losses[shrinkage] = problem.held_out_loss(errors, before.usual)
         best = min(losses, key=lambda shrinkage: losses[shrinkage])
-        without = problem.held_out_loss(problem.errors(effects, before.says), before.usual)
-        if losses[best] >= _REAL_GAIN**3 * without:
+        without = problem.held_out_loss(problem.errors(zeros, before.says), before.usual)
+        if losses[best] >= _REAL_GAIN**2 * without:
             return None
-        return blank._fitted(problem, effects, problem.weights, best)[0]
+        return blank._fitted(problem, problem.weights, best)[0]
 
     def of(self, inputs: np.ndarray) -> np.ndarray:
         """Return each row's effect."""
-        return (self._design(inputs) * self.slopes[inputs[:, -1].astype(int)]).sum(1)
+        return (self._design(inputs) * self.slopes[self._phases(inputs)]).sum(1)
 
     def _fitted(
-        self, problem: Problem, effects: np.ndarray, weights: np.ndarray, shrinkage: float
-    ) -> tuple["SeasonProfiles", _Errors]:
+        self, problem: Problem, weights: np.ndarray, shrinkage: float
+    ) -> tuple["LinearEffects", _Errors]:
         """Take a few Newton steps of a ridge regression for each phase."""
-        design, phases = self._design(problem.inputs), problem.inputs[:, -1]
-        profiles = replace(self, slopes=self.slopes.copy())
-        errors = problem.errors(effects, np.ones(len(effects)))
-        for _ in range(_PROFILE_ROUNDS):
-            for phase, slopes in enumerate(profiles.slopes):
+        design, phases = self._design(problem.inputs), self._phases(problem.inputs)
+        fitted = replace(self, slopes=self.slopes.copy())
+        errors = problem.errors(np.zeros(len(design)), np.ones(len(design)))
+        for _ in range(_LINEAR_ROUNDS):
+            for phase, slopes in enumerate(fitted.slopes):
                 rows = np.flatnonzero(phases == phase)
                 weighted = design[rows].T * (weights[rows] * errors.heeded[rows])
                 gram = weighted @ design[rows] + shrinkage * np.eye(len(slopes))
                 slopes += np.linalg.solve(gram, weighted @ errors.values[rows] - shrinkage * slopes)
-            errors = problem.errors(effects + profiles.of(problem.inputs), errors.says)
-        return profiles, errors
+            errors = problem.errors(fitted.of(problem.inputs), errors.says)
+        return fitted, errors
+
+    def _phases(self, inputs: np.ndarray) -> np.ndarray:
+        return inputs[:, -1].astype(int) % len(self.slopes)
 
     def _design(self, inputs: np.ndarray) -> np.ndarray:
         scaled = ((inputs[:, self.columns] - self.lows) / self.spans).clip(0, 1)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..history import Panel
-from .effect_fits import Problem, Residuals, SeasonProfiles, boost
+from .effect_fits import LinearEffects, Problem, Residuals, boost
 from .job import ForecastJob
 from .trees import Trees
 from .units import Units, levels_and_changes
@@ -24,8 +24,10 @@ class Effects:
     of a row's inputs is its phase in the season.
     """
 
+    line: LinearEffects | None = None
     trees: Trees | None = None
-    profiles: SeasonProfiles | None = None
+    # A season for each kind of id. Trees seldom find it, as neither kind nor month tells alone.
+    seasons: LinearEffects | None = None
 
     @classmethod
     def fit(
@@ -53,18 +55,26 @@ class Effects:
         residuals = (
             _of_amounts(panel, around) if units.are_amounts else _of_numbers(panel, around, units)
         )
-        problem = Problem(inputs, residuals, panel.rows.weights, is_held_out)
-        effects = cls(boost(problem, lone_column))
+        share_of_zeros = float(np.mean(panel.rows.y == 0))
+
+        def left_by(effects: Effects) -> Problem:
+            earlier = effects.of(inputs)
+            return Problem(
+                inputs, residuals, panel.rows.weights, is_held_out, earlier, share_of_zeros
+            )
+
+        effects = cls(line=LinearEffects.fit(left_by(cls()), varies, n_phases=1))
+        effects = replace(effects, trees=boost(left_by(effects), lone_column))
         if not season:
             return effects
-        return replace(
-            effects, profiles=SeasonProfiles.fit(problem, effects.of(inputs), ~varies, season)
-        )
+        return replace(effects, seasons=LinearEffects.fit(left_by(effects), ~varies, season))
 
     def of(self, inputs: np.ndarray) -> np.ndarray:
         """Return each row's effect."""
         effects = np.zeros(len(inputs)) if self.trees is None else self.trees.steps(inputs)[:, 0]
-        return effects if self.profiles is None else effects + self.profiles.of(inputs)
+        return effects + sum(
+            part.of(inputs) for part in (self.line, self.seasons) if part is not None
+        )
 
 
 def _rows_to_use(panel: Panel, season: int, rng: np.random.Generator) -> np.ndarray:

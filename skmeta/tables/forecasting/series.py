@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
+from .breaks import chances_of_going_on, without_one_offs
 from .seasons import OwnSeasons
-from .smoothing import Smoothed, chances_of_going_on, slopes, smoothed, without_one_offs
+from .smoothing import Smoothed, slopes, smoothed
 from .units import Units, shortness, usual_changes
 from .windows import medians, weighted_means
 
 _N_LAGS = 6
 _FARTHEST_SHOWN = 8  # In units. Few examples are that far out, so the members would only guess.
-_RESPONSES = np.array([0.0, 0.5, 1.0, 1.5, 2.0])
-_LOG_CHANCES = np.array([-2.5, -1.5, 0.0, -1.5, -2.5])  # Of each response, before any row is seen.
+_RESPONSES = np.linspace(0, 2, 9)
+_LOG_CHANCES = -2.5 * np.abs(_RESPONSES - 1)  # Of each response, before any row is seen.
 N_SPREAD_FEATURES = 6  # The first so many features tell how large an error may be.
 
 
@@ -55,8 +56,10 @@ class Series:
         rows_back = np.arange(is_real.shape[1])[::-1]
         recency = windows.weights * np.exp2(-rows_back / max(4, season))
         levels = weighted_means(np.abs(windows.y), recency)
+        # Among many zeros, every amount looks like a one-off.
+        sparseness = np.interp(weighted_means(windows.y == 0, is_real), [0.25, 0.5], [0, 1])
 
-        raw_units = units.own(usual_changes(windows.y, is_real), levels, counts)
+        raw_units = units.own(usual_changes(windows.y, is_real, sparseness), levels, counts)
         effect_units = None if units.are_amounts else raw_units
         responses = _responses(windows, effect_units)
         values = _without_effects(windows, responses, effect_units)
@@ -70,8 +73,9 @@ class Series:
                 )
                 own_sizes = np.abs(values) + raw_units[:, None] if units.are_amounts else None
                 parts = seasons.parts(windows.periods_back, own_sizes)
-            noise = units.own(usual_changes(values - parts, is_real), levels, counts)
+            noise = units.own(usual_changes(values - parts, is_real, sparseness), levels, counts)
             calm = without_one_offs(values - parts, is_real, noise)
+            calm += sparseness[:, None] * (values - parts - calm)
         values = values - parts
         scales = noise
         if units.are_amounts:  # What ids share, such as growth, follows their size and not noise.

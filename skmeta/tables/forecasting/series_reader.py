@@ -9,6 +9,7 @@ import numpy as np
 
 from ..history import HistoryRows, RowsWithHistory
 from ..periods import Calendar
+from .breaks import rows_since_launch
 from .effects import Effects
 from .job import ForecastJob
 from .pooled import PooledModel
@@ -93,6 +94,7 @@ class SeriesReader:
     def read_in_chunks(self, rows: RowsWithHistory) -> Iterator[tuple[np.ndarray, Reading]]:
         """Yield the positions of some rows, and their reading. Each window is smoothed once."""
         window_of_row, ends, counts = rows.distinct_windows(self.window)
+        counts = rows_since_launch(rows.past.y, ends, counts)
         past = self._past(rows.past, ends, counts)
         by_window = np.argsort(window_of_row, kind="stable")
         step = _VALUES_PER_PASS // self.window

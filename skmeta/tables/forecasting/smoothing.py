@@ -1,15 +1,12 @@
-"""Exponential smoothing of many windows at once, past their spikes and up to their ends."""
+"""Exponential smoothing of many windows at once."""
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import grey_closing, grey_opening
 from scipy.special import softmax
 
-from .windows import medians, weighted_means
+from .windows import weighted_means
 
-_FARTHEST = 4  # In units. A one-off counts up to so far from its neighbours.
-_ONE_OFF_ROWS = 4
 # For each smoother: how fast its level and its trend follow a surprise, and the share of the
 # window's slope along which it drifts, as the Theta method does (Hyndman and Billah 2003).
 _SMOOTHERS = [
@@ -23,7 +20,6 @@ _SLOPE_DOUBT = 2.0
 _DAMPING = 0.95
 _MEMORY = 0.98
 _MOST_EVIDENCE = 30  # In rows.
-_CHANCE_OF_CLOSING = 0.01
 
 
 class Smoothed(NamedTuple):
@@ -87,40 +83,3 @@ def slopes(values: np.ndarray, ages: np.ndarray, weights: np.ndarray) -> np.ndar
     weights = weights / np.where(usual_weights > 0, usual_weights, 1)
     times = weighted_means(ages, weights)[:, None] - ages
     return (weights * times * values).sum(1) / ((weights * times**2).sum(1) + 1)
-
-
-def without_one_offs(values: np.ndarray, is_real: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Pull back the peaks and dips that ended within a few rows, and a jump in the last row.
-
-    A new level is thus believed from its second row on, until it ends.
-    """
-    first = np.minimum(values.shape[1] - is_real.sum(1), values.shape[1] - 1)
-    values = np.where(is_real, values, values[np.arange(len(values)), first, None])
-    padded = np.pad(values, ((0, 0), (_ONE_OFF_ROWS, _ONE_OFF_ROWS)), mode="edge")
-    # A grey opening shaves off short peaks and a closing fills short dips. Both keep steps.
-    lows = grey_opening(padded, (1, _ONE_OFF_ROWS + 1))[:, _ONE_OFF_ROWS:-_ONE_OFF_ROWS]
-    highs = grey_closing(padded, (1, _ONE_OFF_ROWS + 1))[:, _ONE_OFF_ROWS:-_ONE_OFF_ROWS]
-    # Next to a deep dip all rows look like peaks, so the side nearer to the median decides.
-    centres = medians(np.where(is_real, values, np.nan))[:, None]
-    usual = np.where(np.abs(lows - centres) < np.abs(highs - centres), lows, highs)
-    usual[:, -1] = np.where(is_real[:, -3], np.median(values[:, -3:], axis=1), values[:, -1])
-
-    # A value counts less the further it lies past the limit.
-    distances, limits = values - usual, _FARTHEST * units[:, None]
-    fading = np.minimum(2 * limits / np.maximum(np.abs(distances), 1e-300), 1)
-    return (usual + distances.clip(-limits, limits) * fading) * is_real
-
-
-def chances_of_going_on(values: np.ndarray, is_real: np.ndarray) -> np.ndarray:
-    """Return the chance that a series has not ended, given the zeros that it ends with.
-
-    They count only as far as they outlast its earlier runs of zeros by more than one row.
-    """
-    is_zero = (values == 0) & is_real
-    places = np.arange(values.shape[1])
-    runs = places - np.maximum.accumulate(np.where(is_zero, -1, places), axis=1)
-    is_earlier = is_real & (places < len(places) - runs[:, -1:])
-    n_surprising = np.maximum(runs[:, -1] - (runs * is_earlier).max(1) - 1, 0)
-    chance_of_zero = ((is_zero & is_earlier).sum(1) + 0.5) / (is_earlier.sum(1) + 1)
-    odds = chance_of_zero**n_surprising / _CHANCE_OF_CLOSING
-    return np.where((n_surprising > 0) & is_earlier.any(1), odds / (1 + odds), 1)

@@ -61,7 +61,7 @@ class Units:
         n_own, n_borrowed = np.maximum(counts - 1, 0), self.n_borrowed * shortness(counts)
         own = changes + _LEAST_CHANGE * levels
         units = (n_own * own + n_borrowed * expected) / (n_own + n_borrowed)
-        return np.where(units > 0, units, expected)  # A series of zeros has no unit of its own.
+        return np.where(levels > 0, units, self.change)  # Zeros alone have no unit.
 
 
 def shortness(counts: np.ndarray) -> np.ndarray:
@@ -69,14 +69,18 @@ def shortness(counts: np.ndarray) -> np.ndarray:
     return np.clip((LONG_HISTORY - counts) / (LONG_HISTORY - 1), 0, 1)
 
 
-def usual_changes(values: np.ndarray, is_real: np.ndarray) -> np.ndarray:
-    """Return each window's recent mean change, in which its few largest count little."""
+def usual_changes(values: np.ndarray, is_real: np.ndarray, sparseness: np.ndarray) -> np.ndarray:
+    """Return each window's recent mean change, in which its few largest count little.
+
+    A sparse series has no others, so there they count in full.
+    """
     has_pair = is_real[:, :-1]
     changes = np.abs(np.diff(values, axis=1)) * has_pair
     n_capped = np.minimum(has_pair.sum(1, keepdims=True) // 6, 4)
     caps = np.take_along_axis(np.sort(changes, axis=1), -1 - n_capped, axis=1)
     weights = has_pair * np.exp2(-np.arange(changes.shape[1])[::-1] / _HALF_LIFE)
-    return weighted_means(0.9 * np.minimum(changes, caps) + 0.1 * changes, weights)
+    excess = np.maximum(changes - caps, 0) * 0.9 * (1 - sparseness[:, None])
+    return weighted_means(changes - excess, weights)
 
 
 def levels_and_changes(panel: Panel) -> tuple[np.ndarray, np.ndarray]:

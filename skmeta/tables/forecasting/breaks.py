@@ -1,0 +1,60 @@
+"""Where a series does not run on as usual: its one-offs, its launch and its end."""
+
+import numpy as np
+from scipy.ndimage import grey_closing, grey_opening
+
+from .windows import medians
+
+_FARTHEST = 4  # In units. A one-off counts up to so far from its neighbours.
+_ONE_OFF_ROWS = 4
+_CHANCE_OF_BREAK = 0.01
+_FEWEST_SINCE_LAUNCH = 3
+
+
+def without_one_offs(values: np.ndarray, is_real: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Pull back the peaks and dips that ended within a few rows, and a jump in the last row.
+
+    A new level is thus believed from its second row on, until it ends.
+    """
+    first = np.minimum(values.shape[1] - is_real.sum(1), values.shape[1] - 1)
+    values = np.where(is_real, values, values[np.arange(len(values)), first, None])
+    padded = np.pad(values, ((0, 0), (_ONE_OFF_ROWS, _ONE_OFF_ROWS)), mode="edge")
+    # A grey opening shaves off short peaks and a closing fills short dips. Both keep steps.
+    lows = grey_opening(padded, (1, _ONE_OFF_ROWS + 1))[:, _ONE_OFF_ROWS:-_ONE_OFF_ROWS]
+    highs = grey_closing(padded, (1, _ONE_OFF_ROWS + 1))[:, _ONE_OFF_ROWS:-_ONE_OFF_ROWS]
+    # Next to a deep dip all rows look like peaks, so the side nearer to the median decides.
+    centres = medians(np.where(is_real, values, np.nan))[:, None]
+    usual = np.where(np.abs(lows - centres) < np.abs(highs - centres), lows, highs)
+    usual[:, -1] = np.where(is_real[:, -3], np.median(values[:, -3:], axis=1), values[:, -1])
+
+    # A value counts less the further it lies past the limit.
+    distances, limits = values - usual, _FARTHEST * units[:, None]
+    fading = 2 * limits / np.maximum(np.abs(distances), 2 * limits)
+    return (usual + distances.clip(-limits, limits) * fading) * is_real
+
+
+def chances_of_going_on(values: np.ndarray, is_real: np.ndarray) -> np.ndarray:
+    """Return the chance that a series has not ended, given the zeros that it ends with.
+
+    They count only as far as they outlast its earlier runs of zeros by more than one row.
+    """
+    is_zero = (values == 0) & is_real
+    places = np.arange(values.shape[1])
+    runs = places - np.maximum.accumulate(np.where(is_zero, -1, places), axis=1)
+    is_earlier = is_real & (places < len(places) - runs[:, -1:])
+    n_surprising = np.maximum(runs[:, -1] - (runs * is_earlier).max(1) - 1, 0)
+    chance_of_zero = ((is_zero & is_earlier).sum(1) + 0.5) / (is_earlier.sum(1) + 1)
+    odds = chance_of_zero**n_surprising / _CHANCE_OF_BREAK
+    return np.where((n_surprising > 0) & is_earlier.any(1), odds / (1 + odds), 1)
+
+
+def rows_since_launch(y: np.ndarray, ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Shorten the windows of ``y`` that start with more zeros than their other rows explain."""
+    nonzero = np.append(np.flatnonzero(y), len(y))
+    first = nonzero.searchsorted(ends - counts)
+    n_since = np.maximum(ends - nonzero[first], 0)
+    n_zeros_since = n_since - (nonzero.searchsorted(ends) - first)
+    chances = ((n_zeros_since + 0.5) / (n_since + 1)) ** (counts - n_since)
+    return np.where(
+        (chances < _CHANCE_OF_BREAK) & (n_since >= _FEWEST_SINCE_LAUNCH), n_since, counts
+    )
