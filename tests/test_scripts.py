@@ -26,6 +26,7 @@ NEED_DATA = (
     "clinc",
     "clinc_deployed",
     "clinc_words",
+    "competitions",
     "grouped_tables",
     "mnist",
     "omniglot",

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 HALF_LIVES = (0.3, 1, 3, 10, 1000)
-SEASONS = {"housing": 12, "tourism": 4}
+SEASONS = {"housing": 12, "tourism": 4, "stations": 7, "hotels": 4}
 
 
 def targets(rows):

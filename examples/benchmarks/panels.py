@@ -3,7 +3,8 @@
 Every method is fitted on step 0. Each further step is predicted, and then its targets are revealed;
 nothing is refitted. The part "six" predicts six periods ahead. The part "validation" plays the same
 game inside step 0, and is the one to choose settings on. "timeless" has two tables without time.
-"chronos" is "next" with Chronos-2 as a further peer, and needs `pip install chronos-forecasting`.
+"further" is "next" on seven panels on which no setting was chosen. "chronos" and "further_chronos"
+add Chronos-2 as a peer, and need `pip install chronos-forecasting`.
 If the data come with peers.csv, the best of its recorded runs is a peer too.
 """
 
@@ -14,12 +15,13 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 from common import data_folder, interval, options, remembered, seeds
-from panel_peers import PEERS, SEASONS, loss, targets
+from panel_peers import PEERS, loss, targets
 
 from skmeta import CertificateWarning, GroupedClassifier, GroupedRegressor
 
 DELTA = ALPHA = 0.1
 IN_TIME = ("housing", "tourism", "salaries", "schools", "birds", "corn", "tuna", "headaches")
+FURTHER = ("crime", "output", "hepatitis", "flights", "wages", "stations", "hotels")
 
 
 def read_panel(name, is_validation):
@@ -91,12 +93,12 @@ def peer(rows, name, method, horizon):
 
 def run_part(args, part, names, recorded):
     horizon = 6 if part == "six" else 1
-    game = "next" if part == "chronos" else part
+    game = "next" if part in ("further", "chronos", "further_chronos") else part
     lines = []
     for name in names:
         rows = read_panel(name, part == "validation")
         rivals = {}
-        has_chronos = part == "chronos" and pd.api.types.is_numeric_dtype(rows["y"])
+        has_chronos = "chronos" in part and pd.api.types.is_numeric_dtype(rows["y"])
         for method in list(PEERS)[: 2 + has_chronos] if "time" in rows else ():
             key = f"panel {game} {name} {method}"
             rivals[method] = remembered(args, key, lambda: peer(rows, name, method, horizon))  # noqa: B023
@@ -124,11 +126,12 @@ def run_part(args, part, names, recorded):
 
 
 if __name__ == "__main__":
-    parts = ["next", "six", "timeless", "chronos", "validation"]
-    args = options(__doc__, parts, default_parts=parts[:3])
+    parts = ["next", "six", "timeless", "further", "chronos", "further_chronos", "validation"]
+    args = options(__doc__, parts, default_parts=parts[:4])
     path = data_folder() / "panels" / "peers.csv"
     recorded = pd.read_csv(path, index_col="name") if path.exists() else pd.DataFrame()
-    panels = dict.fromkeys(parts, IN_TIME) | {"six": SEASONS, "timeless": ["lectures", "chemistry"]}
+    panels = dict.fromkeys(parts, IN_TIME) | {"further": FURTHER, "further_chronos": FURTHER}
+    panels |= {"six": ["housing", "tourism"], "timeless": ["lectures", "chemistry"]}
     with warnings.catch_warnings(action="ignore", category=CertificateWarning):
         for part in args.only[: 1 if args.quick else None]:
             run_part(args, part, ["headaches"] if args.quick else panels[part], recorded)

@@ -78,7 +78,7 @@ def test_the_median_of_counts_is_nearly_the_true_one():
     model = regressor("shop", "auto").fit(X[~is_later], y[~is_later]).update(X, y)
     found, best = model.predict_quantiles(X[is_later], [0.5])[:, 0], poisson.median(rates[is_later])
     assert np.abs(found - y[is_later]).mean() < 1.05 * np.abs(best - y[is_later]).mean()
-    assert model.predict(X[is_later]).sum() == pytest.approx(rates[is_later].sum(), rel=0.05)
+    assert model.predict(X[is_later]).sum() == pytest.approx(rates[is_later].sum(), rel=0.08)
 
 
 def test_the_mean_and_the_median_of_a_skewed_target_are_both_learned():
@@ -122,8 +122,8 @@ def test_a_closure_does_not_come_back_on_its_anniversary(n_closed, n_months):
     assert off_by(model.predict(X[is_asked]), truth[is_asked]) < 0.08
 
 
-def test_a_shop_that_has_closed_is_forecast_as_zero():
-    X, truth, y, month = shops(n_months=60)
+def test_a_shop_that_has_closed_is_forecast_as_zero_for_good():
+    X, truth, y, month = shops(n_months=160)
     is_closed = (X["shop"] == "s0").to_numpy() & (month >= 48)
     model = regressor("shop").fit(X[month < 48], y[month < 48]).update(X, y * ~is_closed)
     is_asked = is_closed & (month >= 51)

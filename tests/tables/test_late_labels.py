@@ -25,7 +25,7 @@ def test_one_early_or_misdated_label_shortens_no_other_ids_horizon(fitted):
     rows = X[DAYS == 31]
     before = fitted.predict_interval(rows)
     model = twin(fitted).update(X[DAYS == 30][:1], Y[DAYS == 30][:1])
-    model.update(rows[1:2].assign(day=pd.Timestamp("2042-01-01")), [5.0])
+    model.update(rows[1:2].assign(day=pd.Timestamp("2024-07-31")), [5.0])
     after = model.predict_interval(rows)
     np.testing.assert_allclose(after[1:], before[1:])
     assert np.ptp(after[0]) < np.ptp(before[0])

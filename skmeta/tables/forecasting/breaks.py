@@ -33,10 +33,11 @@ def without_one_offs(values: np.ndarray, is_real: np.ndarray, units: np.ndarray)
     return (usual + distances.clip(-limits, limits) * fading) * is_real
 
 
-def chances_of_going_on(values: np.ndarray, is_real: np.ndarray) -> np.ndarray:
+def chances_of_going_on(values: np.ndarray, is_real: np.ndarray, usual_chance: float) -> np.ndarray:
     """Return the chance that a series has not ended, given the zeros that it ends with.
 
-    They count only as far as they outlast its earlier runs of zeros by more than one row.
+    They count only as far as they outlast its earlier runs of zeros by more than one row. A series
+    of nothing else is judged by the ``usual_chance`` of a zero.
     """
     is_zero = (values == 0) & is_real
     places = np.arange(values.shape[1])
@@ -44,8 +45,9 @@ def chances_of_going_on(values: np.ndarray, is_real: np.ndarray) -> np.ndarray:
     is_earlier = is_real & (places < len(places) - runs[:, -1:])
     n_surprising = np.maximum(runs[:, -1] - (runs * is_earlier).max(1) - 1, 0)
     chance_of_zero = ((is_zero & is_earlier).sum(1) + 0.5) / (is_earlier.sum(1) + 1)
+    chance_of_zero = np.where(is_earlier.any(1), chance_of_zero, max(usual_chance, 0.05))
     odds = chance_of_zero**n_surprising / _CHANCE_OF_BREAK
-    return np.where((n_surprising > 0) & is_earlier.any(1), odds / (1 + odds), 1)
+    return np.where(n_surprising > 0, odds / (1 + odds), 1)
 
 
 def rows_since_launch(y: np.ndarray, ends: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ class NumberForecaster:
 
         weights = examples.weights * np.maximum(reading.chances_of_going_on, 0.01)
         if job.horizon is not None:
-            weights *= np.where(reading.counts > 0, 1, 0.1)  # These ids will have labels.
+            weights *= np.where(reading.has_labels, 1, 0.1)  # These ids will have labels.
             weights *= _weights_against_shocks(steps, job.periods[examples.positions])
         of_medians, of_means = (
             each / each.mean() for each in (weights, weights * _size_weights(reading))
@@ -130,7 +130,7 @@ class NumberForecaster:
             # The ids shared a few periods' luck, which the steps learned and which will not recur.
             # The further ahead, the fewer those periods. A short history has nothing better.
             trust = np.maximum(0.8 * reading.gaps**-0.2, 0.5)
-            mean_steps *= 1 - np.interp(reading.counts, [6, 14], [0, 1]) * (1 - trust)
+            mean_steps *= 1 - np.interp(reading.n_nonzero, [6, 14], [0, 1]) * (1 - trust)
         steps = np.array([mean_steps, mean_steps + median_steps - by_perceptrons])
         values = np.maximum(reading.starts + reading.units * steps, reading.floors)
         chances = reading.chances_of_going_on

@@ -38,7 +38,8 @@ class PooledModel:
         deviations = inputs.std(0, dtype=np.float64)
         columns = np.flatnonzero(deviations > 1e-6)[:_MOST_COLUMNS]
         model = cls(
-            knee=0.2 * units.level if units.are_amounts else 0.0,
+            # Among many zeros, a logarithm would hide the amounts that make up the mean.
+            knee=units.are_amounts * (0.2 * units.level + np.mean(y == 0) * np.quantile(y, 0.995)),
             step=1.0 if units.are_amounts else units.change,
             columns=columns,
             centres=inputs[:, columns].mean(0, dtype=np.float64),

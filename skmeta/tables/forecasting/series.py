@@ -52,7 +52,7 @@ class Series:
     def of(cls, windows: NumberWindows, units: Units, season: int) -> "Series":
         """Take the windows apart. A row of an empty window is all zeros."""
         is_real = windows.weights > 0
-        counts = is_real.sum(1)
+        counts = np.count_nonzero(windows.y, axis=1)
         rows_back = np.arange(is_real.shape[1])[::-1]
         recency = windows.weights * np.exp2(-rows_back / max(4, season))
         levels = weighted_means(np.abs(windows.y), recency)
@@ -104,7 +104,7 @@ class Series:
         )
         features = [
             np.log1p(levels / scales),
-            np.log1p(counts),
+            np.log1p(is_real.sum(1)),
             weighted_means(windows.y == 0, windows.fading(10)),
             _log_changes(values, is_real, lag=1, half_life=2),
             *(_log_changes(calm, is_real, lag, half_life=16) for lag in (1, 2, 4, 7)),
@@ -127,7 +127,7 @@ class Series:
             other_levels=np.column_stack(other_levels),
             slope=lines[-1],
             features=np.column_stack(features),
-            chances_of_going_on=chances_of_going_on(windows.y, is_real),
+            chances_of_going_on=chances_of_going_on(windows.y, is_real, units.chance_of_zero),
         )
 
 

@@ -36,7 +36,8 @@ class Reading(NamedTuple):
     starts: np.ndarray  # A forecast without any learned step, in the target's units.
     units: np.ndarray  # Of a step.
     gaps: np.ndarray  # In periods after the latest label; at least 1.
-    counts: np.ndarray  # Of labelled rows.
+    has_labels: np.ndarray
+    n_nonzero: np.ndarray  # Among the labels.
     chances_of_going_on: np.ndarray
     floors: np.ndarray  # 0 for an amount that has not been negative; else minus infinity.
 
@@ -114,7 +115,9 @@ class SeriesReader:
         effects, residuals = np.zeros((2, len(periods)))
         is_used = _in_windows(len(periods), ends, counts)
         effects[is_used] = self.effects.of(inputs[is_used])
-        is_short = _in_windows(len(periods), ends, counts * (counts < LONG_HISTORY))
+        n_so_far = np.append(0, np.cumsum(past.y != 0))
+        n_nonzero = n_so_far[ends] - n_so_far[ends - counts]
+        is_short = _in_windows(len(periods), ends, counts * (n_nonzero < LONG_HISTORY))
         pooled, inputs = self.pooled, np.column_stack([inputs, effects])
         residuals[is_short] = pooled.on_scale(past.y[is_short]) - pooled.predict(inputs[is_short])
         positions = self.calendar.position_of(past.times)
@@ -149,7 +152,7 @@ class SeriesReader:
         recent = windows.fading(3)
         return _Origins(
             series=Series.of(windows, self.units, self.season),
-            counts=counts,
+            n_nonzero=np.count_nonzero(windows.y, axis=1),
             latest=_Past(*(column[latest] for column in past)),
             effects=weighted_means(windows.effects, recent),
             residuals=weighted_means(past.residuals[index], recent),
@@ -160,8 +163,8 @@ class SeriesReader:
         self, origins: "_Origins", windows: np.ndarray, rows: RowsWithHistory
     ) -> Reading:
         """Carry each row's window forward to the row. Until the end, values are in own units."""
-        series, counts = origins.series, origins.counts[windows]
-        has_labels = counts > 0
+        series, n_nonzero = origins.series, origins.n_nonzero[windows]
+        has_labels = rows.counts > 0
         periods = self.calendar.period_of(rows.times)
         elapsed = self.calendar.position_of(rows.times) - origins.latest.positions[windows]
         gaps = np.where(has_labels, np.maximum(elapsed, 0), 1)
@@ -186,13 +189,13 @@ class SeriesReader:
 
         # What any id would have here, and the same moved by how this id differed so far.
         pooled = np.repeat(starts[:, None], 2, axis=1)
-        is_short = counts < LONG_HISTORY
+        is_short = n_nonzero < LONG_HISTORY
         values = self.pooled.predict(np.column_stack([inputs, effects])[is_short])[:, None]
         values = np.hstack([values, values + origins.residuals[windows[is_short], None]])
         pooled[is_short] = (self.pooled.in_units(values) - zeros[is_short, None]) / units[
             is_short, None
         ]
-        heeded = 1 - (1 - shortness(counts)) ** 4
+        heeded = 1 - (1 - shortness(n_nonzero)) ** 4
         starts += np.where(has_labels, self.pooled_share * heeded, 1) * (pooled[:, 1] - starts)
 
         distances = [
@@ -219,7 +222,8 @@ class SeriesReader:
             starts=zeros + units * starts,
             units=units * spans,
             gaps=spans**2,
-            counts=counts,
+            has_labels=has_labels,
+            n_nonzero=n_nonzero,
             chances_of_going_on=series.chances_of_going_on[windows],
             floors=np.where(may_be_negative, -np.inf, 0),
         )
@@ -241,7 +245,7 @@ class _Origins(NamedTuple):
     """What each of some windows tells the rows that are forecast from it."""
 
     series: Series
-    counts: np.ndarray
+    n_nonzero: np.ndarray
     latest: _Past
     effects: np.ndarray  # This and the next are recent means.
     residuals: np.ndarray

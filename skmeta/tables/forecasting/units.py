@@ -11,7 +11,7 @@ import numpy as np
 from ..history import Panel
 from .windows import weighted_means
 
-LONG_HISTORY = 17  # From so many labelled rows on, nothing is borrowed.
+LONG_HISTORY = 17  # From so many targets other than 0 on, nothing is borrowed.
 _HALF_LIFE = 16  # In rows.
 _LEAST_CHANGE = 1e-3  # Of the level.
 _CHANCE_VARIANCE = 0.7  # Of the log of a mean change, times the changes in it.
@@ -26,6 +26,7 @@ class Units:
     power: float  # Change grows with the level to this power, from 0 to 1.
     n_borrowed: float  # How many of an id's own changes that rule is worth.
     are_amounts: bool  # Effects multiply.
+    chance_of_zero: float = 0.0  # For the sparser of the ids that are not all zeros.
 
     @classmethod
     def fit(cls, panel: Panel, target: str) -> "Units":
@@ -49,14 +50,16 @@ class Units:
             median, high = np.quantile(y, [0.5, 0.9])
             are_amounts = bool(np.mean(y < 0) < 0.02 and (power > 0.4 or high >= 2 * median))
         level, change = np.exp([np.median(log_levels), np.median(log_changes)]).tolist()
-        return cls(level, change, power, float(n_borrowed), are_amounts)
+        zero_shares = np.bincount(panel.owners, y == 0, len(moves))[moves] / panel.sizes[moves]
+        chance_of_zero = float(np.quantile(zero_shares, 0.9))
+        return cls(level, change, power, float(n_borrowed), are_amounts, chance_of_zero)
 
     def expected(self, levels: np.ndarray) -> np.ndarray:
         """Return the unit that other ids have at these levels."""
         return self.change * (levels / self.level + 0.02) ** self.power
 
     def own(self, changes: np.ndarray, levels: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Return the unit of series with these mean changes and levels, over so many rows."""
+        """Return the unit of series with these mean changes and levels, from so many values."""
         expected = self.expected(levels)
         n_own, n_borrowed = np.maximum(counts - 1, 0), self.n_borrowed * shortness(counts)
         own = changes + _LEAST_CHANGE * levels
