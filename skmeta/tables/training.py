@@ -1,6 +1,7 @@
 """Training one predictor, with its encoder, on some of a table's rows."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
@@ -80,10 +81,9 @@ def train_for_fitted_ids(
     ``earlier`` was trained on fewer periods, and has found out how many trees pay.
     """
     if plan.forecasts:
-        n_trees = 0
-        if earlier is not None and isinstance(earlier.predictor, ForecastingPredictor):
-            n_trees = max(15, round(1.25 * earlier.predictor.forecaster.trees.count))
-        return _train_forecaster(plan, labelled, plan.horizon, n_trees)
+        predictor = None if earlier is None else earlier.predictor
+        forecaster = predictor.forecaster if isinstance(predictor, ForecastingPredictor) else None
+        return _train_forecaster(plan, labelled, plan.horizon, forecaster)
 
     encoder, target, panel = _encode(plan, labelled)
     # Checkpoints belong to the fit for new ids, which would refuse those of another.
@@ -152,7 +152,10 @@ def _class_target(plan: TablePlan, classes: np.ndarray, codes: np.ndarray) -> Cl
 
 
 def _train_forecaster(
-    plan: TablePlan, labelled: LabelledTable, horizon: int | None = None, n_trees: int = 0
+    plan: TablePlan,
+    labelled: LabelledTable,
+    horizon: int | None = None,
+    earlier: ClassForecaster | NumberForecaster | None = None,
 ) -> TrainedOnTable:
     """Train a forecaster for these ids' later rows or, without a ``horizon``, for other ids."""
     table, y, order = labelled.table, labelled.y, plan.schema.order
@@ -170,26 +173,28 @@ def _train_forecaster(
         horizon=horizon,
         time_column=next(iter(encoder.columns_of(order.name)), None),
         workdays_column=encoder.workdays_column(),
-        n_trees=n_trees,
+        n_trees=0 if earlier is None else max(15, round(1.25 * earlier.trees.count)),
         training=plan.tasks.training,
         device=plan.tasks.device,
         rng=np.random.default_rng(plan.seed),
     )
     with autograd_enabled(), torch_threads():
         forecaster, target = (
-            _fit_numbers(plan, job)
+            _fit_numbers(plan, job, earlier)
             if plan.classes is None
             else _fit_classes(plan, job, plan.classes)
         )
     return TrainedOnTable(encoder, ForecastingPredictor(forecaster, target, plan.classes, lines))
 
 
-def _fit_numbers(plan: TablePlan, job: ForecastJob) -> tuple[NumberForecaster, Target]:
+def _fit_numbers(
+    plan: TablePlan, job: ForecastJob, earlier: Any
+) -> tuple[NumberForecaster, Target]:
     y = job.panel.rows.y
     units = Units.fit(job.panel, plan.target)
     kind = Amounts if units.are_amounts else Numbers
     target = kind(scale=Numbers.standardising(y).scale, floor=0.0 if y.min() >= 0 else None)
-    return NumberForecaster.fit(job, units), target
+    return NumberForecaster.fit(job, units, earlier), target
 
 
 def _fit_classes(

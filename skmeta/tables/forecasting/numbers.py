@@ -53,8 +53,14 @@ class NumberForecaster:
     spread: Trees | None = None  # It predicts the log of a large error, in units.
 
     @classmethod
-    def fit(cls, job: ForecastJob, units: Units) -> "NumberForecaster":
-        """Train a forecaster on a panel of numbers."""
+    def fit(
+        cls, job: ForecastJob, units: Units, earlier: "NumberForecaster | None"
+    ) -> "NumberForecaster":
+        """Train a forecaster on a panel of numbers.
+
+        The record holds the errors of ``earlier`` over its own deviations. So this one keeps its
+        spread: a new one would learn those errors too, and intervals would count them twice.
+        """
         reader = SeriesReader.fit(job, units)
         examples = examples_for(job)
         reading = reader.read(examples.rows)
@@ -95,6 +101,8 @@ class NumberForecaster:
         forecaster = cls(
             reader, perceptron, trees, job.horizon is not None, bool(np.all(y == y.round()))
         )
+        if earlier is not None and earlier.reader.units.are_like(units):
+            return replace(forecaster, spread=earlier.spread)
 
         sample = job.rng.permutation(len(y))[:_ROWS_FOR_SPREAD]
         reading = Reading(*(column[sample] for column in reading))
@@ -151,7 +159,7 @@ def _weighted_losses(
 
 
 def _size_weights(reading: Reading) -> np.ndarray:
-    """Return weights that grow with each series' unit, but not past the largest tenth's."""
+    """Return weights that grow with each series' unit, up to that of the largest few."""
     sizes = reading.units / np.sqrt(reading.gaps)
     return np.minimum(sizes / np.quantile(sizes, 0.93), 1) ** _WEIGHT_POWER
 
