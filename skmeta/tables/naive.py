@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from .forecasting.examples import latest_rows
 from .forecasting.seasons import season_of
 from .forecasting.windows import PaddedSeries, Windows, medians, moving_weights
 from .history import Panel, RowsWithHistory
@@ -12,7 +13,6 @@ from .periods import Calendar
 
 _HALF_LIVES = (0.1, 1.0, 3.0, 10.0, 1000.0)  # In periods.
 _LEAST_WINDOW = 64
-_ROWS_TO_CHOOSE_ON = 2000
 _VALUES_PER_PASS = 2**17
 
 
@@ -47,11 +47,7 @@ class SimpleRule:
             rules += [replace(rule, kind="mean with drift") for rule in latest]
             rules.append(replace(plain, kind="median"))
 
-        periods = calendar.period_of(panel.rows.times)
-        places = np.flatnonzero(periods >= np.quantile(periods, 2 / 3))
-        places = places[:: 1 + len(places) // _ROWS_TO_CHOOSE_ON]
-        lags = np.random.default_rng(0).integers(horizon, size=len(places))
-        rows = panel.with_history(places, calendar.start_of(periods[places] - lags))
+        places, rows = latest_rows(panel, calendar, horizon)
         truth, power = plain._values(y[places]), 2 if plain.are_classes else 1
         return min(
             rules, key=lambda rule: np.sum(np.abs(rule.predict(rows, calendar) - truth) ** power)

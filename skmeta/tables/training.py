@@ -1,7 +1,6 @@
 """Training one predictor, with its encoder, on some of a table's rows."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
@@ -19,6 +18,7 @@ from ..tasks.seen import SeenData
 from ..tasks.targets import Amounts, Classes, Numbers, Target
 from .cutting import training_tasks
 from .forecasting.classes import ClassForecaster
+from .forecasting.examples import latest_rows
 from .forecasting.job import ForecastJob
 from .forecasting.lines import find_lines
 from .forecasting.numbers import NumberForecaster
@@ -81,9 +81,11 @@ def train_for_fitted_ids(
     ``earlier`` was trained on fewer periods, and has found out how many trees pay.
     """
     if plan.forecasts:
-        predictor = None if earlier is None else earlier.predictor
-        forecaster = predictor.forecaster if isinstance(predictor, ForecastingPredictor) else None
-        return _train_forecaster(plan, labelled, plan.horizon, forecaster)
+        n_trees = 0
+        if earlier is not None and isinstance(earlier.predictor, ForecastingPredictor):
+            n_trees = max(15, round(1.25 * earlier.predictor.forecaster.trees.count))
+        trained = _train_forecaster(plan, labelled, plan.horizon, n_trees)
+        return trained if earlier is None else _with_deviations_of(earlier, trained, labelled, plan)
 
     encoder, target, panel = _encode(plan, labelled)
     # Checkpoints belong to the fit for new ids, which would refuse those of another.
@@ -152,10 +154,7 @@ def _class_target(plan: TablePlan, classes: np.ndarray, codes: np.ndarray) -> Cl
 
 
 def _train_forecaster(
-    plan: TablePlan,
-    labelled: LabelledTable,
-    horizon: int | None = None,
-    earlier: ClassForecaster | NumberForecaster | None = None,
+    plan: TablePlan, labelled: LabelledTable, horizon: int | None = None, n_trees: int = 0
 ) -> TrainedOnTable:
     """Train a forecaster for these ids' later rows or, without a ``horizon``, for other ids."""
     table, y, order = labelled.table, labelled.y, plan.schema.order
@@ -173,28 +172,52 @@ def _train_forecaster(
         horizon=horizon,
         time_column=next(iter(encoder.columns_of(order.name)), None),
         workdays_column=encoder.workdays_column(),
-        n_trees=0 if earlier is None else max(15, round(1.25 * earlier.trees.count)),
+        n_trees=n_trees,
         training=plan.tasks.training,
         device=plan.tasks.device,
         rng=np.random.default_rng(plan.seed),
     )
     with autograd_enabled(), torch_threads():
         forecaster, target = (
-            _fit_numbers(plan, job, earlier)
+            _fit_numbers(plan, job)
             if plan.classes is None
             else _fit_classes(plan, job, plan.classes)
         )
     return TrainedOnTable(encoder, ForecastingPredictor(forecaster, target, plan.classes, lines))
 
 
-def _fit_numbers(
-    plan: TablePlan, job: ForecastJob, earlier: Any
-) -> tuple[NumberForecaster, Target]:
+def _with_deviations_of(
+    earlier: TrainedOnTable, trained: TrainedOnTable, labelled: LabelledTable, plan: TablePlan
+) -> TrainedOnTable:
+    """Scale a forecaster's deviations to those of the earlier one, on the latest rows.
+
+    The record holds errors over the earlier deviations. The new ones have learned from those very
+    errors, so intervals would count them twice.
+    """
+    predictor = trained.predictor
+    assert isinstance(predictor, ForecastingPredictor)
+    if not isinstance(predictor.forecaster, NumberForecaster):
+        return trained
+    calendar = predictor.forecaster.reader.calendar
+    logs = []
+    for each in (earlier, trained):
+        panel = labelled.panel(each.encoder, True, plan.seed)
+        deviations = each.predictor.predict(
+            latest_rows(panel, calendar, plan.horizon)[1]
+        ).deviations
+        assert deviations is not None
+        logs.append(np.log(deviations))
+    scale = float(np.exp(np.median(logs[0] - logs[1])))
+    forecaster = replace(predictor.forecaster, deviation_scale=scale)
+    return replace(trained, predictor=replace(predictor, forecaster=forecaster))
+
+
+def _fit_numbers(plan: TablePlan, job: ForecastJob) -> tuple[NumberForecaster, Target]:
     y = job.panel.rows.y
     units = Units.fit(job.panel, plan.target)
     kind = Amounts if units.are_amounts else Numbers
     target = kind(scale=Numbers.standardising(y).scale, floor=0.0 if y.min() >= 0 else None)
-    return NumberForecaster.fit(job, units, earlier), target
+    return NumberForecaster.fit(job, units), target
 
 
 def _fit_classes(

@@ -15,6 +15,7 @@ from .perceptron import Perceptron
 from .trees import Trees
 
 ROWS_PER_PASS = 2**15
+_MOST_EPOCHS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,7 @@ class ClassForecaster:
             partial(_weighted_losses, link),
             targets=(starts, labels, weights),
             n_outputs=link.n_outputs,
+            most_epochs=_MOST_EPOCHS,
             is_ignored=is_ignored,
         )
         return cls(reader, perceptron, trees)

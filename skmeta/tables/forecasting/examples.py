@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..history import RowsWithHistory
+from ..history import Panel, RowsWithHistory
+from ..periods import Calendar
 from .job import ForecastJob
 
 _N_FOLDS = 8
 _MANY_IDS = 16
 _MOST_EXAMPLES = 60_000
 _ENOUGH_EXAMPLES = 10_000
+_LATEST_ROWS = 2000
 _STALE_SHARE = 0.1  # This share of the rows is also shown with labels that end long before.
 _SHORT_HISTORY = 15  # A history that is cut short keeps fewer labels than this.
 
@@ -28,6 +30,17 @@ class Examples(NamedTuple):
 def examples_for(job: ForecastJob) -> Examples:
     """Show the panel's rows as those that the forecaster is aimed at will look."""
     return _for_new_ids(job) if job.horizon is None else _for_known_ids(job, job.horizon)
+
+
+def latest_rows(
+    panel: Panel, calendar: Calendar, horizon: int
+) -> tuple[np.ndarray, RowsWithHistory]:
+    """Return a sample of the last third of the rows, each as it looked up to ``horizon`` before."""
+    periods = calendar.period_of(panel.rows.times)
+    rng = np.random.default_rng(0)
+    places = rng.permutation(np.flatnonzero(periods >= np.quantile(periods, 2 / 3)))[:_LATEST_ROWS]
+    lags = rng.integers(horizon, size=len(places))
+    return places, panel.with_history(places, calendar.start_of(periods[places] - lags))
 
 
 def _for_known_ids(job: ForecastJob, horizon: int) -> Examples:

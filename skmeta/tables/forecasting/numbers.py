@@ -21,6 +21,7 @@ _FARTHEST = 20.0  # In units. One wild target could outweigh all other rows.
 _SKEW = 0.3  # The perceptrons give a step, and this times a difference of mean and median.
 _WEIGHT_POWER = 0.75  # Large series count more for a total, but must not silence the others.
 _COMMON_SHOCK = 3.0  # In usual steps.
+_MOST_EPOCHS = 16
 _ROWS_FOR_SPREAD = 20_000
 _SPREAD_TREES = 30
 _SPREAD_SETTINGS = {
@@ -51,16 +52,11 @@ class NumberForecaster:
     is_for_later_periods: bool
     are_whole: bool  # The targets were whole numbers, and so are their medians.
     spread: Trees | None = None  # It predicts the log of a large error, in units.
+    deviation_scale: float = 1.0
 
     @classmethod
-    def fit(
-        cls, job: ForecastJob, units: Units, earlier: "NumberForecaster | None"
-    ) -> "NumberForecaster":
-        """Train a forecaster on a panel of numbers.
-
-        The record holds the errors of ``earlier`` over its own deviations. So this one keeps its
-        spread: a new one would learn those errors too, and intervals would count them twice.
-        """
+    def fit(cls, job: ForecastJob, units: Units) -> "NumberForecaster":
+        """Train a forecaster on a panel of numbers."""
         reader = SeriesReader.fit(job, units)
         examples = examples_for(job)
         reading = reader.read(examples.rows)
@@ -97,12 +93,11 @@ class NumberForecaster:
             _weighted_losses,
             targets=(steps.clip(-1e4, 1e4), *weights_by_loss),
             n_outputs=2,
+            most_epochs=_MOST_EPOCHS,
         )
         forecaster = cls(
             reader, perceptron, trees, job.horizon is not None, bool(np.all(y == y.round()))
         )
-        if earlier is not None and earlier.reader.units.are_like(units):
-            return replace(forecaster, spread=earlier.spread)
 
         sample = job.rng.permutation(len(y))[:_ROWS_FOR_SPREAD]
         reading = Reading(*(column[sample] for column in reading))
@@ -127,7 +122,7 @@ class NumberForecaster:
         for places, reading in self.reader.read_in_chunks(rows):
             means[places], medians[places] = self._means_and_medians(reading)
             logs = self.spread.steps(_spread_features(reading))[:, 0]
-            deviations[places] = reading.units * np.exp(logs)
+            deviations[places] = self.deviation_scale * reading.units * np.exp(logs)
         return Forecasts(means, medians.round() if self.are_whole else medians, deviations)
 
     def _means_and_medians(self, reading: Reading) -> np.ndarray:

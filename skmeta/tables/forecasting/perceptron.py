@@ -23,7 +23,6 @@ _AVERAGING = 0.05  # How far each step moves the running average of the weights.
 _DECAY = 0.1
 _REAL_GAIN = 0.999  # Only a loss below this multiple of the best one buys more epochs.
 _MOST_HELD_ROWS = 2048
-_MOST_EPOCHS = 32
 
 # Given the members' outputs and the targets, this returns losses of shape (members, rows).
 Losses = Callable[..., Tensor]
@@ -89,6 +88,7 @@ class Perceptron:
         losses: Losses,
         targets: tuple[np.ndarray, ...],
         n_outputs: int,
+        most_epochs: int,
         is_ignored: np.ndarray | np.bool_ = np.False_,
     ) -> "Perceptron":
         """Train perceptrons on the features, without those marked as ignored."""
@@ -105,10 +105,12 @@ class Perceptron:
             history=[],
         )
         batches = _Batches((perceptron._inputs(features), *targets), folds, job.rng)
-        perceptron._train(batches, losses, job)
+        perceptron._train(batches, losses, job, most_epochs)
         return perceptron
 
-    def _train(self, batches: "_Batches", losses: Losses, job: ForecastJob) -> None:
+    def _train(
+        self, batches: "_Batches", losses: Losses, job: ForecastJob, most_epochs: int
+    ) -> None:
         training = job.training
         options = {f"optimizer__{name}": value for name, value in training.optimizer_params.items()}
         net = _MembersNet(
@@ -116,7 +118,7 @@ class Perceptron:
             _MeanLoss(losses),
             optimizer=training.optimizer,
             lr=0.6 * training.lr,
-            max_epochs=_MOST_EPOCHS if training.max_epochs == "auto" else training.max_epochs,
+            max_epochs=most_epochs if training.max_epochs == "auto" else training.max_epochs,
             callbacks=training.callbacks,
             device=resolve_device(job.device),
             verbose=training.verbose,

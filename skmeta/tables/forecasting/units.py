@@ -54,11 +54,6 @@ class Units:
         chance_of_zero = float(np.quantile(zero_shares, 0.9))
         return cls(level, change, power, float(n_borrowed), are_amounts, chance_of_zero)
 
-    def are_like(self, other: "Units") -> bool:
-        """Return whether a series gets about the same unit under both."""
-        ratio = (self.change / self.level) / (other.change / other.level)
-        return self.are_amounts == other.are_amounts and 2 / 3 < ratio < 3 / 2
-
     def expected(self, levels: np.ndarray) -> np.ndarray:
         """Return the unit that other ids have at these levels."""
         return self.change * (levels / self.level + 0.02) ** self.power
