@@ -49,7 +49,7 @@ low, high = model.predict_interval(coming, alpha=0.1).T.round()
 forecast = coming.assign(forecast=model.predict(coming).round(), low=low, high=high)
 print(forecast.assign(sold=units[~is_past]).head(3).to_string(index=False))
 error, naive = model.backtest()[["loss", "naive_loss"]].mean()
-print(f"\nMean error in the backtest: {error:.1f} units, against {naive:.1f} for a moving mean.")
+print(f"\nMean error in the backtest: {error:.1f} units, against {naive:.1f} for {model.naive_}.")
 print(model.certificate_(0.1, about="next_period"))
 
 print("\n3. Which of five handwritten digits is this, given one example of each?\n", flush=True)

@@ -179,8 +179,17 @@ def size_in_time(seed, quick):
     return result | {"update, long over short": ratios[0], "predict, long over short": ratios[1]}
 
 
+def cost_of_horizon(seed, quick):
+    """The fits take turns, and the faster of two rounds counts."""
+    sales, units = make_sales(*((10, 30) if quick else (200, 120)), random_state=seed)
+    estimator = PACBUSMetaRegressor(max_epochs=1) if quick else None
+    models = [GroupedRegressor("shop", estimator, horizon=h, random_state=seed) for h in (1, 24)]
+    near, far = np.min([[cpu_seconds(m.fit, sales, units) for m in models] for _ in range(2)], 0)
+    return {"CPU seconds at horizon 1": near, "at 24, over that": far / near}
+
+
 if __name__ == "__main__":
-    args = options(__doc__, ["bayes", "coverage", "time", "size"])
+    args = options(__doc__, ["bayes", "coverage", "time", "horizon", "size"])
     warnings.filterwarnings("ignore", "The classes .* occur only")
     if "bayes" in args.only:
         report(args, "grouped against Bayes", against_bayes, args.quick)
@@ -188,5 +197,7 @@ if __name__ == "__main__":
         show_coverage(args)
     if "time" in args.only:
         report(args, "grouped size in time", size_in_time, args.quick)
+    if "horizon" in args.only:
+        report(args, "grouped horizon", cost_of_horizon, args.quick)
     if "size" in args.only:
         report(args, "grouped size and speed", size_and_speed, args.quick)

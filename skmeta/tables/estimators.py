@@ -37,6 +37,7 @@ class GroupedClassifier(ClassifierMixin, BaseGrouped, SetsMixin):
         varies within ids, if there is one. None says that the rows have no order.
     horizon : int, default=1
         How many periods ahead the fitted ids are to be predicted, with sets or intervals.
+        What is always closed, such as a Sunday, does not count.
     period : str, number or "auto", default="auto"
         A unit such as "day", "week" or "month", or for an order of numbers a length. "auto" takes
         the shortest in which a usual id has a row.
@@ -57,6 +58,8 @@ class GroupedClassifier(ClassifierMixin, BaseGrouped, SetsMixin):
         The kind of each column. Every later table is read against it.
     order_, period_, support_size_
         What each came to.
+    naive_ : str or None
+        The simple rule that the `backtest` compares the model with.
     support_sizes_ : list of int
         The numbers of labelled rows that have a certificate.
     classes_, n_features_in_, feature_names_in_
@@ -129,9 +132,10 @@ class GroupedRegressor(RegressorMixin, BaseGrouped, IntervalsMixin):
     estimator : skmeta task regressor, optional
         As for the classifier.
     target : {"auto", "number", "count", "amount"}, default="auto"
-        Counts and amounts get a log link: effects multiply, and the spread follows the level.
-        "auto" takes it if no target is negative, their standard deviation is at least 0.45 of
-        their mean, and they have a long tail above.
+        For counts and amounts, effects multiply and the spread follows the level. A forecaster
+        takes targets as amounts if hardly any is negative, and larger ids vary more or the
+        targets have a long tail above. A task estimator does so if none is negative, their
+        standard deviation is at least 0.45 of their mean, and they have such a tail.
 
     Attributes
     ----------
@@ -181,7 +185,7 @@ class GroupedRegressor(RegressorMixin, BaseGrouped, IntervalsMixin):
 
         From 0.5 up, at most a share ``1 - level`` of the targets lie above the quantile; below 0.5,
         at most a share ``level`` lie below it. For the fitted ids with an order, that holds in the
-        long run.
+        long run. A forecaster learns the 0.5 quantile as a median of its own.
         """
         wanted = np.atleast_1d(np.asarray(levels, np.float64))
         if wanted.ndim != 1 or wanted.size == 0 or not np.all((wanted > 0) & (wanted < 1)):
