@@ -19,7 +19,7 @@ import pandas as pd
 
 from .dates import starts_of
 from .fields import GAP, GAPS, Values, level_key
-from .fingerprints import mix
+from .fingerprints import hash_name, mix
 from .schema import Schema, Table, value_hashes
 from .target_encoding import ALL_FOLDS, LevelTargets, Words, folds_of, is_free_text
 
@@ -345,10 +345,12 @@ def _for_forecasts(part: ColumnEncoder, table: Table, order_column: str) -> Colu
 
 
 def _with_id_parts(table: Table, names: tuple[str, ...]) -> Table:
-    """Return the table with each part of its ids as a column of levels."""
+    """Return the table with each part of its ids as levels, hashed so as to name no one."""
     keys: list[Any] = table.ids.keys
     parts = {
-        name: pd.Categorical([level_key(key[place]) for key in keys])[table.ids.of_row]
+        name: pd.Categorical([f"#{hash_name(level_key(key[place]))}" for key in keys])[
+            table.ids.of_row
+        ]
         for place, name in enumerate(names)
     }
     return replace(table, values=table.values | parts) if parts else table

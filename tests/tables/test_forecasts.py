@@ -1,5 +1,7 @@
 """Forecasts in worlds whose truth is known: units, one-offs, ends, and whose history counts."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -197,6 +199,15 @@ def test_a_new_shop_gets_the_season_of_its_format():
     assert off_by(model.predict(X[is_asked]), y[is_asked]) < 1.2 * off_by(
         knowing_the_season, y[is_asked]
     )
+
+
+def test_the_parts_of_a_forgotten_id_leave_no_name():
+    X, _, y, _ = shops(12, 12)
+    X = X.assign(shop=np.where(X.index < 72, "Aberdeen", "Bath"), till=X.index // 12 % 6)
+    model = regressor(["shop", "till"], epochs=0).fit(X, y)
+    assert b"aberdeen" in pickle.dumps(model).lower()
+    model.forget([("Aberdeen", till) for till in range(6)])
+    assert b"aberdeen" not in pickle.dumps(model).lower()
 
 
 @pytest.mark.parametrize("n_gaps", [0, 2])
