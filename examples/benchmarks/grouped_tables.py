@@ -2,7 +2,8 @@
 
 For each of three folds of ids, every method trains on the other two. A test id's rows of rank
 below the table's k are labelled, and its other rows are scored. The part "earliest" labels its k
-earliest rows instead. Figures are means over ids, and then over folds and seeds.
+earliest rows instead, and in "earliest_75" skmeta then trains on three quarters of the ids.
+Figures are means over ids, and then over folds and seeds.
 """
 
 import time
@@ -30,13 +31,13 @@ def read_table(name, entry, in_time):
     return rows
 
 
-def ours(train, test, in_time, k, seed, quick):
+def ours(train, test, in_time, k, seed, quick, prior_size):
     def table(rows):
         return features(rows).assign(group=rows["group"])
 
     is_classes = train["y"].dtype == "category"
     inner = PACBUSMetaClassifier if is_classes else PACBUSMetaRegressor
-    estimator = inner(base_learner="bayes", max_epochs=1) if quick else None
+    estimator = inner(base_learner="bayes", max_epochs=1) if quick else inner(prior_size=prior_size)
     kind = GroupedClassifier if is_classes else GroupedRegressor
     order = "position" if in_time else None
     model = kind("group", estimator, order=order, support_size=k, random_state=seed)
@@ -62,13 +63,13 @@ def losses(outputs, queries):
     }
 
 
-def run_fold(rows, entry, method, in_time, fold, seed, quick):
+def run_fold(rows, entry, method, in_time, fold, seed, quick, prior_size):
     train = rows[rows["fold"] != fold].reset_index(drop=True)
     test = rows[rows["fold"] == fold].reset_index(drop=True)
     start = time.process_time()
     extras = {}
     if method == OURS:
-        outputs, model = ours(train, test, in_time, int(entry["k"]), seed, quick)
+        outputs, model = ours(train, test, in_time, int(entry["k"]), seed, quick, prior_size)
         extras["certificate"] = model.certificate_(0.05)
     else:
         outputs = PEERS[method](train, test, in_time)
@@ -78,7 +79,7 @@ def run_fold(rows, entry, method, in_time, fold, seed, quick):
     return losses(outputs[0], queries) | unlabelled | extras
 
 
-def run_part(args, index, in_time):
+def run_part(args, index, in_time, prior_size="auto"):
     """One row for each table, method and seed. The peers are not random, and run once."""
     methods = [OURS, "linear"] if args.quick else [OURS, *PEERS]
     results = []
@@ -87,8 +88,9 @@ def run_part(args, index, in_time):
         for method in methods:
             for seed in seeds(args) if method == OURS else [0]:
                 for fold in range(1 if args.quick else 3):
-                    arguments = (rows, entry, method, in_time, fold, seed, args.quick)
+                    arguments = (rows, entry, method, in_time, fold, seed, args.quick, prior_size)
                     key = f"grouped {name} {method} {in_time} {fold} {seed}"
+                    key += f" {prior_size}" if method == OURS else ""
                     figures = remembered(args, key, lambda a=arguments: run_fold(*a))
                     results.append({"table": name, "method": method, "seed": seed} | figures)
     return pd.DataFrame(results).groupby(["table", "method", "seed"], sort=False).mean()
@@ -122,7 +124,7 @@ def show(results, recorded):
 
 
 if __name__ == "__main__":
-    args = options(__doc__, ["random", "earliest"])
+    args = options(__doc__, ["random", "earliest", "earliest_75"])
     folder = data_folder() / "tables"
     index = pd.read_csv(folder / "index.csv", index_col="name")
     index = index.loc[["catsup"]] if args.quick else index
@@ -136,3 +138,6 @@ if __name__ == "__main__":
     if "earliest" in args.only:
         print("\nThe earliest rows as support")
         show(run_part(args, index[index["ordered_in_time"]], in_time=True), recorded[:0])
+    if "earliest_75" in args.only and not args.quick:
+        print("\nThe earliest rows as support, with prior_size=0.75")
+        show(run_part(args, index[index["ordered_in_time"]], True, 0.75), recorded[:0])

@@ -84,10 +84,10 @@ class Tracker:
 
 
 class MedianTracker(Tracker):
-    """A tracker for distances from a model's own median, which it raises only if it must.
+    """A MedianTracker adds ``theta`` deviations to a model's own median, and never fewer than 0.
 
     The sum of the steps bounds the share missed from any start and at any rate. A few periods'
-    luck says little about a median, so this one starts from 0, and moves slowly.
+    scores say little about a median, so it takes no quantile of them, and its steps are small.
     """
 
     def _moved(self, theta: float, step: float) -> float:

@@ -113,6 +113,14 @@ def starts_of(seconds: np.ndarray, unit: str) -> np.ndarray:
     return np.where(np.isnan(seconds), np.nan, 86_400.0 * days)
 
 
+def times_inside(seconds: np.ndarray, unit: str) -> np.ndarray:
+    """Return 0 for the times that plainly name their unit, its first and last, else themselves."""
+    margin = 60 if unit == "day" else 86_400
+    starts = starts_of(seconds, unit)
+    is_name = (seconds - starts < margin) | (starts_of(seconds + margin, unit) > starts)
+    return np.where(is_name, 0, seconds)
+
+
 def _dashed(texts: pd.Series) -> pd.Series:
     """Rewrite "tue, 2nd april 2024" as "2-m4-2024", and so on, to fit one of the formats."""
     rewrites = [

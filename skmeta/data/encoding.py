@@ -19,7 +19,7 @@ import pandas as pd
 
 from .dates import starts_of
 from .fields import GAP, GAPS, Values, level_key
-from .fingerprints import hash_name, mix
+from .fingerprints import hash_name, hash_names, mix
 from .schema import Schema, Table, value_hashes
 from .target_encoding import ALL_FOLDS, LevelTargets, Words, folds_of, is_free_text
 
@@ -133,7 +133,11 @@ class Code:
 
     def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
         """Return two parts of the value's hash, each small enough for a float32."""
-        hashes = mix(value_hashes(values))
+        hashes = value_hashes(values)
+        if isinstance(values, pd.Categorical):
+            for spellings in _EQUIVALENT_LEVELS:
+                hashes[np.isin(hashes, hash_names(spellings))] = hash_name(spellings[0])
+        hashes = mix(hashes)
         return np.column_stack([hashes % 2**24, hashes >> 40])
 
 

@@ -20,9 +20,10 @@ from .dates import (
     number_spelling,
     split_zones,
     starts_of,
+    times_inside,
 )
 from .fingerprints import canonical_id
-from .zones import CLOCK_CHANGE, is_named, offsets_in, offsets_like
+from .zones import CLOCK_CHANGE, is_named, offsets_like, on_clock_of
 
 Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
 
@@ -152,9 +153,11 @@ class Field:
             )
         return parsed.values
 
-    def zone_offsets(self, column: pd.Series) -> np.ndarray | None:
-        """Return each row's offset from UTC, if two moments can have one time on its clock."""
-        if not self.local_offsets or self.whole_unit or column.isna().all():
+    def tie_breakers(self, column: pd.Series) -> np.ndarray | None:
+        """Return what tells apart different moments that `read` gives one time, if any can."""
+        if self.whole_unit:
+            return times_inside(replace(self, whole_unit=None).read(column), self.whole_unit)
+        if not self.local_offsets or is_named(self.zone) or column.isna().all():
             return None
         return self._local_offsets_of(column, self._parse(column, "time"))
 
@@ -213,15 +216,15 @@ class Field:
         """Return times on the local clock, and those that stand for a period as its start."""
         self._check_zone(column, parsed.offsets)
         times = parsed.values
-        if self.local_offsets:
+        if self.local_offsets and self.zone is not None and is_named(self.zone):
+            times = times if parsed.offsets is None else on_clock_of(self.zone, times)
+        elif self.local_offsets:
             times = times + self._local_offsets_of(column, parsed)
         return times if self.whole_unit is None else starts_of(times, self.whole_unit)
 
     def _local_offsets_of(self, column: pd.Series, parsed: Parsed) -> np.ndarray:
         if parsed.offsets is None:
             return np.zeros(len(column))
-        if self.zone is not None and is_named(self.zone):
-            return offsets_in(self.zone, parsed.values)
         offsets = offsets_like(self.local_offsets, parsed.offsets)
         is_unknown = np.isnan(offsets) & ~np.isnan(parsed.values)
         if is_unknown.any():

@@ -22,7 +22,7 @@ from .containers import (
     spelled,
     to_numpy,
 )
-from .dates import starts_of
+from .dates import starts_of, times_inside
 from .fields import Field, Values, level_key
 from .fingerprints import hash_name, mix
 from .ids import Ids, read_ids
@@ -129,8 +129,8 @@ class Table:
     values: dict[str, Values]  # Of every column but the id's.
     times: np.ndarray  # Zeros if there is no order.
     has_order: bool
-    # The order's offsets from UTC, which tell apart the two hours when clocks go back.
-    zone_offsets: np.ndarray | None = None
+    # They tell apart rows whose different moments were read as one time.
+    tie_breakers: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.times)
@@ -140,13 +140,19 @@ class Table:
         if len(rows) == len(self) and np.array_equal(rows, np.arange(len(rows))):
             return self
         values = {name: column[rows] for name, column in self.values.items()}
-        offsets = None if self.zone_offsets is None else self.zone_offsets[rows]
-        return Table(self.ids.take(rows), values, self.times[rows], self.has_order, offsets)
+        ties = None if self.tie_breakers is None else self.tie_breakers[rows]
+        return Table(self.ids.take(rows), values, self.times[rows], self.has_order, ties)
 
     def in_whole(self, order_column: Any, unit: str) -> "Table":
         """Return the table as a schema `Schema.with_whole_unit` would have read it."""
         times = starts_of(self.times, unit)
-        return Table(self.ids, self.values | {order_column: times}, times, True)
+        return Table(
+            self.ids,
+            self.values | {order_column: times},
+            times,
+            True,
+            times_inside(self.times, unit),
+        )
 
     @cached_property
     def row_hashes(self) -> np.ndarray:
@@ -154,8 +160,8 @@ class Table:
         hashes = np.zeros(len(self), np.uint64)
         for name in sorted(self.values):
             hashes = mix(hashes + value_hashes(self.values[name]))
-        if self.zone_offsets is not None:
-            hashes = mix(hashes + value_hashes(self.zone_offsets))
+        if self.tie_breakers is not None:
+            hashes = mix(hashes + value_hashes(self.tie_breakers))
         return mix(hashes + self.times.view(np.uint64)) if self.has_order else hashes
 
 
@@ -220,8 +226,8 @@ class Schema:
         # A file may round a time, and a row's own label must not then seem earlier than the row.
         if self.order.kind == "number":
             times = times.round(9)
-        offsets = self.order.zone_offsets(table.columns[self.order.name])
-        return Table(ids, values, times, True, offsets)
+        ties = self.order.tie_breakers(table.columns[self.order.name])
+        return Table(ids, values, times, True, ties)
 
     def with_whole_unit(self, unit: str | None) -> "Schema":
         """Return a schema that reads each time of the order as the start of its ``unit``."""

@@ -23,6 +23,19 @@ def offsets_in(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
     return (local - moments).total_seconds().to_numpy()
 
 
+def on_clock_of(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
+    """Return moments on a named zone's clock, and in their true order.
+
+    When the clock goes back, the two rounds of that hour are squeezed into its two halves.
+    """
+    before, now, after = (
+        offsets_in(zone, utc_seconds + shift * CLOCK_CHANGE) for shift in (-1, 0, 1)
+    )
+    clock = utc_seconds + now
+    is_first, is_second = after <= now - CLOCK_CHANGE, before >= now + CLOCK_CHANGE
+    return clock - (is_first | is_second) * (clock % 3600) / 2 + 1800 * is_second
+
+
 def offsets_like(fitted: tuple[float, ...], given: np.ndarray) -> np.ndarray:
     """Return the local clock's offsets for a zone known only by the offsets that ``fit`` saw.
 

@@ -263,9 +263,11 @@ def _unit_for(gap: float, local_times: np.ndarray, is_dated: bool) -> str | floa
     """Return the shortest unit in which a usual id has a row, or the gap if no unit fits it."""
     units = UNITS if is_dated else _FIXED_UNITS
     unit = next((unit for unit in units if _SECONDS_IN[unit] >= 0.9 * gap), None)
-    is_on_grid = len(local_times) > 2 and np.diff(local_times).min() >= 0.99 * gap
-    if unit is None or (is_on_grid and _SECONDS_IN[unit] > 1.2 * gap):
-        return gap  # Such as a quarter of an hour, or five years.
+    steps = np.diff(local_times)
+    is_on_grid = len(steps) > 1 and np.quantile(steps, 0.1, method="lower") >= 0.99 * gap
+    is_too_even = unit in ("month", "quarter") and len(steps) > 2 and np.ptp(steps) == 0
+    if unit is None or is_too_even or (is_on_grid and _SECONDS_IN[unit] > 1.2 * gap):
+        return gap  # Such as a quarter of an hour, four weeks, or five years.
     days = _as_dates(local_times).astype("M8[D]")
     if unit == "day" and is_dated and np.ptp(local_times) > 14 * _DAY and np.is_busday(days).all():
         return "business day"

@@ -37,12 +37,12 @@ class ForecastingPredictor:
 
     @property
     def window(self) -> int:
-        """The most labelled rows that a prediction uses. The earlier half may fill gaps."""
-        return 2 * self.forecaster.window * self.lines.n_per_id
+        """The most labelled rows that a prediction uses."""
+        return self.lines.rows_to_fetch(self.forecaster.window)
 
     def own_rows(self, rows: RowsWithHistory) -> RowsWithHistory:
         """Give each row the labels of its own series."""
-        return self.lines.own_rows(rows, self.window)
+        return self.lines.own_rows(rows, self.forecaster.window)
 
     def predict(self, rows: RowsWithHistory) -> Predicted:
         """Predict the rows. Probabilities are over all of the table's classes."""
@@ -221,7 +221,7 @@ class IdModel:
         if blank := self.encoder.mostly_blank(features):
             warn(
                 f"The columns {blank} had hardly any gaps in fit, and are blank in most of these "
-                "rows. Each row takes its id's latest value, and intervals do not allow for that."
+                "rows. Each row takes its id's recent value, and intervals do not allow for that."
             )
         window = max(self.predictor.window, least_window)
         return self.history.as_history_of(

@@ -16,6 +16,7 @@ ALL_CLASSES = -1
 _MOST_TRACKERS = 64
 _USUAL_NEW_ROWS = 20.0  # Of new ids in a period, for a full step of their tracker.
 _PERIODS_FOR_USUAL_SIZE = 39
+_LONGEST_PAUSE = 5 * 365 * 86_400  # In seconds.
 
 
 class RecordedRows(NamedTuple):
@@ -113,6 +114,18 @@ class PeriodRecord:
             counts = np.append(np.full(4, self.usual_size), counts[is_later])
             pause_start = last if is_later.all() else math.inf
             check_no_stray_end(self.calendar, periods, counts, pause_start)
+            self._check_no_leap(periods[3:], widest)
+
+    def _check_no_leap(self, periods: np.ndarray, widest_gap: int) -> None:
+        """Refuse even a whole period, if it lies so far ahead that its year must be mistyped."""
+        gaps = np.diff(periods)
+        is_leap = (gaps > 5 * widest_gap) & (gaps * self.calendar.length > _LONGEST_PAUSE)
+        if self.calendar.is_dated and is_leap.any():
+            last, later = self.calendar.names(periods[is_leap.argmax() :][:2])
+            raise ValueError(
+                f"The table runs until {last}, and then leaps to {later}. Mend the year; if it is "
+                "right, fit again."
+            )
 
     def forget(self, id_hashes: np.ndarray) -> None:
         """Erase the ids and classes of these ids' rows. Errors stay: the promise covers all."""

@@ -32,10 +32,14 @@ def last_days(unit):
     return lambda dates: dates.dt.to_period(unit).dt.end_time.dt.floor("s")
 
 
+def mid_month(dates):
+    return dates + pd.Timedelta(days=14)
+
+
 SPELLINGS = {
     "MS": [
         last_days("M"),
-        lambda dates: dates + pd.Timedelta(days=14),
+        mid_month,
         lambda dates: dates.dt.to_period("M"),
         *map(text, ["%b-%y", "%B %Y", "%Y-%m", "%m/%Y", "%YM%m"]),
         number("%Y%m"),
@@ -74,11 +78,13 @@ def test_a_fit_is_the_same_in_every_spelling(dated):
 def test_later_rows_may_spell_their_periods_in_any_other_way(dated, data):
     spellings, X, y, places, model = dated
     as_dates = [each for each in spellings if each(X["time"]).dtype.kind != "i"]
-    first, second = (X.assign(time=data.draw(st.sampled_from(as_dates))(X["time"])) for _ in "12")
+    asked = X.assign(time=data.draw(st.sampled_from(as_dates))(X["time"]))
+    as_names = st.sampled_from([each for each in as_dates if each is not mid_month])
+    first, second = (X.assign(time=data.draw(as_names)(X["time"])) for _ in "12")
     expected = twin(model).update(X[places < 39], y[places < 39])
     corrected = twin(model).update(first[places < 39], 3 * y[places < 39])
     corrected.update(second[places < 39], y[places < 39])
-    np.testing.assert_array_equal(corrected.predict_interval(first), expected.predict_interval(X))
+    np.testing.assert_array_equal(corrected.predict_interval(asked), expected.predict_interval(X))
     pd.testing.assert_frame_equal(corrected.backtest(), expected.backtest())
 
 
@@ -86,6 +92,24 @@ def test_several_times_in_one_period_stay_apart():
     X, _, y, places = table(pd.date_range("2024-01-01", periods=42))
     model = regressor(epochs=0, period="week").fit(X, y)
     assert list(model.explain(X)["labelled_rows"]) == list(places)
+
+
+def test_two_moments_within_a_whole_period_are_both_kept():
+    X, _, y, places = table(pd.date_range("2024-01-01", periods=12))
+    model = regressor(epochs=0).fit(X[places < 10], y[places < 10])
+    for hours in (9, 17, 17):
+        model.update(X[10:11].assign(time=X["time"] + pd.Timedelta(hours=hours)), [100])
+    assert model.explain(X[11:12])["labelled_rows"].item() == 12
+
+    X, _, y, _ = table(pd.date_range("2023-10-16", periods=6, freq="28D"))
+    assert regressor(epochs=0).fit(X, y).period_ == 28 * 86400
+
+
+def test_no_later_label_is_seen_in_the_hour_that_comes_twice():
+    times = pd.date_range(end="2024-10-27 04:00", periods=120, freq="15min", tz="Europe/Berlin")
+    X, _, y, places = table(times)
+    model = regressor(epochs=0).fit(X, y)
+    assert model.period_ == 900 and list(model.explain(X)["labelled_rows"]) == list(places)
 
 
 def test_numbers_that_are_no_periods_are_numbers_or_are_refused_with_the_remedy():
@@ -205,3 +229,5 @@ def test_rows_may_resume_after_a_pause():
     model = regressor("shop", epochs=0).fit(X[month < 24], y[month < 24])
     model.update(X[31:32], y[31:32]).update(X[month == 59], y[month == 59])
     assert list(model.backtest()["rows"][-2:]) == [1, 20]
+    with pytest.raises(ValueError, match="and then leaps to 2042-01-01"):
+        model.update(X[month == 0].assign(month=pd.Timestamp("2042-01-01")), y[month == 0])

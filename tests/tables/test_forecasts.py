@@ -103,7 +103,15 @@ def test_a_one_off_last_month_does_not_last(factor):
     assert off_by(model.predict(X[month == 53])[:3], truth[month == 53][:3]) < 0.15
 
 
-@pytest.mark.parametrize("factor", [3, 0.2])
+@pytest.mark.parametrize("months_back", [1, 5, 19, 49])
+def test_a_mistyped_value_does_not_spoil_its_series(months_back):
+    X, truth, y, month = shops()
+    y[53 - months_back] = 1e9
+    model = regressor("shop").fit(X[month < 53], y[month < 53])
+    assert off_by(model.predict(X[53:54]), truth[53]) < 0.15
+
+
+@pytest.mark.parametrize("factor", [3, 0.2, 1000])
 def test_a_new_level_is_believed_after_two_months(factor):
     X, truth, y, month = shops()
     is_moved = (X["shop"] == "s0").to_numpy() & (month >= 51)
@@ -158,8 +166,9 @@ def test_counts_that_start_with_zeros_are_forecast_at_their_rate(launch, target)
         lambda series: {"line": np.array(["food", "drink", "gifts"])[series % 3]},
         lambda series: {"product": 1000 + series},
         lambda series: {"size": series % 2, "colour": np.array(list("rgb"))[series // 2 % 3]},
+        lambda series: {"pack": np.array([0.25, 0.5, np.nan])[series % 3]},
     ],
-    ids=["names", "each shop's own numbers", "two columns"],
+    ids=["names", "each shop's own numbers", "two columns", "fractions and a gap"],
 )
 def test_each_line_of_a_shop_is_forecast_from_its_own_rows(columns):
     X, truth, y, month = shops(36)
@@ -173,6 +182,39 @@ def test_each_line_of_a_shop_is_forecast_from_its_own_rows(columns):
     assert off_by(forecast, truth[month == 53]) < 0.025
     np.testing.assert_allclose(model.predict(rows[4:5]), forecast[4])
     assert model.backtest()["naive_loss"].mean() < 2 * model.backtest()["loss"].mean()
+
+
+def test_lines_are_named_by_text_before_a_cost_also_if_one_shop_alone_has_them():
+    X, truth, y, month = shops(90, 30)
+    series = np.arange(len(X)) // 30
+    line = np.where(series < 3, series, 0)
+    X = X.assign(shop=series - line, cost=5 + line, line=np.array(["food", "NA", "gifts"])[line])
+    model = regressor("shop").fit(X[month < 29], y[month < 29])
+    rows = X[month == 29][:3]
+    later = rows.assign(cost=rows["cost"] + 1, line=["Food", None, "gifts"])
+    assert off_by(model.predict(later), truth[month == 29][:3]) < 0.06
+    of_new_line = model.predict(rows[:1].assign(line="toys"))
+    assert truth[month == 29][:3].min() < of_new_line < truth[month == 29][:3].max()
+
+
+@pytest.fixture(scope="module")
+def ragged():
+    X, _, y, month = shops(12, 260)
+    rng = np.random.default_rng(0)
+    X["price"] = rng.uniform(1, 2, len(X))
+    y = y / X["price"].to_numpy()
+    is_kept = rng.random(len(X)) < np.linspace(0.3, 1, 12).repeat(260)
+    model = regressor("shop").fit(X[is_kept & (month < 60)], y[is_kept & (month < 60)])
+    X.loc[(month >= 60) & (X.index >= 8 * 260), "price"] = np.nan
+    return X, model.update(X[is_kept], y[is_kept])
+
+
+@pytest.mark.filterwarnings("ignore:The columns")
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 12 * 260 - 1), min_size=1, max_size=4))
+def test_a_row_is_answered_alone_as_among_others(ragged, places):
+    X, model = ragged
+    np.testing.assert_allclose(model.predict(X.iloc[places]), model.predict(X)[places], rtol=1e-6)
 
 
 def test_each_line_of_classes_is_forecast_from_its_own_rows():

@@ -7,8 +7,20 @@ from .windows import medians
 
 _FARTHEST = 4  # In units. A one-off counts up to so far from its neighbours.
 _ONE_OFF_ROWS = 4
+_WILDEST = 12  # Times the third largest value.
 _CHANCE_OF_BREAK = 0.01
 _FEWEST_SINCE_LAUNCH = 3
+
+
+def without_wild_values(y: np.ndarray) -> np.ndarray:
+    """Cap a window's one or two values that dwarf all others, unless they are its last two.
+
+    A mistyped value would otherwise swell the unit, by which one-offs are judged.
+    """
+    sizes = np.abs(y)
+    limits = _WILDEST * np.sort(sizes, axis=1)[:, -3:-2]
+    is_kept = (np.count_nonzero(y, axis=1) < 6) | (sizes[:, -2:] > limits).all(1)
+    return np.where(is_kept[:, None], y, y.clip(-limits, limits))
 
 
 def without_one_offs(values: np.ndarray, is_real: np.ndarray, units: np.ndarray) -> np.ndarray:

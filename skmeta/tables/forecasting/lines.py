@@ -6,12 +6,15 @@ import numpy as np
 import pandas as pd
 
 from ...data.encoding import Code
+from ...data.fields import Values
 from ...data.fingerprints import hash_rows
 from ...data.schema import Table
 from ..history import HistoryRows, Panel, RowsWithHistory
 
 _MOST_REPEATS = 0.05  # Of the rows, that may still share their line and their time.
 _FEWEST_ROWS = 3  # That a usual line has.
+_LEVELS_FIRST = 1.5  # A number must do so many times as well as a column of levels.
+_MOST_TURNOVER = 1.5  # An id's lines, over those that it has at one time.
 _MOST_LEFT = 0.9  # Of the variance within ids, that lines may leave unexplained.
 
 
@@ -25,6 +28,10 @@ class Lines:
     n_columns: int = 0
     n_per_id: int = 1  # The most that an id has.
 
+    def rows_to_fetch(self, window: int) -> int:
+        """Return how many of an id's rows hold each line's window, and as many again for gaps."""
+        return 2 * window * self.n_per_id
+
     def of_panel(self, panel: Panel) -> Panel:
         """Return a panel whose ids are the lines, without the codes, and with its gaps filled."""
         rows = self._without_codes(panel.rows)
@@ -35,13 +42,13 @@ class Lines:
         return replace(panel, rows=_carried_forward(panel.rows, panel.owners))
 
     def own_rows(self, rows: RowsWithHistory, window: int) -> RowsWithHistory:
-        """Give each row its own line's labels among its id's latest ``window``, and fill gaps.
+        """Give each row its own line's labels, and fill gaps with the line's latest values.
 
-        A gap takes the line's latest value.
+        ``window`` is how many of a line's rows are read. A line without labels gets its id's.
         """
         if self.n_columns:
-            rows = self._by_line(rows, window)
-        past = _carried_forward(rows.past, rows.owners)
+            rows = self._by_line(rows, self.rows_to_fetch(window))
+        past = _carried_forward(rows.past, rows.owners, limit=window)
         features = rows.features
         if np.isnan(features).any():
             latest = np.zeros_like(features)
@@ -58,13 +65,16 @@ class Lines:
         wanted = (n_past + 1) * codes[n_past:] + rows.ends
         ends = keys[order].searchsorted(wanted)
         starts = keys[order].searchsorted(wanted - np.minimum(rows.counts, window))
+        # The rows follow once more in their old order, for the lines that are new.
+        is_new = starts == ends
+        owners = _numbered(codes[:n_past], rows.owners)[order]
         return RowsWithHistory(
             features=rows.features[:, : -self.n_columns],
             times=rows.times,
-            past=self._without_codes(rows.past.take(order)),
-            owners=_numbered(codes[:n_past], rows.owners)[order],
-            ends=ends,
-            counts=ends - starts,
+            past=self._without_codes(rows.past.take(np.append(order, np.arange(n_past)))),
+            owners=np.append(owners, -1 - rows.owners),
+            ends=np.where(is_new, n_past + rows.ends, ends),
+            counts=np.where(is_new, rows.counts, ends - starts),
         )
 
     def _codes(self, features: np.ndarray) -> np.ndarray:
@@ -81,31 +91,59 @@ def find_lines(table: Table, order_column: str, targets: np.ndarray) -> tuple[li
     """
     ids = table.ids.of_row
     moments = _numbered(ids, table.times)
-    candidates = {
-        name: values.codes if isinstance(values, pd.Categorical) else values
-        for name, values in sorted(table.values.items())
-        if name != order_column
-        and (isinstance(values, pd.Categorical) or np.all(values == np.round(values)))
+    rows_in_moment = np.bincount(moments)[moments]
+    is_crowded = (np.bincount(ids, rows_in_moment > 1) > np.bincount(ids) / 2)[ids]
+    if not is_crowded.any():
+        return [], Lines()
+    columns = {
+        name: values for name, values in sorted(table.values.items()) if name != order_column
     }
+    names = _naming_columns(
+        {name: values[is_crowded] for name, values in columns.items()},
+        _numbered(ids[is_crowded], ids[is_crowded]),
+        moments[is_crowded],
+    )
+    lines = ids
+    for name in names:
+        lines = _numbered(lines, pd.factorize(columns[name])[0])
+    n_lines = np.bincount(ids[np.unique(lines, return_index=True)[1]])
+
+    # A number may be a price, whose every change would cut a history short. And the ids that
+    # have one row at a time must stay whole.
+    are_levels = all(isinstance(columns[name], pd.Categorical) for name in names)
+    is_checked = np.bincount(ids, is_crowded) == 0 if are_levels else np.ones(len(n_lines), bool)
+    most_at_once = pd.Series(rows_in_moment).groupby(ids).max().to_numpy()
+    are_steady = n_lines[is_checked].sum() <= _MOST_TURNOVER * most_at_once[is_checked].sum()
+    if (
+        not are_steady
+        or _share_left(targets[is_crowded], ids[is_crowded], lines[is_crowded]) > _MOST_LEFT
+    ):
+        return [], Lines()
+    return names, Lines(sum(Code(name).width for name in names), int(n_lines.max()))
+
+
+def _naming_columns(columns: dict[str, Values], ids: np.ndarray, moments: np.ndarray) -> list[str]:
+    """Add columns, levels before numbers, until hardly any rows share a line and a time."""
+    codes = {name: pd.factorize(values)[0] for name, values in columns.items()}
     names: list[str] = []
     lines = ids
-    while _share_of_repeats(lines, moments) > _MOST_REPEATS:
-        splits = {name: _numbered(lines, codes) for name, codes in candidates.items()}
-        # A column that names lines parts many rows of one time, and makes few series to do so.
-        before = _share_of_repeats(lines, moments)
-        gains = {
-            name: (before - _share_of_repeats(split, moments)) / (split.max() - lines.max())
-            for name, split in splits.items()
-            if lines.max() < split.max() < len(table) / _FEWEST_ROWS
-        }
-        if not gains or max(gains.values()) <= 0:
-            return [], Lines()
-        names.append(max(gains, key=lambda name: gains[name]))
-        lines = splits[names[-1]]
-    if not names or _share_left(targets, ids, lines) > _MOST_LEFT:
-        return [], Lines()
-    n_per_id = np.bincount(ids[np.unique(lines, return_index=True)[1]]).max()
-    return names, Lines(sum(Code(name).width for name in names), int(n_per_id))
+    while (before := _share_of_repeats(lines, moments)) > _MOST_REPEATS:
+        merits = {}
+        for name, values in columns.items():
+            split = _numbered(lines, codes[name])
+            n_parted = before - _share_of_repeats(split, moments)
+            if n_parted > 0 and split.max() < len(ids) / _FEWEST_ROWS:
+                # A column that names lines parts many rows, and makes few series to do so.
+                merits[name] = (
+                    n_parted
+                    / (split.max() - lines.max())
+                    * (_LEVELS_FIRST if isinstance(values, pd.Categorical) else 1)
+                )
+        if not merits:
+            return []
+        names.append(max(merits, key=lambda name: merits[name]))
+        lines = _numbered(lines, codes[names[-1]])
+    return names
 
 
 def _share_of_repeats(lines: np.ndarray, moments: np.ndarray) -> float:
@@ -132,8 +170,10 @@ def _numbered(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.unique(first * (len(codes) + 1) + codes, return_inverse=True)[1]
 
 
-def _carried_forward(rows: HistoryRows, owners: np.ndarray) -> HistoryRows:
+def _carried_forward(
+    rows: HistoryRows, owners: np.ndarray, limit: int | None = None
+) -> HistoryRows:
     if not np.isnan(rows.features).any():
         return rows
-    filled = pd.DataFrame(rows.features).groupby(owners).ffill().fillna(0)
+    filled = pd.DataFrame(rows.features).groupby(owners).ffill(limit=limit).fillna(0)
     return rows._replace(features=filled.to_numpy(np.float32))

@@ -10,10 +10,17 @@ from .windows import medians, weighted_means
 
 _SEASONS = (4, 5, 7, 12, 24, 52)  # The lengths that are tried, in periods.
 _FEWEST_PAIRS = 30  # Fewer pairs of changes, one season apart, cannot show a season.
+_N_SEASONS = 8
+_WINDOW_RANGE = (40, 210)  # In periods.
 _HALF_LIFE = 6  # In seasons.
 _FARTHEST = 4  # A season's value counts up to so many usual distances from the others' median.
 _OFF_SEASON = -0.6  # A phase that lies so far below the level says little of it.
 _DOUBT = 1.5  # A pattern must exceed so many times what noise alone would give.
+
+
+def periods_to_read(season: int) -> int:
+    """Return how many of the latest periods a forecast of numbers looks at."""
+    return int(np.clip(_N_SEASONS * season, *_WINDOW_RANGE))
 
 
 def season_of(panel: Panel, calendar: Calendar) -> int:
@@ -78,7 +85,7 @@ class OwnSeasons:
         units: np.ndarray,
     ) -> "OwnSeasons":
         """Find the pattern in windows of shape (windows, rows)."""
-        n_seasons = max(3, -(-values.shape[1] // season))
+        n_seasons = max(3, -(-periods_to_read(season) // season))
         grid = _on_grid(values, weights, periods_back, n_seasons * season)
         trend = _trend(grid, season)
         sizes = np.abs(trend) + units[:, None]

@@ -9,17 +9,15 @@ import numpy as np
 
 from ..history import HistoryRows, RowsWithHistory
 from ..periods import Calendar
-from .breaks import rows_since_launch
+from .breaks import rows_since_launch, without_wild_values
 from .effects import Effects
 from .job import ForecastJob
 from .pooled import PooledModel
-from .seasons import season_of
+from .seasons import periods_to_read, season_of
 from .series import NumberWindows, Series
 from .units import LONG_HISTORY, Units, shortness
 from .windows import rows_per_period, weighted_means
 
-_N_SEASONS = 8
-_WINDOW_RANGE = (40, 210)  # In periods.
 _MOST_WINDOW = 256
 _NARROWEST = 8  # The features look at least so many rows back.
 _MOST_CHANGES = 32
@@ -63,7 +61,7 @@ class SeriesReader:
         panel, calendar = job.panel, job.calendar
         rows = panel.rows
         season = season_of(panel, calendar)
-        n_periods = np.clip(_N_SEASONS * season, *_WINDOW_RANGE)
+        n_periods = periods_to_read(season)
         columns = np.array(
             [j for j in range(rows.features.shape[1]) if j != job.passing_time_column], int
         )
@@ -143,7 +141,7 @@ class SeriesReader:
         index = np.where(is_real, ends[:, None] - rows_back, -1)
         latest = index[:, -1]
         windows = NumberWindows(
-            y=past.y[index],
+            y=without_wild_values(past.y[index]),
             weights=past.weights[index],
             effects=past.effects[index],
             ages=(past.positions[latest, None] - past.positions[index]) * is_real,

@@ -19,7 +19,7 @@ _CHANCE_VARIANCE = 0.7  # Of the log of a mean change, times the changes in it.
 
 @dataclass(frozen=True)
 class Units:
-    """What all ids tell of a series' unit. They are medians, so no one id or cell sways them."""
+    """What all ids tell of a series' unit. They are quantiles, so one id or cell hardly counts."""
 
     level: float  # The usual id's mean size.
     change: float  # Its mean change.
