@@ -12,15 +12,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .dates import starts_of
-from .fields import GAP, GAPS, Values, level_key
-from .fingerprints import hash_name, hash_names, mix
-from .schema import Schema, Table, value_hashes
+from .fields import EQUIVALENT_LEVELS, GAP, Values, level_key
+from .forecast_columns import Code, Phases, Workdays, cycles_of, with_id_parts
+from .schema import Schema, Table
 from .target_encoding import ALL_FOLDS, LevelTargets, Words, folds_of, is_free_text
 
 MAX_WIDTH = 5000
@@ -28,11 +26,7 @@ MAX_VALUES = 2**30
 _MOST_ONE_HOT_LEVELS = 30
 _N_BINS = 8
 _DAY = 86_400.0
-# A CSV file turns "NA" into a gap, and "true" into a boolean. So each list is one level.
-_EQUIVALENT_LEVELS = ([GAP, *sorted(GAPS)], ["0", "false", "no"], ["1", "true", "yes"])
 _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
-# For each cycle of the calendar: its days, and the days that a table must span to show it.
-_CALENDAR_CYCLES = {"day": (1, 2), "week": (7, 14), "month": (30, 180), "year": (365, 600)}
 _FEWEST_GAPS = 20  # Fewer, and under a tenth of the rows, do not show what a gap means.
 
 
@@ -67,78 +61,6 @@ class Number:
     def unlearned_gaps(self, values: Values) -> np.ndarray:
         """Return a mask of the gaps, if there were none to learn from."""
         return np.isnan(values) & (not self.has_gaps)
-
-
-@dataclass(frozen=True)
-class Phases:
-    """This encodes where a date lies in the calendar's day, week, month or year."""
-
-    column: str
-    cycles: tuple[str, ...]
-
-    @property
-    def width(self) -> int:
-        """The number of encoded columns."""
-        return sum(2 if cycle == "month" else 3 for cycle in self.cycles)
-
-    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
-        """Return each cycle's share that has passed, also as a point on a circle.
-
-        For the month, return the days since its start and until its end.
-        """
-        seconds, places = np.unique(values, return_inverse=True)
-        dates = pd.DatetimeIndex(np.floor(seconds).astype(np.int64).astype("M8[s]"))
-        shares = {
-            "day": (seconds - starts_of(seconds, "day")) / _DAY,
-            "week": dates.day_of_week / 7,
-            "year": (dates.month - 1) / 12 + (dates.day - 1) / 372,
-        }
-        features = []
-        for cycle in self.cycles:
-            if cycle == "month":
-                features += [dates.day, dates.days_in_month - dates.day]
-            else:
-                angles = 2 * np.pi * shares[cycle]
-                features += [shares[cycle], np.sin(angles), np.cos(angles)]
-        return np.column_stack(features)[places]
-
-
-@dataclass(frozen=True)
-class Workdays:
-    """This encodes a month by how many of its days are Mondays to Fridays."""
-
-    column: str
-
-    @property
-    def width(self) -> int:
-        """The number of encoded columns."""
-        return 1
-
-    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
-        """Return the count, less its usual value."""
-        months = values.astype(np.int64).astype("M8[s]").astype("M8[M]")
-        return np.busday_count(months.astype("M8[D]"), (months + 1).astype("M8[D]"))[:, None] - 22
-
-
-@dataclass(frozen=True)
-class Code:
-    """This encodes a value as a number that tells it from all others, and means nothing."""
-
-    column: str
-
-    @property
-    def width(self) -> int:
-        """The number of encoded columns."""
-        return 2
-
-    def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
-        """Return two parts of the value's hash, each small enough for a float32."""
-        hashes = value_hashes(values)
-        if isinstance(values, pd.Categorical):
-            for spellings in _EQUIVALENT_LEVELS:
-                hashes[np.isin(hashes, hash_names(spellings))] = hash_name(spellings[0])
-        hashes = mix(hashes)
-        return np.column_stack([hashes % 2**24, hashes >> 40])
 
 
 class _Lookup(ABC):
@@ -179,16 +101,14 @@ class Levels(_Lookup):
 
     def unlearned_gaps(self, values: Values) -> np.ndarray:
         """Return a mask of the gaps, if there were none to learn from."""
-        is_gap = np.array(
-            [level_key(level) in _EQUIVALENT_LEVELS[0] for level in values.categories]
-        )
+        is_gap = np.array([level_key(level) in EQUIVALENT_LEVELS[0] for level in values.categories])
         return is_gap[values.codes] & (GAP not in self._code_by_key)
 
     @cached_property
     def _code_by_key(self) -> dict[str, int]:
         """The code of each level, and of its equivalent spellings that are not levels too."""
         codes = {level: code for code, level in enumerate(self.levels)}
-        for spellings in _EQUIVALENT_LEVELS:
+        for spellings in EQUIVALENT_LEVELS:
             known = [codes[spelling] for spelling in spellings if spelling in codes]
             if known:
                 for spelling in spellings:
@@ -260,13 +180,13 @@ class TableEncoder:
         """Learn an encoder that adds an id's parts, the calendar and, last, the lines' codes."""
         assert schema.order is not None
         id_parts = tuple(schema.id_columns) if len(schema.id_columns) > 1 else ()
-        table = _with_id_parts(table, id_parts)
+        table = with_id_parts(table, id_parts)
         order = schema.order
         parts = [
             _for_forecasts(part, table, order.name)
             for part in cls.learn(table, schema, targets).parts
         ]
-        if order.kind == "time" and (cycles := _cycles(table.times)):
+        if order.kind == "time" and (cycles := cycles_of(table.times)):
             parts.append(Phases(order.name, cycles))
         if order.whole_unit == "month":
             parts.append(Workdays(order.name))
@@ -297,7 +217,7 @@ class TableEncoder:
             )
         rows = np.zeros((len(table), self.width), np.float32)
         folds = folds_of(table.ids) if has_trained else np.full(len(table), ALL_FOLDS)
-        columns = _with_id_parts(table, self.id_parts).values
+        columns = with_id_parts(table, self.id_parts).values
         for encoder, span in self._spans():
             values = columns[encoder.column]
             rows[:, span] = encoder.encode(values, folds)
@@ -346,28 +266,6 @@ def _for_forecasts(part: ColumnEncoder, table: Table, order_column: str) -> Colu
     n_gaps = int(np.isnan(table.values[part.column]).sum())
     periods = () if part.column == order_column else part.periods
     return replace(part, has_gaps=n_gaps >= min(_FEWEST_GAPS, len(table) / 10), periods=periods)
-
-
-def _with_id_parts(table: Table, names: tuple[str, ...]) -> Table:
-    """Return the table with each part of its ids as levels, hashed so as to name no one."""
-    keys: list[Any] = table.ids.keys
-    parts = {
-        name: pd.Categorical([f"#{hash_name(level_key(key[place]))}" for key in keys])[
-            table.ids.of_row
-        ]
-        for place, name in enumerate(names)
-    }
-    return replace(table, values=table.values | parts) if parts else table
-
-
-def _cycles(times: np.ndarray) -> tuple[str, ...]:
-    """Return the calendar's cycles that the times go through repeatedly, in several steps."""
-    days = np.unique(times) / _DAY
-    return tuple(
-        cycle
-        for cycle, (length, least_span) in _CALENDAR_CYCLES.items()
-        if np.ptp(days) > least_span and np.median(np.diff(days)) < length / 1.5
-    )
 
 
 def _learn_number(name: str, values: np.ndarray, is_date: bool) -> Number | None:

@@ -9,8 +9,9 @@ from sklearn.utils import column_or_1d
 
 from .._warnings import warn
 from .containers import check_same_rows, to_numpy
-from .fields import TRUTHS, Field
+from .fields import Field
 from .fingerprints import canonical_id, first_lookalikes
+from .texts import TRUTHS
 
 
 def read_labels(y: Any, n_rows: int, name: str = "y") -> np.ndarray:

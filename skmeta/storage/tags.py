@@ -9,8 +9,9 @@ from typing import Any
 from .. import baselines
 from ..bounds import claim
 from ..certification.watches import PeriodWatch, TaskWatch
-from ..data.encoding import Code, ExactValues, Levels, Number, Phases, TableEncoder, Workdays
+from ..data.encoding import ExactValues, Levels, Number, TableEncoder
 from ..data.fields import Field
+from ..data.forecast_columns import Code, Phases, Workdays
 from ..data.ids import Spellings
 from ..data.row_format import RowFormat
 from ..data.schema import Schema

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ...data.encoding import Code
 from ...data.fields import Values
 from ...data.fingerprints import hash_rows
+from ...data.forecast_columns import Code
 from ...data.schema import Table
 from ..history import HistoryRows, Panel, RowsWithHistory
 

@@ -12,7 +12,7 @@ from .units import Units, shortness, usual_changes
 from .windows import medians, weighted_means
 
 _N_LAGS = 6
-_FARTHEST_SHOWN = 8  # In units. Few examples are that far out, so the members would only guess.
+_FARTHEST_SHOWN = 8  # In units. Few examples are that far out, so learning would only guess.
 _RESPONSES = np.linspace(0, 2, 9)
 _LOG_CHANCES = -2.5 * np.abs(_RESPONSES - 1)  # Of each response, before any row is seen.
 N_SPREAD_FEATURES = 6  # The first so many features tell how large an error may be.
@@ -59,24 +59,28 @@ class Series:
         # Among many zeros, every amount looks like a one-off.
         sparseness = np.interp(weighted_means(windows.y == 0, is_real), [0.25, 0.5], [0, 1])
 
-        raw_units = units.own(usual_changes(windows.y, is_real, sparseness), levels, counts)
+        def unit_of(values: np.ndarray) -> np.ndarray:
+            return units.own(usual_changes(values, is_real, sparseness), levels, counts)
+
+        raw_units = unit_of(windows.y)
         effect_units = None if units.are_amounts else raw_units
         responses = _responses(windows, effect_units)
         values = _without_effects(windows, responses, effect_units)
-        seasons, parts = None, np.zeros_like(values)
-        calm = values
+
+        seasons, parts, calm = None, np.zeros_like(values), values
+        own_sizes = np.abs(values) + raw_units[:, None] if units.are_amounts else None
         # The first round's pattern lets the one-offs be seen, and the second is free of them.
         for _ in range(2 if season else 1):
             if season:
                 seasons = OwnSeasons.of(
                     calm + parts, windows.weights, windows.periods_back, season, raw_units
                 )
-                own_sizes = np.abs(values) + raw_units[:, None] if units.are_amounts else None
                 parts = seasons.parts(windows.periods_back, own_sizes)
-            noise = units.own(usual_changes(values - parts, is_real, sparseness), levels, counts)
+            noise = unit_of(values - parts)
             calm = without_one_offs(values - parts, is_real, noise)
             calm += sparseness[:, None] * (values - parts - calm)
         values = values - parts
+
         scales = noise
         if units.are_amounts:  # What ids share, such as growth, follows their size and not noise.
             scales = np.sqrt(noise * (levels + noise) * units.change / units.level)
@@ -129,6 +133,37 @@ class Series:
             features=np.column_stack(features),
             chances_of_going_on=chances_of_going_on(windows.y, is_real, units.chance_of_zero),
         )
+
+    def season_ahead(
+        self, windows: np.ndarray, periods_ahead: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
+        """Return the season's part in some later rows, in own units.
+
+        Also return guesses of those rows from the last two seasons, and other forms of that part.
+        """
+        seasons = self.seasons
+        if seasons is None:
+            return np.zeros(len(windows)), [], []
+        season = seasons.shares.shape[1]
+        phases = -periods_ahead % season
+        centres, units, raw_units = (
+            self.centres[windows],
+            self.units[windows],
+            self.raw_units[windows],
+        )
+        sizes = (np.abs(centres) + raw_units) / units
+        whole, trust = sizes * seasons.shares[windows, phases], seasons.trust[windows]
+        latest = sizes * seasons.latest_shares[windows, phases]
+
+        guesses = []
+        now = seasons.grid[windows, 0]
+        for back in (0, season):
+            same_phase = seasons.grid[windows, phases + back]
+            then = seasons.grid[windows, season + back]
+            growth = (np.abs(now) + raw_units) / (np.abs(then) + raw_units)
+            guesses += [same_phase, now + growth * (same_phase - then)]
+        other_forms = [trust, trust * whole, (1 - trust) * whole, latest - whole]
+        return trust * whole, [(guess - centres) / units for guess in guesses], other_forms
 
 
 def _without_effects(

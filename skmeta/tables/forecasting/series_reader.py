@@ -9,17 +9,16 @@ import numpy as np
 
 from ..history import HistoryRows, RowsWithHistory
 from ..periods import Calendar
-from .breaks import rows_since_launch, without_wild_values
+from .breaks import rows_since_launch
 from .effects import Effects
 from .job import ForecastJob
+from .origins import Origins, Past, rows_in_windows
 from .pooled import PooledModel
 from .seasons import periods_to_read, season_of
-from .series import NumberWindows, Series
 from .units import LONG_HISTORY, Units, shortness
-from .windows import rows_per_period, weighted_means
+from .windows import rows_per_period
 
 _MOST_WINDOW = 256
-_NARROWEST = 8  # The features look at least so many rows back.
 _MOST_CHANGES = 32
 _VALUES_PER_PASS = 2**16
 _MOST_ROWS_PER_PASS = 2**14
@@ -100,66 +99,31 @@ class SeriesReader:
         edges = window_of_row[by_window].searchsorted(np.arange(0, len(ends) + step, step))
         for number, (first, last) in enumerate(pairwise(edges)):
             chunk = slice(number * step, (number + 1) * step)
-            origins = self._origins(past, ends[chunk], counts[chunk])
+            origins = Origins.of(past, ends[chunk], counts[chunk], self.units, self.season)
             for start in range(first, last, _MOST_ROWS_PER_PASS):
                 places = by_window[start : min(last, start + _MOST_ROWS_PER_PASS)]
                 windows = window_of_row[places] - chunk.start
                 yield places, self._read_rows(origins, windows, rows.take(places))
 
-    def _past(self, past: HistoryRows, ends: np.ndarray, counts: np.ndarray) -> "_Past":
-        """Work out what the windows need of each labelled row."""
+    def _past(self, past: HistoryRows, ends: np.ndarray, counts: np.ndarray) -> Past:
+        """Work out what these windows need of each labelled row."""
         periods = self.calendar.period_of(past.times)
         inputs = _inputs(past.features[:, self.columns], periods, self.season)
         effects, residuals = np.zeros((2, len(periods)))
-        is_used = _in_windows(len(periods), ends, counts)
+        is_used = rows_in_windows(len(periods), ends, counts)
         effects[is_used] = self.effects.of(inputs[is_used])
+
         n_so_far = np.append(0, np.cumsum(past.y != 0))
         n_nonzero = n_so_far[ends] - n_so_far[ends - counts]
-        is_short = _in_windows(len(periods), ends, counts * (n_nonzero < LONG_HISTORY))
-        pooled, inputs = self.pooled, np.column_stack([inputs, effects])
-        residuals[is_short] = pooled.on_scale(past.y[is_short]) - pooled.predict(inputs[is_short])
+        is_short = rows_in_windows(len(periods), ends, counts * (n_nonzero < LONG_HISTORY))
+        expected = self.pooled.predict(np.column_stack([inputs, effects])[is_short])
+        residuals[is_short] = self.pooled.on_scale(past.y[is_short]) - expected
+
         positions = self.calendar.position_of(past.times)
-        columns = (
-            past.y,
-            past.weights,
-            effects,
-            residuals,
-            positions,
-            periods,
-            past.features[:, self.changing],
-        )
-        return _Past(
-            *(
-                np.concatenate([each, np.zeros((1, *each.shape[1:]), each.dtype)])
-                for each in columns
-            )
-        )
+        changing = past.features[:, self.changing]
+        return Past(past.y, past.weights, effects, residuals, positions, periods, changing).padded()
 
-    def _origins(self, past: "_Past", ends: np.ndarray, counts: np.ndarray) -> "_Origins":
-        rows_back = np.arange(max(_NARROWEST, counts.max()), 0, -1)
-        is_real = rows_back <= counts[:, None]
-        index = np.where(is_real, ends[:, None] - rows_back, -1)
-        latest = index[:, -1]
-        windows = NumberWindows(
-            y=without_wild_values(past.y[index]),
-            weights=past.weights[index],
-            effects=past.effects[index],
-            ages=(past.positions[latest, None] - past.positions[index]) * is_real,
-            periods_back=(past.periods[latest, None] - past.periods[index]) * is_real,
-        )
-        recent = windows.fading(3)
-        return _Origins(
-            series=Series.of(windows, self.units, self.season),
-            n_nonzero=np.count_nonzero(windows.y, axis=1),
-            latest=_Past(*(column[latest] for column in past)),
-            effects=weighted_means(windows.effects, recent),
-            residuals=weighted_means(past.residuals[index], recent),
-            has_negatives=windows.y.min(1) < 0,
-        )
-
-    def _read_rows(
-        self, origins: "_Origins", windows: np.ndarray, rows: RowsWithHistory
-    ) -> Reading:
+    def _read_rows(self, origins: Origins, windows: np.ndarray, rows: RowsWithHistory) -> Reading:
         """Carry each row's window forward to the row. Until the end, values are in own units."""
         series, n_nonzero = origins.series, origins.n_nonzero[windows]
         has_labels = rows.counts > 0
@@ -170,19 +134,11 @@ class SeriesReader:
 
         # A value v in own units is the target zeros + units * v.
         effects = self.effects.of(inputs)
-        zeros, units = series.centres[windows], series.units[windows]
-        own_effects = series.responses[windows] * effects
-        effect_sizes = effects - origins.effects[windows]
-        if self.units.are_amounts:
-            zeros, units = zeros * np.exp(own_effects), units * np.exp(own_effects)
-            effect_sizes = -np.expm1(-effect_sizes) * zeros
-        else:
-            zeros = zeros + series.raw_units[windows] * own_effects
-            effect_sizes = series.raw_units[windows] * effect_sizes
+        zeros, units, effect_sizes = origins.under(effects, windows, self.units.are_amounts)
         units = np.where(has_labels, units, self.pooled.error)
 
         periods_ahead = np.where(has_labels, periods - origins.latest.periods[windows], 1)
-        seasonal, of_seasons = _seasonal(series, windows, periods_ahead)
+        seasonal, guesses, seasonal_parts = series.season_ahead(windows, periods_ahead)
         starts = series.smoothed.ahead(windows, gaps) + seasonal
 
         # What any id would have here, and the same moved by how this id differed so far.
@@ -190,17 +146,16 @@ class SeriesReader:
         is_short = n_nonzero < LONG_HISTORY
         values = self.pooled.predict(np.column_stack([inputs, effects])[is_short])[:, None]
         values = np.hstack([values, values + origins.residuals[windows[is_short], None]])
-        pooled[is_short] = (self.pooled.in_units(values) - zeros[is_short, None]) / units[
-            is_short, None
-        ]
+        offsets = self.pooled.in_units(values) - zeros[is_short, None]
+        pooled[is_short] = offsets / units[is_short, None]
         heeded = 1 - (1 - shortness(n_nonzero)) ** 4
         starts += np.where(has_labels, self.pooled_share * heeded, 1) * (pooled[:, 1] - starts)
 
         distances = [
             series.other_levels[windows] + (seasonal - starts)[:, None],
             (pooled - starts[:, None]) * heeded[:, None],
-            *(guess - starts for guess in of_seasons.guesses),
-            *of_seasons.parts,
+            *(guess - starts for guess in guesses),
+            *seasonal_parts,
             series.slope[windows] * gaps,
             effect_sizes / units,
             starts,
@@ -227,73 +182,6 @@ class SeriesReader:
         )
 
 
-class _Past(NamedTuple):
-    """Labelled rows, column by column. A last row of zeros serves as padding."""
-
-    y: np.ndarray
-    weights: np.ndarray
-    effects: np.ndarray
-    residuals: np.ndarray  # Of the pooled model.
-    positions: np.ndarray
-    periods: np.ndarray
-    changing: np.ndarray
-
-
-class _Origins(NamedTuple):
-    """What each of some windows tells the rows that are forecast from it."""
-
-    series: Series
-    n_nonzero: np.ndarray
-    latest: _Past
-    effects: np.ndarray  # This and the next are recent means.
-    residuals: np.ndarray
-    has_negatives: np.ndarray
-
-
-class _OfSeasons(NamedTuple):
-    guesses: list[np.ndarray]  # Of the row's value, from the same phase of earlier seasons.
-    parts: list[np.ndarray]  # Of the pattern.
-
-
-def _seasonal(
-    series: Series, windows: np.ndarray, periods_ahead: np.ndarray
-) -> tuple[np.ndarray, _OfSeasons]:
-    """Return the season's part in each row, and what else the earlier seasons say of it."""
-    seasons = series.seasons
-    if seasons is None:
-        return np.zeros(len(windows)), _OfSeasons([], [])
-    season = seasons.shares.shape[1]
-    phases = -periods_ahead % season
-    centres, units, raw_units = (
-        each[windows] for each in (series.centres, series.units, series.raw_units)
-    )
-    sizes = (np.abs(centres) + raw_units) / units
-    whole, trust = sizes * seasons.shares[windows, phases], seasons.trust[windows]
-    latest = sizes * seasons.latest_shares[windows, phases]
-
-    guesses = []
-    now = seasons.grid[windows, 0]
-    for back in (0, season):
-        same_phase, then = (
-            seasons.grid[windows, phases + back],
-            seasons.grid[windows, season + back],
-        )
-        growth = (np.abs(now) + raw_units) / (np.abs(then) + raw_units)
-        guesses += [same_phase, now + growth * (same_phase - then)]
-    guesses = [(guess - centres) / units for guess in guesses]
-    return trust * whole, _OfSeasons(
-        guesses, [trust, trust * whole, (1 - trust) * whole, latest - whole]
-    )
-
-
 def _inputs(features: np.ndarray, periods: np.ndarray, season: int) -> np.ndarray:
     """Return a row's features and its phase in the season."""
     return np.column_stack([features, (periods % max(1, season)).astype(np.float32)])
-
-
-def _in_windows(n_rows: int, ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Return a mask of the rows that lie in any of the windows."""
-    opened = np.bincount(ends - counts, minlength=n_rows + 1) - np.bincount(
-        ends, minlength=n_rows + 1
-    )
-    return np.cumsum(opened)[:n_rows] > 0

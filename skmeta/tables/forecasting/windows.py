@@ -26,10 +26,11 @@ class PaddedSeries:
         cls, values: np.ndarray, inputs: np.ndarray, positions: np.ndarray, weights: np.ndarray
     ) -> "PaddedSeries":
         """Add the row of padding to each array."""
-        return cls(*map(_with_zero_row, (values, inputs, positions, weights)))
+        return cls(*map(with_zero_row, (values, inputs, positions, weights)))
 
 
-def _with_zero_row(array: np.ndarray) -> np.ndarray:
+def with_zero_row(array: np.ndarray) -> np.ndarray:
+    """Return the array with one more row, of zeros."""
     return np.concatenate([array, np.zeros((1, *array.shape[1:]), array.dtype)])
 
 
