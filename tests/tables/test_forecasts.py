@@ -103,6 +103,23 @@ def test_a_one_off_last_month_does_not_last(factor):
     assert off_by(model.predict(X[month == 53])[:3], truth[month == 53][:3]) < 0.15
 
 
+@pytest.mark.parametrize(("factor", "n_months"), [(3, 2), (3, 4), (0.2, 4), (0, 4), (0, 9)])
+def test_one_usual_month_shows_that_an_episode_is_over(factor, n_months):
+    X, truth, y, month = shops()
+    model = regressor("shop").fit(X[month < 43], y[month < 43])
+    y[52 - n_months : 52] *= factor
+    assert off_by(model.update(X, y).predict(X[53:54]), truth[53]) < 0.25
+
+
+def test_intervals_follow_each_series_own_noise():
+    X, truth, _, month = shops(8, 60)
+    noise = np.resize([0.02, 0.2], 8).repeat(60)
+    y = truth * np.exp(noise * np.random.default_rng(0).normal(size=len(X)))
+    model = regressor("shop").fit(X[month < 59], y[month < 59])
+    widths = np.ptp(model.predict_interval(X[month == 59]), axis=1) / truth[month == 59]
+    assert 5 < widths[1::2].mean() / widths[::2].mean() < 15
+
+
 @pytest.mark.parametrize("months_back", [1, 5, 19, 49])
 def test_a_mistyped_value_does_not_spoil_its_series(months_back):
     X, truth, y, month = shops()

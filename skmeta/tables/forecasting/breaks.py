@@ -35,12 +35,19 @@ def without_one_offs(values: np.ndarray, is_real: np.ndarray, units: np.ndarray)
     lows = grey_opening(padded, (1, _ONE_OFF_ROWS + 1))[:, _ONE_OFF_ROWS:-_ONE_OFF_ROWS]
     highs = grey_closing(padded, (1, _ONE_OFF_ROWS + 1))[:, _ONE_OFF_ROWS:-_ONE_OFF_ROWS]
     # Next to a deep dip all rows look like peaks, so the side nearer to the median decides.
-    centres = medians(np.where(is_real, values, np.nan))[:, None]
+    known = np.where(is_real, values, np.nan)
+    centres = medians(known)[:, None]
     usual = np.where(np.abs(lows - centres) < np.abs(highs - centres), lows, highs)
-    usual[:, -1] = np.where(is_real[:, -3], np.median(values[:, -3:], axis=1), values[:, -1])
+
+    # The last row is no jump if it is back where the series used to be.
+    last, limits = values[:, -1:], _FARTHEST * units[:, None]
+    lately = medians(known[:, -3 * _ONE_OFF_ROWS - 1 :])[:, None]
+    is_back = np.minimum(np.abs(last - lately), np.abs(last - centres)) < limits
+    is_believed = is_back | ~is_real[:, -3:-2]
+    usual[:, -1:] = np.where(is_believed, last, np.median(values[:, -3:], axis=1, keepdims=True))
 
     # A value counts less the further it lies past the limit.
-    distances, limits = values - usual, _FARTHEST * units[:, None]
+    distances = values - usual
     fading = 2 * limits / np.maximum(np.abs(distances), 2 * limits)
     return (usual + distances.clip(-limits, limits) * fading) * is_real
 

@@ -51,7 +51,7 @@ class NumberForecaster:
     trees: Trees  # They learn the mean.
     is_for_later_periods: bool
     are_whole: bool  # The targets were whole numbers, and so are their medians.
-    spread: Trees | None = None  # It predicts the log of a large error, in units.
+    spread: Trees | None = None  # It predicts the log of a large error over the noise.
     deviation_scale: float = 1.0
 
     @classmethod
@@ -101,7 +101,7 @@ class NumberForecaster:
 
         sample = job.rng.permutation(len(y))[:_ROWS_FOR_SPREAD]
         reading = Reading(*(column[sample] for column in reading))
-        errors = np.abs(y[sample] - forecaster._means_and_medians(reading)[0]) / reading.units
+        errors = np.abs(y[sample] - forecaster._means_and_medians(reading)[0]) / reading.noise
         spread = Trees.fit(
             _spread_features(reading),
             np.log(errors + 0.01),
@@ -122,7 +122,7 @@ class NumberForecaster:
         for places, reading in self.reader.read_in_chunks(rows):
             means[places], medians[places] = self._means_and_medians(reading)
             logs = self.spread.steps(_spread_features(reading))[:, 0]
-            deviations[places] = self.deviation_scale * reading.units * np.exp(logs)
+            deviations[places] = self.deviation_scale * reading.noise * np.exp(logs)
         return Forecasts(means, medians.round() if self.are_whole else medians, deviations)
 
     def _means_and_medians(self, reading: Reading) -> np.ndarray:

@@ -39,6 +39,7 @@ class Series:
 
     centres: np.ndarray
     units: np.ndarray
+    noise: np.ndarray  # The usual change of what is left, in those units.
     raw_units: np.ndarray  # With effects and seasons left in. Effects on numbers come in these.
     responses: np.ndarray  # How strongly each follows the effects that ids share; usually 1.
     seasons: OwnSeasons | None
@@ -124,6 +125,7 @@ class Series:
         return cls(
             centres=centres,
             units=scales,
+            noise=noise / scales,
             raw_units=raw_units,
             responses=responses,
             seasons=seasons,

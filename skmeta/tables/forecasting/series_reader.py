@@ -32,6 +32,7 @@ class Reading(NamedTuple):
     features: np.ndarray  # Nothing in them depends on the size of a long series.
     starts: np.ndarray  # A forecast without any learned step, in the target's units.
     units: np.ndarray  # Of a step.
+    noise: np.ndarray  # A first guess of the error's size.
     gaps: np.ndarray  # In periods after the latest label; at least 1.
     has_labels: np.ndarray
     n_nonzero: np.ndarray  # Among the labels.
@@ -174,6 +175,7 @@ class SeriesReader:
             features=np.hstack([known.round(6), inputs], dtype=np.float32),
             starts=zeros + units * starts,
             units=units * spans,
+            noise=units * spans * np.where(has_labels, series.noise[windows], 1),
             gaps=spans**2,
             has_labels=has_labels,
             n_nonzero=n_nonzero,
