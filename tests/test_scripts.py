@@ -110,7 +110,7 @@ FIGURES = {
     "omniglot": [(r"5-way 1-shot: accuracy ([\d.]+)", 0.45, 1)],
     "omniglot_fixed": [(r"prototypes: .*5-shot ([\d.]+)", 0.2, 1)],
     "omniglot_full": [(r"5-way 5-shot ([\d.]+)", 0.55, 1), (r"20-way 5-shot ([\d.]+)", 0.3, 1)],
-    "competitions": [(r"m3_yearly +NaN +NaN +([\d.]+)", 1, 6)],
+    "competitions": [(r"m3_yearly +\S+ +\S+ +([\d.]+)", 1, 6)],
     "panels": [
         (r"ratio to the best peer: ([\d.]+)", 0.9, 1.03),
         (r"broke their bound: ([\d.]+)", 0, 0.3),

@@ -221,7 +221,7 @@ def plot_backtest(fitted: Any, *, alpha: float = 0.1, horizon: int = 1, ax: Any 
     _draw_period_coverage(axes[1], data, alpha)
     for panel in axes:
         _label_time_axis(panel, model.order_, is_dated=data["period"].dtype.kind == "M")
-        panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+        panel.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
     return Display(axes, data)
 
 
