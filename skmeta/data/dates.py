@@ -50,7 +50,8 @@ NUMBER_FORMATS = {
     "YYYYMM": (6, "", "%Y%m"),
     "YYYYWW": (6, "1", "%G%V%u"),
 }
-WHOLE_UNITS = ("day", "week", "month", "quarter", "year")
+MONTHS_IN = {"month": 1, "quarter": 3, "year": 12}
+WHOLE_UNITS = ("day", "week", *MONTHS_IN)
 
 
 def split_zones(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
@@ -101,6 +102,11 @@ def dates_of_numbers(numbers: np.ndarray, spelling: str) -> np.ndarray:
     return seconds
 
 
+def as_dates(seconds: np.ndarray) -> np.ndarray:
+    """Return seconds since 1970 as numpy's dates, rounded down to the second."""
+    return np.floor(seconds).astype(np.int64).astype("M8[s]")
+
+
 def starts_of(seconds: np.ndarray, unit: str) -> np.ndarray:
     """Return the start of the day, week, month, quarter or year in which each time lies."""
     days = np.floor(np.nan_to_num(seconds) / 86_400).astype(np.int64)
@@ -108,7 +114,7 @@ def starts_of(seconds: np.ndarray, unit: str) -> np.ndarray:
         days -= (days + 3) % 7  # Weeks start on Monday, and day 0 was a Thursday.
     elif unit != "day":
         months = days.astype("M8[D]").astype("M8[M]").astype(np.int64)
-        months -= months % {"month": 1, "quarter": 3, "year": 12}[unit]
+        months -= months % MONTHS_IN[unit]
         days = months.astype("M8[M]").astype("M8[D]").astype(np.int64)
     return np.where(np.isnan(seconds), np.nan, 86_400.0 * days)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .dates import starts_of
+from .dates import as_dates, starts_of
 from .fields import EQUIVALENT_LEVELS, Values, level_key
 from .fingerprints import hash_name, hash_names, mix
 from .schema import Table, value_hashes
@@ -34,7 +34,7 @@ class Phases:
         For the month, return the days since its start and until its end.
         """
         seconds, places = np.unique(values, return_inverse=True)
-        dates = pd.DatetimeIndex(np.floor(seconds).astype(np.int64).astype("M8[s]"))
+        dates = pd.DatetimeIndex(as_dates(seconds))
         shares = {
             "day": (seconds - starts_of(seconds, "day")) / _DAY,
             "week": dates.day_of_week / 7,
@@ -63,7 +63,7 @@ class Workdays:
 
     def encode(self, values: Values, folds: np.ndarray) -> np.ndarray:
         """Return the count, less its usual value."""
-        months = values.astype(np.int64).astype("M8[s]").astype("M8[M]")
+        months = as_dates(values).astype("M8[M]")
         return np.busday_count(months.astype("M8[D]"), (months + 1).astype("M8[D]"))[:, None] - 22
 
 

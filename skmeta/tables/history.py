@@ -120,6 +120,10 @@ class Panel:
         """Each row's place among its id's."""
         return np.arange(len(self)) - self.owners.searchsorted(self.owners)
 
+    def varies_within_ids(self, columns: np.ndarray) -> np.ndarray:
+        """Return a mask of the columns, of shape (rows, columns), that change within some id."""
+        return np.any(np.diff(columns, axis=0)[np.diff(self.owners) == 0], axis=0)
+
     def take(self, mask: np.ndarray) -> "Panel":
         """Return only the rows in this mask. All ids stay."""
         return Panel(self.keys, self.owners[mask], self.rows.take(mask))

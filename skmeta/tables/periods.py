@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dates import WHOLE_UNITS, starts_of
+from ..data.dates import MONTHS_IN, WHOLE_UNITS, as_dates, starts_of
 from ..data.fields import Field
 from ..data.schema import Table
 from ..data.zones import is_named, offsets_in
@@ -24,7 +24,6 @@ _SECONDS_IN = {
 }
 UNITS = tuple(_SECONDS_IN)
 _FIXED_UNITS = ("second", "minute", "hour", "day", "week")  # The units that need no calendar.
-_MONTHS_IN = {"month": 1, "quarter": 3, "year": 12}
 _FIRST_MONDAY = 4  # In days since 1970 began.
 _MOST_SLOTS = 7 * 24 * 60
 _LONGEST_SEASON = 104
@@ -91,8 +90,8 @@ class Calendar:
     @property
     def n_slots(self) -> int:
         """The slots of a year or a week, or 0 if they make up neither."""
-        if self.unit in _MONTHS_IN:
-            return 12 // _MONTHS_IN[self.unit]
+        if self.unit in MONTHS_IN:
+            return 12 // MONTHS_IN[self.unit]
         per_week = 7 * _DAY / self.length
         return (
             int(per_week) if self.is_dated and per_week % 1 == 0 and per_week <= _MOST_SLOTS else 0
@@ -106,8 +105,8 @@ class Calendar:
     def slot_of(self, times: np.ndarray) -> np.ndarray:
         """Return the number of the slot in which each time lies."""
         shifted = times - self.origin
-        if self.unit in _MONTHS_IN:
-            return _as_dates(shifted).astype("M8[M]").astype(np.int64) // _MONTHS_IN[self.unit]
+        if self.unit in MONTHS_IN:
+            return as_dates(shifted).astype("M8[M]").astype(np.int64) // MONTHS_IN[self.unit]
         slack = 0 if self.is_dated else _TOLERANCE
         slots = np.floor(shifted / self.length + slack).astype(np.int64)
         return slots - _FIRST_MONDAY if self.unit == "business day" else slots
@@ -123,8 +122,8 @@ class Calendar:
         open_slots = self._open
         rounds, places = np.divmod(periods, len(open_slots))
         slots = rounds * max(1, self.n_slots) + open_slots[places]
-        if self.unit in _MONTHS_IN:
-            months = (slots * _MONTHS_IN[self.unit]).astype("M8[M]")
+        if self.unit in MONTHS_IN:
+            months = (slots * MONTHS_IN[self.unit]).astype("M8[M]")
             return months.astype("M8[s]").astype(np.float64) + self.origin
         if self.unit == "business day":
             slots = slots + _FIRST_MONDAY
@@ -150,7 +149,7 @@ class Calendar:
 
     def shown(self, times: np.ndarray) -> np.ndarray:
         """Return times as a user reads them: dates on the zone's clock, or numbers."""
-        return _as_dates(times + self.offset) if self.is_dated else times
+        return as_dates(times + self.offset) if self.is_dated else times
 
     def names(self, periods: np.ndarray) -> np.ndarray:
         """Return each period's name for a user, which is its start."""
@@ -225,10 +224,6 @@ def _open_slots(calendar: Calendar, times: np.ndarray) -> tuple[int, ...]:
     return tuple(np.flatnonzero(is_open).tolist()) if is_worth_it else ()
 
 
-def _as_dates(seconds: np.ndarray) -> np.ndarray:
-    return np.floor(seconds).astype(np.int64).astype("M8[s]")
-
-
 def _check_unit_suits_order(unit: str, order: Field) -> None:
     if order.kind == "time" or (order.kind == "duration" and unit in _FIXED_UNITS):
         return
@@ -268,7 +263,7 @@ def _unit_for(gap: float, local_times: np.ndarray, is_dated: bool) -> str | floa
     is_too_even = unit in ("month", "quarter") and len(steps) > 2 and np.ptp(steps) == 0
     if unit is None or is_too_even or (is_on_grid and _SECONDS_IN[unit] > 1.2 * gap):
         return gap  # Such as a quarter of an hour, four weeks, or five years.
-    days = _as_dates(local_times).astype("M8[D]")
+    days = as_dates(local_times).astype("M8[D]")
     if unit == "day" and is_dated and np.ptp(local_times) > 14 * _DAY and np.is_busday(days).all():
         return "business day"
     return unit

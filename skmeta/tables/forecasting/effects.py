@@ -47,7 +47,7 @@ class Effects:
             is_held_out = 12 * ranks // (ranks.max() + 1) % 4 == 3
         is_used = _rows_to_use(panel, season, job.rng)
         panel, inputs, is_held_out = panel.take(is_used), inputs[is_used], is_held_out[is_used]
-        varies = np.diff(inputs, axis=0)[np.diff(panel.owners) == 0].any(0)
+        varies = panel.varies_within_ids(inputs)
         if not varies.any():
             return cls()
 

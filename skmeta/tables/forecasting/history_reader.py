@@ -60,7 +60,7 @@ class HistoryReader:
         step = 1 + len(panel) // 50_000
         columns = _informative_columns(rows.features[::step], values[::step])
         sample = rows.features[::step, columns].astype(np.float64)
-        varies = _varies_within_ids(panel, columns) & (columns != time_column)
+        varies = panel.varies_within_ids(rows.features[:, columns]) & (columns != time_column)
         reader = cls(
             link=link,
             calendar=calendar,
@@ -166,12 +166,6 @@ class HistoryReader:
 def _window_size(panel: Panel, calendar: Calendar, season: int) -> int:
     """Return how many of an id's rows usually cover three seasons, and at least 32 periods."""
     return min(_MOST_WINDOW, round(max(32, 3 * season + 2) * rows_per_period(panel, calendar)))
-
-
-def _varies_within_ids(panel: Panel, columns: np.ndarray) -> np.ndarray:
-    is_same_id = np.diff(panel.owners) == 0
-    features = panel.rows.features
-    return np.array([np.diff(features[:, column])[is_same_id].any() for column in columns], bool)
 
 
 def _informative_columns(features: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -100,7 +100,7 @@ def find_lines(table: Table, order_column: str, targets: np.ndarray) -> tuple[li
     }
     names = _naming_columns(
         {name: values[is_crowded] for name, values in columns.items()},
-        _numbered(ids[is_crowded], ids[is_crowded]),
+        np.unique(ids[is_crowded], return_inverse=True)[1],
         moments[is_crowded],
     )
     lines = ids

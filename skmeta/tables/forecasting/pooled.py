@@ -32,7 +32,7 @@ class PooledModel:
     def fit(cls, job: ForecastJob, inputs: np.ndarray, units: Units) -> "PooledModel":
         """Learn from a sample of the panel's rows, whose features are ``inputs``."""
         panel = job.panel
-        varies = np.diff(inputs, axis=0)[np.diff(panel.owners) == 0].any(0)
+        varies = panel.varies_within_ids(inputs)
         sample = job.rng.permutation(len(panel))[:_MOST_ROWS]
         inputs, y, weights = inputs[sample], panel.rows.y[sample], panel.rows.weights[sample]
         deviations = inputs.std(0, dtype=np.float64)

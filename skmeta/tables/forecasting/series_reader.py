@@ -65,7 +65,7 @@ class SeriesReader:
         columns = np.array(
             [j for j in range(rows.features.shape[1]) if j != job.passing_time_column], int
         )
-        changes = np.diff(rows.features[:, columns], axis=0)[np.diff(panel.owners) == 0]
+        varies = panel.varies_within_ids(rows.features[:, columns])
         inputs = _inputs(rows.features[:, columns], job.periods, season)
         # Together with the month, its workdays would single out a year, and repeat its one-offs.
         workdays = (
@@ -78,7 +78,7 @@ class SeriesReader:
             window=min(_MOST_WINDOW, round(n_periods * rows_per_period(panel, calendar))),
             units=units,
             columns=columns,
-            changing=columns[changes.any(0)][:_MOST_CHANGES],
+            changing=columns[varies][:_MOST_CHANGES],
             effects=effects,
             pooled=PooledModel.fit(job, np.column_stack([inputs, effects.of(inputs)]), units),
             pooled_share=_POOLED_SHARE_OF_FITTED_IDS if job.horizon else _POOLED_SHARE_OF_NEW_IDS,
