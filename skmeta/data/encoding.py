@@ -145,13 +145,17 @@ class TableEncoder:
     parts: list[ColumnEncoder]
     id_parts: tuple[str, ...] = ()  # The columns of an id of several, if they are features too.
     keeps_gaps: bool = False  # A gap stays NaN if its column had none to learn from.
+    whole_unit: str | None = None  # Each time of the order names one of these, such as a month.
 
     @classmethod
-    def learn(cls, table: Table, schema: Schema, targets: np.ndarray) -> "TableEncoder":
+    def learn(
+        cls, table: Table, schema: Schema, targets: np.ndarray, whole_unit: str | None = None
+    ) -> "TableEncoder":
         """Learn an encoder from a table and its targets, of shape (rows, outputs).
 
         Columns that never vary are left out.
         """
+        table = table.in_whole(whole_unit)
         encoders: list[ColumnEncoder | None] = []
         dates = schema.names_of("time")
         level_targets = LevelTargets.of(targets, table.ids)
@@ -165,7 +169,9 @@ class TableEncoder:
                 encoders.append(Words.learn(name, values, level_targets))
             else:
                 encoders.append(_learn_levels(name, values, level_targets))
-        learned = cls([encoder for encoder in encoders if encoder is not None])
+        learned = cls(
+            [encoder for encoder in encoders if encoder is not None], whole_unit=whole_unit
+        )
         if learned.width > MAX_WIDTH:
             raise ValueError(
                 f"The columns encode to {learned.width:,} numbers; the limit is {MAX_WIDTH:,}. "
@@ -175,12 +181,17 @@ class TableEncoder:
 
     @classmethod
     def learn_for_forecasts(
-        cls, table: Table, schema: Schema, targets: np.ndarray, line_columns: list[str]
+        cls,
+        table: Table,
+        schema: Schema,
+        targets: np.ndarray,
+        whole_unit: str | None,
+        line_columns: list[str],
     ) -> "TableEncoder":
         """Learn an encoder that adds an id's parts, the calendar and, last, the lines' codes."""
         assert schema.order is not None
         id_parts = tuple(schema.id_columns) if len(schema.id_columns) > 1 else ()
-        table = with_id_parts(table, id_parts)
+        table = with_id_parts(table, id_parts).in_whole(whole_unit)
         order = schema.order
         parts = [
             _for_forecasts(part, table, order.name)
@@ -188,9 +199,10 @@ class TableEncoder:
         ]
         if order.kind == "time" and (cycles := cycles_of(table.times)):
             parts.append(Phases(order.name, cycles))
-        if order.whole_unit == "month":
+        if whole_unit == "month":
             parts.append(Workdays(order.name))
-        return cls(parts + [Code(name) for name in line_columns], id_parts, keeps_gaps=True)
+        parts += [Code(name) for name in line_columns]
+        return cls(parts, id_parts, keeps_gaps=True, whole_unit=whole_unit)
 
     @property
     def width(self) -> int:
@@ -217,7 +229,7 @@ class TableEncoder:
             )
         rows = np.zeros((len(table), self.width), np.float32)
         folds = folds_of(table.ids) if has_trained else np.full(len(table), ALL_FOLDS)
-        columns = with_id_parts(table, self.id_parts).values
+        columns = with_id_parts(table, self.id_parts).in_whole(self.whole_unit).values
         for encoder, span in self._spans():
             values = columns[encoder.column]
             rows[:, span] = encoder.encode(values, folds)

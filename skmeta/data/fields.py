@@ -1,6 +1,6 @@
 """One column of a table: its kind, and reading its values as that kind."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,10 @@ from .dates import (
     dates_of_numbers,
     number_spelling,
     split_zones,
-    starts_of,
-    times_inside,
 )
 from .fingerprints import canonical_id
 from .texts import GAPS, PARSERS, Parsed, UnreadableError, kind_of_text
-from .zones import CLOCK_CHANGE, is_named, offsets_like, on_clock_of
+from .zones import clocks_of, on_clock
 
 Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
 
@@ -51,9 +49,8 @@ class Field:
     offset: float = 0.0  # The zone's largest offset from UTC, in seconds.
     is_all_words: bool = False  # No level could come back from a file as a number or a date.
     ranks: tuple[str, ...] = ()  # The levels of a "rank", in their order.
-    # If all times were on one zone's clock: its offsets. Times are then read on that clock.
-    local_offsets: tuple[float, ...] = ()
-    whole_unit: str | None = None  # Each time stands for a whole one of these, such as a month.
+    # The named zones on whose clock its times may have been. Without any, they are read in UTC.
+    clocks: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, name: str, column: pd.Series) -> "Field":
@@ -87,11 +84,10 @@ class Field:
         parsed = cls(name, kind)._parse(column, kind)
         if parsed.offsets is None:
             return cls(name, kind, parsed.spelling)
-        offsets = np.unique(parsed.offsets[~np.isnan(parsed.offsets)]).tolist()
-        zone = str(getattr(column.dtype, "tz", f"UTC{offsets[-1] / 3600:+g}"))
-        is_one_clock = is_named(zone) or offsets[-1] - offsets[0] <= CLOCK_CHANGE
-        local_offsets = tuple(offsets) if is_one_clock else ()
-        return cls(name, kind, parsed.spelling, zone, offsets[-1], local_offsets=local_offsets)
+        offset = float(np.nanmax(parsed.offsets))
+        zone = str(getattr(column.dtype, "tz", f"UTC{offset / 3600:+g}"))
+        clocks = clocks_of(zone, parsed.values, parsed.offsets)
+        return cls(name, kind, parsed.spelling, zone, offset, clocks=clocks)
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.zone}" if self.zone else self.kind
@@ -119,14 +115,6 @@ class Field:
                 "with a number, or with a gap."
             )
         return parsed.values
-
-    def tie_breakers(self, column: pd.Series) -> np.ndarray | None:
-        """Return what tells apart different moments that `read` gives one time, if any can."""
-        if self.whole_unit:
-            return times_inside(replace(self, whole_unit=None).read(column), self.whole_unit)
-        if not self.local_offsets or is_named(self.zone) or column.isna().all():
-            return None
-        return self._local_offsets_of(column, self._parse(column, "time"))
 
     def kind_to_parse(self, column: pd.Series, found: str) -> str:
         """Return the kind to parse a column as, or refuse one that is ``found`` to be another."""
@@ -180,27 +168,11 @@ class Field:
         return Parsed(seconds)
 
     def _read_times(self, column: pd.Series, parsed: Parsed) -> np.ndarray:
-        """Return times on the local clock, and those that stand for a period as its start."""
+        """Return times on the local clock."""
         self._check_zone(column, parsed.offsets)
-        times = parsed.values
-        if self.local_offsets and self.zone is not None and is_named(self.zone):
-            times = times if parsed.offsets is None else on_clock_of(self.zone, times)
-        elif self.local_offsets:
-            times = times + self._local_offsets_of(column, parsed)
-        return times if self.whole_unit is None else starts_of(times, self.whole_unit)
-
-    def _local_offsets_of(self, column: pd.Series, parsed: Parsed) -> np.ndarray:
-        if parsed.offsets is None:
-            return np.zeros(len(column))
-        offsets = offsets_like(self.local_offsets, parsed.offsets)
-        is_unknown = np.isnan(offsets) & ~np.isnan(parsed.values)
-        if is_unknown.any():
-            raise ValueError(
-                f"Column {self.name!r} had a clock that changes in fit, and "
-                f"{str(column[is_unknown].iloc[0])[:40]!r} is in another zone. Convert it to the "
-                "zone of fit with .dt.tz_convert."
-            )
-        return offsets
+        if not self.clocks or parsed.offsets is None:
+            return parsed.values
+        return on_clock(self.clocks, parsed.values, parsed.offsets)
 
     def _check_zone(self, column: pd.Series, offsets: np.ndarray | None) -> None:
         """Refuse times that have lost or gained a zone, unless that zone is UTC."""

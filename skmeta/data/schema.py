@@ -128,12 +128,17 @@ class Table:
     ids: Ids
     values: dict[str, Values]  # Of every column but the id's.
     times: np.ndarray  # Zeros if there is no order.
-    has_order: bool
+    order_column: str | None
     # They tell apart rows whose different moments were read as one time.
     tie_breakers: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.times)
+
+    @property
+    def has_order(self) -> bool:
+        """Whether a column orders the rows."""
+        return self.order_column is not None
 
     def take(self, rows: np.ndarray) -> "Table":
         """Return only the rows at these positions."""
@@ -141,18 +146,15 @@ class Table:
             return self
         values = {name: column[rows] for name, column in self.values.items()}
         ties = None if self.tie_breakers is None else self.tie_breakers[rows]
-        return Table(self.ids.take(rows), values, self.times[rows], self.has_order, ties)
+        return Table(self.ids.take(rows), values, self.times[rows], self.order_column, ties)
 
-    def in_whole(self, order_column: Any, unit: str) -> "Table":
-        """Return the table as a schema `Schema.with_whole_unit` would have read it."""
+    def in_whole(self, unit: str | None) -> "Table":
+        """Return the table with each time moved to the start of its ``unit``, if there is one."""
+        if unit is None:
+            return self
         times = starts_of(self.times, unit)
-        return Table(
-            self.ids,
-            self.values | {order_column: times},
-            times,
-            True,
-            times_inside(self.times, unit),
-        )
+        values = self.values | {str(self.order_column): times}
+        return Table(self.ids, values, times, self.order_column, times_inside(self.times, unit))
 
     @cached_property
     def row_hashes(self) -> np.ndarray:
@@ -215,7 +217,7 @@ class Schema:
         values = {field.name: field.read(table.columns[field.name]) for field in self.fields}
         ids = read_ids({name: table.columns[name] for name in self.id_columns})
         if self.order is None:
-            return Table(ids, values, np.zeros(len(table)), False)
+            return Table(ids, values, np.zeros(len(table)), None)
         times = values[self.order.name] + 0.0  # Adding zero turns -0.0 into 0.0.
         lacks_time = np.isnan(times) & needs_time
         if lacks_time.any():
@@ -226,16 +228,7 @@ class Schema:
         # A file may round a time, and a row's own label must not then seem earlier than the row.
         if self.order.kind == "number":
             times = times.round(9)
-        ties = self.order.tie_breakers(table.columns[self.order.name])
-        return Table(ids, values, times, True, ties)
-
-    def with_whole_unit(self, unit: str | None) -> "Schema":
-        """Return a schema that reads each time of the order as the start of its ``unit``."""
-        fields = [
-            replace(field, whole_unit=unit) if field is self.order else field
-            for field in self.fields
-        ]
-        return replace(self, fields=fields)
+        return Table(ids, values, times, self.order_column)
 
     def _find_order_column(self, table: RawTable) -> str | None:
         """Return the one column of dates that varies within an id, if there is one."""

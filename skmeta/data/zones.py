@@ -1,47 +1,65 @@
 """Putting times that carry a zone on the local clock, where a day starts at midnight all year."""
 
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 import numpy as np
 import pandas as pd
 
-CLOCK_CHANGE = 3600.0  # The most by which the offsets of one zone differ, in seconds.
+_HOUR = 3600.0
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MOST_PROBES = 500
 
 
-def is_named(zone: str | None) -> bool:
-    """Return whether the zone's changes of clock are known, as those of "Europe/Berlin" are."""
-    try:
-        return zone is not None and bool(ZoneInfo(zone))
-    except (ZoneInfoNotFoundError, ValueError):
-        return False
+def clocks_of(zone: str, utc_seconds: np.ndarray, offsets: np.ndarray) -> tuple[str, ...]:
+    """Return the named zones that these times may be in, the steadiest first.
+
+    That is ``zone`` if it is a name such as "Europe/Berlin". Offsets in text name none, so all
+    zones that had them are returned, but only one of those that change together in the next year.
+    """
+    if _is_named(zone):
+        return (zone,)
+    pairs = np.unique((utc_seconds + 1j * offsets)[~np.isnan(offsets)])
+    probes = [
+        (_EPOCH + timedelta(seconds=pair.real), timedelta(seconds=pair.imag))
+        for pair in pairs[np.unique(np.linspace(0, len(pairs) - 1, _MOST_PROBES).astype(int))]
+    ]
+    next_year = pairs[-1].real + _HOUR * np.arange(366 * 24)
+    by_future: dict[tuple[float, ...], str] = {}
+    for name in sorted(name for name in available_timezones() if "/" in name):
+        clock = ZoneInfo(name)
+        if all(moment.astimezone(clock).utcoffset() == offset for moment, offset in probes):
+            by_future.setdefault(tuple(offsets_in(name, next_year)), name)
+    return tuple(by_future[future] for future in sorted(by_future, key=np.ptp))
 
 
 def offsets_in(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
     """Return how far a named zone's clock is ahead of UTC at each of these moments."""
-    moments = pd.DatetimeIndex(np.nan_to_num(utc_seconds).astype(np.int64).astype("M8[s]"))
-    local = moments.tz_localize("UTC").tz_convert(zone).tz_localize(None)
-    return (local - moments).total_seconds().to_numpy()
+    seconds, places = np.unique(np.floor(np.nan_to_num(utc_seconds)), return_inverse=True)
+    moments = pd.DatetimeIndex(seconds.astype(np.int64).astype("M8[s]"))
+    local = moments.tz_localize("UTC").tz_convert(ZoneInfo(zone)).tz_localize(None)
+    return (local - moments).total_seconds().to_numpy()[places]
 
 
-def on_clock_of(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
-    """Return moments on a named zone's clock, and in their true order.
+def on_clock(zones: tuple[str, ...], utc_seconds: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Return moments on the local clock, and in their true order.
 
-    When the clock goes back, the two rounds of that hour are squeezed into its two halves.
+    An offset that none of the ``zones`` had is converted to the first. When the clock goes back
+    by a whole hour, the two rounds of that hour are squeezed into its two halves.
     """
     before, now, after = (
-        offsets_in(zone, utc_seconds + shift * CLOCK_CHANGE) for shift in (-1, 0, 1)
+        np.array([offsets_in(zone, utc_seconds + shift) for zone in zones])
+        for shift in (-_HOUR, 0, _HOUR)
     )
-    clock = utc_seconds + now
-    is_first, is_second = after <= now - CLOCK_CHANGE, before >= now + CLOCK_CHANGE
-    return clock - (is_first | is_second) * (clock % 3600) / 2 + 1800 * is_second
+    offsets = np.where((now == offsets).any(0), offsets, now[0])
+    clock = utc_seconds + offsets
+    is_first = ((now == offsets) & (after <= now - _HOUR)).any(0)
+    is_second = ((now == offsets) & (before >= now + _HOUR)).any(0)
+    return clock - (is_first | is_second) * (clock % _HOUR) / 2 + is_second * _HOUR / 2
 
 
-def offsets_like(fitted: tuple[float, ...], given: np.ndarray) -> np.ndarray:
-    """Return the local clock's offsets for a zone known only by the offsets that ``fit`` saw.
-
-    Offsets within an hour of those are that clock's own. Other times, and those in UTC, were
-    converted, and are converted back. That gives NaN if the clock is known to change.
-    """
-    is_near = (given >= max(fitted) - CLOCK_CHANGE) & (given <= min(fitted) + CLOCK_CHANGE)
-    is_own = np.isin(given, fitted) | (is_near & (given != 0))
-    return np.where(is_own, given, fitted[0] if len(fitted) == 1 else np.nan)
+def _is_named(zone: str) -> bool:
+    try:
+        return bool(ZoneInfo(zone))
+    except (ZoneInfoNotFoundError, ValueError):
+        return False

@@ -176,7 +176,8 @@ def plot_id(
         rows = _rows_in_time_order(table, key)
         if len(rows) == 0:
             raise ValueError(f"X has no row of the id {id!r}.")
-        data["times"] = calendar.shown(table.times[rows])
+        unit = table_model.for_fitted_ids.encoder.whole_unit
+        data["times"] = calendar.shown(table.in_whole(unit).times[rows])
         data["forecast"] = table_model.predict(table.take(rows))[0].values
         if not is_classifier(model):
             data["interval"] = model.predict_interval(take_rows(X, rows), alpha)

@@ -8,7 +8,7 @@ from ..tasks.predictions import Predicted
 from .history import HistoryRows, Panel
 from .labelled import LabelledTable
 from .naive import SimpleRule
-from .periods import Calendar, check_no_stray_end
+from .periods import Calendar, check_no_stray_end, whole_unit
 from .plan import TablePlan
 from .predictors import ForecastingPredictor, RowPredictor
 from .record import PeriodRecord, RecordedRows
@@ -29,8 +29,10 @@ def backtest(
 
     Return the record, the naive forecast in it, and that model unless the periods were too few.
     """
-    assert plan.schema.order is not None
-    calendar = Calendar.of(plan.schema.order, labelled.table, plan.period)
+    order = plan.schema.order
+    assert order is not None
+    labelled = labelled.in_whole(whole_unit(order, labelled.table, plan.period))
+    calendar = Calendar.of(order, labelled.table, plan.period)
     periods = calendar.period_of(labelled.table.times)
     distinct, sizes = np.unique(periods, return_counts=True)
     check_no_stray_end(calendar, distinct, sizes)
@@ -74,6 +76,11 @@ def _record_later_periods(
 
     # Rows at many horizons share a history, which is then read once.
     pass_of_row = np.cumsum(n_horizons) // _ROWS_PER_PASS
+    # Equal rows share a pass, or the later would be taken for a correction.
+    _, firsts, copies = np.unique(
+        panel.rows.row_hashes[later] + id_hashes[later], return_index=True, return_inverse=True
+    )
+    pass_of_row = pass_of_row[firsts][copies]
     errors, periods_of_errors = [], []
     for number in np.unique(pass_of_row):
         counts = n_horizons[pass_of_row == number]

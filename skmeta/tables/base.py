@@ -27,7 +27,7 @@ from .cutting import raw_tasks
 from .fit import fit_table
 from .labelled import LabelledTable
 from .model import TableModel
-from .periods import UNITS, whole_unit
+from .periods import UNITS
 from .plan import table_plan
 from .predictors import AdaptingPredictor
 from .report import id_report
@@ -77,11 +77,6 @@ class BaseGrouped(CertifiedEstimator):
         schema = Schema.of(raw, self.group, self.order, self.period)
         labelled = LabelledTable.read(schema, raw, X, y, sample_weight, is_classifier(self))
         labelled.check_not_empty()
-        if schema.order is not None and (
-            unit := whole_unit(schema.order, labelled.table, self.period)
-        ):
-            schema = schema.with_whole_unit(unit)
-            labelled = replace(labelled, table=labelled.table.in_whole(schema.order_column, unit))
         classes = None
         if is_classifier(self):
             classes = _checked_classes(labelled.y)
@@ -244,6 +239,7 @@ class BaseGrouped(CertifiedEstimator):
         size = self.support_size_ if support_size is None else support_size
         if not _SUPPORT_SIZE.accepts(size):
             raise ValueError(f"support_size must be a number of rows, from 0; got {size!r}.")
+        labelled = labelled.in_whole(model.for_new_ids.encoder.whole_unit)
         return raw_tasks(X, labelled, size, model.for_new_ids.history, model.classes)
 
     def set_params(self, **params: Any) -> Self:

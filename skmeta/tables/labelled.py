@@ -1,6 +1,6 @@
 """Reading a table together with the targets and weights that come beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -59,13 +59,16 @@ class LabelledTable:
 
     def rows(self, encoder: TableEncoder | None, has_trained: bool) -> HistoryRows:
         """Return the rows encoded. ``has_trained`` says that the encoder learned from their ids."""
+        if encoder is not None:
+            rows = self.in_whole(encoder.whole_unit).rows(None, has_trained)
+            return rows._replace(features=encoder.encode(self.table, has_trained))
         table = self.table
-        if encoder is None:
-            features = np.zeros((len(table), 0))
-        else:
-            features = encoder.encode(table, has_trained)
-        is_extra = np.zeros(len(table), bool)
+        features, is_extra = np.zeros((len(table), 0)), np.zeros(len(table), bool)
         return HistoryRows(features, self.y, table.times, self.weights, table.row_hashes, is_extra)
+
+    def in_whole(self, unit: str | None) -> "LabelledTable":
+        """Return the rows with each time moved to the start of its ``unit``, if there is one."""
+        return replace(self, table=self.table.in_whole(unit))
 
     def take(self, rows: np.ndarray) -> "LabelledTable":
         """Return only the rows at these positions."""

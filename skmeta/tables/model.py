@@ -198,7 +198,8 @@ class TableModel:
             )
             for asked, thresholds in self._matches(chooser):
                 all_positions.append(positions[asked.places])
-                results.append(rule(thresholds, model.predictor.predict(asked.rows)))
+                predicted = model.predictor.predict(asked.rows, is_for_sets=not abstains)
+                results.append(rule(thresholds, predicted))
         return np.concatenate(results)[np.argsort(np.concatenate(all_positions))]
 
     def _matches(self, chooser: ThresholdChooser) -> Matches:
@@ -206,7 +207,7 @@ class TableModel:
 
     def share_already_held(self, labelled: LabelledTable) -> float:
         """Return the share of rows whose own label trained the model, or is in their support."""
-        rows, ids = labelled.rows(None, False), labelled.table.ids
+        rows, ids = self.for_fitted_ids.bare_rows(labelled), labelled.table.ids
         histories = [self.for_fitted_ids.history]
         if self.schema.order is None:  # With an order, no row is predicted from its own label.
             histories.append(self.for_new_ids.history)
@@ -266,7 +267,7 @@ class TableModel:
             return []
         labelled, periods = labelled.take(later), periods[later]
 
-        ids, truth = labelled.table.ids, labelled.rows(None, False)
+        ids, truth = labelled.table.ids, model.bare_rows(labelled)
         id_hashes = hash_names(ids.keys)[ids.of_row]
         is_known = np.full(len(periods), model.has_trained)
         additions = []

@@ -8,7 +8,7 @@ import numpy as np
 from ..data.dates import MONTHS_IN, WHOLE_UNITS, as_dates, starts_of
 from ..data.fields import Field
 from ..data.schema import Table
-from ..data.zones import is_named, offsets_in
+from ..data.zones import offsets_in
 
 _DAY = 86_400.0
 _SECONDS_IN = {
@@ -51,7 +51,7 @@ class Calendar:
     def of(cls, order: Field, table: Table, period: Any) -> "Calendar":
         """Return the calendar of a table. ``period`` is "auto", one of `UNITS`, or a length."""
         is_dated = order.kind == "time"
-        offset = 0.0 if order.local_offsets else order.offset
+        offset = 0.0 if order.clocks else order.offset
         if period == "auto":
             period = _choose_period(order, table, offset)
         elif isinstance(period, str):
@@ -63,10 +63,8 @@ class Calendar:
         else:
             origin = float(table.times.max() % period)
             calendar = cls("period", float(period), origin, is_dated, offset)
-        open_slots = _open_slots(calendar, table.times)
-        return replace(
-            calendar, open_slots=open_slots, zone=order.zone if is_named(order.zone) else None
-        )
+        zone = next(iter(order.clocks), None)
+        return replace(calendar, open_slots=_open_slots(calendar, table.times), zone=zone)
 
     @property
     def period(self) -> str | float:
@@ -158,12 +156,14 @@ class Calendar:
         return (self.origin + periods * self.length).round(9)
 
 
-def whole_unit(order: Field, table: Table, period: Any) -> str | None:
+def whole_unit(order: Field | None, table: Table, period: Any) -> str | None:
     """Return the unit, such as "month", if each time of the table is just a name for one.
 
     That is so if no id has two times in one unit, and a unit has one or two spellings, such as its
     first and its last day.
     """
+    if order is None:
+        return None
     calendar = Calendar.of(order, table, period)
     unit = "day" if calendar.unit == "business day" else calendar.unit
     if not calendar.is_dated or calendar.offset or unit not in WHOLE_UNITS:
@@ -176,32 +176,31 @@ def whole_unit(order: Field, table: Table, period: Any) -> str | None:
     return None if has_two.any() or n_spellings > 2 or len(np.unique(starts)) < 2 else unit
 
 
-def check_no_stray_end(
-    calendar: Calendar, periods: np.ndarray, sizes: np.ndarray, may_resume_after: float = np.inf
-) -> None:
+def long_gaps(periods: np.ndarray, widest_before: int = 1) -> np.ndarray:
+    """Return the places of the periods that a gap follows which dwarfs all earlier gaps."""
+    gaps = np.diff(periods)
+    return np.flatnonzero(gaps > 5 * np.maximum.accumulate(np.append(widest_before, gaps))[:-1])
+
+
+def check_no_stray_end(calendar: Calendar, periods: np.ndarray, sizes: np.ndarray) -> None:
     """Refuse a few rows far past the others: the record would wait for their period to end.
 
-    ``sizes`` counts the rows of each of the distinct ``periods``. Rows that come after a pause may
-    be the first of many, so a gap of under ten months is let pass if nothing new lies before it,
-    which is so if it starts at the period ``may_resume_after``.
+    ``sizes`` counts the rows of each of the distinct ``periods``.
     """
-    gaps = np.diff(periods)
-    if len(gaps) < 3:
-        return
-    for place in np.flatnonzero(gaps > 5 * np.maximum.accumulate(np.append(1, gaps[:-1]))):
-        n_stray = int(sizes[place + 1 :].sum())
-        is_few = n_stray < np.median(sizes[: place + 1]) / 2
-        pause = np.ptp(calendar.start_of(periods[place : place + 2]))
-        may_resume = periods[place] == may_resume_after and not (
-            calendar.is_dated and pause > 300 * _DAY
-        )
-        if is_few and not may_resume:
-            last, stray = calendar.names(periods[place : place + 2])
-            raise ValueError(
-                f"The table runs until {last}, and after a long gap has {n_stray} more rows from "
-                f"{stray}. Mend their time, or leave them out; if they are right, pass them "
-                "together with the other rows of that period."
-            )
+    for place in long_gaps(periods) if len(periods) > 3 else ():
+        n_after = int(sizes[place + 1 :].sum())
+        if n_after < np.median(sizes[: place + 1]) / 2:
+            raise stray_rows_error(calendar, periods[place : place + 2], n_after)
+
+
+def stray_rows_error(calendar: Calendar, around_gap: np.ndarray, n_rows: int) -> ValueError:
+    """Return the error for a few rows that follow a long gap between these two periods."""
+    last, stray = calendar.names(around_gap)
+    return ValueError(
+        f"The table runs until {last}, and after a long gap has {n_rows} more rows from {stray}. "
+        "Mend their time, or leave them out; if they are right, pass them together with the other "
+        "rows of that period."
+    )
 
 
 def _open_slots(calendar: Calendar, times: np.ndarray) -> tuple[int, ...]:

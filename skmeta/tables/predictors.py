@@ -1,5 +1,6 @@
 """The two ways to predict a row from its id's labelled rows, and the `IdModel` that uses one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,11 +20,13 @@ from ..tasks.targets import Amounts, Classes, Numbers, Target
 from .forecasting.classes import ClassForecaster
 from .forecasting.lines import Lines
 from .forecasting.numbers import NumberForecaster
-from .history import History, RowsWithHistory
+from .history import History, HistoryRows, RowsWithHistory
+from .labelled import LabelledTable
 
 _ENTRIES_PER_PACK = 2**20
 _LONG_SUPPORT = 512
 _MOST_CACHED = 256
+_N_FILLINGS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +47,35 @@ class ForecastingPredictor:
         """Give each row the labels of its own series."""
         return self.lines.own_rows(rows, self.forecaster.window)
 
-    def predict(self, rows: RowsWithHistory) -> Predicted:
-        """Predict the rows. Probabilities are over all of the table's classes."""
+    def predict(self, rows: RowsWithHistory, is_for_sets: bool = False) -> Predicted:
+        """Predict the rows. Probabilities are over all of the table's classes.
+
+        A gap takes its series' latest value, and might be any other recent one. A deviation grows
+        by as much as those move the forecast, and probabilities lean towards theirs.
+        ``is_for_sets`` gives each class its highest probability under any of them.
+        """
+        own = self.own_rows(rows)
+        predicted = self._predict(own)
+        is_gap = np.isnan(rows.features[:, : own.features.shape[1]])
+        blank = np.flatnonzero(is_gap.any(1) & (own.counts > 0))
+        if len(blank) == 0:
+            return predicted
+        others = [self._predict(each) for each in _fillings(own.take(blank), is_gap[blank])]
+        if predicted.deviations is not None:
+            shifts = [np.abs(other.centres - predicted.centres[blank]) for other in others]
+            predicted.deviations[blank] += np.max(shifts, 0)
+            return predicted
+        values, possible = predicted.values.copy(), [other.values for other in others]
+        values[blank] = (
+            np.max(possible, 0) if is_for_sets else (values[blank] + np.mean(possible, 0)) / 2
+        )
+        return Predicted.of_rows(values, predicted.classes)
+
+    def _predict(self, rows: RowsWithHistory) -> Predicted:
         with torch_threads():
             if isinstance(self.target, Classes):
-                return self._predict_classes(self.own_rows(rows), self.target)
-            return self._predict_numbers(self.own_rows(rows), self.target)
+                return self._predict_classes(rows, self.target)
+            return self._predict_numbers(rows, self.target)
 
     def _predict_numbers(self, rows: RowsWithHistory, target: Numbers) -> Predicted:
         assert isinstance(self.forecaster, NumberForecaster)
@@ -66,6 +92,13 @@ class ForecastingPredictor:
         probabilities = self.forecaster.predict(replace(rows, past=past))[:, : len(labels)]
         probabilities = target.weighted(probabilities / probabilities.sum(1, keepdims=True))
         return Predicted.of_rows(probabilities, labels).over(self.classes)
+
+
+def _fillings(rows: RowsWithHistory, is_gap: np.ndarray) -> Iterator[RowsWithHistory]:
+    """Yield the rows with their gaps filled from each of their latest labelled rows in turn."""
+    for back in range(1, 1 + min(_N_FILLINGS, rows.counts.max())):
+        earlier = rows.past.features[rows.ends - np.minimum(back, rows.counts)]
+        yield replace(rows, features=np.where(is_gap, earlier, rows.features))
 
 
 def places_among(labels: np.ndarray, y: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -93,8 +126,8 @@ class AdaptingPredictor:
         """Return the rows as they are: all of an id's labels are its support."""
         return rows
 
-    def predict(self, rows: RowsWithHistory) -> Predicted:
-        """Predict the rows. Probabilities are over all of the table's classes."""
+    def predict(self, rows: RowsWithHistory, is_for_sets: bool = False) -> Predicted:
+        """Predict the rows, for any use. Probabilities are over all of the table's classes."""
         task_of_row, ends, sizes = rows.distinct_windows(self.window)
         is_long = sizes > _LONG_SUPPORT
         is_cached = is_long & (is_long.sum() <= _MOST_CACHED)
@@ -209,6 +242,10 @@ class IdModel:
         if self.history.width != self.encoder.width:
             raise ValueError("the table's encoding does not match its rows")
 
+    def bare_rows(self, labelled: LabelledTable) -> HistoryRows:
+        """Return rows as the history would hold them, but without features."""
+        return labelled.in_whole(self.encoder.whole_unit).rows(None, self.has_trained)
+
     def with_history(
         self,
         table: Table,
@@ -221,9 +258,11 @@ class IdModel:
         if blank := self.encoder.mostly_blank(features):
             warn(
                 f"The columns {blank} had hardly any gaps in fit, and are blank in most of these "
-                "rows. Each row takes its id's recent value, and intervals do not allow for that."
+                "rows. Each takes its id's latest value, and gets a wider interval or set."
             )
         window = max(self.predictor.window, least_window)
+        times = table.in_whole(self.encoder.whole_unit).times
+        cutoffs = times if cutoffs is None else np.minimum(cutoffs, times)
         return self.history.as_history_of(
-            table.ids.keys, table.ids.of_row, features, table.times, window, cutoffs, skips_extra
+            table.ids.keys, table.ids.of_row, features, times, window, cutoffs, skips_extra
         )

@@ -10,13 +10,14 @@ import pandas as pd
 
 from ..bounds.tracking import WINDOW, MedianTracker, Tracker
 from ..evidence.thresholds import check_promise
-from .periods import Calendar, check_no_stray_end
+from .periods import Calendar, long_gaps, stray_rows_error
 
 ALL_CLASSES = -1
 _MOST_TRACKERS = 64
 _USUAL_NEW_ROWS = 20.0  # Of new ids in a period, for a full step of their tracker.
 _PERIODS_FOR_USUAL_SIZE = 39
-_LONGEST_PAUSE = 5 * 365 * 86_400  # In seconds.
+# In seconds. After a longer pause, the year of a few rows, or of any, is taken to be mistyped.
+_PAUSE_FOR_FEW_ROWS, _LONGEST_PAUSE = 300 * 86_400, 5 * 365 * 86_400
 
 
 class RecordedRows(NamedTuple):
@@ -102,30 +103,26 @@ class PeriodRecord:
                 tracker.rewind(int(periods.min()))
 
     def check_no_stray_rows(self, times: np.ndarray) -> None:
-        """Refuse new rows as `fit` would, if a few of them lie far past all others."""
-        sizes = {period: rows.size for period, rows in self.by_period().items()}
-        last = max(sizes, default=self.last_fitted)
-        new, counts = np.unique(self.calendar.period_of(times), return_counts=True)
-        is_later = new > last
-        if is_later.any():
-            # What matters of the past is its usual size and its widest gap.
-            widest = np.diff(list(sizes)).max(initial=1)
-            periods = np.append(last - np.array([widest + 2, 2, 1, 0]), new[is_later])
-            counts = np.append(np.full(4, self.usual_size), counts[is_later])
-            pause_start = last if is_later.all() else math.inf
-            check_no_stray_end(self.calendar, periods, counts, pause_start)
-            self._check_no_leap(periods[3:], widest)
+        """Refuse new rows as `fit` would, if a few of them lie far past all others.
 
-    def _check_no_leap(self, periods: np.ndarray, widest_gap: int) -> None:
-        """Refuse even a whole period, if it lies so far ahead that its year must be mistyped."""
-        gaps = np.diff(periods)
-        is_leap = (gaps > 5 * widest_gap) & (gaps * self.calendar.length > _LONGEST_PAUSE)
-        if self.calendar.is_dated and is_leap.any():
-            last, later = self.calendar.names(periods[is_leap.argmax() :][:2])
-            raise ValueError(
-                f"The table runs until {last}, and then leaps to {later}. Mend the year; if it is "
-                "right, fit again."
-            )
+        Rows that come by themselves after a pause may be the first of many, and are let pass.
+        """
+        calendar, recorded = self.calendar, list(self.by_period()) or [self.last_fitted]
+        new = calendar.period_of(times)
+        periods = np.unique(np.append(recorded[-1], new[new > recorded[-1]]))
+        for place in long_gaps(periods, np.diff(recorded).max(initial=1)):
+            around_gap = periods[place : place + 2]
+            pause = np.ptp(calendar.start_of(around_gap)) if calendar.is_dated else 0
+            n_after = int(np.sum(new > periods[place]))
+            may_resume = n_after == len(new) and pause <= _PAUSE_FOR_FEW_ROWS
+            if n_after < self.usual_size / 2 and not may_resume:
+                raise stray_rows_error(calendar, around_gap, n_after)
+            if pause > _LONGEST_PAUSE:
+                last, later = calendar.names(around_gap)
+                raise ValueError(
+                    f"The table runs until {last}, and then leaps to {later}. Mend the year; if it "
+                    "is right, fit again."
+                )
 
     def forget(self, id_hashes: np.ndarray) -> None:
         """Erase the ids and classes of these ids' rows. Errors stay: the promise covers all."""

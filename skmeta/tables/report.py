@@ -6,6 +6,7 @@ import numpy as np
 
 from ..bounds.base import check_delta
 from ..bounds.thresholds import calibration_factor, calibration_factor_of_means
+from ..data.schema import Table
 from .history import HistoryRows
 from .labelled import LabelledTable
 from .model import TableModel
@@ -27,10 +28,7 @@ def id_report(model: TableModel, labelled: LabelledTable, delta: float) -> dict[
     np.minimum.at(fewest, ids.of_row, counts)
     sizes = model.certificates.size_reached(fewest)
     caps = np.array([model.certificates.at(size).cap or 1.0 for size in sizes])
-    first_times = np.full(len(scored), np.inf)
-    if model.schema.order is not None:
-        np.minimum.at(first_times, ids.of_row, labelled.table.times)
-    difficulties = _difficulties(model, ids.keys, first_times, caps)
+    difficulties = _difficulties(model, labelled.table, caps)
     shares = np.bincount(ids.of_row, np.minimum(losses / caps[ids.of_row], 1))
     columns = {
         "labelled_rows": np.array([model.count(key) for key in ids.keys]),
@@ -41,13 +39,17 @@ def id_report(model: TableModel, labelled: LabelledTable, delta: float) -> dict[
     return columns if are_classes else columns | {"cap": caps}
 
 
-def _difficulties(
-    model: TableModel, keys: list, cutoffs: np.ndarray, caps: np.ndarray
-) -> np.ndarray:
-    """Return how far the model misses each id's labelled rows before its cutoff, from 0 to 1."""
+def _difficulties(model: TableModel, table: Table, caps: np.ndarray) -> np.ndarray:
+    """Return how far the model misses each id's labelled rows before the table's, from 0 to 1."""
+    keys = table.ids.keys
     misfits, counts = np.zeros((2, len(keys)))
     for id_model in (model.for_fitted_ids, model.for_new_ids):
         history, predictor = id_model.history, id_model.predictor
+        cutoffs = np.full(len(keys), np.inf)
+        if table.has_order:
+            np.minimum.at(
+                cutoffs, table.ids.of_row, table.in_whole(id_model.encoder.whole_unit).times
+            )
         latest = {}
         for place, key in enumerate(keys):
             if history.count(key):

@@ -25,7 +25,7 @@ from .forecasting.numbers import NumberForecaster
 from .forecasting.units import Units
 from .history import MAX_ROWS_PER_ID, Panel
 from .labelled import LabelledTable
-from .periods import Calendar
+from .periods import Calendar, whole_unit
 from .plan import TablePlan, writes_files
 from .predictors import AdaptingPredictor, ForecastingPredictor, RowPredictor, places_among
 
@@ -108,7 +108,8 @@ def _encode(plan: TablePlan, labelled: LabelledTable) -> tuple[TableEncoder, Tar
         else _class_target(plan, plan.classes, y.astype(int))
     )
     columns = _target_columns(plan, y, isinstance(target, Amounts))
-    encoder = TableEncoder.learn(labelled.table, plan.schema, columns)
+    unit = whole_unit(plan.schema.order, labelled.table, plan.period)
+    encoder = TableEncoder.learn(labelled.table, plan.schema, columns, unit)
     return encoder, target, labelled.panel(encoder, has_trained=True, seed=plan.seed)
 
 
@@ -157,15 +158,19 @@ def _train_forecaster(
     plan: TablePlan, labelled: LabelledTable, horizon: int | None = None, n_trees: int = 0
 ) -> TrainedOnTable:
     """Train a forecaster for these ids' later rows or, without a ``horizon``, for other ids."""
-    table, y, order = labelled.table, labelled.y, plan.schema.order
+    order = plan.schema.order
     assert order is not None
+    unit = whole_unit(order, labelled.table, plan.period)
+    table, y = labelled.table.in_whole(unit), labelled.y
     are_amounts = (
         plan.classes is None
         and Units.fit(labelled.panel(None, True, plan.seed), plan.target).are_amounts
     )
     columns = _target_columns(plan, y, are_amounts)
     line_columns, lines = find_lines(table, order.name, columns)
-    encoder = TableEncoder.learn_for_forecasts(table, plan.schema, columns, line_columns)
+    encoder = TableEncoder.learn_for_forecasts(
+        labelled.table, plan.schema, columns, unit, line_columns
+    )
     job = ForecastJob(
         panel=lines.of_panel(labelled.panel(encoder, has_trained=True, seed=plan.seed)),
         calendar=Calendar.of(order, table, plan.period),

@@ -97,7 +97,7 @@ class FrameEncoder:
 def _read(schema: Schema, table: RawTable, groups: np.ndarray) -> Table:
     values = {field.name: field.read(table.columns[field.name]) for field in schema.fields}
     keys, codes = np.unique(groups, return_inverse=True)
-    return Table(Ids.of(keys.tolist(), codes), values, np.zeros(len(table)), False)
+    return Table(Ids.of(keys.tolist(), codes), values, np.zeros(len(table)), None)
 
 
 def has_frames(task: Task) -> bool:

@@ -9,7 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_tables import classifier, off_by, regressor, shops, twin
 
+from skmeta.data.fields import Field
+from skmeta.tables.fit import certified_ids
 from skmeta.tables.periods import Calendar
+
+ZONES = ["Europe/London", "America/New_York", "America/Havana", "Australia/Sydney", "Asia/Kolkata"]
 
 
 def table(times, shape=1.0, n_ids=6):
@@ -105,11 +109,57 @@ def test_two_moments_within_a_whole_period_are_both_kept():
     assert regressor(epochs=0).fit(X, y).period_ == 28 * 86400
 
 
-def test_no_later_label_is_seen_in_the_hour_that_comes_twice():
-    times = pd.date_range(end="2024-10-27 04:00", periods=120, freq="15min", tz="Europe/Berlin")
-    X, _, y, places = table(times)
-    model = regressor(epochs=0).fit(X, y)
+def through_csv(X):
+    return pd.read_csv(io.StringIO(X.to_csv(index=False)))
+
+
+@pytest.mark.parametrize("n_fitted", [90, 120], ids=["after fit", "in fit"])
+@pytest.mark.parametrize("written", [pd.DataFrame, through_csv])
+@pytest.mark.parametrize(
+    ("zone", "day"),
+    [
+        ("Europe/Berlin", "2024-10-27"),
+        ("America/Chicago", "2024-11-03"),
+        ("Asia/Jerusalem", "2024-10-27"),
+        ("America/Santiago", "2024-04-07"),
+    ],
+)
+def test_no_later_label_is_seen_in_the_hour_that_comes_twice(zone, day, written, n_fitted):
+    X, _, y, places = table(pd.date_range(end=f"{day} 04:00", periods=120, freq="15min", tz=zone))
+    X = written(X)
+    model = regressor(epochs=0).fit(X[places < n_fitted], y[places < n_fitted])
+    for start in range(n_fitted, 120, 3):
+        model.update(X[places // 3 == start // 3], y[places // 3 == start // 3])
     assert model.period_ == 900 and list(model.explain(X)["labelled_rows"]) == list(places)
+
+
+@settings(max_examples=12)
+@given(st.sampled_from(ZONES), st.integers(0, 364), st.integers(1, 400))
+def test_offsets_in_text_keep_their_order_and_their_hours_all_year(zone, start, n_days):
+    first = pd.Timestamp("2023-01-01", tz="UTC") + pd.Timedelta(days=start)
+    moments = pd.Series(pd.date_range(first, periods=48 * (n_days + 360), freq="30min"))
+    local = moments.dt.tz_convert(zone)
+    texts = local.astype(str)
+    times = Field.of("time", texts[: 48 * n_days]).read(texts)
+    assert (np.diff(times) > 0).all()
+    clock = local.dt.tz_localize(None) - pd.Timestamp(0)
+    np.testing.assert_array_equal(times // 3600, clock // pd.Timedelta(hours=1))
+
+
+def test_certified_ids_have_no_say_in_how_the_model_for_new_ids_reads_time():
+    X, _, y, places = table(MONTHS[:30], [1, 1.5, 0.7], n_ids=12)
+    X["time"] = mid_month(X["time"])
+    model = regressor(epochs=1).fit(X, y)
+    certified = np.flatnonzero(certified_ids("auto", 12, seed=0))[0]
+    # One more row shows that this id's times are no names for months.
+    extra = X[(X["id"] == certified) & (places == 5)].assign(time=MONTHS[5])
+    other = regressor(epochs=1).fit(pd.concat([X, extra]), np.append(y, 100))
+    new, y = X.assign(id=99)[:30], y[:30]
+    for each in (model, other):
+        each.update(new[:20], y[:20])
+    np.testing.assert_array_equal(other.predict(new), model.predict(new))
+    asked = X[X["id"] == certified].assign(time=MONTHS[5] + pd.Timedelta(days=20))[:1]
+    assert [each.explain(asked)["labelled_rows"].item() for each in (model, other)] == [5, 7]
 
 
 def test_numbers_that_are_no_periods_are_numbers_or_are_refused_with_the_remedy():
@@ -125,10 +175,6 @@ def test_numbers_that_are_no_periods_are_numbers_or_are_refused_with_the_remedy(
         model.predict(X[places == 12])
     model.set_params(period="week").fit(X[places < 12], y[places < 12])
     assert np.isfinite(model.predict_interval(X[places == 12])).all()
-
-
-def through_csv(X):
-    return pd.read_csv(io.StringIO(X.to_csv(index=False)))
 
 
 @pytest.mark.parametrize("written", [pd.DataFrame, through_csv])
@@ -161,8 +207,8 @@ def test_days_keep_their_names_in_any_notation_of_the_zone():
     for times in [X["time"], *(X["time"].dt.strftime(form) for form in forms)]:
         model = regressor(epochs=0).fit(X.assign(time=times), y)
         assert list(model.backtest()["period"]) == list(days.tz_localize(None)[-9:])
-    with pytest.raises(ValueError, match=r"'time' had a clock that changes.*tz_convert"):
-        model.predict(X.assign(time=X["time"].dt.tz_convert("UTC")))
+    in_utc = X.assign(time=X["time"].dt.tz_convert("UTC"))
+    np.testing.assert_array_equal(model.predict(in_utc), model.predict(X))
 
 
 DAYS, HOURS = (pd.date_range("2024-01-01", periods=n, freq=f) for n, f in ((84, "D"), (400, "h")))

@@ -12,6 +12,7 @@ from skorch.callbacks import Callback, EarlyStopping
 from toy_tables import SEASON, classifier, off_by, regressor, shops, twin
 
 from skmeta import GroupedRegressor, PACBUSMetaRegressor
+from skmeta.tables import backtest
 
 # Units
 
@@ -287,6 +288,31 @@ def test_a_column_that_turns_blank_keeps_its_latest_value_and_says_so(n_gaps):
     with pytest.warns(UserWarning, match="'price'"):
         model.update(rows.assign(price=np.nan), y[month == 52])
     assert off_by(model.predict(X[month == 53]), truth[month == 53]) < 0.06
+
+
+def test_intervals_and_sets_allow_for_what_a_blank_column_may_have_held():
+    X, _, y, month = shops(100, 40, has_season=False)
+    X["promotion"] = 1.0 * (np.random.default_rng(0).random(len(X)) < 0.4)
+    X["noise"] = np.random.default_rng(1).normal(size=len(X))
+    y, is_high, is_last = y * (1 + X["promotion"]), X["promotion"] > 0, month == 39
+    rows, blank = X[is_last], X[is_last].assign(promotion=np.nan)
+    numbers = regressor("shop").fit(X[~is_last], y[~is_last])
+    classes = classifier("shop").fit(X[~is_last], is_high[~is_last])
+    with pytest.warns(UserWarning, match="had hardly any gaps"):
+        low, high = numbers.predict_interval(blank).T
+        sets, probabilities = classes.predict_set(blank), classes.predict_proba(blank)
+        of_idle_column = numbers.predict_interval(rows.assign(noise=np.nan))
+    assert np.isfinite(high).all() and np.mean((low <= y[is_last]) & (y[is_last] <= high)) >= 0.9
+    assert sets[np.arange(100), 1 * is_high[is_last]].mean() >= 0.85
+    assert probabilities.max(1).mean() < 0.85 and np.allclose(probabilities.sum(1), 1)
+    assert np.diff(of_idle_column).mean() < 1.25 * np.diff(numbers.predict_interval(rows)).mean()
+
+
+def test_equal_rows_are_all_recorded_however_the_backtest_is_cut(monkeypatch):
+    monkeypatch.setattr(backtest, "_ROWS_PER_PASS", 7)
+    X, _, y, _ = shops(4, 12)
+    model = regressor("shop", epochs=0).fit(pd.concat([X, X]), np.append(y, 1.1 * y))
+    assert set(model.backtest()["rows"]) == {8}
 
 
 def test_a_series_that_ignores_a_promotion_is_not_given_one():
