@@ -6,6 +6,7 @@ import numpy as np
 
 from ..history import Panel
 from ..periods import Calendar
+from .units import levels_and_changes
 from .windows import medians, weighted_means
 
 _SEASONS = (4, 5, 7, 12, 24, 52)  # The lengths that are tried, in periods.
@@ -27,10 +28,8 @@ def season_of(panel: Panel, calendar: Calendar) -> int:
     """Return the season of numbers: the calendar's, or for an order without dates what is found."""
     if calendar.is_dated:
         return calendar.season
-    y, owners = panel.rows.y, panel.owners
-    changes = np.abs(np.diff(y, prepend=y[0])) * (np.diff(owners, prepend=0) == 0)
-    units = (np.bincount(owners, changes) / np.maximum(np.bincount(owners), 1))[owners]
-    return find_season(panel, y / np.where(units > 0, units, 1), calendar)
+    units = levels_and_changes(panel)[1][panel.owners]
+    return find_season(panel, panel.rows.y / np.where(units > 0, units, 1), calendar)
 
 
 def find_season(panel: Panel, values: np.ndarray, calendar: Calendar) -> int:

@@ -117,6 +117,7 @@ class Series:
             np.log(raw_units / scales),
             np.where(shortness(counts)[:, None] > 0, size_among_ids, np.nan),
             responses,
+            _shape_of_tails(values, mean, is_real),
             state.level_gain,
             state.trend_gain,
             np.arcsinh(known[:, -_N_LAGS:]),
@@ -194,6 +195,22 @@ def _responses(windows: NumberWindows, units: np.ndarray | None) -> np.ndarray:
         logs[:, place] -= has_pair.sum(1) / 2 * np.log(weighted_means(changes, has_pair) + 1e-6)
     shares = softmax(logs, axis=1)
     return (shares * _RESPONSES).sum(1)
+
+
+def _shape_of_tails(values: np.ndarray, means: np.ndarray, is_real: np.ndarray) -> np.ndarray:
+    """Return how skewed each window's changes and values are, and how large its changes can be.
+
+    Without these, a steady series would get the allowance for peaks that spiky ones need.
+    """
+    changes, has_pair = np.diff(values, axis=1), is_real[:, :-1]
+    offsets = values - means[:, None]
+    return np.column_stack(
+        [
+            np.arcsinh(weighted_means(changes * np.square(changes), has_pair)),
+            np.arcsinh(weighted_means(offsets * np.square(offsets), is_real)),
+            np.log(weighted_means(np.square(changes), has_pair) + 0.01),
+        ]
+    )
 
 
 def _log_changes(values: np.ndarray, is_real: np.ndarray, lag: int, half_life: float) -> np.ndarray:
