@@ -92,7 +92,7 @@ class Field:
     def __str__(self) -> str:
         return f"{self.kind} in {self.zone}" if self.zone else self.kind
 
-    def read(self, column: pd.Series) -> Values:
+    def read(self, column: pd.Series, is_order: bool = False) -> Values:
         """Return a column's values, and refuse a column whose kind has changed since ``fit``."""
         if self.kind == "empty":
             return np.full(len(column), np.nan)
@@ -104,10 +104,10 @@ class Field:
         if new_kind == "empty":
             return np.full(len(column), np.nan)
         if new_kind == "number" and self.spelling in NUMBER_FORMATS:
-            return self._read_times(column, self._parse_numbers_as_dates(column))
+            return self._read_times(column, self._parse_numbers_as_dates(column), is_order)
         parsed = self._parse(column, self.kind_to_parse(column, new_kind))
         if self.kind == "time":
-            return self._read_times(column, parsed)
+            return self._read_times(column, parsed, is_order)
         is_infinite = np.isinf(parsed.values)
         if is_infinite.any():
             raise ValueError(
@@ -167,12 +167,19 @@ class Field:
             )
         return Parsed(seconds)
 
-    def _read_times(self, column: pd.Series, parsed: Parsed) -> np.ndarray:
-        """Return times on the local clock."""
+    def _read_times(self, column: pd.Series, parsed: Parsed, is_order: bool) -> np.ndarray:
+        """Return times on the local clock. In the order, an hour off would misplace a label."""
         self._check_zone(column, parsed.offsets)
         if not self.clocks or parsed.offsets is None:
             return parsed.values
-        return on_clock(self.clocks, parsed.values, parsed.offsets)
+        times, is_guess = on_clock(self.clocks, parsed.values, parsed.offsets)
+        if is_order and is_guess.any():
+            raise ValueError(
+                f"Column {self.name!r} was in {self.zone} in fit, which does not tell the local "
+                f"time of {str(column.iloc[is_guess.argmax()])[:40]!r}, as the clocks may have "
+                "changed. Convert it to the local zone with .dt.tz_convert."
+            )
+        return times
 
     def _check_zone(self, column: pd.Series, offsets: np.ndarray | None) -> None:
         """Refuse times that have lost or gained a zone, unless that zone is UTC."""

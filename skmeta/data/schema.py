@@ -214,7 +214,10 @@ class Schema:
 
         ``needs_time`` is a mask of the rows that will be used, and so may have no gap in the order.
         """
-        values = {field.name: field.read(table.columns[field.name]) for field in self.fields}
+        values = {
+            field.name: field.read(table.columns[field.name], field.name == self.order_column)
+            for field in self.fields
+        }
         ids = read_ids({name: table.columns[name] for name in self.id_columns})
         if self.order is None:
             return Table(ids, values, np.zeros(len(table)), None)

@@ -9,20 +9,24 @@ import pandas as pd
 _HOUR = 3600.0
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MOST_PROBES = 500
+# Clocks are looked up from 1900 to 2200. Tables also hold such stand-ins as the year 9999.
+_KNOWN_SECONDS = (-2.2e9, 7.2e9)
 
 
 def clocks_of(zone: str, utc_seconds: np.ndarray, offsets: np.ndarray) -> tuple[str, ...]:
     """Return the named zones that these times may be in, the steadiest first.
 
     That is ``zone`` if it is a name such as "Europe/Berlin". Offsets in text name none, so all
-    zones that had them are returned, but only one of those that change together in the next year.
+    usual zones that had them are returned, but only one of those that agree for the next year.
     """
     if _is_named(zone):
         return (zone,)
-    pairs = np.unique((utc_seconds + 1j * offsets)[~np.isnan(offsets)])
+    pairs = np.unique((utc_seconds.clip(*_KNOWN_SECONDS) + 1j * offsets)[~np.isnan(offsets)])
+    changes = np.flatnonzero(np.diff(pairs.imag))[:_MOST_PROBES]
+    spread = np.linspace(0, len(pairs) - 1, _MOST_PROBES).astype(int)
     probes = [
         (_EPOCH + timedelta(seconds=pair.real), timedelta(seconds=pair.imag))
-        for pair in pairs[np.unique(np.linspace(0, len(pairs) - 1, _MOST_PROBES).astype(int))]
+        for pair in pairs[np.unique([*spread, *changes, *changes + 1])]
     ]
     next_year = pairs[-1].real + _HOUR * np.arange(366 * 24)
     by_future: dict[tuple[float, ...], str] = {}
@@ -30,32 +34,41 @@ def clocks_of(zone: str, utc_seconds: np.ndarray, offsets: np.ndarray) -> tuple[
         clock = ZoneInfo(name)
         if all(moment.astimezone(clock).utcoffset() == offset for moment, offset in probes):
             by_future.setdefault(tuple(offsets_in(name, next_year)), name)
-    return tuple(by_future[future] for future in sorted(by_future, key=np.ptp))
+    return tuple(by_future[future] for future in sorted(by_future, key=np.ptp) if _is_usual(future))
 
 
 def offsets_in(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
     """Return how far a named zone's clock is ahead of UTC at each of these moments."""
-    seconds, places = np.unique(np.floor(np.nan_to_num(utc_seconds)), return_inverse=True)
+    seconds = np.floor(np.nan_to_num(utc_seconds)).clip(*_KNOWN_SECONDS)
+    seconds, places = np.unique(seconds, return_inverse=True)
     moments = pd.DatetimeIndex(seconds.astype(np.int64).astype("M8[s]"))
     local = moments.tz_localize("UTC").tz_convert(ZoneInfo(zone)).tz_localize(None)
     return (local - moments).total_seconds().to_numpy()[places]
 
 
-def on_clock(zones: tuple[str, ...], utc_seconds: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Return moments on the local clock, and in their true order.
+def on_clock(
+    zones: tuple[str, ...], utc_seconds: np.ndarray, offsets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return moments on the local clock, in their true order, and a mask of those that are guesses.
 
-    An offset that none of the ``zones`` had is converted to the first. When the clock goes back
-    by a whole hour, the two rounds of that hour are squeezed into its two halves.
+    An offset that none of the ``zones`` had is converted, which is a guess where they differ. When
+    the clock goes back by an hour, the second round of that hour is squeezed into its last second.
     """
-    before, now, after = (
-        np.array([offsets_in(zone, utc_seconds + shift) for zone in zones])
-        for shift in (-_HOUR, 0, _HOUR)
+    before, now = (
+        np.array([offsets_in(zone, utc_seconds - back) for zone in zones]) for back in (_HOUR, 0)
     )
-    offsets = np.where((now == offsets).any(0), offsets, now[0])
+    is_local = (now == offsets).any(0)
+    offsets = np.where(is_local, offsets, now[0])
     clock = utc_seconds + offsets
-    is_first = ((now == offsets) & (after <= now - _HOUR)).any(0)
-    is_second = ((now == offsets) & (before >= now + _HOUR)).any(0)
-    return clock - (is_first | is_second) * (clock % _HOUR) / 2 + is_second * _HOUR / 2
+    is_second_round = ((now == offsets) & (before >= now + _HOUR)).any(0)
+    clock += is_second_round * (_HOUR - clock % _HOUR) * (1 - 0.5 / _HOUR)
+    return clock, ~is_local & (np.ptp(now, axis=0) > 0) & ~np.isnan(clock)
+
+
+def _is_usual(offsets: tuple[float, ...]) -> bool:
+    """Return whether a year's offsets are steady, or an hour ahead for about half of it."""
+    ahead = np.subtract(offsets, min(offsets))
+    return bool(ahead.max() == 0 or (ahead.max() == _HOUR and 0.25 < ahead.mean() / _HOUR < 0.75))
 
 
 def _is_named(zone: str) -> bool:

@@ -176,9 +176,10 @@ def plot_id(
         rows = _rows_in_time_order(table, key)
         if len(rows) == 0:
             raise ValueError(f"X has no row of the id {id!r}.")
-        unit = table_model.for_fitted_ids.encoder.whole_unit
-        data["times"] = calendar.shown(table.in_whole(unit).times[rows])
-        data["forecast"] = table_model.predict(table.take(rows))[0].values
+        table = table.take(rows)
+        ((id_model, _),) = table_model.by_model(table.ids)
+        data["times"] = calendar.shown(table.in_whole(id_model.encoder.whole_unit).times)
+        data["forecast"] = table_model.predict(table)[0].values
         if not is_classifier(model):
             data["interval"] = model.predict_interval(take_rows(X, rows), alpha)
 

@@ -44,6 +44,7 @@ def backtest(
         last_fitted=int(distinct[-1]),
         rows=[{} for _ in range(plan.horizon)],
         has_medians=plan.forecasts and plan.classes is None,
+        sets_hold_answer=True,
     )
     last_early = distinct[-1 - _n_periods_to_record(sizes, plan.horizon)]
     is_early = periods <= last_early
@@ -89,6 +90,7 @@ def _record_later_periods(
         rows = panel.with_history(places, calendar.start_of(periods[places] - horizons + 1))
         predicted = predictor.predict(rows)
         recorded = recorded_rows(
+            record,
             predicted,
             naive.predict(predictor.own_rows(rows), calendar),
             panel.rows.take(places),
@@ -141,6 +143,7 @@ def _n_periods_to_record(sizes: np.ndarray, horizon: int) -> int:
 
 
 def recorded_rows(
+    record: PeriodRecord,
     predicted: Predicted,
     naive: np.ndarray,
     truth: HistoryRows,
@@ -155,7 +158,7 @@ def recorded_rows(
         naive_errors = np.abs(naive[:, 0] - y)
     else:
         classes = y.astype(np.int16)
-        scores = 1 - predicted.values[np.arange(len(y)), classes]
+        scores = 1 - record.for_sets(predicted.values)[np.arange(len(y)), classes]
         naive_errors = (naive.argmax(1) != y).astype(np.float64)
     return RecordedRows(
         row_hashes=mix(truth.row_hashes + id_hashes),

@@ -198,8 +198,7 @@ class TableModel:
             )
             for asked, thresholds in self._matches(chooser):
                 all_positions.append(positions[asked.places])
-                predicted = model.predictor.predict(asked.rows, is_for_sets=not abstains)
-                results.append(rule(thresholds, predicted))
+                results.append(rule(thresholds, chooser.predictions_to_cut(asked, thresholds)))
         return np.concatenate(results)[np.argsort(np.concatenate(all_positions))]
 
     def _matches(self, chooser: ThresholdChooser) -> Matches:
@@ -276,7 +275,7 @@ class TableModel:
             rows = model.with_history(labelled.table, cutoffs, least_window=self.naive.window)
             naive = self.naive.predict(model.predictor.own_rows(rows), record.calendar)
             recorded = recorded_rows(
-                model.predictor.predict(rows), naive, truth, id_hashes, is_known
+                record, model.predictor.predict(rows), naive, truth, id_hashes, is_known
             )
             additions.append(RecordAddition(horizon, periods, recorded))
         return additions

@@ -27,6 +27,7 @@ _FIXED_UNITS = ("second", "minute", "hour", "day", "week")  # The units that nee
 _FIRST_MONDAY = 4  # In days since 1970 began.
 _MOST_SLOTS = 7 * 24 * 60
 _LONGEST_SEASON = 104
+_MOST_SECOND_TIMES = 0.01  # Of the rows.
 _TOLERANCE = 1e-6  # Of a period, for times that are rounded.
 
 
@@ -45,7 +46,7 @@ class Calendar:
     is_dated: bool  # The times are dates.
     offset: float = 0.0  # How far the clock is ahead of the times, if those are in UTC.
     open_slots: tuple[int, ...] = ()  # Among those of a week or a year. Empty if all are open.
-    zone: str | None = None  # If it is known when its clocks change.
+    clocks: tuple[str, ...] = ()  # The named zones that the times may be in.
 
     @classmethod
     def of(cls, order: Field, table: Table, period: Any) -> "Calendar":
@@ -56,6 +57,8 @@ class Calendar:
             period = _choose_period(order, table, offset)
         elif isinstance(period, str):
             _check_unit_suits_order(period, order)
+        if order.zone and not order.clocks and period in ("business day", *WHOLE_UNITS):
+            offset += 3600  # Summer time may still move some zone's midnight.
 
         if isinstance(period, str):
             origin = _FIRST_MONDAY * _DAY if period == "week" and is_dated else 0.0
@@ -63,8 +66,7 @@ class Calendar:
         else:
             origin = float(table.times.max() % period)
             calendar = cls("period", float(period), origin, is_dated, offset)
-        zone = next(iter(order.clocks), None)
-        return replace(calendar, open_slots=_open_slots(calendar, table.times), zone=zone)
+        return replace(calendar, open_slots=_open_slots(calendar, table.times), clocks=order.clocks)
 
     @property
     def period(self) -> str | float:
@@ -130,14 +132,11 @@ class Calendar:
 
     def periods_between(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
         """Return how many periods apart these are, less any hour that the clocks skipped."""
-        if self.zone is None or self.length > 3600 or self.open_slots:
-            return later - earlier
-        offsets = []
-        for clock in (self.start_of(earlier), self.start_of(later)):
-            roughly = offsets_in(self.zone, clock)
-            offsets.append(offsets_in(self.zone, clock - offsets_in(self.zone, clock - roughly)))
-        skipped = np.maximum(offsets[1] - offsets[0], 0) // self.length
-        return later - earlier - skipped.astype(np.int64)
+        skipped = np.zeros(len(later), np.int64)
+        for zone in self.clocks if self.length <= 3600 and not self.open_slots else ():
+            first, last = (_offsets_at(zone, self.start_of(each)) for each in (earlier, later))
+            skipped = np.maximum(skipped, ((last - first) // self.length).astype(np.int64))
+        return later - earlier - skipped
 
     def position_of(self, times: np.ndarray) -> np.ndarray:
         """Return each time's period, plus the fraction of that period that has passed."""
@@ -159,8 +158,8 @@ class Calendar:
 def whole_unit(order: Field | None, table: Table, period: Any) -> str | None:
     """Return the unit, such as "month", if each time of the table is just a name for one.
 
-    That is so if no id has two times in one unit, and a unit has one or two spellings, such as its
-    first and its last day.
+    That is so if an id hardly ever has two times in one unit, and a unit has one or two spellings,
+    such as its first and its last day.
     """
     if order is None:
         return None
@@ -173,7 +172,8 @@ def whole_unit(order: Field | None, table: Table, period: Any) -> str | None:
     starts = starts_of(times, unit)
     has_two = (np.diff(ids) == 0) & (np.diff(starts) == 0) & (np.diff(times) > 0)
     n_spellings = len(np.unique(times)) / len(np.unique(starts))
-    return None if has_two.any() or n_spellings > 2 or len(np.unique(starts)) < 2 else unit
+    are_names = has_two.sum() <= _MOST_SECOND_TIMES * len(times) and n_spellings <= 2
+    return unit if are_names and np.ptp(starts) > 0 else None
 
 
 def long_gaps(periods: np.ndarray, widest_before: int = 1) -> np.ndarray:
@@ -201,6 +201,11 @@ def stray_rows_error(calendar: Calendar, around_gap: np.ndarray, n_rows: int) ->
         "Mend their time, or leave them out; if they are right, pass them together with the other "
         "rows of that period."
     )
+
+
+def _offsets_at(zone: str, clock: np.ndarray) -> np.ndarray:
+    """Return a zone's offsets at the moments when its clock shows these times."""
+    return offsets_in(zone, clock - offsets_in(zone, clock - offsets_in(zone, clock)))
 
 
 def _open_slots(calendar: Calendar, times: np.ndarray) -> tuple[int, ...]:

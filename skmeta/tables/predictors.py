@@ -18,6 +18,7 @@ from ..tasks.packing import TaskStore
 from ..tasks.predictions import Predicted
 from ..tasks.targets import Amounts, Classes, Numbers, Target
 from .forecasting.classes import ClassForecaster
+from .forecasting.gaps import with_latest_values, with_possible_values
 from .forecasting.lines import Lines
 from .forecasting.numbers import NumberForecaster
 from .history import History, HistoryRows, RowsWithHistory
@@ -26,7 +27,6 @@ from .labelled import LabelledTable
 _ENTRIES_PER_PACK = 2**20
 _LONG_SUPPORT = 512
 _MOST_CACHED = 256
-_N_FILLINGS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,29 +47,40 @@ class ForecastingPredictor:
         """Give each row the labels of its own series."""
         return self.lines.own_rows(rows, self.forecaster.window)
 
-    def predict(self, rows: RowsWithHistory, is_for_sets: bool = False) -> Predicted:
+    def predict(self, rows: RowsWithHistory) -> Predicted:
         """Predict the rows. Probabilities are over all of the table's classes.
 
         A gap takes its series' latest value, and might be any other recent one. A deviation grows
-        by as much as those move the forecast, and probabilities lean towards theirs.
-        ``is_for_sets`` gives each class its highest probability under any of them.
+        by as much as those move the forecast, and probabilities go half the way to theirs.
         """
         own = self.own_rows(rows)
-        predicted = self._predict(own)
-        is_gap = np.isnan(rows.features[:, : own.features.shape[1]])
-        blank = np.flatnonzero(is_gap.any(1) & (own.counts > 0))
-        if len(blank) == 0:
-            return predicted
-        others = [self._predict(each) for each in _fillings(own.take(blank), is_gap[blank])]
+        predicted = self._predict(with_latest_values(own, self.forecaster.window))
         if predicted.deviations is not None:
+            predicted.deviations[:] += self.lines.doubts(own)
+        blank, others = self._if_gaps_were_filled(own)
+        if others and predicted.deviations is not None:
             shifts = [np.abs(other.centres - predicted.centres[blank]) for other in others]
             predicted.deviations[blank] += np.max(shifts, 0)
-            return predicted
-        values, possible = predicted.values.copy(), [other.values for other in others]
-        values[blank] = (
-            np.max(possible, 0) if is_for_sets else (values[blank] + np.mean(possible, 0)) / 2
-        )
-        return Predicted.of_rows(values, predicted.classes)
+        elif others:
+            predicted.values[blank] += np.mean([other.values for other in others], 0)
+            predicted.values[blank] /= 2
+        return predicted
+
+    def possible_values(self, rows: RowsWithHistory, values: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the rows' predicted values, and what they would be with the gaps filled."""
+        yield values
+        if np.isnan(rows.features).any():
+            blank, others = self._if_gaps_were_filled(self.own_rows(rows))
+            for other in others:
+                values = values.copy()
+                values[blank] = other.values
+                yield values
+
+    def _if_gaps_were_filled(self, own: RowsWithHistory) -> tuple[np.ndarray, list[Predicted]]:
+        """Return the places of the rows with gaps, and their predictions under some fillings."""
+        blank = np.flatnonzero(np.isnan(own.features).any(1))
+        fillings = with_possible_values(own.take(blank), self.forecaster.window)
+        return blank, list(map(self._predict, fillings)) if len(blank) else []
 
     def _predict(self, rows: RowsWithHistory) -> Predicted:
         with torch_threads():
@@ -92,13 +103,6 @@ class ForecastingPredictor:
         probabilities = self.forecaster.predict(replace(rows, past=past))[:, : len(labels)]
         probabilities = target.weighted(probabilities / probabilities.sum(1, keepdims=True))
         return Predicted.of_rows(probabilities, labels).over(self.classes)
-
-
-def _fillings(rows: RowsWithHistory, is_gap: np.ndarray) -> Iterator[RowsWithHistory]:
-    """Yield the rows with their gaps filled from each of their latest labelled rows in turn."""
-    for back in range(1, 1 + min(_N_FILLINGS, rows.counts.max())):
-        earlier = rows.past.features[rows.ends - np.minimum(back, rows.counts)]
-        yield replace(rows, features=np.where(is_gap, earlier, rows.features))
 
 
 def places_among(labels: np.ndarray, y: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -126,8 +130,12 @@ class AdaptingPredictor:
         """Return the rows as they are: all of an id's labels are its support."""
         return rows
 
-    def predict(self, rows: RowsWithHistory, is_for_sets: bool = False) -> Predicted:
-        """Predict the rows, for any use. Probabilities are over all of the table's classes."""
+    def possible_values(self, rows: RowsWithHistory, values: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the rows' predicted values alone, as they are encoded without gaps."""
+        yield values
+
+    def predict(self, rows: RowsWithHistory) -> Predicted:
+        """Predict the rows. Probabilities are over all of the table's classes."""
         task_of_row, ends, sizes = rows.distinct_windows(self.window)
         is_long = sizes > _LONG_SUPPORT
         is_cached = is_long & (is_long.sum() <= _MOST_CACHED)
@@ -258,7 +266,7 @@ class IdModel:
         if blank := self.encoder.mostly_blank(features):
             warn(
                 f"The columns {blank} had hardly any gaps in fit, and are blank in most of these "
-                "rows. Each takes its id's latest value, and gets a wider interval or set."
+                "rows. Each draws on its id's recent values, and gets a wider interval or set."
             )
         window = max(self.predictor.window, least_window)
         times = table.in_whole(self.encoder.whole_unit).times

@@ -31,7 +31,7 @@ class RecordedRows(NamedTuple):
     weights: np.ndarray
     errors: np.ndarray  # Their sizes, or 1 for a wrong class.
     naive_errors: np.ndarray  # The same for the simple rule.
-    # The distance from the median over the deviation, or 1 minus the true class's probability.
+    # The distance from the median over the deviation, or 1 minus the true class's `for_sets`.
     scores: np.ndarray
 
     @property
@@ -80,6 +80,7 @@ class PeriodRecord:
     # the table's dates then say little of later ones, so new ids' sets are tracked too.
     has_shocks: bool = False
     has_medians: bool = False  # Else the mean stands in for each row's median.
+    sets_hold_answer: bool = False  # Else a set may be empty.
     _trackers: dict[TrackerKey, Tracker] = field(default_factory=dict, init=False)
     _lock: Any = field(default_factory=threading.RLock, init=False)
 
@@ -101,6 +102,15 @@ class PeriodRecord:
                 by_period[period] = rows
             for tracker in self._trackers.values():
                 tracker.rewind(int(periods.min()))
+
+    def for_sets(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the probabilities that sets are cut from, in which the predicted class has 0.5.
+
+        No other class has more, so every set holds that one. Otherwise a model that is a little
+        less sure than the one which began the record would have most of its sets empty.
+        """
+        is_answer = probabilities.argmax(1)[:, None] == np.arange(probabilities.shape[1])
+        return np.where(is_answer & self.sets_hold_answer, 0.5, probabilities)
 
     def check_no_stray_rows(self, times: np.ndarray) -> None:
         """Refuse new rows as `fit` would, if a few of them lie far past all others.

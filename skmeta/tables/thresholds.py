@@ -15,6 +15,7 @@ that matches none gets `Unbounded` thresholds.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from ..data.schema import Table
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
 from ..evidence.thresholds import GroupThresholds, Thresholds, Unbounded
+from ..tasks.predictions import Predicted
 from .history import RowsWithHistory
 from .next_period import NO_ABSTENTION, PeriodThresholds
 from .predictors import IdModel
@@ -87,6 +89,16 @@ class ThresholdChooser:
                 yield from self._from_certificate_with_order(certificate, of_size)
             else:
                 yield from self._from_certificate_without_order(certificate, of_size)
+
+    def predictions_to_cut(self, asked: AskedRows, thresholds: Thresholds) -> Predicted:
+        """Predict matched rows. For sets, a class gets its highest possible probability."""
+        predicted = self.model.predictor.predict(asked.rows)
+        if predicted.labels is None or self.abstains:
+            return predicted
+        possible = self.model.predictor.possible_values(asked.rows, predicted.values)
+        if isinstance(thresholds, PeriodThresholds):
+            possible = map(thresholds.record.for_sets, possible)
+        return Predicted.of_rows(reduce(np.maximum, possible), predicted.classes)
 
     def _from_certificate_without_order(
         self, certificate: SupportCertificate, asked: AskedRows

@@ -146,14 +146,61 @@ def test_offsets_in_text_keep_their_order_and_their_hours_all_year(zone, start, 
     np.testing.assert_array_equal(times // 3600, clock // pd.Timedelta(hours=1))
 
 
+def test_one_odd_row_leaves_the_other_times_names_for_their_months():
+    X, _, y, places = table(MONTHS[:30])
+    odd = X[:1].assign(time=mid_month(X["time"]))
+    model = regressor(epochs=0).fit(pd.concat([X, odd]), np.append(y, 100))
+    counts = model.explain(X.assign(time=last_days("M")(X["time"])))["labelled_rows"]
+    assert list(counts) == list(places + ((X["id"] == 0) & (places > 0)))
+
+
+def test_a_moment_in_utc_is_its_local_time_or_is_refused_if_that_is_unknown():
+    hours = pd.date_range("2024-07-01", "2025-03-31", freq="h", tz="Europe/Athens").to_series()
+    texts, in_utc = hours.astype(str), hours.dt.tz_convert("UTC").astype(str)
+    field = Field.of("time", texts[:-100])
+    np.testing.assert_array_equal(field.read(in_utc, True), field.read(texts, True))
+
+    days = pd.date_range("2024-08-01", "2024-11-06", tz="Europe/Berlin")
+    X, _, y, places = table(days)
+    in_utc = X.assign(time=X["time"].dt.tz_convert("UTC"))
+    model = regressor(epochs=0).fit(through_csv(X)[places < 60], y[places < 60])
+    assert list(model.explain(in_utc[:61])["labelled_rows"]) == list(range(61))
+    with pytest.raises(ValueError, match=r"'time' was in UTC\+2.*2024-10-27 23:00.*tz_convert"):
+        model.update(in_utc, y)
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Africa/Johannesburg"])
+def test_a_clock_that_never_changes_keeps_its_times(zone):
+    times = pd.date_range("2024-10-01", "2024-11-10", freq="15min", tz=zone).to_series()
+    read = Field.of("time", times.astype(str)[:500]).read(times.astype(str), True)
+    assert set(np.diff(read)) == {900}
+
+
+def test_days_in_several_zones_stay_their_days_when_summer_time_begins():
+    days = pd.date_range("2024-03-01", "2024-04-03")
+    X, _, y, places = table(days)
+    zones = np.array(["Europe/London", "Europe/Berlin"])[X["id"] % 2]
+    X["time"] = [str(day.tz_localize(zone)) for day, zone in zip(X["time"], zones, strict=True)]
+    model = regressor(epochs=0).fit(X[places < 25], y[places < 25])
+    record = model.update(X[places >= 25], y[places >= 25]).backtest()
+    assert set(record["rows"]) == {6} and list(record["period"][-9:]) == list(days[-9:])
+
+
+@pytest.mark.parametrize("never", ["9999-12-31 23:59:59-05:00", "0001-01-01 00:00:00+00:00"])
+def test_a_date_that_stands_for_never_may_have_an_offset(never):
+    X, _, y, _ = table(MONTHS[:12])
+    X["until"] = np.where(X["id"] == 0, never, "2024-05-01 00:00:00+00:00")
+    assert np.isfinite(regressor(epochs=0).fit(X, y).predict(X)).all()
+
+
 def test_certified_ids_have_no_say_in_how_the_model_for_new_ids_reads_time():
     X, _, y, places = table(MONTHS[:30], [1, 1.5, 0.7], n_ids=12)
     X["time"] = mid_month(X["time"])
     model = regressor(epochs=1).fit(X, y)
     certified = np.flatnonzero(certified_ids("auto", 12, seed=0))[0]
-    # One more row shows that this id's times are no names for months.
-    extra = X[(X["id"] == certified) & (places == 5)].assign(time=MONTHS[5])
-    other = regressor(epochs=1).fit(pd.concat([X, extra]), np.append(y, 100))
+    # These rows show that the id's times are no names for months.
+    extra = X[(X["id"] == certified) & (places >= 5)].assign(time=MONTHS[5:30])
+    other = regressor(epochs=1).fit(pd.concat([X, extra]), np.append(y, np.full(25, 100)))
     new, y = X.assign(id=99)[:30], y[:30]
     for each in (model, other):
         each.update(new[:20], y[:20])
@@ -189,10 +236,12 @@ def test_hours_follow_the_local_clock_when_it_changes(day, written):
     assert np.isfinite(model.predict_interval(X[~is_past])).all()
 
 
+@pytest.mark.parametrize("written", [pd.DataFrame, through_csv])
 @pytest.mark.parametrize("day", ["2024-10-27", "2024-03-31"])
-def test_no_hour_is_lost_or_unbounded_when_the_clock_changes(day):
+def test_no_hour_is_lost_or_unbounded_when_the_clock_changes(day, written):
     hours = pd.date_range(end=f"{day} 05:00", periods=60, freq="h", tz="Europe/Berlin")
     X, _, y, places = table(hours)
+    X = written(X)
     model = regressor(epochs=0).fit(X[places < 52], y[places < 52])
     for place in range(52, 59):
         assert np.isfinite(model.predict_interval(X[places == place])).all()

@@ -308,6 +308,44 @@ def test_intervals_and_sets_allow_for_what_a_blank_column_may_have_held():
     assert np.diff(of_idle_column).mean() < 1.25 * np.diff(numbers.predict_interval(rows)).mean()
 
 
+@pytest.mark.filterwarnings("ignore:The columns")
+def test_intervals_stay_wide_while_a_column_stays_blank_and_for_an_id_without_rows():
+    X, _, y, month = shops(60, 44, sizes=np.full(60, 100), has_season=False)
+    X["promotion"] = 1.0 * (np.random.default_rng(0).random(len(X)) < 0.4)
+    y, blank = y * (1 + X["promotion"].to_numpy()), X.assign(promotion=np.nan)
+    model = regressor("shop").fit(X[month < 30], y[month < 30])
+    low, high = model.predict_interval(blank[month == 29].assign(shop="new")).T
+    assert np.mean((low <= y[month == 29]) & (y[month == 29] <= high)) >= 0.85
+    for now in range(30, 44):
+        low, high = model.predict_interval(blank[month == now]).T
+        assert np.mean((low <= y[month == now]) & (y[month == now] <= high)) >= 0.78
+        model.update(blank[month == now], y[month == now])
+
+
+@pytest.mark.filterwarnings("ignore:The columns")
+@pytest.mark.parametrize("name", ["new", None])
+def test_a_line_that_is_not_known_may_be_like_any_of_its_ids(name):
+    X, _, y, month = shops(20, 30, has_season=False)
+    X = pd.concat([X.assign(line="tea"), X.assign(line="cake")], ignore_index=True)
+    y, is_last = np.append(y, 2 * y), np.tile(month == 29, 2)
+    model = regressor("shop").fit(X[~is_last], y[~is_last])
+    low, high = model.predict_interval(X[is_last].assign(line=name)).T
+    assert np.mean((low <= y[is_last]) & (y[is_last] <= high)) >= 0.9
+    assert np.median(np.diff(model.predict_interval(X[is_last]))[:, 0] / y[is_last]) < 0.3
+
+
+def test_the_sets_of_a_sure_classifier_hold_its_answer():
+    X, _, _, month = shops(60, 37)
+    rng = np.random.default_rng(0)
+    X["promotion"] = rng.random(len(X)) < 0.3
+    y = 1 * (rng.random(len(X)) < 0.05 + 0.9 * X["promotion"].to_numpy())
+    model, rows = classifier("shop", epochs=10).fit(X[month < 36], y[month < 36]), X[month == 36]
+    sets = model.predict_set(rows)
+    assert sets[np.arange(60), model.predict(rows)].all()
+    covered = model.update(rows, y[month == 36]).backtest()["covered"].iloc[-1]
+    assert covered == pytest.approx(sets[np.arange(60), y[month == 36]].mean()) and covered > 0.85
+
+
 def test_equal_rows_are_all_recorded_however_the_backtest_is_cut(monkeypatch):
     monkeypatch.setattr(backtest, "_ROWS_PER_PASS", 7)
     X, _, y, _ = shops(4, 12)

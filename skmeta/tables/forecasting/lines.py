@@ -10,6 +10,7 @@ from ...data.fingerprints import hash_rows
 from ...data.forecast_columns import Code
 from ...data.schema import Table
 from ..history import HistoryRows, Panel, RowsWithHistory
+from .gaps import carried_forward
 
 _MOST_REPEATS = 0.05  # Of the rows, that may still share their line and their time.
 _FEWEST_ROWS = 3  # That a usual line has.
@@ -39,22 +40,23 @@ class Lines:
             owners = _numbered(panel.owners, self._codes(panel.rows.features))
             order = np.argsort(owners, kind="stable")
             panel = Panel(list(range(owners.max() + 1)), owners[order], rows.take(order))
-        return replace(panel, rows=_carried_forward(panel.rows, panel.owners))
+        return replace(panel, rows=carried_forward(panel.rows, panel.owners))
 
     def own_rows(self, rows: RowsWithHistory, window: int) -> RowsWithHistory:
-        """Give each row its own line's labels, and fill gaps with the line's latest values.
+        """Give each row its own line's labels. A line without any gets its id's.
 
-        ``window`` is how many of a line's rows are read. A line without labels gets its id's.
+        ``window`` is how many of a line's rows are read.
         """
-        if self.n_columns:
-            rows = self._by_line(rows, self.rows_to_fetch(window))
-        past = _carried_forward(rows.past, rows.owners, limit=window)
-        features = rows.features
-        if np.isnan(features).any():
-            latest = np.zeros_like(features)
-            latest[rows.counts > 0] = past.features[rows.ends[rows.counts > 0] - 1]
-            features = np.where(np.isnan(features), latest, features)
-        return replace(rows, features=features, past=past)
+        return self._by_line(rows, self.rows_to_fetch(window)) if self.n_columns else rows
+
+    def doubts(self, own: RowsWithHistory) -> np.ndarray:
+        """Return how far the id's lines lay apart for each row of a new line, and 0 for others."""
+        doubts = np.zeros(len(own))
+        places = np.flatnonzero(own.counts > 0)
+        places = places[own.owners[own.ends[places] - 1] < 0]  # As `_by_line` marks them.
+        back = np.minimum(1 + np.arange(self.n_per_id), own.counts[places, None])
+        doubts[places] = np.ptp(own.past.y[own.ends[places, None] - back], axis=1)
+        return doubts
 
     def _by_line(self, rows: RowsWithHistory, window: int) -> RowsWithHistory:
         n_past = len(rows.owners)
@@ -168,12 +170,3 @@ def _numbered(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return a number for each distinct pair, in the pairs' order."""
     codes = np.unique(second, return_inverse=True)[1]
     return np.unique(first * (len(codes) + 1) + codes, return_inverse=True)[1]
-
-
-def _carried_forward(
-    rows: HistoryRows, owners: np.ndarray, limit: int | None = None
-) -> HistoryRows:
-    if not np.isnan(rows.features).any():
-        return rows
-    filled = pd.DataFrame(rows.features).groupby(owners).ffill(limit=limit).fillna(0)
-    return rows._replace(features=filled.to_numpy(np.float32))
