@@ -109,14 +109,14 @@ def as_dates(seconds: np.ndarray) -> np.ndarray:
 
 def starts_of(seconds: np.ndarray, unit: str) -> np.ndarray:
     """Return the start of the day, week, month, quarter or year in which each time lies."""
-    days = np.floor(np.nan_to_num(seconds) / 86_400).astype(np.int64)
+    places, days = pd.factorize(np.floor(np.nan_to_num(seconds) / 86_400).astype(np.int64))
     if unit == "week":
         days -= (days + 3) % 7  # Weeks start on Monday, and day 0 was a Thursday.
     elif unit != "day":
         months = days.astype("M8[D]").astype("M8[M]").astype(np.int64)
         months -= months % MONTHS_IN[unit]
         days = months.astype("M8[M]").astype("M8[D]").astype(np.int64)
-    return np.where(np.isnan(seconds), np.nan, 86_400.0 * days)
+    return np.where(np.isnan(seconds), np.nan, 86_400.0 * days[places])
 
 
 def times_inside(seconds: np.ndarray, unit: str) -> np.ndarray:
