@@ -3,7 +3,7 @@
 Every method is fitted on step 0. Each further step is predicted, and then its targets are revealed;
 nothing is refitted. The part "six" predicts six periods ahead. The part "validation" plays the same
 game inside step 0, and is the one to choose settings on. "timeless" has two tables without time.
-"further" is "next" on seven panels on which no setting was chosen. "chronos" and "further_chronos"
+"further" is "next" on seven more panels, which are not to tune on. "chronos" and "further_chronos"
 add Chronos-2 as a peer, and need `pip install chronos-forecasting`.
 If the data come with peers.csv, the best of its recorded runs is a peer too.
 """
