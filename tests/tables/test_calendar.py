@@ -186,6 +186,7 @@ def test_days_in_several_zones_stay_their_days_when_summer_time_begins():
     assert set(record["rows"]) == {6} and list(record["period"][-9:]) == list(days[-9:])
 
 
+@pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2 parses only the years 1677 to 2262")
 @pytest.mark.parametrize("never", ["9999-12-31 23:59:59-05:00", "0001-01-01 00:00:00+00:00"])
 def test_a_date_that_stands_for_never_may_have_an_offset(never):
     X, _, y, _ = table(MONTHS[:12])
