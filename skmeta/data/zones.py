@@ -6,6 +6,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 import numpy as np
 import pandas as pd
 
+from .dates import as_dates
+
 _HOUR = 3600.0
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MOST_PROBES = 500
@@ -41,7 +43,7 @@ def offsets_in(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
     """Return how far a named zone's clock is ahead of UTC at each of these moments."""
     seconds = np.floor(np.nan_to_num(utc_seconds)).clip(*_KNOWN_SECONDS)
     seconds, places = np.unique(seconds, return_inverse=True)
-    moments = pd.DatetimeIndex(seconds.astype(np.int64).astype("M8[s]"))
+    moments = pd.DatetimeIndex(as_dates(seconds))
     local = moments.tz_localize("UTC").tz_convert(ZoneInfo(zone)).tz_localize(None)
     return (local - moments).total_seconds().to_numpy()[places]
 

@@ -181,7 +181,7 @@ def history_order(
     times = rows.sort_keys()
     by_time = np.lexsort((times, owners))
     if np.diff(_pairs(owners, times)[by_time]).all():
-        return by_time  # There are no ties to break, which takes many times longer.
+        return by_time  # Breaking ties takes many times longer, and there are none.
     by_contents = np.lexsort((rows.weights, rows.y, rows.row_hashes, times, owners))
     owners, times = owners[by_contents], times[by_contents]
     moments = _pairs(owners, times)

@@ -59,11 +59,12 @@ class LabelledTable:
 
     def rows(self, encoder: TableEncoder | None, has_trained: bool) -> HistoryRows:
         """Return the rows encoded. ``has_trained`` says that the encoder learned from their ids."""
-        if encoder is not None:
-            rows = self.in_whole(encoder.whole_unit).rows(None, has_trained)
-            return rows._replace(features=encoder.encode(self.table, has_trained))
-        table = self.table
-        features, is_extra = np.zeros((len(table), 0)), np.zeros(len(table), bool)
+        if encoder is None:
+            table, features = self.table, np.zeros((len(self.table), 0))
+        else:
+            table = self.table.in_whole(encoder.whole_unit)
+            features = encoder.encode(self.table, has_trained)
+        is_extra = np.zeros(len(table), bool)
         return HistoryRows(features, self.y, table.times, self.weights, table.row_hashes, is_extra)
 
     def in_whole(self, unit: str | None) -> "LabelledTable":

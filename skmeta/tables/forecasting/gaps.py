@@ -38,14 +38,14 @@ def with_possible_values(rows: RowsWithHistory, window: int) -> Iterator[RowsWit
     """
     filled, is_gap = with_latest_values(rows, window), np.isnan(rows.features)
     starts = rows.ends - np.minimum(rows.counts, window)
+    shown = {}  # For each column with gaps: its given values, and each row's span among them.
+    for column in np.flatnonzero(is_gap.any(0)):
+        places = np.flatnonzero(~np.isnan(rows.past.features[:, column]))
+        shown[column] = rows.past.features[places, column], places.searchsorted([starts, rows.ends])
     for back in range(1, 1 + _N_FILLINGS):
         features = rows.features.copy()
-        for column in np.flatnonzero(is_gap.any(0)):
-            is_given = ~np.isnan(rows.past.features[:, column])
-            first, end = np.flatnonzero(is_given).searchsorted([starts, rows.ends])
-            given = np.append(
-                rows.past.features[is_given, column], _FAR_VALUES[back % len(_FAR_VALUES)]
-            )
-            values = given[np.where(first < end, np.maximum(end - back, first), -1)]
+        for column, (given, (first, end)) in shown.items():
+            choices = np.append(given, _FAR_VALUES[back % len(_FAR_VALUES)])
+            values = choices[np.where(first < end, np.maximum(end - back, first), -1)]
             features[:, column] = np.where(is_gap[:, column], values, features[:, column])
         yield replace(filled, features=features)
