@@ -31,7 +31,7 @@ def read_table(name, entry, in_time):
     return rows
 
 
-def ours(train, test, in_time, k, seed, quick, prior_size):
+def ours(train, test, in_time, k, seed, quick, prior_size="auto"):
     def table(rows):
         return features(rows).assign(group=rows["group"])
 
