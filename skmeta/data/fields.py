@@ -1,6 +1,6 @@
 """One column of a table: its kind, and reading its values as that kind."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from .dates import (
 )
 from .fingerprints import canonical_id
 from .texts import GAPS, PARSERS, Parsed, UnreadableError, kind_of_text
-from .zones import clocks_of, on_clock
+from .zones import clock_east_of, clocks_of, on_clock
 
 Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
 
@@ -27,6 +27,7 @@ EQUIVALENT_LEVELS = ([GAP, *sorted(GAPS)], ["0", "false", "no"], ["1", "true", "
 _NUMERIC_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
 _PLURALS = {"number": "numbers", "duration": "durations", "time": "dates", "level": "text"}
 
+_DAY = 86_400.0
 _VERSION = r"\d\d?\.\d\d?\.\d\d"
 
 
@@ -51,6 +52,7 @@ class Field:
     ranks: tuple[str, ...] = ()  # The levels of a "rank", in their order.
     # The named zones on whose clock its times may have been. Without any, they are read in UTC.
     clocks: tuple[str, ...] = ()
+    holds_days: bool = False  # Its times had zones, and were all midnights there.
 
     @classmethod
     def of(cls, name: str, column: pd.Series) -> "Field":
@@ -82,12 +84,23 @@ class Field:
         if kind in ("level", "empty"):
             return cls(name, kind, is_all_words=_are_words(name, column))
         parsed = cls(name, kind)._parse(column, kind)
-        if parsed.offsets is None:
-            return cls(name, kind, parsed.spelling)
-        offset = float(np.nanmax(parsed.offsets))
+        return cls(name, kind, parsed.spelling)._with_zone(column, parsed, slice(None))
+
+    def with_zone_of(self, column: pd.Series, rows: np.ndarray) -> "Field":
+        """Return the field with the zone that only these rows show."""
+        return self._with_zone(column, self._parse(column, self.kind), rows) if self.zone else self
+
+    def _with_zone(self, column: pd.Series, parsed: Parsed, rows: np.ndarray | slice) -> "Field":
+        if parsed.offsets is None or np.isnan(parsed.offsets[rows]).all():
+            return self
+        moments, offsets = parsed.values[rows], parsed.offsets[rows]
+        offset = float(np.nanmax(offsets))
         zone = str(getattr(column.dtype, "tz", f"UTC{offset / 3600:+g}"))
-        clocks = clocks_of(zone, parsed.values, parsed.offsets)
-        return cls(name, kind, parsed.spelling, zone, offset, clocks=clocks)
+        clocks = clocks_of(zone, moments, offsets)
+        holds_days = not np.nan_to_num((moments + offsets) % _DAY).any()
+        if holds_days and not clocks:
+            clocks = (clock_east_of(offset),)
+        return replace(self, zone=zone, offset=offset, clocks=clocks, holds_days=holds_days)
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.zone}" if self.zone else self.kind
@@ -173,11 +186,15 @@ class Field:
         if not self.clocks or parsed.offsets is None:
             return parsed.values
         times, is_guess = on_clock(self.clocks, parsed.values, parsed.offsets)
+        as_written = parsed.values + parsed.offsets
+        is_day = self.holds_days & (as_written % _DAY == 0)
+        times, is_guess = np.where(is_day, as_written, times), is_guess & ~is_day
         if is_order and is_guess.any():
             raise ValueError(
                 f"Column {self.name!r} was in {self.zone} in fit, which does not tell the local "
                 f"time of {str(column.iloc[is_guess.argmax()])[:40]!r}, as the clocks may have "
-                "changed. Convert it to the local zone with .dt.tz_convert."
+                "changed. Convert it to the local zone with .dt.tz_convert; if it is in that "
+                "zone, convert the table of fit too."
             )
         return times
 

@@ -209,6 +209,11 @@ class Schema:
         """Return the names of the columns of one kind, such as "time"."""
         return [field.name for field in self.fields if field.kind == kind]
 
+    def with_zones_of(self, table: RawTable, rows: np.ndarray) -> "Schema":
+        """Return the schema with the time zones that only these rows of the table show."""
+        fields = [field.with_zone_of(table.columns[field.name], rows) for field in self.fields]
+        return replace(self, fields=fields)
+
     def read(self, table: RawTable, needs_time: np.ndarray | bool = True) -> Table:
         """Read a table that has the schema's column names.
 

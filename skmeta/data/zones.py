@@ -1,5 +1,6 @@
 """Putting times that carry a zone on the local clock, where a day starts at midnight all year."""
 
+import math
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -8,7 +9,7 @@ import pandas as pd
 
 from .dates import as_dates
 
-_HOUR = 3600.0
+_HOUR, _DAY = 3600.0, 86_400.0
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MOST_PROBES = 500
 # Clocks are looked up from 1900 to 2200. Tables also hold such stand-ins as the year 9999.
@@ -53,18 +54,34 @@ def on_clock(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return moments on the local clock, in their true order, and a mask of those that are guesses.
 
-    An offset that none of the ``zones`` had is converted, which is a guess where they differ. When
-    the clock goes back by an hour, the second round of that hour is squeezed into its last second.
+    An offset that none of the ``zones`` had is converted, which is a guess where they differ.
     """
-    before, now = (
-        np.array([offsets_in(zone, utc_seconds - back) for zone in zones]) for back in (_HOUR, 0)
-    )
+    now = np.array([offsets_in(zone, utc_seconds) for zone in zones])
     is_local = (now == offsets).any(0)
-    offsets = np.where(is_local, offsets, now[0])
-    clock = utc_seconds + offsets
-    is_second_round = ((now == offsets) & (before >= now + _HOUR)).any(0)
-    clock += is_second_round * (_HOUR - clock % _HOUR) * (1 - 0.5 / _HOUR)
+    is_on = now == np.where(is_local, offsets, now[0])
+    clocks = [_never_going_back(zone, utc_seconds) for zone in zones]
+    clock = np.where(is_on, clocks, -np.inf).max(0)
     return clock, ~is_local & (np.ptp(now, axis=0) > 0) & ~np.isnan(clock)
+
+
+def clock_east_of(offset: float) -> str:
+    """Name a steady clock on which no midnight at this offset is the day before, even in summer."""
+    return f"Etc/GMT{-min(14, math.ceil(offset / _HOUR) + 1):+d}"  # These names invert the sign.
+
+
+def _never_going_back(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
+    """Return moments on a zone's clock, whose last second stretches over a span that comes twice."""
+    clock = utc_seconds + offsets_in(zone, utc_seconds)
+    before, after = (offsets_in(zone, utc_seconds + shift) for shift in (-_DAY, 1))
+    near = np.flatnonzero(before > after)
+    moments, before, after = utc_seconds[near], before[near], after[near]
+
+    last_second = np.floor(moments) - _DAY  # Before the change. It is found by bisection.
+    for step in 2.0 ** np.arange(16, -1, -1) if len(near) else ():
+        last_second += step * (offsets_in(zone, last_second + step) == before)
+    share = (moments - last_second) / (1 + before - after)
+    clock[near] = np.where(share < 1, last_second + before + share, clock[near])
+    return clock
 
 
 def _is_usual(offsets: tuple[float, ...]) -> bool:

@@ -82,7 +82,8 @@ class BaseGrouped(CertifiedEstimator):
             classes = _checked_classes(labelled.y)
             labelled = replace(labelled, y=class_codes(labelled.y, classes).astype(np.float64))
         self._check_targets(labelled.y)
-        model = fit_table(table_plan(self, self._default_estimator, schema, classes), labelled)
+        plan = table_plan(self, self._default_estimator, schema, classes)
+        model = fit_table(plan, raw, labelled)
         model.learning_step = learning_step_before(self)
         return adopt_table_model(self, model)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..data.ids import Spellings
+from ..data.schema import RawTable
 from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.predictions import outcomes_of
 from ..tasks.splitting import reserve_groups
@@ -22,7 +23,7 @@ MOST_CERTIFIED = 500  # More would hardly tighten a bound, and are better spent 
 _MOST_HELD_OUT_ROWS = 1500
 
 
-def fit_table(plan: TablePlan, labelled: LabelledTable) -> TableModel:
+def fit_table(plan: TablePlan, raw: RawTable, labelled: LabelledTable) -> TableModel:
     """Train and certify a model for new ids, and then train one on all ids.
 
     Nothing flows from the second model to the first, so the certificates owe it nothing.
@@ -32,6 +33,10 @@ def fit_table(plan: TablePlan, labelled: LabelledTable) -> TableModel:
     spellings.resolve(ids)  # This refuses ids that look like one id, spelled in two ways.
 
     is_certified = certified_ids(plan.tasks.prior_size, len(ids.keys), plan.seed)[ids.of_row]
+    schema = plan.schema.with_zones_of(raw, labelled.positions[~is_certified])
+    if schema != plan.schema:  # Certified ids are read as new ones will be, and have no say in it.
+        table = schema.read(raw, needs_time=False).take(labelled.positions)
+        plan, labelled = replace(plan, schema=schema), replace(labelled, table=table)
     weight_unit = float(labelled.weights[~is_certified].mean())
     labelled = replace(labelled, weights=labelled.weights / weight_unit)
     training = labelled.take(np.flatnonzero(~is_certified))

@@ -1,11 +1,13 @@
 """Every spelling of a period is that period, on the local clock."""
 
 import io
+from itertools import product
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from toy_tables import classifier, off_by, regressor, shops, twin
 
@@ -113,18 +115,29 @@ def through_csv(X):
     return pd.read_csv(io.StringIO(X.to_csv(index=False)))
 
 
-@pytest.mark.parametrize("n_fitted", [90, 120], ids=["after fit", "in fit"])
-@pytest.mark.parametrize("written", [pd.DataFrame, through_csv])
+USUAL_CHANGES = [
+    ("Europe/Berlin", "2024-10-27"),
+    ("America/Chicago", "2024-11-03"),
+    ("Asia/Jerusalem", "2024-10-27"),
+    ("America/Santiago", "2024-04-07"),
+]
+ODD_CHANGES = [
+    ("Australia/Lord_Howe", "2024-04-07"),
+    ("Pacific/Chatham", "2024-04-07"),
+    ("Antarctica/Troll", "2024-10-27"),
+]
+
+
 @pytest.mark.parametrize(
-    ("zone", "day"),
+    ("change", "written", "n_fitted"),
     [
-        ("Europe/Berlin", "2024-10-27"),
-        ("America/Chicago", "2024-11-03"),
-        ("Asia/Jerusalem", "2024-10-27"),
-        ("America/Santiago", "2024-04-07"),
+        *product(USUAL_CHANGES, [pd.DataFrame, through_csv], [90, 120]),
+        *product(ODD_CHANGES, [pd.DataFrame], [90, 120]),
+        *product(ODD_CHANGES, [through_csv], [120]),
     ],
 )
-def test_no_later_label_is_seen_in_the_hour_that_comes_twice(zone, day, written, n_fitted):
+def test_no_later_label_is_seen_in_a_span_that_comes_twice(change, written, n_fitted):
+    zone, day = change
     X, _, y, places = table(pd.date_range(end=f"{day} 04:00", periods=120, freq="15min", tz=zone))
     X = written(X)
     model = regressor(epochs=0).fit(X[places < n_fitted], y[places < n_fitted])
@@ -144,6 +157,51 @@ def test_offsets_in_text_keep_their_order_and_their_hours_all_year(zone, start, 
     assert (np.diff(times) > 0).all()
     clock = local.dt.tz_localize(None) - pd.Timestamp(0)
     np.testing.assert_array_equal(times // 3600, clock // pd.Timedelta(hours=1))
+
+
+@settings(max_examples=30)
+@given(st.sampled_from(sorted(available_timezones())), st.integers(1990, 2030))
+@example("Antarctica/Casey", 2019)  # Back by three hours.
+@example("Pacific/Kwajalein", 1969)  # Back by 23 hours.
+@example("Australia/Lord_Howe", 2024)  # Back by half an hour.
+def test_any_zone_keeps_the_order_of_moments_and_shows_each_time_at_its_first_coming(zone, year):
+    quarters = pd.date_range(f"{year}", periods=96 * 366, freq="15min", tz="UTC")
+    moments = quarters.union(quarters - pd.Timedelta("100ms")).tz_convert(ZoneInfo(zone))
+    times = Field.of("time", moments.to_series()).read(moments.to_series(), True)
+    assert (np.diff(times) > 0).all()
+    clock = (moments.tz_localize(None) - pd.Timestamp(0)).total_seconds().to_numpy()
+    np.testing.assert_allclose(times, np.maximum.accumulate(clock), rtol=0, atol=1)
+
+
+def in_zones(X, zones):
+    times = zip(X["time"], np.broadcast_to(zones, len(X)), strict=True)
+    return X.assign(time=[str(time.tz_localize(zone)) for time, zone in times])
+
+
+@pytest.mark.parametrize("zone", ["Europe/London", "Asia/Tokyo", "America/Los_Angeles"])
+@pytest.mark.parametrize("hour", [0, 9])
+@pytest.mark.parametrize("usual", [["Europe/Berlin"], ["Europe/Berlin", "America/Chicago"]])
+def test_a_certified_id_in_another_zone_moves_no_forecast_of_a_new_id(usual, hour, zone):
+    X, _, y, _ = table(MONTHS[:30] + pd.Timedelta(hours=hour), np.arange(12) + 5, n_ids=12)
+    zones = np.resize(usual, 12)[X["id"]]
+    is_moved = X["id"] == np.flatnonzero(certified_ids("auto", 12, seed=0))[0]
+    new = in_zones(X.assign(id=X["id"] + 100), zones)
+    forecasts = [
+        regressor(epochs=1).fit(in_zones(X, each), y).update(new, y).predict(new)
+        for each in (zones, np.where(is_moved, zone, zones))
+    ]
+    np.testing.assert_array_equal(*forecasts)
+
+
+@pytest.mark.parametrize("usual", [["Europe/Berlin"], ["Europe/Berlin", "America/Chicago"]])
+def test_a_midnight_in_any_zone_is_its_day_if_fit_had_only_midnights(usual):
+    X, _, y, _ = table(MONTHS[:30], np.arange(12) + 5)
+    model = regressor(epochs=1).fit(in_zones(X, np.resize(usual, 6)[X["id"]]), y)
+    expected = regressor(epochs=1).fit(X, y).predict(X)
+    for zone in ("Pacific/Auckland", "America/Los_Angeles"):
+        np.testing.assert_array_equal(model.predict(in_zones(X, zone)), expected)
+    in_utc = pd.to_datetime(in_zones(X, "Europe/Berlin")["time"], utc=True)
+    np.testing.assert_array_equal(model.predict(X.assign(time=in_utc)), expected)
 
 
 def test_one_odd_row_leaves_the_other_times_names_for_their_months():
