@@ -131,6 +131,7 @@ class Table:
     order_column: str | None
     # They tell apart rows whose different moments were read as one time.
     tie_breakers: np.ndarray | None = None
+    whole_unit: str | None = None  # The times have been moved to the starts of these.
 
     def __len__(self) -> int:
         return len(self.times)
@@ -146,15 +147,17 @@ class Table:
             return self
         values = {name: column[rows] for name, column in self.values.items()}
         ties = None if self.tie_breakers is None else self.tie_breakers[rows]
-        return Table(self.ids.take(rows), values, self.times[rows], self.order_column, ties)
+        ids, times = self.ids.take(rows), self.times[rows]
+        return replace(self, ids=ids, values=values, times=times, tie_breakers=ties)
 
     def in_whole(self, unit: str | None) -> "Table":
         """Return the table with each time moved to the start of its ``unit``, if there is one."""
-        if unit is None:
+        if unit is None or unit == self.whole_unit:
             return self
         times = starts_of(self.times, unit)
         values = self.values | {str(self.order_column): times}
-        return Table(self.ids, values, times, self.order_column, times_inside(self.times, unit))
+        ties = times_inside(self.times, unit)
+        return replace(self, values=values, times=times, tie_breakers=ties, whole_unit=unit)
 
     @cached_property
     def row_hashes(self) -> np.ndarray:

@@ -70,7 +70,7 @@ def clock_east_of(offset: float) -> str:
 
 
 def _never_going_back(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
-    """Return moments on a zone's clock, whose last second stretches over a span that comes twice."""
+    """Return moments on a zone's clock, with a span that comes twice in one last second."""
     clock = utc_seconds + offsets_in(zone, utc_seconds)
     before, after = (offsets_in(zone, utc_seconds + shift) for shift in (-_DAY, 1))
     near = np.flatnonzero(before > after)

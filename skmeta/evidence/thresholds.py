@@ -24,7 +24,7 @@ from ..bounds.thresholds import (
 from ..bounds.wording import rows_covered
 from ..losses.classes import ErrorRate
 from ..losses.numbers import Tolerance
-from ..tasks.predictions import Outcomes, Predicted, join_outcomes, outcomes_of
+from ..tasks.predictions import Outcomes, Predicted, deviations_of, join_outcomes, outcomes_of
 from .evidence import CertifiedSamples, Refusal, required
 from .scoring import KeptOutcomes
 
@@ -102,7 +102,7 @@ def confidence_of(rows: Predicted | Outcomes) -> np.ndarray:
         return rows.values.max(1) - 1
     if isinstance(rows, Outcomes) and rows.confidence is not None:
         return rows.confidence - 1
-    return -_deviations(rows)
+    return -deviations_of(rows)
 
 
 def abstention_levels(chunks: list[Predicted]) -> np.ndarray:
@@ -280,7 +280,7 @@ class _Search:
 
     def _quantile_step(self, level: float) -> float:
         rows = self.kept.outcomes
-        steps = (rows.truth - rows.centres) / _deviations(rows)
+        steps = (rows.truth - rows.centres) / deviations_of(rows)
         side = 1 if level >= 0.5 else -1
         return side * self._threshold(side * steps, min(level, 1 - level), None)
 
@@ -348,15 +348,9 @@ def _scores(rows: Outcomes) -> np.ndarray:
     """Return how badly each row's truth was predicted: its surprise, or its error in deviations."""
     if rows.surprise is not None:
         return rows.surprise
-    return np.abs(rows.centres - rows.truth) / _deviations(rows)
+    return np.abs(rows.centres - rows.truth) / deviations_of(rows)
 
 
 def _shifted(predicted: Predicted, steps: np.ndarray) -> np.ndarray:
     """Move each row's centre by so many of its deviations. The shape is (rows, steps)."""
-    return predicted.centres[:, None] + _deviations(predicted)[:, None] * steps
-
-
-def _deviations(rows: Predicted | Outcomes) -> np.ndarray:
-    if rows.deviations is None:
-        return np.ones(len(rows.answers))
-    return np.maximum(rows.deviations, np.finfo(np.float32).tiny)
+    return predicted.centres[:, None] + deviations_of(predicted)[:, None] * steps

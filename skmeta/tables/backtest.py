@@ -4,7 +4,7 @@ import numpy as np
 from scipy import stats
 
 from ..data.fingerprints import hash_names, mix
-from ..tasks.predictions import Predicted
+from ..tasks.predictions import Predicted, deviations_of
 from .history import HistoryRows, Panel
 from .labelled import LabelledTable
 from .naive import SimpleRule
@@ -107,13 +107,9 @@ def _record_later_periods(
 
 def _signed_errors(predicted: Predicted, recorded: RecordedRows) -> np.ndarray:
     if predicted.labels is None:
-        skews = (predicted.values - predicted.centres) / _deviations(predicted)
+        skews = (predicted.values - predicted.centres) / deviations_of(predicted)
         return (recorded.scores - skews)[:, None]
     return (recorded.classes[:, None] == np.arange(len(predicted.classes))) - predicted.values
-
-
-def _deviations(predicted: Predicted) -> np.ndarray | float:
-    return 1.0 if predicted.deviations is None else np.maximum(predicted.deviations, 1e-300)
 
 
 def _move_together(errors: np.ndarray, periods: np.ndarray) -> bool:
@@ -154,7 +150,7 @@ def recorded_rows(
     y = truth.y
     if predicted.labels is None:
         classes = np.full(len(y), -1, np.int16)
-        scores = (y - predicted.centres) / _deviations(predicted)
+        scores = (y - predicted.centres) / deviations_of(predicted)
         naive_errors = np.abs(naive[:, 0] - y)
     else:
         classes = y.astype(np.int16)

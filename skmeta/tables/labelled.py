@@ -63,7 +63,7 @@ class LabelledTable:
             table, features = self.table, np.zeros((len(self.table), 0))
         else:
             table = self.table.in_whole(encoder.whole_unit)
-            features = encoder.encode(self.table, has_trained)
+            features = encoder.encode(table, has_trained)
         is_extra = np.zeros(len(table), bool)
         return HistoryRows(features, self.y, table.times, self.weights, table.row_hashes, is_extra)
 

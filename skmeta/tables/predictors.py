@@ -48,39 +48,42 @@ class ForecastingPredictor:
         return self.lines.own_rows(rows, self.forecaster.window)
 
     def predict(self, rows: RowsWithHistory) -> Predicted:
-        """Predict the rows. Probabilities are over all of the table's classes.
+        """Predict the rows. Probabilities are over all of the table's classes."""
+        return self._predict_around_gaps(rows)[0]
+
+    def possible_values(self, rows: RowsWithHistory) -> Iterator[np.ndarray]:
+        """Yield the rows' predicted values, and what they would be with the gaps filled."""
+        predicted, blank, others = self._predict_around_gaps(rows)
+        yield predicted.values
+        for other in others:
+            values = predicted.values.copy()
+            values[blank] = other.values
+            yield values
+
+    def _predict_around_gaps(
+        self, rows: RowsWithHistory
+    ) -> tuple[Predicted, np.ndarray, list[Predicted]]:
+        """Return predictions, the places of the rows with gaps, and theirs under some fillings.
 
         A gap takes its series' latest value, and might be any other recent one. A deviation grows
         by as much as those move the forecast, and probabilities go half the way to theirs.
         """
-        own = self.own_rows(rows)
-        predicted = self._predict(with_latest_values(own, self.forecaster.window))
+        own, window = self.own_rows(rows), self.forecaster.window
+        predicted = self._predict(with_latest_values(own, window))
         if predicted.deviations is not None:
             predicted.deviations[:] += self.lines.doubts(own)
-        blank, others = self._if_gaps_were_filled(own)
-        if others and predicted.deviations is not None:
+        blank = np.flatnonzero(np.isnan(own.features).any(1))
+        if len(blank) == 0:
+            return predicted, blank, []
+
+        others = list(map(self._predict, with_possible_values(own.take(blank), window)))
+        if predicted.deviations is not None:
             shifts = [np.abs(other.centres - predicted.centres[blank]) for other in others]
             predicted.deviations[blank] += np.max(shifts, 0)
-        elif others:
+        else:
             predicted.values[blank] += np.mean([other.values for other in others], 0)
             predicted.values[blank] /= 2
-        return predicted
-
-    def possible_values(self, rows: RowsWithHistory, values: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield the rows' predicted values, and what they would be with the gaps filled."""
-        yield values
-        if np.isnan(rows.features).any():
-            blank, others = self._if_gaps_were_filled(self.own_rows(rows))
-            for other in others:
-                values = values.copy()
-                values[blank] = other.values
-                yield values
-
-    def _if_gaps_were_filled(self, own: RowsWithHistory) -> tuple[np.ndarray, list[Predicted]]:
-        """Return the places of the rows with gaps, and their predictions under some fillings."""
-        blank = np.flatnonzero(np.isnan(own.features).any(1))
-        fillings = with_possible_values(own.take(blank), self.forecaster.window)
-        return blank, list(map(self._predict, fillings)) if len(blank) else []
+        return predicted, blank, others
 
     def _predict(self, rows: RowsWithHistory) -> Predicted:
         with torch_threads():
@@ -130,9 +133,9 @@ class AdaptingPredictor:
         """Return the rows as they are: all of an id's labels are its support."""
         return rows
 
-    def possible_values(self, rows: RowsWithHistory, values: np.ndarray) -> Iterator[np.ndarray]:
+    def possible_values(self, rows: RowsWithHistory) -> Iterator[np.ndarray]:
         """Yield the rows' predicted values alone, as they are encoded without gaps."""
-        yield values
+        yield self.predict(rows).values
 
     def predict(self, rows: RowsWithHistory) -> Predicted:
         """Predict the rows. Probabilities are over all of the table's classes."""
@@ -262,6 +265,7 @@ class IdModel:
         least_window: int = 0,
     ) -> RowsWithHistory:
         """Encode a table's rows, and give each its id's labels, as `History.as_history_of` does."""
+        table = table.in_whole(self.encoder.whole_unit)
         features = self.encoder.encode(table, self.has_trained)
         if blank := self.encoder.mostly_blank(features):
             warn(
@@ -269,7 +273,7 @@ class IdModel:
                 "rows. Each draws on its id's recent values, and gets a wider interval or set."
             )
         window = max(self.predictor.window, least_window)
-        times = table.in_whole(self.encoder.whole_unit).times
+        times = table.times
         cutoffs = times if cutoffs is None else np.minimum(cutoffs, times)
         return self.history.as_history_of(
             table.ids.keys, table.ids.of_row, features, times, window, cutoffs, skips_extra

@@ -39,9 +39,11 @@ class RowsToScore:
         return predictor.predict(self.rows).as_tasks(sizes, self.panel.rows.y[self.places])
 
     def typical_sample(self, most_rows: int, rng: np.random.Generator) -> "RowsToScore":
-        """Keep a few rows of each id, at random. They serve to choose by, but not for a bound."""
+        """Keep random rows, spread over the ids. They serve to choose by, but not for a bound."""
         owners, allowance = self.owners, self._allowance(most_rows)
         is_kept = ranks_within(owners, rng.random(len(owners))) < allowance
+        if is_kept.sum() > most_rows:  # There are more ids than that.
+            is_kept[rng.permutation(np.flatnonzero(is_kept))[most_rows:]] = False
         stands_for = np.maximum(1, np.bincount(owners)[owners] / allowance)
         return self._with_weights(is_kept * stands_for * self.weights)
 

@@ -92,13 +92,13 @@ class ThresholdChooser:
 
     def predictions_to_cut(self, asked: AskedRows, thresholds: Thresholds) -> Predicted:
         """Predict matched rows. For sets, a class gets its highest possible probability."""
-        predicted = self.model.predictor.predict(asked.rows)
-        if predicted.labels is None or self.abstains:
-            return predicted
-        possible = self.model.predictor.possible_values(asked.rows, predicted.values)
+        predictor = self.model.predictor
+        if predictor.classes is None or self.abstains:
+            return predictor.predict(asked.rows)
+        possible = predictor.possible_values(asked.rows)
         if isinstance(thresholds, PeriodThresholds):
             possible = map(thresholds.record.for_sets, possible)
-        return Predicted.of_rows(reduce(np.maximum, possible), predicted.classes)
+        return Predicted.of_rows(reduce(np.maximum, possible), predictor.classes)
 
     def _from_certificate_without_order(
         self, certificate: SupportCertificate, asked: AskedRows

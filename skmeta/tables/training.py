@@ -30,6 +30,7 @@ from .plan import TablePlan, writes_files
 from .predictors import AdaptingPredictor, ForecastingPredictor, RowPredictor, places_among
 
 _WINDOW_IN_TIME = 48  # Each row has a support of its own, so their cost must be bounded.
+_IDS_FOR_SCALE = 2000
 _ASK_THE_TABLES_MODEL = Refusal(
     "This estimator is part of a grouped model, which holds the certificates. Ask that."
 )
@@ -162,6 +163,7 @@ def _train_forecaster(
     assert order is not None
     unit = whole_unit(order, labelled.table, plan.period)
     table, y = labelled.table.in_whole(unit), labelled.y
+    # Lines are found from the targets on their scale, so this comes before the lines' own units.
     are_amounts = (
         plan.classes is None
         and Units.fit(labelled.panel(None, True, plan.seed), plan.target).are_amounts
@@ -204,6 +206,8 @@ def _with_deviations_of(
     if not isinstance(predictor.forecaster, NumberForecaster):
         return trained
     calendar = predictor.forecaster.reader.calendar
+    ids = labelled.table.ids
+    labelled = labelled.take(np.flatnonzero(ids.of_row % -(-len(ids.keys) // _IDS_FOR_SCALE) == 0))
     logs = []
     for each in (earlier, trained):
         panel = labelled.panel(each.encoder, True, plan.seed)

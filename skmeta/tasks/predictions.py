@@ -305,6 +305,13 @@ def outcomes_of(predicted: Predicted | Outcomes) -> Outcomes:
     )
 
 
+def deviations_of(rows: Predicted | Outcomes) -> np.ndarray:
+    """Return what each row's error is measured in: its deviation, kept above 0, or else 1."""
+    if rows.deviations is None:
+        return np.ones(len(rows.answers))
+    return np.maximum(rows.deviations, np.finfo(np.float32).tiny)
+
+
 def surprise_of(probabilities: np.ndarray) -> np.ndarray:
     """Return minus the logarithm, which unlike one minus a probability tells tiny ones apart."""
     with np.errstate(divide="ignore"):

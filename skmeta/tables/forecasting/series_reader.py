@@ -94,7 +94,9 @@ class SeriesReader:
         """Yield the positions of some rows, and their reading. Each window is smoothed once."""
         window_of_row, ends, counts = rows.distinct_windows(self.window)
         counts = rows_since_launch(rows.past.y, ends, counts)
-        past = self._past(rows.past, ends, counts)
+        used = np.flatnonzero(rows_in_windows(len(rows.past.y), ends, counts))
+        ends = used.searchsorted(ends)
+        past = self._past(rows.past.take(used), ends, counts)
         by_window = np.argsort(window_of_row, kind="stable")
         step = _VALUES_PER_PASS // self.window
         edges = window_of_row[by_window].searchsorted(np.arange(0, len(ends) + step, step))
@@ -110,9 +112,7 @@ class SeriesReader:
         """Work out what these windows need of each labelled row."""
         periods = self.calendar.period_of(past.times)
         inputs = _inputs(past.features[:, self.columns], periods, self.season)
-        effects, residuals = np.zeros((2, len(periods)))
-        is_used = rows_in_windows(len(periods), ends, counts)
-        effects[is_used] = self.effects.of(inputs[is_used])
+        effects, residuals = self.effects.of(inputs), np.zeros(len(periods))
 
         n_so_far = np.append(0, np.cumsum(past.y != 0))
         n_nonzero = n_so_far[ends] - n_so_far[ends - counts]
