@@ -17,7 +17,7 @@ from .dates import (
 )
 from .fingerprints import canonical_id
 from .texts import GAPS, PARSERS, Parsed, UnreadableError, kind_of_text
-from .zones import clock_east_of, clocks_of, on_clock
+from .zones import clocks_of, on_clock
 
 Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
 
@@ -27,7 +27,6 @@ EQUIVALENT_LEVELS = ([GAP, *sorted(GAPS)], ["0", "false", "no"], ["1", "true", "
 _NUMERIC_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
 _PLURALS = {"number": "numbers", "duration": "durations", "time": "dates", "level": "text"}
 
-_DAY = 86_400.0
 _VERSION = r"\d\d?\.\d\d?\.\d\d"
 
 
@@ -52,7 +51,6 @@ class Field:
     ranks: tuple[str, ...] = ()  # The levels of a "rank", in their order.
     # The named zones on whose clock its times may have been. Without any, they are read in UTC.
     clocks: tuple[str, ...] = ()
-    holds_days: bool = False  # Its times had zones, and were all midnights there.
 
     @classmethod
     def of(cls, name: str, column: pd.Series) -> "Field":
@@ -96,17 +94,16 @@ class Field:
         moments, offsets = parsed.values[rows], parsed.offsets[rows]
         offset = float(np.nanmax(offsets))
         zone = str(getattr(column.dtype, "tz", f"UTC{offset / 3600:+g}"))
-        clocks = clocks_of(zone, moments, offsets)
-        holds_days = not np.nan_to_num((moments + offsets) % _DAY).any()
-        if holds_days and not clocks:
-            clocks = (clock_east_of(offset),)
-        return replace(self, zone=zone, offset=offset, clocks=clocks, holds_days=holds_days)
+        return replace(self, zone=zone, offset=offset, clocks=clocks_of(zone, moments, offsets))
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.zone}" if self.zone else self.kind
 
-    def read(self, column: pd.Series, is_order: bool = False) -> Values:
-        """Return a column's values, and refuse a column whose kind has changed since ``fit``."""
+    def read(self, column: pd.Series, is_order: np.ndarray | bool = False) -> Values:
+        """Return a column's values, and refuse a column whose kind has changed since ``fit``.
+
+        ``is_order`` is a mask of the rows that this column is to put in order.
+        """
         if self.kind == "empty":
             return np.full(len(column), np.nan)
         if self.kind == "level":
@@ -180,16 +177,16 @@ class Field:
             )
         return Parsed(seconds)
 
-    def _read_times(self, column: pd.Series, parsed: Parsed, is_order: bool) -> np.ndarray:
+    def _read_times(
+        self, column: pd.Series, parsed: Parsed, is_order: np.ndarray | bool
+    ) -> np.ndarray:
         """Return times on the local clock. In the order, an hour off would misplace a label."""
         self._check_zone(column, parsed.offsets)
         if not self.clocks or parsed.offsets is None:
             return parsed.values
         times, is_guess = on_clock(self.clocks, parsed.values, parsed.offsets)
-        as_written = parsed.values + parsed.offsets
-        is_day = self.holds_days & (as_written % _DAY == 0)
-        times, is_guess = np.where(is_day, as_written, times), is_guess & ~is_day
-        if is_order and is_guess.any():
+        is_guess &= is_order
+        if is_guess.any():
             raise ValueError(
                 f"Column {self.name!r} was in {self.zone} in fit, which does not tell the local "
                 f"time of {str(column.iloc[is_guess.argmax()])[:40]!r}, as the clocks may have "

@@ -150,6 +150,12 @@ class Table:
         ids, times = self.ids.take(rows), self.times[rows]
         return replace(self, ids=ids, values=values, times=times, tie_breakers=ties)
 
+    def with_times_of(self, other: "Table", is_taken: np.ndarray, names: list[str]) -> "Table":
+        """Return the table with some rows' order and named columns as ``other`` has read them."""
+        taken = {name: np.where(is_taken, other.values[name], self.values[name]) for name in names}
+        times = np.where(is_taken, other.times, self.times)
+        return replace(self, values=self.values | taken, times=times)
+
     def in_whole(self, unit: str | None) -> "Table":
         """Return the table with each time moved to the start of its ``unit``, if there is one."""
         if unit is None or unit == self.whole_unit:
@@ -222,14 +228,15 @@ class Schema:
 
         ``needs_time`` is a mask of the rows that will be used, and so may have no gap in the order.
         """
+        order = self.order
         values = {
-            field.name: field.read(table.columns[field.name], field.name == self.order_column)
+            field.name: field.read(table.columns[field.name], needs_time & (field is order))
             for field in self.fields
         }
         ids = read_ids({name: table.columns[name] for name in self.id_columns})
-        if self.order is None:
+        if order is None:
             return Table(ids, values, np.zeros(len(table)), None)
-        times = values[self.order.name] + 0.0  # Adding zero turns -0.0 into 0.0.
+        times = values[order.name] + 0.0  # Adding zero turns -0.0 into 0.0.
         lacks_time = np.isnan(times) & needs_time
         if lacks_time.any():
             raise ValueError(
@@ -237,7 +244,7 @@ class Schema:
                 "place in the order. Fill it in, drop the row, or fit with order=None."
             )
         # A file may round a time, and a row's own label must not then seem earlier than the row.
-        if self.order.kind == "number":
+        if order.kind == "number":
             times = times.round(9)
         return Table(ids, values, times, self.order_column)
 

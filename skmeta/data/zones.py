@@ -1,6 +1,5 @@
 """Putting times that carry a zone on the local clock, where a day starts at midnight all year."""
 
-import math
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -62,11 +61,6 @@ def on_clock(
     clocks = [_never_going_back(zone, utc_seconds) for zone in zones]
     clock = np.where(is_on, clocks, -np.inf).max(0)
     return clock, ~is_local & (np.ptp(now, axis=0) > 0) & ~np.isnan(clock)
-
-
-def clock_east_of(offset: float) -> str:
-    """Name a steady clock on which no midnight at this offset is the day before, even in summer."""
-    return f"Etc/GMT{-min(14, math.ceil(offset / _HOUR) + 1):+d}"  # These names invert the sign.
 
 
 def _never_going_back(zone: str, utc_seconds: np.ndarray) -> np.ndarray:

@@ -33,18 +33,19 @@ def fit_table(plan: TablePlan, raw: RawTable, labelled: LabelledTable) -> TableM
     spellings.resolve(ids)  # This refuses ids that look like one id, spelled in two ways.
 
     is_certified = certified_ids(plan.tasks.prior_size, len(ids.keys), plan.seed)[ids.of_row]
-    schema = plan.schema.with_zones_of(raw, labelled.positions[~is_certified])
-    if schema != plan.schema:  # Certified ids are read as new ones will be, and have no say in it.
-        table = schema.read(raw, needs_time=False).take(labelled.positions)
-        plan, labelled = replace(plan, schema=schema), replace(labelled, table=table)
     weight_unit = float(labelled.weights[~is_certified].mean())
     labelled = replace(labelled, weights=labelled.weights / weight_unit)
-    training = labelled.take(np.flatnonzero(~is_certified))
-    certified = labelled.take(np.flatnonzero(is_certified)) if is_certified.any() else None
+    # Certified ids are read as new ones will be, and have no say in the zones.
+    plan_for_new, as_new, schema_for_new = plan, labelled, None
+    if (schema := plan.schema.with_zones_of(raw, labelled.positions[~is_certified])) != plan.schema:
+        plan_for_new, schema_for_new = replace(plan, schema=schema), schema
+        as_new = replace(labelled, table=schema.read(raw, False).take(labelled.positions))
+    training = as_new.take(np.flatnonzero(~is_certified))
+    certified = as_new.take(np.flatnonzero(is_certified)) if is_certified.any() else None
     support_size = _support_size(plan, np.bincount(training.table.ids.of_row))
 
-    for_new = train_for_new_ids(plan, training, certified, support_size)
-    certificates = certify_support_sizes(plan, for_new, training, certified, support_size)
+    for_new = train_for_new_ids(plan_for_new, training, certified, support_size)
+    certificates = certify_support_sizes(plan_for_new, for_new, training, certified, support_size)
 
     record = naive = held_out_rows = None
     if plan.is_in_time:
@@ -70,6 +71,7 @@ def fit_table(plan: TablePlan, raw: RawTable, labelled: LabelledTable) -> TableM
         held_out_rows,
         record,
         naive,
+        schema_for_new_ids=schema_for_new,
     )
 
 

@@ -54,6 +54,7 @@ class TableModel:
     has_negatives: bool = False  # `update` had a negative target, so intervals have no floor.
     # The name of an earlier pipeline step that learned from the table, which voids all evidence.
     learning_step: str | None = None
+    schema_for_new_ids: Schema | None = None  # If the ids that trained for them show other zones.
     lock: Any = field(default_factory=threading.RLock, init=False)
     is_weighted: bool = field(default=False, init=False)  # The fitted ids' rows differ in weight.
 
@@ -71,7 +72,8 @@ class TableModel:
 
     def read(self, X: Any) -> Table:
         """Read a table against the schema."""
-        return self._with_known_spellings(self.schema.read(self.raw(X)))
+        raw = self.raw(X)
+        return self._as_each_model_reads(self.schema.read(raw), raw, np.arange(len(raw)))
 
     def read_labelled(
         self,
@@ -84,8 +86,9 @@ class TableModel:
     ) -> LabelledTable:
         """Read the rows that have a target. A class that fit never saw becomes -1."""
         are_classes = self.classes is not None
-        labelled = LabelledTable.read(self.schema, self.raw(X), X, y, sample_weight, are_classes)
-        table = self._with_known_spellings(labelled.table)
+        raw = self.raw(X)
+        labelled = LabelledTable.read(self.schema, raw, X, y, sample_weight, are_classes)
+        table = self._as_each_model_reads(labelled.table, raw, labelled.positions)
         targets = labelled.y
         if self.classes is not None:
             targets = _checked_codes(labelled.y, self.classes, takes_new_classes)
@@ -95,6 +98,15 @@ class TableModel:
         return LabelledTable(
             labelled.positions, table, targets.astype(np.float64), labelled.weights / unit
         )
+
+    def _as_each_model_reads(self, table: Table, raw: RawTable, positions: np.ndarray) -> Table:
+        """Resolve the ids of a table, read from these rows, and put new ids on their own clock."""
+        table, schema = self._with_known_spellings(table), self.schema_for_new_ids
+        if schema is None:
+            return table
+        is_new = ~self.is_fitted_id(table.ids)
+        as_new = schema.read(raw, needs_time=np.isin(np.arange(len(raw)), positions[is_new]))
+        return table.with_times_of(as_new.take(positions), is_new, schema.names_of("time"))
 
     def _with_known_spellings(self, table: Table) -> Table:
         return replace(table, ids=self.spellings.resolve(table.ids))

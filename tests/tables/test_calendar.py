@@ -11,6 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from toy_tables import classifier, off_by, regressor, shops, twin
 
+from skmeta import load, save
 from skmeta.data.fields import Field
 from skmeta.tables.fit import certified_ids
 from skmeta.tables.periods import Calendar
@@ -193,15 +194,22 @@ def test_a_certified_id_in_another_zone_moves_no_forecast_of_a_new_id(usual, hou
     np.testing.assert_array_equal(*forecasts)
 
 
-@pytest.mark.parametrize("usual", [["Europe/Berlin"], ["Europe/Berlin", "America/Chicago"]])
-def test_a_midnight_in_any_zone_is_its_day_if_fit_had_only_midnights(usual):
-    X, _, y, _ = table(MONTHS[:30], np.arange(12) + 5)
-    model = regressor(epochs=1).fit(in_zones(X, np.resize(usual, 6)[X["id"]]), y)
-    expected = regressor(epochs=1).fit(X, y).predict(X)
-    for zone in ("Pacific/Auckland", "America/Los_Angeles"):
-        np.testing.assert_array_equal(model.predict(in_zones(X, zone)), expected)
-    in_utc = pd.to_datetime(in_zones(X, "Europe/Berlin")["time"], utc=True)
-    np.testing.assert_array_equal(model.predict(X.assign(time=in_utc)), expected)
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/Los_Angeles"])
+def test_the_fitted_ids_are_read_alike_whichever_of_them_are_certified(zone, tmp_path):
+    X, _, y, places = table(pd.date_range("2024-01-10 06:00", "2024-04-05 06:00"), n_ids=12)
+    is_moved = X["id"] == np.flatnonzero(certified_ids("auto", 12, seed=0))[0]
+    X, is_past = in_zones(X, np.where(is_moved, zone, "Europe/Berlin")), places < 70
+    model = regressor(epochs=1).fit(X[is_past], y[is_past]).update(X[~is_past], y[~is_past])
+    assert list(model.explain(X)["labelled_rows"]) == list(places)
+    uncertified = regressor(epochs=1).set_params(estimator__prior_size=1.0)
+    uncertified.fit(X[is_past], y[is_past]).update(X[~is_past], y[~is_past])
+    np.testing.assert_array_equal(model.predict(X), uncertified.predict(X))
+
+    both = pd.concat([X, X[~is_moved].assign(id=X["id"] + 100)])
+    model.update(both[len(X) :], y[~is_moved])
+    assert list(model.explain(both)["labelled_rows"]) == [*places, *places[~is_moved]]
+    save(model, tmp_path / "model")
+    np.testing.assert_array_equal(load(tmp_path / "model").predict(both), model.predict(both))
 
 
 def test_one_odd_row_leaves_the_other_times_names_for_their_months():
