@@ -18,6 +18,7 @@ import pandas as pd
 
 from .fields import EQUIVALENT_LEVELS, GAP, Values, level_key
 from .forecast_columns import Code, Phases, Workdays, cycles_of, with_id_parts
+from .month_days import repeats_monthly
 from .schema import Schema, Table
 from .target_encoding import ALL_FOLDS, LevelTargets, Words, folds_of, is_free_text
 
@@ -197,7 +198,12 @@ class TableEncoder:
             _for_forecasts(part, table, order.name)
             for part in cls.learn(table, schema, targets).parts
         ]
-        if order.kind == "time" and (cycles := cycles_of(table.times)):
+        cycles = cycles_of(table.times) if order.kind == "time" else ()
+        if "month" in cycles and "year" not in cycles:  # Over more months, luck averages out.
+            features = cls(parts).encode(table, has_trained=True)
+            if not repeats_monthly(table, targets, features):
+                cycles = tuple(cycle for cycle in cycles if cycle != "month")
+        if cycles:
             parts.append(Phases(order.name, cycles))
         if whole_unit == "month":
             parts.append(Workdays(order.name))

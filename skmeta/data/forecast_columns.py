@@ -13,7 +13,7 @@ from .schema import Table, value_hashes
 
 _DAY = 86_400.0
 # For each cycle of the calendar: its days, and the days that a table must span to show it.
-_CALENDAR_CYCLES = {"day": (1, 2), "week": (7, 14), "month": (30, 180), "year": (365, 600)}
+_CALENDAR_CYCLES = {"day": (1, 2), "week": (7, 14), "month": (30, 85), "year": (365, 600)}
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from toy_tables import classifier, off_by, regressor, shops, twin
 
 from skmeta import load, save
 from skmeta.data.fields import Field
+from skmeta.data.month_days import repeats_monthly
+from skmeta.data.schema import RawTable, Schema
 from skmeta.tables.fit import certified_ids
 from skmeta.tables.periods import Calendar
 
@@ -369,6 +371,29 @@ def test_the_day_of_the_month_is_known(rule):
     assert off_by(model.predict(X[is_last]), truth[is_last]) < 0.06
     is_high = getattr(days, rule)[places]
     assert classifier().fit(X[~is_last], is_high[~is_last]).predict(X[is_last]).all()
+
+
+def test_a_payday_is_learned_from_four_months():
+    days = pd.date_range("2023-11-20", "2024-03-25")
+    X, truth, y, places = table(days, 1 + 0.6 * (days.day == 25), n_ids=20)
+    is_last = places == len(days) - 1
+    model = regressor().fit(X[~is_last], y[~is_last])
+    assert off_by(model.predict(X[is_last]), truth[is_last]) < 0.06
+
+
+@pytest.mark.parametrize(("step", "n_times"), [("D", 100), ("D", 300), ("W", 30), ("W", 70)])
+def test_shared_luck_is_seldom_taken_for_a_day_of_the_month_nor_hides_one(step, n_times):
+    days = pd.date_range("2024-01-07", periods=n_times, freq=step)
+    X, _, y, places = table(days)
+    read = Schema.of(RawTable.of(X), "id", "time").read(RawTable.of(X))
+    found = []
+    for rng in map(np.random.default_rng, range(40)):
+        is_offer = (rng.random(n_times) < 0.3)[places, None]
+        logs = np.log(y)[:, None] + 0.03 * rng.standard_t(4, n_times)[places, None] + is_offer
+        first_week = 0.15 * (days.day <= 7)[places, None]
+        found.append([repeats_monthly(read, each, is_offer) for each in (logs, logs + first_week)])
+    by_luck, if_real = np.mean(found, 0)
+    assert by_luck <= 0.15 and if_real >= 0.9
 
 
 @pytest.mark.parametrize("years", [1, 20])

@@ -13,6 +13,7 @@ from toy_tables import SEASON, classifier, off_by, regressor, shops, twin
 
 from skmeta import GroupedRegressor, PACBUSMetaRegressor
 from skmeta.tables import backtest
+from skmeta.tables.forecasting.breaks import are_closed
 
 # Units
 
@@ -175,7 +176,54 @@ def test_counts_that_start_with_zeros_are_forecast_at_their_rate(launch, target)
     assert model.predict(X[month == 24]).mean() == pytest.approx(4 * (launch < 24), abs=1)
 
 
+@pytest.mark.parametrize("zeros", [range(37), range(32, 38), range(25, 36)])
+def test_a_shop_that_has_just_opened_or_reopened_is_forecast_at_its_level(zeros):
+    X, truth, y, month = shops(28, 40)
+    is_own = X["shop"].isin(["s3", "s7"]).to_numpy()
+    y[is_own & np.isin(month, zeros)] = 0
+    model, is_asked = regressor("shop").fit(X[month < 39], y[month < 39]), is_own & (month == 39)
+    low, high = model.predict_interval(X[is_asked]).T
+    assert off_by(model.predict(X[is_asked]), truth[is_asked]) < 0.1
+    assert (low < truth[is_asked]).all() and (truth[is_asked] < high).all()
+
+
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(0, 9)), min_size=1, max_size=4))
+def test_a_closure_is_a_long_run_of_zeros_between_a_full_season_and_a_later_amount(runs):
+    y, expected = [], []
+    for n_open, n_zeros in runs:
+        y += [1] * n_open
+        is_closure = n_zeros > 4 and len(y) >= 14 and all(y[-14:])
+        expected += [False] * n_open + [is_closure] * n_zeros
+        y += [0] * n_zeros
+    assert list(are_closed(np.array([[*y, 1]]), season=14)[0]) == [*expected, False]
+    assert not are_closed(np.array([[*y, 0]]), season=14)[0, -1]
+
+
 # Whose history
+
+
+@pytest.mark.parametrize("kind", ["with zeros", "signed"])
+def test_a_giant_shop_leaves_the_forecast_of_a_short_history_alone(kind):
+    X, truth, y, month = shops(28, 40)
+    y = y - truth.mean() if kind == "signed" else y * ~(X["shop"].isin(["s1", "s2"]) & (month > 20))
+    is_past = (month < 39) & ((X["shop"] != "s9") | (month == 38))
+    asked = X[(month == 39) & (X["shop"] == "s9")]
+    usual, beside_giant = (
+        regressor("shop").fit(X[is_past], each[is_past]).predict(asked)[0]
+        for each in (y, y * np.where(X["shop"] == "s0", 1e4, 1))
+    )
+    assert abs(beside_giant - usual) < 0.2 * truth[asked.index[0]]
+
+
+def test_a_new_line_is_forecast_from_that_line_in_other_shops_and_its_own_shops_size():
+    X, truth, y, month = shops(20, 30, has_season=False)
+    X = pd.concat([X.assign(line=name) for name in ("food", "toys", "cards")], ignore_index=True)
+    truth, y = (np.outer([20, 4, 1], each).ravel() for each in (truth, y))
+    is_new = (X["shop"] + X["line"]).isin(["s0food", "s1food", "s2toys", "s3cards", "s4cards"])
+    is_last = np.tile(month == 29, 3)
+    model = regressor("shop").fit(X[~is_last & ~is_new], y[~is_last & ~is_new])
+    ratios = model.predict(X[is_last & is_new]) / truth[is_last & is_new]
+    assert np.abs(np.log(ratios)).max() < np.log(2)
 
 
 @pytest.mark.parametrize(

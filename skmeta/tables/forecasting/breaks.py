@@ -1,4 +1,4 @@
-"""Where a series does not run on as usual: its one-offs, its launch and its end."""
+"""Where a series does not run on as usual: its one-offs, launch, closures and end."""
 
 import numpy as np
 from scipy.ndimage import grey_closing, grey_opening
@@ -9,7 +9,8 @@ _FARTHEST = 4  # In units. A one-off counts up to so far from its neighbours.
 _ONE_OFF_ROWS = 4
 _WILDEST = 12  # Times the third largest value.
 _CHANCE_OF_BREAK = 0.01
-_FEWEST_SINCE_LAUNCH = 3
+_FEWEST_BEFORE_CLOSURE = 12
+_FEWEST_SINCE_LAUNCH = 2  # Amounts. One alone may be a one-off.
 
 
 def without_wild_values(y: np.ndarray) -> np.ndarray:
@@ -52,6 +53,20 @@ def without_one_offs(values: np.ndarray, is_real: np.ndarray, units: np.ndarray)
     return (usual + distances.clip(-limits, limits) * fading) * is_real
 
 
+def are_closed(y: np.ndarray, season: int) -> np.ndarray:
+    """Return a mask of the runs of zeros that ended, but lasted too long to be one-offs.
+
+    A whole season without a zero must come first, or the run may be part of that season.
+    """
+    is_zero, width = y == 0, y.shape[1]
+    so_far, to_come = _runs(is_zero), _runs(is_zero[:, ::-1])[:, ::-1]
+    places = np.arange(width)
+    open_before = np.take_along_axis(_runs(~is_zero), np.maximum(places - so_far, 0), axis=1)
+    is_long = so_far + to_come - 1 > _ONE_OFF_ROWS
+    has_ended = places + to_come < width
+    return is_long & has_ended & (open_before >= max(season, _FEWEST_BEFORE_CLOSURE))
+
+
 def chances_of_going_on(values: np.ndarray, is_real: np.ndarray, usual_chance: float) -> np.ndarray:
     """Return the chance that a series has not ended, given the zeros that it ends with.
 
@@ -59,8 +74,7 @@ def chances_of_going_on(values: np.ndarray, is_real: np.ndarray, usual_chance: f
     of nothing else is judged by the ``usual_chance`` of a zero.
     """
     is_zero = (values == 0) & is_real
-    places = np.arange(values.shape[1])
-    runs = places - np.maximum.accumulate(np.where(is_zero, -1, places), axis=1)
+    places, runs = np.arange(values.shape[1]), _runs(is_zero)
     is_earlier = is_real & (places < len(places) - runs[:, -1:])
     n_surprising = np.maximum(runs[:, -1] - (runs * is_earlier).max(1) - 1, 0)
     chance_of_zero = ((is_zero & is_earlier).sum(1) + 0.5) / (is_earlier.sum(1) + 1)
@@ -74,8 +88,13 @@ def rows_since_launch(y: np.ndarray, ends: np.ndarray, counts: np.ndarray) -> np
     nonzero = np.append(np.flatnonzero(y), len(y))
     first = nonzero.searchsorted(ends - counts)
     n_since = np.maximum(ends - nonzero[first], 0)
-    n_zeros_since = n_since - (nonzero.searchsorted(ends) - first)
-    chances = ((n_zeros_since + 0.5) / (n_since + 1)) ** (counts - n_since)
-    return np.where(
-        (chances < _CHANCE_OF_BREAK) & (n_since >= _FEWEST_SINCE_LAUNCH), n_since, counts
-    )
+    n_amounts = nonzero.searchsorted(ends) - first
+    chances = ((n_since - n_amounts + 0.5) / (n_since + 1)) ** (counts - n_since)
+    has_launched = (chances < _CHANCE_OF_BREAK) & (n_amounts >= _FEWEST_SINCE_LAUNCH)
+    return np.where(has_launched, n_since, counts)
+
+
+def _runs(mask: np.ndarray) -> np.ndarray:
+    """Return how many cells in a row are true, up to and including each cell."""
+    places = np.arange(mask.shape[1])
+    return places - np.maximum.accumulate(np.where(mask, -1, places), axis=1)

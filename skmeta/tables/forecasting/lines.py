@@ -52,8 +52,7 @@ class Lines:
     def doubts(self, own: RowsWithHistory) -> np.ndarray:
         """Return how far the id's lines lay apart for each row of a new line, and 0 for others."""
         doubts = np.zeros(len(own))
-        places = np.flatnonzero(own.counts > 0)
-        places = places[own.owners[own.ends[places] - 1] < 0]  # As `_by_line` marks them.
+        places = np.flatnonzero(are_of_new_lines(own))
         back = np.minimum(1 + np.arange(self.n_per_id), own.counts[places, None])
         doubts[places] = np.ptp(own.past.y[own.ends[places, None] - back], axis=1)
         return doubts
@@ -84,6 +83,13 @@ class Lines:
 
     def _without_codes(self, rows: HistoryRows) -> HistoryRows:
         return rows._replace(features=rows.features[:, : rows.features.shape[1] - self.n_columns])
+
+
+def are_of_new_lines(own: RowsWithHistory) -> np.ndarray:
+    """Return a mask of the rows to which `Lines.own_rows` has lent their id's other lines."""
+    is_new = own.counts > 0
+    is_new[is_new] = own.owners[own.ends[is_new] - 1] < 0
+    return is_new
 
 
 def find_lines(table: Table, order_column: str, targets: np.ndarray) -> tuple[list[str], Lines]:

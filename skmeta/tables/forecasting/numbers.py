@@ -8,14 +8,14 @@ import pandas as pd
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
-from ..history import RowsWithHistory
+from ..history import Panel, RowsWithHistory
 from .examples import examples_for
 from .job import ForecastJob
 from .perceptron import Perceptron
 from .series import N_SPREAD_FEATURES
 from .series_reader import Reading, SeriesReader
 from .trees import Trees
-from .units import Units
+from .units import LONG_HISTORY, Units, levels_and_changes
 
 _FARTHEST = 20.0  # In units. One wild target could outweigh all other rows.
 _SKEW = 0.3  # The perceptrons give a step, and this times a difference of mean and median.
@@ -64,6 +64,7 @@ class NumberForecaster:
         steps = (y - reading.starts) / reading.units
 
         weights = examples.weights * np.maximum(reading.chances_of_going_on, 0.01)
+        weights *= _weights_against_giants(reading, job.panel, examples.positions)
         if job.horizon is not None:
             weights *= np.where(reading.has_labels, 1, 0.1)  # These ids will have labels.
             weights *= _weights_against_shocks(steps, job.periods[examples.positions])
@@ -157,6 +158,12 @@ def _size_weights(reading: Reading) -> np.ndarray:
     """Return weights that grow with each series' unit, up to that of the largest few."""
     sizes = reading.units / np.sqrt(reading.gaps)
     return np.minimum(sizes / np.quantile(sizes, 0.93), 1) ** _WEIGHT_POWER
+
+
+def _weights_against_giants(reading: Reading, panel: Panel, positions: np.ndarray) -> np.ndarray:
+    """Return low weights for a short history whose borrowed unit is far too small for its id."""
+    excess = levels_and_changes(panel)[1][panel.owners[positions]] / (_FARTHEST * reading.units)
+    return 1 / np.maximum(excess * (reading.n_nonzero < LONG_HISTORY), 1) ** 2
 
 
 def _weights_against_shocks(steps: np.ndarray, periods: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .breaks import without_wild_values
+from .breaks import are_closed, without_wild_values
 from .series import NumberWindows, Series
 from .units import Units
 from .windows import weighted_means, with_zero_row
@@ -46,6 +46,11 @@ class Origins(NamedTuple):
         rows_back = np.arange(max(_NARROWEST, counts.max()), 0, -1)
         is_real = rows_back <= counts[:, None]
         index = np.where(is_real, ends[:, None] - rows_back, -1)
+        if (is_real & (past.y[index] == 0)).any():
+            is_real &= ~are_closed(past.y[index], season)
+            padding_first = np.argsort(is_real, axis=1, kind="stable")
+            index = np.take_along_axis(np.where(is_real, index, -1), padding_first, axis=1)
+            is_real = index >= 0
         latest = Past(*(column[index[:, -1]] for column in past))
         windows = NumberWindows(
             y=without_wild_values(past.y[index]),

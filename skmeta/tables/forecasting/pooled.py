@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
+from ..history import Panel
 from .job import ForecastJob
 from .trees import Trees
 from .units import Units
@@ -12,6 +14,7 @@ _SETTINGS = {"learning_rate": 0.15, "num_leaves": 6, "feature_fraction": 1.0, "l
 _MOST_ROWS = 10_000
 _MOST_COLUMNS = 256  # For the line. The trees get them all.
 _SHRINKAGE = 10  # In samples.
+_FENCE = 3  # In widths of the range that most ids stay within.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,20 +29,25 @@ class PooledModel:
     slopes: np.ndarray
     intercept: float
     trees: Trees | None = None
-    error: float = 1.0  # The usual size of its errors, in the target's units.
+    error: float = 1.0  # The usual size of its errors, on the common scale.
 
     @classmethod
     def fit(cls, job: ForecastJob, inputs: np.ndarray, units: Units) -> "PooledModel":
         """Learn from a sample of the panel's rows, whose features are ``inputs``."""
         panel = job.panel
         varies = panel.varies_within_ids(inputs)
-        sample = job.rng.permutation(len(panel))[:_MOST_ROWS]
+        low, high = _fences(panel)
+        sample = job.rng.permutation(len(panel))
+        if not units.are_amounts:  # No logarithm tames a giant id here.
+            sample = sample[((low <= panel.rows.y) & (panel.rows.y <= high))[sample]]
+        sample = sample[:_MOST_ROWS]
         inputs, y, weights = inputs[sample], panel.rows.y[sample], panel.rows.weights[sample]
+        large = min(np.quantile(y, 0.995), high)
         deviations = inputs.std(0, dtype=np.float64)
         columns = np.flatnonzero(deviations > 1e-6)[:_MOST_COLUMNS]
         model = cls(
             # Among many zeros, a logarithm would hide the amounts that make up the mean.
-            knee=units.are_amounts * (0.2 * units.level + np.mean(y == 0) * np.quantile(y, 0.995)),
+            knee=units.are_amounts * (0.2 * units.level + np.mean(y == 0) * large),
             step=1.0 if units.are_amounts else units.change,
             columns=columns,
             centres=inputs[:, columns].mean(0, dtype=np.float64),
@@ -62,8 +70,9 @@ class PooledModel:
         is_held_out = job.id_folds(4)[sample] == 0
         trees = Trees.fit(inputs, labels, _SETTINGS, weights=weights, is_held_out=is_held_out)
         model = replace(model, trees=trees)
-        error = np.quantile(np.abs(y - model.in_units(model.predict(inputs))), 0.68)
-        return replace(model, error=float(error) + 0.1 * units.change)
+        error = np.quantile(np.abs(model.on_scale(y) - model.predict(inputs)), 0.68)
+        least = np.ptp(model.on_scale(units.level + np.array([0, 0.1 * units.change])))
+        return replace(model, error=float(error + least))
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         """Return the rows' values on the common scale."""
@@ -78,5 +87,18 @@ class PooledModel:
         """Undo `on_scale`."""
         return self.knee * np.sinh(values.clip(-100, 100)) if self.knee else values
 
+    def errors_at(self, values: np.ndarray) -> np.ndarray:
+        """Return the usual size of the errors at these values, in the target's units."""
+        slopes = np.hypot(self.knee, self.in_units(values)) if self.knee else np.ones(len(values))
+        return self.error * slopes
+
     def _standardised(self, inputs: np.ndarray) -> np.ndarray:
         return ((inputs[:, self.columns] - self.centres) / self.scales).clip(-5, 5)
+
+
+def _fences(panel: Panel) -> tuple[float, float]:
+    """Return limits for the targets that a few ids cannot move, however large those are."""
+    by_id = pd.Series(panel.rows.y).groupby(panel.owners)
+    low, high = by_id.min().quantile(0.1, "higher"), by_id.max().quantile(0.9, "lower")
+    margin = _FENCE * (high - low) if high > low else np.inf
+    return low - margin, high + margin

@@ -1,7 +1,7 @@
 """Reading an id's earlier numbers into a forecast's starting value, its unit and its features."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from ..periods import Calendar
 from .breaks import rows_since_launch
 from .effects import Effects
 from .job import ForecastJob
+from .lines import are_of_new_lines
 from .origins import Origins, Past, rows_in_windows
 from .pooled import PooledModel
 from .seasons import periods_to_read, season_of
@@ -92,6 +93,9 @@ class SeriesReader:
 
     def read_in_chunks(self, rows: RowsWithHistory) -> Iterator[tuple[np.ndarray, Reading]]:
         """Yield the positions of some rows, and their reading. Each window is smoothed once."""
+        # A new line is a short history without labels: other lines show only how its id differs.
+        most = np.where(are_of_new_lines(rows), LONG_HISTORY - 1, self.window)
+        rows = replace(rows, counts=np.minimum(rows.counts, most))
         window_of_row, ends, counts = rows.distinct_windows(self.window)
         counts = rows_since_launch(rows.past.y, ends, counts)
         used = np.flatnonzero(rows_in_windows(len(rows.past.y), ends, counts))
@@ -127,7 +131,7 @@ class SeriesReader:
     def _read_rows(self, origins: Origins, windows: np.ndarray, rows: RowsWithHistory) -> Reading:
         """Carry each row's window forward to the row. Until the end, values are in own units."""
         series, n_nonzero = origins.series, origins.n_nonzero[windows]
-        has_labels = rows.counts > 0
+        has_labels = (rows.counts > 0) & ~are_of_new_lines(rows)
         periods = self.calendar.period_of(rows.times)
         elapsed = self.calendar.position_of(rows.times) - origins.latest.positions[windows]
         gaps = np.where(has_labels, np.maximum(elapsed, 0), 1)
@@ -136,17 +140,18 @@ class SeriesReader:
         # A value v in own units is the target zeros + units * v.
         effects = self.effects.of(inputs)
         zeros, units, effect_sizes = origins.under(effects, windows, self.units.are_amounts)
-        units = np.where(has_labels, units, self.pooled.error)
+
+        # What any id would have here, and the same moved by how this id differed so far.
+        is_short = n_nonzero < LONG_HISTORY
+        values = self.pooled.predict(np.column_stack([inputs, effects])[is_short])[:, None]
+        values = np.hstack([values, values + origins.residuals[windows[is_short], None]])
+        units[~has_labels] = self.pooled.errors_at(values[~has_labels[is_short], 1])
 
         periods_ahead = np.where(has_labels, periods - origins.latest.periods[windows], 1)
         seasonal, guesses, seasonal_parts = series.season_ahead(windows, periods_ahead)
         starts = series.smoothed.ahead(windows, gaps) + seasonal
 
-        # What any id would have here, and the same moved by how this id differed so far.
         pooled = np.repeat(starts[:, None], 2, axis=1)
-        is_short = n_nonzero < LONG_HISTORY
-        values = self.pooled.predict(np.column_stack([inputs, effects])[is_short])[:, None]
-        values = np.hstack([values, values + origins.residuals[windows[is_short], None]])
         offsets = self.pooled.in_units(values) - zeros[is_short, None]
         pooled[is_short] = offsets / units[is_short, None]
         heeded = 1 - (1 - shortness(n_nonzero)) ** 4
