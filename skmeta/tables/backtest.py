@@ -1,5 +1,7 @@
 """Starting the record: the latest periods, as a model fitted before them would have predicted."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import stats
 
@@ -54,7 +56,8 @@ def backtest(
         bare = early.panel(None, True, plan.seed)
         return record, SimpleRule.best(bare, calendar, n_classes, plan.horizon), None
 
-    trained = train_for_fitted_ids(plan, early, support_size)
+    # The early rows alone might show a longer period, which would merge later ones.
+    trained = train_for_fitted_ids(replace(plan, period=calendar.period), early, support_size)
     panel = labelled.panel(trained.encoder, True, plan.seed)
     series = panel.take(calendar.period_of(panel.rows.times) <= last_early)
     if isinstance(trained.predictor, ForecastingPredictor):

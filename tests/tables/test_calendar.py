@@ -418,3 +418,20 @@ def test_rows_may_resume_after_a_pause():
     assert list(model.backtest()["rows"][-2:]) == [1, 20]
     with pytest.raises(ValueError, match="and then leaps to 2042-01-01"):
         model.update(X[month == 0].assign(month=pd.Timestamp("2042-01-01")), y[month == 0])
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        pd.bdate_range("2021-01-01", periods=3),
+        pd.date_range(end="2023-05-01", periods=6, freq="7D").append(
+            pd.date_range("2023-05-02", periods=6)
+        ),
+    ],
+    ids=["friday to tuesday", "weeks, then days"],
+)
+def test_the_backtest_has_the_tables_periods_though_the_earlier_rows_show_longer_ones(dates):
+    X, _, y, _ = table(dates)
+    record = regressor().fit(X, y).backtest()
+    assert len(record) >= len(dates) // 3
+    assert list(record["period"]) == list(dates[-len(record) :])
