@@ -17,7 +17,7 @@ from .dates import (
 )
 from .fingerprints import canonical_id
 from .texts import GAPS, PARSERS, Parsed, UnreadableError, kind_of_text
-from .zones import clocks_of, on_clock
+from .zones import best_clocks, clocks_of, on_clock
 
 Values = Any  # Floats with NaN for gaps or, for levels, a pandas.Categorical of text.
 
@@ -99,10 +99,27 @@ class Field:
     def __str__(self) -> str:
         return f"{self.kind} in {self.zone}" if self.zone else self.kind
 
-    def read(self, column: pd.Series, is_order: np.ndarray | bool = False) -> Values:
+    def clocks_followed(
+        self, column: pd.Series, id_of_row: np.ndarray, had: np.ndarray
+    ) -> np.ndarray:
+        """Narrow ``had``, a mask of `clocks` by ids, by the offsets of the ids' rows."""
+        if _kind_of_column(self.name, column) not in ("time", "level"):
+            return had
+        parsed = self._parse(column, "time")
+        if parsed.offsets is None:
+            return had
+        return best_clocks(self.clocks, parsed.values, parsed.offsets, id_of_row, had)
+
+    def read(
+        self,
+        column: pd.Series,
+        is_order: np.ndarray | bool = False,
+        may_follow: np.ndarray | bool = True,
+    ) -> Values:
         """Return a column's values, and refuse a column whose kind has changed since ``fit``.
 
-        ``is_order`` is a mask of the rows that this column is to put in order.
+        ``is_order`` is a mask of the rows that this column is to put in order, and
+        ``may_follow`` one of `clocks` by rows.
         """
         if self.kind == "empty":
             return np.full(len(column), np.nan)
@@ -114,10 +131,10 @@ class Field:
         if new_kind == "empty":
             return np.full(len(column), np.nan)
         if new_kind == "number" and self.spelling in NUMBER_FORMATS:
-            return self._read_times(column, self._parse_numbers_as_dates(column), is_order)
+            return self._read_times(column, self._parse_numbers_as_dates(column))
         parsed = self._parse(column, self.kind_to_parse(column, new_kind))
         if self.kind == "time":
-            return self._read_times(column, parsed, is_order)
+            return self._read_times(column, parsed, is_order, may_follow)
         is_infinite = np.isinf(parsed.values)
         if is_infinite.any():
             raise ValueError(
@@ -178,13 +195,17 @@ class Field:
         return Parsed(seconds)
 
     def _read_times(
-        self, column: pd.Series, parsed: Parsed, is_order: np.ndarray | bool
+        self,
+        column: pd.Series,
+        parsed: Parsed,
+        is_order: np.ndarray | bool = False,
+        may_follow: np.ndarray | bool = True,
     ) -> np.ndarray:
         """Return times on the local clock. In the order, an hour off would misplace a label."""
         self._check_zone(column, parsed.offsets)
         if not self.clocks or parsed.offsets is None:
             return parsed.values
-        times, is_guess = on_clock(self.clocks, parsed.values, parsed.offsets)
+        times, is_guess = on_clock(self.clocks, parsed.values, parsed.offsets, may_follow)
         is_guess &= is_order
         if is_guess.any():
             raise ValueError(

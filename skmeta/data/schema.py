@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
+from itertools import compress
 from numbers import Integral
 from typing import Any
 
@@ -26,6 +27,9 @@ from .dates import starts_of, times_inside
 from .fields import Field, Values, level_key
 from .fingerprints import hash_name, mix
 from .ids import Ids, read_ids
+
+# For the hash of an id's name, those of the order's clocks that the id may still be on.
+ClocksById = dict[int, tuple[str, ...]]
 
 _ORDERED_KINDS = ("number", "duration", "time", "rank")
 _ROWS_EQUAL_BY_CHANCE = 3
@@ -132,6 +136,7 @@ class Table:
     # They tell apart rows whose different moments were read as one time.
     tie_breakers: np.ndarray | None = None
     whole_unit: str | None = None  # The times have been moved to the starts of these.
+    clocks_by_id: ClocksById | None = None  # Of the ids for which some clock is ruled out.
 
     def __len__(self) -> int:
         return len(self.times)
@@ -154,7 +159,14 @@ class Table:
         """Return the table with some rows' order and named columns as ``other`` has read them."""
         taken = {name: np.where(is_taken, other.values[name], self.values[name]) for name in names}
         times = np.where(is_taken, other.times, self.times)
-        return replace(self, values=self.values | taken, times=times)
+        clocks = (self.clocks_by_id or {}) | other.take(np.flatnonzero(is_taken)).own_clocks()
+        return replace(self, values=self.values | taken, times=times, clocks_by_id=clocks)
+
+    def own_clocks(self) -> ClocksById:
+        """Return `clocks_by_id` without the ids that `take` has left out."""
+        if not (clocks := self.clocks_by_id):
+            return {}
+        return {id: clocks[id] for id in map(hash_name, self.ids.keys) if id in clocks}
 
     def in_whole(self, unit: str | None) -> "Table":
         """Return the table with each time moved to the start of its ``unit``, if there is one."""
@@ -223,17 +235,26 @@ class Schema:
         fields = [field.with_zone_of(table.columns[field.name], rows) for field in self.fields]
         return replace(self, fields=fields)
 
-    def read(self, table: RawTable, needs_time: np.ndarray | bool = True) -> Table:
+    def read(
+        self,
+        table: RawTable,
+        needs_time: np.ndarray | bool = True,
+        clocks_by_id: ClocksById | None = None,
+    ) -> Table:
         """Read a table that has the schema's column names.
 
         ``needs_time`` is a mask of the rows that will be used, and so may have no gap in the order.
+        ``clocks_by_id`` is what earlier tables have shown.
         """
         order = self.order
+        ids = read_ids({name: table.columns[name] for name in self.id_columns})
+        may_follow, clocks_by_id = self._clocks_of_ids(table, ids, clocks_by_id or {})
         values = {
-            field.name: field.read(table.columns[field.name], needs_time & (field is order))
+            field.name: field.read(table.columns[field.name], needs_time, may_follow)
+            if field is order
+            else field.read(table.columns[field.name])
             for field in self.fields
         }
-        ids = read_ids({name: table.columns[name] for name in self.id_columns})
         if order is None:
             return Table(ids, values, np.zeros(len(table)), None)
         times = values[order.name] + 0.0  # Adding zero turns -0.0 into 0.0.
@@ -246,7 +267,24 @@ class Schema:
         # A file may round a time, and a row's own label must not then seem earlier than the row.
         if order.kind == "number":
             times = times.round(9)
-        return Table(ids, values, times, self.order_column)
+        return Table(ids, values, times, self.order_column, clocks_by_id=clocks_by_id)
+
+    def _clocks_of_ids(
+        self, table: RawTable, ids: Ids, earlier: ClocksById
+    ) -> tuple[np.ndarray | bool, ClocksById]:
+        """Return the order's clocks that each id may be on: as a mask by rows, and by name."""
+        order = self.order
+        if order is None or len(order.clocks) < 2:
+            return True, {}
+        hashes = [hash_name(key) for key in ids.keys]
+        had = np.array([[zone in earlier.get(id, ()) for id in hashes] for zone in order.clocks])
+        had |= ~had.any(0)
+        follows = order.clocks_followed(table.columns[order.name], ids.of_row, had)
+        narrowed = {
+            hashes[place]: tuple(compress(order.clocks, follows[:, place]))
+            for place in np.flatnonzero(~follows.all(0))
+        }
+        return follows[:, ids.of_row], narrowed
 
     def _find_order_column(self, table: RawTable) -> str | None:
         """Return the one column of dates that varies within an id, if there is one."""

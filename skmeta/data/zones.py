@@ -48,19 +48,45 @@ def offsets_in(zone: str, utc_seconds: np.ndarray) -> np.ndarray:
     return (local - moments).total_seconds().to_numpy()[places]
 
 
+def best_clocks(
+    zones: tuple[str, ...],
+    utc_seconds: np.ndarray,
+    offsets: np.ndarray,
+    id_of_row: np.ndarray,
+    may_follow: np.ndarray,
+) -> np.ndarray:
+    """Narrow ``may_follow``, a mask of zones by ids, to the zones that had most of an id's offsets.
+
+    An id lives on one clock, or the same moment in two notations would be read as two times.
+    """
+    # Any moment may be written in UTC, so an offset of zero only breaks ties.
+    votes = np.where(offsets == 0, 1, len(offsets) + 1)
+    n_ids = may_follow.shape[1]
+    had = [votes * (offsets_in(zone, utc_seconds) == offsets) for zone in zones]
+    totals = np.where(may_follow, [np.bincount(id_of_row, each, n_ids) for each in had], -1)
+    return totals == totals.max(0)
+
+
 def on_clock(
-    zones: tuple[str, ...], utc_seconds: np.ndarray, offsets: np.ndarray
+    zones: tuple[str, ...],
+    utc_seconds: np.ndarray,
+    offsets: np.ndarray,
+    may_follow: np.ndarray | bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return moments on the local clock, in their true order, and a mask of those that are guesses.
 
     An offset that none of the ``zones`` had is converted, which is a guess where they differ.
+    ``may_follow`` is a mask of zones by rows.
     """
     now = np.array([offsets_in(zone, utc_seconds) for zone in zones])
+    now = np.where(may_follow, now, np.nan)
+    lowest, highest = np.nanmin(now, 0), np.nanmax(now, 0)
+    steadiest = now[np.isnan(now).argmin(0), np.arange(len(offsets))]
     is_local = (now == offsets).any(0)
-    is_on = now == np.where(is_local, offsets, now[0])
+    is_on = now == np.where(is_local, offsets, steadiest)
     clocks = [_never_going_back(zone, utc_seconds) for zone in zones]
     clock = np.where(is_on, clocks, -np.inf).max(0)
-    return clock, ~is_local & (np.ptp(now, axis=0) > 0) & ~np.isnan(clock)
+    return clock, ~is_local & (lowest < highest) & ~np.isnan(clock)
 
 
 def _never_going_back(zone: str, utc_seconds: np.ndarray) -> np.ndarray:

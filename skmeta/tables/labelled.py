@@ -8,7 +8,7 @@ import numpy as np
 from ..data.containers import check_same_rows
 from ..data.encoding import TableEncoder
 from ..data.labels import read_table_targets, read_weights
-from ..data.schema import RawTable, Schema, Table
+from ..data.schema import ClocksById, RawTable, Schema, Table
 from .history import HistoryRows, Panel, history_order
 
 
@@ -23,7 +23,14 @@ class LabelledTable:
 
     @classmethod
     def read(
-        cls, schema: Schema, raw: RawTable, X: Any, y: Any, sample_weight: Any, are_classes: bool
+        cls,
+        schema: Schema,
+        raw: RawTable,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        are_classes: bool,
+        clocks_by_id: ClocksById | None = None,
     ) -> "LabelledTable":
         """Read the usable rows of ``raw``, which is ``X`` under the schema's column names."""
         is_given, targets = read_table_targets(X, y, len(raw), are_classes)
@@ -31,7 +38,7 @@ class LabelledTable:
         weights = read_weights(sample_weight, len(raw), "row")
         is_used = is_given & (weights > 0)
         rows = np.flatnonzero(is_used)
-        table = schema.read(raw, needs_time=is_used).take(rows)
+        table = schema.read(raw, is_used, clocks_by_id).take(rows)
         return cls(rows, table, targets[is_used[is_given]], weights[rows])
 
     def check_not_empty(self) -> None:

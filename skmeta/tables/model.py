@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..bounds.certificate import Certificate
-from ..data.fingerprints import hash_names, mix
+from ..data.fingerprints import hash_name, hash_names, mix
 from ..data.ids import Ids, Spellings
 from ..data.labels import class_codes
-from ..data.schema import RawTable, Schema, Table
+from ..data.schema import ClocksById, RawTable, Schema, Table
 from ..evidence.evidence import Evidence
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted
@@ -55,6 +55,7 @@ class TableModel:
     # The name of an earlier pipeline step that learned from the table, which voids all evidence.
     learning_step: str | None = None
     schema_for_new_ids: Schema | None = None  # If the ids that trained for them show other zones.
+    clocks_by_id: ClocksById = field(default_factory=dict)  # As the rows of `update` showed them.
     lock: Any = field(default_factory=threading.RLock, init=False)
     is_weighted: bool = field(default=False, init=False)  # The fitted ids' rows differ in weight.
 
@@ -73,7 +74,8 @@ class TableModel:
     def read(self, X: Any) -> Table:
         """Read a table against the schema."""
         raw = self.raw(X)
-        return self._as_each_model_reads(self.schema.read(raw), raw, np.arange(len(raw)))
+        table = self.schema.read(raw, True, self.clocks_by_id)
+        return self._as_each_model_reads(table, raw, np.arange(len(raw)))
 
     def read_labelled(
         self,
@@ -87,7 +89,9 @@ class TableModel:
         """Read the rows that have a target. A class that fit never saw becomes -1."""
         are_classes = self.classes is not None
         raw = self.raw(X)
-        labelled = LabelledTable.read(self.schema, raw, X, y, sample_weight, are_classes)
+        labelled = LabelledTable.read(
+            self.schema, raw, X, y, sample_weight, are_classes, self.clocks_by_id
+        )
         table = self._as_each_model_reads(labelled.table, raw, labelled.positions)
         targets = labelled.y
         if self.classes is not None:
@@ -105,7 +109,8 @@ class TableModel:
         if schema is None:
             return table
         is_new = ~self.is_fitted_id(table.ids)
-        as_new = schema.read(raw, needs_time=np.isin(np.arange(len(raw)), positions[is_new]))
+        needs_time = np.isin(np.arange(len(raw)), positions[is_new])
+        as_new = schema.read(raw, needs_time, self.clocks_by_id)
         return table.with_times_of(as_new.take(positions), is_new, schema.names_of("time"))
 
     def _with_known_spellings(self, table: Table) -> Table:
@@ -244,6 +249,7 @@ class TableModel:
             for model, history in histories:
                 model.history.by_key.update(history.by_key)
             self.spellings.add(labelled.table.ids.keys)
+            self.clocks_by_id.update(labelled.table.own_clocks())
             self.has_negatives |= bool((labelled.y < 0).any())
             for addition in additions:
                 self.period_record().add(*addition)
@@ -304,6 +310,8 @@ class TableModel:
                 for key in keys:
                     model.history.by_key.pop(key, None)
             self.spellings.forget(keys)
+            for key in keys:
+                self.clocks_by_id.pop(hash_name(key), None)
 
             if fitted:
                 self.has_forgotten = True

@@ -15,6 +15,7 @@ from skmeta import load, save
 from skmeta.data.fields import Field
 from skmeta.data.month_days import repeats_monthly
 from skmeta.data.schema import RawTable, Schema
+from skmeta.tables.base import table_model_of
 from skmeta.tables.fit import certified_ids
 from skmeta.tables.periods import Calendar
 
@@ -235,6 +236,42 @@ def test_a_moment_in_utc_is_its_local_time_or_is_refused_if_that_is_unknown():
     assert list(model.explain(in_utc[:61])["labelled_rows"]) == list(range(61))
     with pytest.raises(ValueError, match=r"'time' was in UTC\+2.*2024-10-27 23:00.*tz_convert"):
         model.update(in_utc, y)
+
+
+@pytest.mark.parametrize(
+    ("zone", "other", "change"),
+    [
+        ("Europe/London", "UTC", "2024-03-31"),
+        ("UTC", "Europe/London", "2024-03-31"),
+        ("Africa/Lagos", "UTC", "2024-10-27"),
+        ("America/Denver", "America/Phoenix", "2024-03-10"),
+        ("Europe/Berlin", "UTC", "2024-10-27"),
+    ],
+)
+def test_an_id_keeps_its_clock_so_no_notation_shows_a_row_its_label(zone, other, change, tmp_path):
+    start = pd.Timestamp(change, tz=zone) - pd.Timedelta(days=4)
+    X, _, y, places = table(pd.date_range(start, periods=140, freq="h"), n_ids=3)
+    own, converted = (X.assign(time=X["time"].dt.tz_convert(z).astype(str)) for z in (zone, other))
+    model = regressor(epochs=0).fit(own[places < 80], y[places < 80])
+    save(model.update(own[places >= 80], y[places >= 80]), tmp_path / "model")
+    for each in (model, load(tmp_path / "model")):
+        assert list(each.explain(converted)["labelled_rows"]) == list(places)
+        np.testing.assert_array_equal(each.predict(converted), model.predict(own))
+    assert not table_model_of(model.forget([0, 1, 2])).clocks_by_id
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10**6), st.floats(0.1, 0.9))
+def test_notations_may_mix_within_an_id_and_another_id_keeps_its_own_clock(seed, share):
+    moments = pd.Series(pd.date_range("2024-03-29", periods=120, freq="h", tz="UTC"))
+    utc, london = moments.astype(str), moments.dt.tz_convert("Europe/London").astype(str)
+    mixed = london.mask(np.append(np.random.default_rng(seed).random(119) < share, False), utc)
+    X = pd.DataFrame({"id": np.repeat([0, 1], 120), "time": [*mixed, *utc]})
+    schema = Schema.of(RawTable.of(X[:24]), "id", "time")
+    on_the_wall = pd.to_datetime(pd.concat([london, utc]).str[:19]) - pd.Timestamp(0)
+    for needs_time in (True, False):  # As `update` reads, and as `fit` reads certified ids.
+        times = schema.read(RawTable.of(X), needs_time).times
+        np.testing.assert_array_equal(times, on_the_wall.dt.total_seconds())
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Africa/Johannesburg"])
