@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import joblib
@@ -111,6 +113,12 @@ def interval(values):
         return f"{mean:.{digits}f}"
     half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
     return f"{mean:.{digits}f} ± {half:.{digits}f}"
+
+
+def in_own_process(function, *arguments):
+    """Call a function in a new process, so that its peak memory counts for no later call."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def timed(function, *arguments):

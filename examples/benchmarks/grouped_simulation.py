@@ -6,10 +6,11 @@ Each id has its own intercept and its own slope on the first of three columns.
 import resource
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from common import coverage, options, remembered, report
+from common import coverage, in_own_process, options, remembered, report
 from scipy.special import expit, softmax
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -191,13 +192,16 @@ def cost_of_horizon(seed, quick):
 if __name__ == "__main__":
     args = options(__doc__, ["bayes", "coverage", "time", "horizon", "size"])
     warnings.filterwarnings("ignore", "The classes .* occur only")
+    # These two come first, as a child inherits this process's peak memory.
+    for part, name, run in (
+        ("time", "grouped size in time", size_in_time),
+        ("size", "grouped size and speed", size_and_speed),
+    ):
+        if part in args.only:
+            report(args, name, run if args.quick else partial(in_own_process, run), args.quick)
     if "bayes" in args.only:
         report(args, "grouped against Bayes", against_bayes, args.quick)
     if "coverage" in args.only:
         show_coverage(args)
-    if "time" in args.only:
-        report(args, "grouped size in time", size_in_time, args.quick)
     if "horizon" in args.only:
         report(args, "grouped horizon", cost_of_horizon, args.quick)
-    if "size" in args.only:
-        report(args, "grouped size and speed", size_and_speed, args.quick)

@@ -3,13 +3,11 @@
 import re
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import options
+from common import in_own_process, options
 from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
@@ -128,8 +126,7 @@ def adapting(args):
                 f"{kind.__name__}.adapt: accuracy {estimator.adapt(X[:10], y[:10]).score(X, y):.2f}"
             )
             continue
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            growth, seconds = fresh.submit(growth_of_adapt, estimator, X, y).result()
+        growth, seconds = in_own_process(growth_of_adapt, estimator, X, y)
         print(f"{kind.__name__}.adapt: {growth:.0f} MB more, {seconds:.1f} s")
 
 

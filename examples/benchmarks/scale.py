@@ -6,12 +6,10 @@ episodes of one pool.
 
 import resource
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 
 import numpy as np
-from common import options, remembered, timed
+from common import in_own_process, options, remembered, timed
 
 from skmeta import PACBUSMetaClassifier, Task, sample_tasks
 
@@ -62,11 +60,6 @@ def measure(make, count):
     }
 
 
-def in_fresh_process(make, count):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(measure, make, count).result()
-
-
 CASES = {"lazy": (LazyTasks, (1000, 10_000, 100_000)), "episodes": (episodes, (100_000, 1_000_000))}
 
 if __name__ == "__main__":
@@ -74,7 +67,7 @@ if __name__ == "__main__":
     for name in args.only:
         make, counts = CASES[name]
         for count in (200,) if args.quick else counts:
-            run = measure if args.quick else in_fresh_process
+            run = measure if args.quick else partial(in_own_process, measure)
             found = remembered(args, f"scale {name} {count}", partial(run, make, count))
             print(
                 f"{name}, {count:,} tasks: {found['seconds']:.1f} s, peak {found['peak']:.0f} MB "

@@ -6,16 +6,23 @@ the mean over tasks of the squared error; for classes, that of the probability.
 
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
-from multiprocessing import get_context
 from operator import itemgetter
 
 import grouped_tables
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from common import FIRST_SEED, data_folder, each_seed, interval, options, remembered, seeds
+from common import (
+    FIRST_SEED,
+    data_folder,
+    each_seed,
+    in_own_process,
+    interval,
+    options,
+    remembered,
+    seeds,
+)
 from grouped_peers import features
 from list_rivals import PLAIN, TUNED, loss
 
@@ -155,11 +162,6 @@ def cost(seed, name, method, copies, params):
     return {"tasks": len(pairs), "seconds": time.process_time() - start, "peak MB": peak}
 
 
-def in_own_process(seed, *arguments):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(cost, seed, *arguments).result()
-
-
 def costs_of_seed(seed):
     """Each fit's cost. The short ones take turns, twice, since the machine's speed drifts."""
     once = {"PAC-BUS, gd": ("PAC-BUS", 1, {"base_learner": "gd"})}
@@ -167,7 +169,7 @@ def costs_of_seed(seed):
     ten_times = {f"{method}, ten times": (method, 10, {}) for method in ESTIMATORS}
     results = {}
     for label, arguments in [*once.items(), *once.items(), *ten_times.items()]:
-        results.setdefault(label, []).append(in_own_process(seed, "potency", *arguments))
+        results.setdefault(label, []).append(in_own_process(cost, seed, "potency", *arguments))
     return {label: min(runs, key=itemgetter("seconds")) for label, runs in results.items()}
 
 
