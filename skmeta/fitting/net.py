@@ -20,6 +20,7 @@ from ..tasks.packed import PackedTasks
 from .callbacks import Progress, replay_history, running_bound, stopped_early, watches_batches
 from .checkpoints import Origin, digest, load_checkpoint, saving_whole
 from .processes import Processes
+from .replays import Replays
 
 _ABSURD_LOSS = 1e4
 
@@ -144,7 +145,10 @@ class MetaNet(NeuralNet):
         try:
             if self.history:
                 replay_history(self, self._best_weights)
-            self.fit_loop(schedule, epochs=self.max_epochs - len(self.history))
+            replays = None
+            if schedule.processes.size == 1:
+                replays = Replays.of(self.module_, self.criterion_, schedule.encoded.stage)
+            self.fit_loop(schedule, epochs=self.max_epochs - len(self.history), replays=replays)
         except KeyboardInterrupt:
             if not stopped_early(self):
                 raise
@@ -231,7 +235,9 @@ class MetaNet(NeuralNet):
                 group["lr"] = self.base_lr * (1 + math.cos(math.pi * batch.progress)) / 2
         return super().train_step(batch, **fit_params)
 
-    def train_step_single(self, batch: Step, **_: Any) -> dict[str, Any]:
+    def train_step_single(
+        self, batch: Step, replays: Replays | None = None, **_: Any
+    ) -> dict[str, Any]:
         """Put the gradient of one step's objective into the trained parameters."""
         model = self.module_
         objective = self.criterion_
@@ -240,14 +246,15 @@ class MetaNet(NeuralNet):
         leaf = draws.detach().requires_grad_()
         is_prior = objective.phase == "prior"
         with model.network.body.in_training(batch.seed) if is_prior else nullcontext():
-            totals = self._totals(leaf, batch, learn=True)
+            totals = self._totals(leaf, batch, learn=True, replays=replays)
         slope = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
         summed = batch.processes.sum(torch.cat([totals, slope.flatten()]))  # In one message.
         loss, error, slope = summed[0], summed[1], summed[2:]
         penalty = objective.penalty(model)
         # The product carries the tasks' slope back across the cut.
-        (penalty + (draws.flatten() * slope).sum()).backward()
+        with torch.autograd.set_multithreading_enabled(False):  # Waking a GPU's thread costs more.
+            (penalty + (draws.flatten() * slope).sum()).backward()
         health = loss + 0 * slope.abs().sum()  # The loss, or NaN if the slope is not finite.
         return {"loss": loss + penalty.detach(), "error": error, "health": health}
 
@@ -257,7 +264,9 @@ class MetaNet(NeuralNet):
             totals = batch.processes.sum(self._totals(draws, batch, learn=False))
             return {"loss": totals[0] + self.criterion_.penalty(self.module_)}
 
-    def _totals(self, draws: Tensor, step: Step, learn: bool) -> Tensor:
+    def _totals(
+        self, draws: Tensor, step: Step, learn: bool, replays: Replays | None = None
+    ) -> Tensor:
         """Return this process's part of the step's mean objective and mean measured loss.
 
         With ``learn``, the objective's gradient is also added up in ``draws``.
@@ -269,6 +278,12 @@ class MetaNet(NeuralNet):
             step.packed, step.stage, costs, model.has_per_task_labels, step.seed, step.max_queries
         )
         for whole in batches:
+            replayed = replays and replays.run(draws, whole, step.weights[whole.tasks] / len(step))
+            if replayed:
+                means, slope = replayed
+                totals += means
+                draws.grad = slope.clone() if draws.grad is None else draws.grad + slope
+                continue
             with step.processes.share(whole, model.network.body.updates_norms) as (batch, share):
                 results = torch.stack(self.criterion_(model, draws, batch))
             weights = torch.from_numpy(step.weights[batch.tasks] * share / len(step)).to(draws)

@@ -96,14 +96,14 @@ def loss_and_error(
     # With classes last, a softmax over a few of them is several times slower.
     values = outputs.values.mT.contiguous()
     variance = None if outputs.variance is None else outputs.variance.mT
-    labels = torch.from_numpy(rows.labels).to(values.device)
+    labels = torch.as_tensor(rows.labels).to(values.device)
     targets = targets_of(rows, labels, values.shape[-2], values).mT
     is_real = labels != PADDING
     sizes = is_real.sum(1).clamp_min(1)
     losses = likelihood.losses(values, targets, -2, variance) * (labels >= 0)
     errors = likelihood.errors(values.detach(), targets, -2) * is_real
     if rows.weights is not None:
-        losses = losses * torch.from_numpy(rows.weights).to(losses)
+        losses = losses * torch.as_tensor(rows.weights).to(losses)
     return losses.sum(-1) / sizes, errors.sum(-1) / sizes
 
 

@@ -180,6 +180,8 @@ def _similar_sizes(
 
 def rows_as_tensor(rows: Any, index: np.ndarray, device: torch.device) -> Tensor:
     """Return the indexed rows of an array or sparse matrix as a dense tensor on the device."""
+    if isinstance(rows, Tensor):  # A captured step has them there already, in the order of use.
+        return rows[index[0] : index[-1] + 1]
     if issparse(rows):
         values = rows[index].toarray()
     elif rows.flags.c_contiguous:
@@ -197,7 +199,7 @@ def targets_of(rows: PaddedRows, labels: Tensor, n_outputs: int, like: Tensor) -
     ``labels`` are those of the rows, on the device, so that they travel there only once.
     """
     if rows.numbers is not None:
-        return torch.from_numpy(rows.numbers[..., None]).to(like)
+        return torch.as_tensor(rows.numbers[..., None]).to(like)
     return (labels[..., None] == torch.arange(n_outputs, device=like.device)).to(like)
 
 
@@ -224,12 +226,12 @@ class Support:
         class_mask = None
         if is_padded_class.any():
             class_mask = torch.from_numpy(is_padded_class).to(like) * _MASKED_LOGIT
-        labels = torch.from_numpy(rows.labels).to(like.device)
+        labels = torch.as_tensor(rows.labels).to(like.device)
         targets = targets_of(rows, labels, n_outputs, like)
         is_labelled, row_weights, sizes = _count_rows(labels, like)
         sample_weights = None
         if rows.weights is not None:
-            sample_weights = torch.from_numpy(rows.weights[..., None]).to(like)
+            sample_weights = torch.as_tensor(rows.weights[..., None]).to(like)
         return cls(
             inputs=inputs,
             targets=targets,

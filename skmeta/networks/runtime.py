@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -171,7 +172,12 @@ class PrivateRandomness(TorchFunctionMode):
 
     def __init__(self, seed: int, device: torch.device | str = "cpu") -> None:
         super().__init__()
-        self.generator = torch.Generator(device).manual_seed(seed)
+        self._seed, self._device = seed, device
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        """The generator is made at its first use, as none can be seeded during a CUDA capture."""
+        return torch.Generator(self._device).manual_seed(self._seed)
 
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None

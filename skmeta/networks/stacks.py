@@ -14,6 +14,7 @@ from .modules import CNN, images_of
 
 _ELEMENTWISE = (nn.ReLU, nn.ELU, nn.GELU, nn.LeakyReLU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Identity)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
+MODELESS = (*_ELEMENTWISE, *_POOLS, nn.Linear, nn.Conv2d, nn.Flatten)  # Alike in training.
 _WEIGHTED = (nn.Linear, nn.Conv2d, nn.BatchNorm1d, nn.BatchNorm2d)
 
 
@@ -22,8 +23,7 @@ class Stack:
 
     def __init__(self, layers: list[tuple[nn.Module, dict[str, str]]]) -> None:
         self._layers = layers  # Each with the full names of its trainable parameters.
-        modeless = (*_ELEMENTWISE, *_POOLS, nn.Linear, nn.Conv2d, nn.Flatten)
-        self.ignores_mode = all(type(layer) in modeless for layer, _ in layers)
+        self.ignores_mode = all(type(layer) in MODELESS for layer, _ in layers)
 
     @classmethod
     def of(cls, module: nn.Module, trainable: dict[str, Tensor]) -> "Stack | None":

@@ -29,6 +29,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning"),
 ]
 needs_simulation = pytest.mark.skipif(not IS_SIMULATED, reason="needs the simulation")
+IN_FLOAT32 = 2e-5  # How far answers may differ with a built-in network. Others here use float64.
 PAIRS = line_pairs(8)
 IMAGES = [(X.repeat(22, 1)[:, :64].reshape(-1, 1, 8, 8), y) for X, y in line_pairs(4, rows=12)]
 TOKENS = [((X > 0).astype(int), y) for X, y in PAIRS]
@@ -100,13 +101,6 @@ def assert_same_on_both(make, tasks, atol=1e-6):
         {"base_learner": "prototype"},
         {"base_learner": Votes()},
         {"base_learner": "bayes", "label_space": "per_task", "kl_weight": 1.0, "max_epochs": 1},
-        {
-            "base_learner": "memory",
-            "module": None,
-            "kl_weight": 1.0,
-            "stability_weight": 0.1,
-            "max_epochs": 1,
-        },
         {"bound": "stability", "predictor": "gibbs"},
         {"bound": "stability", "adapt_params": "all"},
         {"module": normalised, "adapt_params": "all"},
@@ -126,9 +120,18 @@ def test_a_device_gives_the_result_of_the_cpu(params):
     [(None, PAIRS), (None, IMAGES), (recurrent, TOKENS), (attending, TOKENS)],
     ids=["perceptron", "convolutions", "recurrent", "attention"],
 )
-def test_each_kind_of_network_adapts_on_a_device_as_on_the_cpu(module, tasks):
+def test_each_kind_of_network_adapts_on_a_device_as_on_the_cpu(module, tasks, monkeypatch):
+    # By torch's default, convolutions train in TF32, which moves these probabilities by 0.01.
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     settings = {"module": module, "adapt_params": "all", "max_epochs": 1, "lr": 1e-4}
-    assert_same_on_both(lambda device: quick(device=device, **settings), tasks, atol=5e-3)
+    assert_same_on_both(lambda device: quick(device=device, **settings), tasks, IN_FLOAT32)
+
+
+def test_a_memory_gives_the_result_of_the_cpu():
+    settings = {"base_learner": "memory", "kl_weight": 1.0, "stability_weight": 0.1}
+    assert_same_on_both(
+        lambda device: quick(device=device, max_epochs=1, **settings), PAIRS, IN_FLOAT32
+    )
 
 
 @pytest.mark.parametrize(
