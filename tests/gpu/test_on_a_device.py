@@ -120,11 +120,11 @@ def test_a_device_gives_the_result_of_the_cpu(params):
     [(None, PAIRS), (None, IMAGES), (recurrent, TOKENS), (attending, TOKENS)],
     ids=["perceptron", "convolutions", "recurrent", "attention"],
 )
-def test_each_kind_of_network_adapts_on_a_device_as_on_the_cpu(module, tasks, monkeypatch):
-    # By torch's default, convolutions train in TF32, which moves these probabilities by 0.01.
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+def test_each_kind_of_network_adapts_on_a_device_as_on_the_cpu(module, tasks):
     settings = {"module": module, "adapt_params": "all", "max_epochs": 1, "lr": 1e-4}
-    assert_same_on_both(lambda device: quick(device=device, **settings), tasks, IN_FLOAT32)
+    # By torch's default, convolutions train in TF32, which moves these probabilities by 0.01.
+    with runtime.full_precision(torch.device(DEVICE)):
+        assert_same_on_both(lambda device: quick(device=device, **settings), tasks, IN_FLOAT32)
 
 
 def test_a_memory_gives_the_result_of_the_cpu():
