@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 Form = Literal["rate", "number", "complement", "rate gap", "number gap"]
 # Further things that a claim may assume, and remarks that may have to follow it.
 Condition = Literal["rows are alike", "candidates are counted", "level is fixed"]
-Caveat = Literal["later rows", "forgotten ids", "shared shocks", "weighted rows"]
+Caveat = Literal["later rows", "forgotten ids", "weighted rows"]
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,8 @@ class NewId:
 
 
 @dataclass(frozen=True)
-class RowsFarAhead:
-    """A new id's rows that lie long after its latest label."""
-
-    past_row: int
+class RowsAfterLabels:
+    """All of a new id's later rows, if its labels stop at the claim's count."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ Scope = (
     | TaskLikeOthers
     | CalibratedRow
     | NewId
-    | RowsFarAhead
+    | RowsAfterLabels
     | RowsOfFittedIds
     | StreamOfTasks
     | NextPeriod

@@ -7,94 +7,115 @@ quantile tracking (Angelopoulos, Candès and Tibshirani 2023).
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-WINDOW = 24  # The settled periods whose scores give a threshold.
+WINDOW = 24  # The latest steps, whose scores give a threshold.
+_FEWEST_ROWS_PER_STEP = 20.0  # Fewer rows than this move a threshold by less than a full step.
 _LOSS_RATE = 0.25
 _SIGNED_RATE = 1.5  # In scales of the error: about as brisk as the stretch of an interval.
 _MEDIAN_RATE = 0.2
-_LEAST_THRESHOLD = 1e-9
+_LEAST_THRESHOLD = 1e-9  # One of 0 could never be stretched.
 _LARGEST_LOG = 50.0
+
+
+class Scored(NamedTuple):
+    """The scores of some rows, with how much each counts, and the period that it is of."""
+
+    scores: np.ndarray
+    weights: np.ndarray
+    periods: np.ndarray
+
+
+class _Step(NamedTuple):
+    excess: float  # The rows missed so far, beyond the share that was allowed.
+    most_rows: float  # That any step has brought.
+    threshold: float
 
 
 @dataclass(eq=False)
 class Tracker:
     """A Tracker issues thresholds that a share ``alpha`` of any scores exceed, in the long run.
 
-    It is a recent quantile times ``exp(theta)``. Each settled period adds ``w (missed - alpha) /
-    horizon`` to ``theta``, which stays at least 0; ``w`` is its size over the usual one, at most 1.
-    Summing the steps, the weighted share missed is at most ``alpha + theta horizon / sum(w)``.
+    It counts the ``excess``: rows missed, less ``alpha`` times all rows, and never below 0. So the
+    share missed is at most ``alpha + excess / rows``. The threshold is a recent quantile times
+    ``exp(excess / (horizon * most_rows))``, which keeps the excess bounded if the scores are.
 
-    For scores with a sign, ``theta`` is added to the quantile and is free to fall below 0.
+    For scores with a sign, the excess is free to fall below 0, and shifts the quantile instead.
     """
 
     alpha: float
     horizon: int  # How many periods ahead a threshold is issued.
-    usual_size: float  # The number of scores in a usual period.
     is_signed: bool = False
-    # For each settled period:
-    periods: list[int] = field(default_factory=list)
-    missed: list[float] = field(default_factory=list)  # NaN if no threshold was issued for it.
-    thetas: list[float] = field(default_factory=list)
-    quantiles: list[float] = field(default_factory=list)
+    start: Scored | None = None  # Scores from elsewhere, which stay in every quantile.
+    clocks: list[int] = field(default_factory=list)  # The period at which each step was taken.
+    _steps: list[_Step] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._first = _Step(0.0, _FEWEST_ROWS_PER_STEP, self._threshold([], 0.0))
 
     def threshold(self, period: int) -> float:
-        """Return a period's threshold as it was issued, from those at least ``horizon`` before.
+        """Return a period's threshold as it was issued, ``horizon`` periods before.
 
-        It is infinite if they had too few scores.
+        It is infinite if there were too few scores by then.
         """
-        last = bisect_right(self.periods, period - self.horizon) - 1
-        if last < 0:
-            return math.inf
+        n_steps = bisect_right(self.clocks, period - self.horizon)
+        return self._steps[n_steps - 1].threshold if n_steps else self._first.threshold
+
+    def step(self, clock: int, window: list[Scored]) -> None:
+        """Judge the rows whose targets came at this period, each by its own period's threshold.
+
+        ``window`` has the rows of the latest `WINDOW` steps, and these are its last.
+        """
+        scores, weights, periods = window[-1]
+        distinct, places = np.unique(periods, return_inverse=True)
+        issued = np.array([self.threshold(period) for period in distinct.tolist()])[places]
+        last = self._steps[-1] if self._steps else self._first
+        excess = last.excess + weights @ (((scores > issued) - self.alpha) * (issued < math.inf))
+        excess = self._kept(float(excess))
+        most_rows = max(last.most_rows, float(weights.sum()))
+        threshold = self._threshold(window, excess / (self.horizon * most_rows))
+        self.clocks.append(clock)
+        self._steps.append(_Step(excess, most_rows, threshold))
+
+    def rewind(self, clock: int) -> None:
+        """Forget the step at this period, and all later ones."""
+        kept = bisect_left(self.clocks, clock)
+        del self.clocks[kept:], self._steps[kept:]
+
+    def _kept(self, excess: float) -> float:
+        return excess if self.is_signed else max(0.0, excess)
+
+    def _threshold(self, window: list[Scored], theta: float) -> float:
+        quantile = _quantile(window if self.start is None else [self.start, *window], self.alpha)
         if self.is_signed:
-            return self.quantiles[last] + self.thetas[last]
-        stretch = math.exp(min(self.thetas[last], _LARGEST_LOG))
-        return max(self.quantiles[last], _LEAST_THRESHOLD) * stretch
-
-    def settle(self, period: int, scores: list[np.ndarray], weights: list[np.ndarray]) -> None:
-        """Record a period whose scores are complete, and move ``theta`` by the share missed.
-
-        ``scores`` and ``weights`` hold the latest `WINDOW` periods, of which this one is the last.
-        """
-        threshold = self.threshold(period)
-        theta = self.thetas[-1] if self.thetas else 0.0
-        missed = math.nan
-        if threshold < math.inf and len(scores[-1]):
-            missed = float(np.average(scores[-1] > threshold, weights=weights[-1]))
-            period_weight = min(1.0, len(scores[-1]) / self.usual_size)
-            step = period_weight * (missed - self.alpha) / self.horizon
-            theta = self._moved(theta, step)
-        self.periods.append(period)
-        self.missed.append(missed)
-        self.thetas.append(theta)
-        self.quantiles.append(self._recent_quantile(scores, weights))
-
-    def _moved(self, theta: float, step: float) -> float:
-        return theta + _SIGNED_RATE * step if self.is_signed else max(0.0, theta + step)
-
-    def _recent_quantile(self, scores: list[np.ndarray], weights: list[np.ndarray]) -> float:
-        return _quantile(np.concatenate(scores), np.concatenate(weights), self.alpha)
-
-    def rewind(self, period: int) -> None:
-        """Forget this period and all later ones."""
-        kept = bisect_left(self.periods, period)
-        for column in (self.periods, self.missed, self.thetas, self.quantiles):
-            del column[kept:]
+            return quantile + _SIGNED_RATE * theta
+        return max(quantile, _LEAST_THRESHOLD) * math.exp(min(theta, _LARGEST_LOG))
 
 
 class MedianTracker(Tracker):
-    """A MedianTracker adds ``theta`` deviations to a model's own median, and never fewer than 0.
+    """A MedianTracker raises a model's own median by some deviations, and never lowers it.
 
-    The sum of the steps bounds the share missed from any start and at any rate. A few periods'
-    scores say little about a median, so it takes no quantile of them, and its steps are small.
+    The count of the excess holds from any start and at any rate. A few periods' scores say little
+    about a median, so it takes no quantile of them, and its steps are small.
     """
 
-    def _moved(self, theta: float, step: float) -> float:
-        return max(0.0, theta + _MEDIAN_RATE * step)
+    def _kept(self, excess: float) -> float:
+        return max(0.0, excess)
 
-    def _recent_quantile(self, scores: list[np.ndarray], weights: list[np.ndarray]) -> float:
-        return 0.0
+    def _threshold(self, window: list[Scored], theta: float) -> float:
+        return _MEDIAN_RATE * theta
+
+
+def _quantile(parts: list[Scored], alpha: float) -> float:
+    """Return the weighted conformal quantile of the scores, or infinity if they are too few."""
+    count = sum(len(part.scores) for part in parts)
+    if count < max(1, fewest_samples(alpha)):
+        return math.inf
+    scores, weights, _ = map(np.concatenate, zip(*parts, strict=True))
+    level = min(1.0, (1 - alpha) * (count + 1) / count)
+    return float(np.quantile(scores, level, weights=weights, method="inverted_cdf"))
 
 
 def fewest_samples(alpha: float) -> int:
@@ -105,29 +126,46 @@ def fewest_samples(alpha: float) -> int:
 def next_loss_bound(losses: np.ndarray, delta: float) -> float:
     """Bound the next of these non-negative losses. The bound is infinite if they are too few.
 
+    It is the largest `tracked_rank` at the chances 1/2, 1/3, ... down to the first that is at most
+    ``delta``. So a smaller ``delta`` never gives a lower bound.
+    """
+    n_needed = max(1, fewest_samples(delta))
+    if len(losses) < n_needed:
+        return math.inf
+    return max(float(tracked_rank(losses, 1 / count)) for count in range(2, n_needed + 2))
+
+
+def tracked_rank(losses: np.ndarray, delta: float) -> np.ndarray:
+    """Bound the next value of each non-negative series, which runs along the first axis.
+
     If it and the latest ones are exchangeable, its rank among them is uniform, so it exceeds their
     ``ceil((n + 1) (1 - delta))``-th smallest with probability at most ``delta``. Real losses drift,
     so that is stretched by a factor of at least 1, tracked on how often the bound was broken.
     """
     window = loss_window(delta)
-    theta = 0.0
-    for end in range(len(losses) + 1):
-        latest = np.sort(losses[max(0, end - window) : end])
+    theta = np.zeros(losses.shape[1:])
+    bound = theta + math.inf
+    for end in range(max(1, fewest_samples(delta)), len(losses) + 1):
+        latest = losses[max(0, end - window) : end]
         rank = math.ceil((len(latest) + 1) * (1 - delta) - 1e-9)
-        bound = latest[rank - 1] * math.exp(theta) if 0 < rank <= len(latest) else math.inf
-        if end < len(losses) and bound < math.inf:
-            theta = max(0.0, theta + _LOSS_RATE * ((losses[end] > bound) - delta))
-    return float(bound)
+        bound = np.partition(latest, rank - 1, axis=0)[rank - 1] * np.exp(theta)
+        if end < len(losses):
+            theta = np.clip(theta + _LOSS_RATE * ((losses[end] > bound) - delta), 0, _LARGEST_LOG)
+    return bound
 
 
 def loss_window(delta: float) -> int:
-    """Return how many of the latest losses `next_loss_bound` ranks."""
+    """Return how many of the latest losses `tracked_rank` ranks."""
     return max(39, int(2 / delta))
 
 
-def _quantile(scores: np.ndarray, weights: np.ndarray, alpha: float) -> float:
-    """Return the weighted conformal quantile of the scores, or infinity if they are too few."""
-    if len(scores) < max(1, fewest_samples(alpha)):
-        return math.inf
-    level = min(1.0, (1 - alpha) * (len(scores) + 1) / len(scores))
-    return float(np.quantile(scores, level, weights=weights, method="inverted_cdf"))
+def spaced(periods: list[int], gap: int) -> list[int]:
+    """Return the latest of these rising periods, and each earlier one that keeps this gap.
+
+    Forecasts that overlap in time share their errors, so only those that do not are samples.
+    """
+    kept: list[int] = []
+    for period in reversed(periods):
+        if not kept or kept[-1] - period >= gap:
+            kept.append(period)
+    return kept[::-1]

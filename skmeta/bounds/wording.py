@@ -14,7 +14,7 @@ from .claim import (
     NewTask,
     NextPeriod,
     Quoted,
-    RowsFarAhead,
+    RowsAfterLabels,
     RowsOfFittedIds,
     StreamOfTasks,
     SupportSizes,
@@ -32,9 +32,6 @@ _SAMPLING_OF_POOLS = {
 _CAVEATS: dict[Caveat, str] = {
     "later rows": "That is a mean over all its later rows, on dates like these tasks' own.",
     "forgotten ids": "Forgotten ids count as the worst case, as their classes are no longer known.",
-    "shared shocks": (
-        "All ids move together from period to period, so later dates may be far worse."
-    ),
     "weighted rows": "Within an id, rows are weighted by sample_weight.",
 }
 
@@ -188,10 +185,10 @@ def _scope_clauses(claim: Claim) -> list[str]:
         case NewId() as scope:
             assert support is not None
             return [_new_id(scope, support)]
-        case RowsFarAhead(past_row):
+        case RowsAfterLabels():
             assert support is not None
             labels = _labelled_rows_of_id(support.least)
-            return [f"a new id's rows past its first {past_row}, predicted from {labels}"]
+            return [f"a new id's later rows, predicted from {labels}"]
         case RowsOfFittedIds():
             return ["further rows of the fitted ids"]
         case StreamOfTasks() as scope:
@@ -427,7 +424,7 @@ def _assumptions_of_scope(claim: Claim) -> list[str]:
                 "Nothing that made the features, the support or the model was chosen by the "
                 "calibration rows.",
             ]
-        case NewId() | RowsFarAhead():
+        case NewId() | RowsAfterLabels():
             return [_drawn_alike("The certified ids"), _NO_LEAK]
         case StreamOfTasks():
             return [

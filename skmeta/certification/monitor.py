@@ -34,7 +34,8 @@ class Monitor(Versioned):
     Parameters
     ----------
     model
-        Anything that `certify` takes. Start a new monitor when you fit it again.
+        Anything that `certify` takes. The monitor follows a ``refit``; after a ``fit``, start
+        a new one.
     delta : float in (0, 1)
         The chance that any of its certificates ever fails. It also bounds the chance of a false
         alarm within ``horizon``, as long as each task's expected loss is within the level.
@@ -109,7 +110,7 @@ class Monitor(Versioned):
         to its own ``update``. They are predicted as ``predict`` would now. If it was fitted with
         ``sample_weight``, its certificate is about weighted rows, so pass theirs too.
         """
-        check_same_fit(self)
+        follow_refit(self)
         self._check_weights(y, sample_weight)
         if y is None and isinstance(self._watch, TaskWatch):
             tasks = as_sequence(tasks)
@@ -138,12 +139,14 @@ class Monitor(Versioned):
 
         A monitor of periods gives the model's bound on the next one instead.
         """
+        if follows_current_fit(self):
+            follow_refit(self)
         if isinstance(self._watch, TaskWatch):
             return self._watch.certificate(self.delta)
         if self.alarm_ is not None:
             raise ValueError(
                 f"The alarm sounded at period {self.alarm_}, so the next one is not like those "
-                "on record, and has no bound. Fit the model again."
+                "on record, and has no bound. Refit the model, and start a new Monitor."
             )
         return get_certificate(self.model, self.delta, about="next_period", loss=self.loss)
 
@@ -286,7 +289,22 @@ def current_fit(model: Any) -> FitRecord | TableModel | None:
         return None
 
 
-def check_same_fit(monitor: Monitor) -> None:
-    """Raise if the model was fitted again after the monitor started."""
-    if current_fit(monitor.model) is not monitor._fit:
+def follows_current_fit(monitor: Monitor) -> bool:
+    """Return whether the model is the one that the monitor started with, or a refit of that."""
+    fit: Any = monitor._fit
+    return current_fit(monitor.model) is (fit.newest if isinstance(fit, TableModel) else fit)
+
+
+def follow_refit(monitor: Monitor) -> None:
+    """Move the monitor on to the model's latest refit, or raise if it was fitted afresh."""
+    if not follows_current_fit(monitor):
         raise ValueError("The model was fitted again. Start a new Monitor for it.")
+    if (fit := current_fit(monitor.model)) is monitor._fit:
+        return
+    if isinstance(monitor._watch, TaskWatch):
+        # New ids are held to the new certificates, and the stream is no longer of one model.
+        monitor.level_ = monitor._first_level(monitor._watch)
+        monitor._levels_by_support = {}
+        if monitor._watch.count:
+            monitor._watch = replace(monitor._watch, group_names=None)
+    monitor._fit = fit

@@ -201,15 +201,14 @@ class PeriodWatch:
         """Add rows, as the model would have predicted them one period before."""
         if model.share_already_held(labelled) > 0.02:
             raise ValueError("Some rows were seen in fit. Pass only later ones.")
-        _, additions = model.plan_update(labelled)
-        additions = [addition for addition in additions if addition.horizon == 1]
+        additions = model.as_due(labelled)
         if not additions:
             raise ValueError("These rows are of periods that were seen in fit. Pass later ones.")
 
-        power = model.period_record().power_of(loss)
+        name = model.period_record().loss_named(loss)
         lines = [self.sums]
         for _, periods, rows in additions:
-            weighted_losses = rows.weights * rows.errors**power
+            weighted_losses = rows.weights * rows.losses(name)[:, 0]
             lines.append(
                 np.column_stack([periods, rows.weights > 0, rows.weights, weighted_losses])
             )

@@ -44,7 +44,8 @@ def unwrap(model: Any) -> Unwrapped:
 
 def is_search(model: Any) -> bool:
     """Return whether the model is a search over parameters, fitted or not."""
-    return hasattr(model, "refit") and hasattr(model, "estimator")
+    is_ours = isinstance(model, CertifiedEstimator)  # Whose refit is a method.
+    return hasattr(model, "refit") and hasattr(model, "estimator") and not is_ours
 
 
 def is_ours(model: Any) -> bool:

@@ -48,6 +48,7 @@ _COLUMN_ENCODERS = {
     "values": "exact-value column",
     "slopes": "text column",
 }
+_FEWEST_IDS_WITH_FAR_ROWS = 20
 _NO_END = 2**62
 _WEIGHTED_ROWS = "Within an id, rows are weighted by sample_weight."
 
@@ -455,15 +456,21 @@ def _forecaster(old: Document) -> Document:
 
 
 def _support_certificate(old: Document) -> Document:
-    fields: Document = _only(old, "size cap reach")
+    fields: Document = _only(old, "size cap")
     fields |= {
         "scenarios": [_scenario(use) for use in old["uses"]],
-        "far_ahead": _optional(_scenario, old["far"]),
+        "labels_stop": _optional(_scenario, _far_rows_of_many_ids(old["far"])),
     }
     if old["end"] is None:
         return tagged("all later rows certificate", fields, end=_NO_END)
     is_weighted = _WEIGHTED_ROWS in old["uses"][0]["evidence"].get("remarks", ())
     return tagged("plainly sampled certificate", fields, end=old["end"], is_weighted=is_weighted)
+
+
+def _far_rows_of_many_ids(old: Document | None) -> Document | None:
+    """Keep the rows far past an id's labels, unless so few ids have any that no set could hold."""
+    groups = () if old is None else old["kept"].get("groups", ())
+    return old if len(groups) >= _FEWEST_IDS_WITH_FAR_ROWS else None
 
 
 def _scenario(old: Document) -> Document:
@@ -480,19 +487,44 @@ def _id_outcomes(old: Document) -> Document:
 
 
 def _record(old: Document) -> Document:
-    def of_horizon(entries: Document | None) -> tuple[np.ndarray, Document] | None:
-        if entries is None:
-            return None
-        rows = dict(entries["rows"])
-        rows["row_hashes"], rows["id_hashes"] = rows.pop("marks"), rows.pop("owners")
-        return entries["periods"], tagged("recorded rows", rows)
-
+    """Migrate a record. It knew nothing of late labels, nor of Brier scores."""
+    of_horizons = [e and _recorded(old["are_classes"], e) for e in old["entries"]]
+    periods, is_known = np.array([old["last_fitted"]]), np.ones(1, bool)
+    if of_horizons[0] is not None:
+        periods = np.append(periods, of_horizons[0][0])
+        is_known = np.append(is_known, of_horizons[0][1]["is_known"])
+    clock, fitted_clock = (
+        tagged("clock", latest=latest, previous=latest - 1)
+        for latest in (int(periods.max()), int(periods[is_known].max()))
+    )
     return tagged(
         "period record",
         _only(old, "horizon are_classes usual_size last_fitted"),
         calendar=tagged("calendar", old["calendar"]),
-        has_shocks=old.get("has_shocks", False),
-        rows=[of_horizon(entries) for entries in old["entries"]],
+        began_after=old["last_fitted"],
+        clock=clock,
+        fitted_clock=fitted_clock,
+        rows=of_horizons,
+    )
+
+
+def _recorded(are_classes: bool, old: Document) -> tuple[np.ndarray, Document]:
+    rows = dict(old["rows"])
+    rows["row_hashes"], rows["id_hashes"] = rows.pop("marks"), rows.pop("owners")
+    errors, scores = rows["errors"], rows["scores"]
+    deviations = np.zeros(len(errors))
+    if not are_classes:  # A score was the error, with its sign, over the deviation.
+        rows["errors"] = np.copysign(errors, scores)
+        rows["naive_errors"] = np.copysign(rows["naive_errors"], scores)
+        deviations = np.divide(errors, np.abs(scores), out=deviations, where=scores != 0)
+        deviations[scores == 0] = np.median(deviations[scores != 0]) if scores.any() else 1.0
+    return old["periods"], tagged(
+        "recorded rows",
+        rows,
+        arrivals=old["periods"],
+        briers=np.full((len(errors), 2 * are_classes), np.nan, np.float32),
+        doubts=np.full(len(errors), np.nan, np.float32),
+        deviations=deviations,
     )
 
 

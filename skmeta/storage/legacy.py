@@ -263,7 +263,7 @@ class PlainlySampledCertificate(SupportCertificate):
             return super().thresholds(n_candidates, elementary)
         if self.is_weighted:
             warn(_FIT_AGAIN.format("weights, so it may cover too little"), CertificateWarning)
-        scenarios = [(scenario.evidence, scenario.kept) for scenario in self.scenarios]
+        scenarios = [(scenario.evidence, scenario.kept) for scenario in self.scenarios_of_sets]
         return _DoubtfulByClass(scenarios, n_candidates, elementary)
 
 

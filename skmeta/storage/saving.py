@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
 from .._warnings import warn
-from ..certification.monitor import Monitor, check_same_fit, current_fit
+from ..certification.monitor import Monitor, current_fit, follow_refit
 from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
 from ..estimators.few_shot import BaseFewShot, adapted_of
 from ..estimators.wrappers import is_search, unwrap_fitted
@@ -82,7 +82,7 @@ def _check_is_known(estimator: Any) -> None:
 
 
 def _saved_monitor(monitor: Monitor) -> SavedMonitor:
-    check_same_fit(monitor)
+    follow_refit(monitor)
     state = MonitorState.of(monitor)
     is_plain = container.can_hold(CODEC.encode(state, part_to_stand_in))
     if current_fit(monitor.model) is None or not is_plain:

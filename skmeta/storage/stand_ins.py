@@ -2,26 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..certification.monitor import Monitor, current_fit
+from ..certification.monitor import Monitor, current_fit, follow_refit, follows_current_fit
 from ..certification.watches import PeriodWatch, TaskWatch
 from ..estimators.adapted import Adaptation
 from ..fitting.building import Blueprint
 from ..fitting.fitted import Fitted
 from ..fitting.scheme import Measured
 from ..learners.predictor import Predictor
+from ..tables.arrivals import Clock, LateLabels
 from ..tables.forecasting.perceptron import PerceptronEnsemble
 from ..tables.forecasting.process import TimeProcess
 from ..tables.history import History, HistoryRows, Panel
 from ..tables.model import TableModel
 from ..tables.periods import Calendar
-from ..tables.record import PeriodRecord, RecordedRows
+from ..tables.record import PeriodRecord, StartingScores
+from ..tables.recorded_rows import RecordedRows
 from ..tasks.seen import SeenData
 from .legacy import EncodedHistory, StagedPredictor
 
@@ -107,36 +109,31 @@ class StoredRecord(StoredPart):
     horizon: int
     are_classes: bool
     usual_size: float
+    began_after: int
     last_fitted: int
-    has_shocks: bool
+    clock: Clock
+    fitted_clock: Clock
     rows: list[tuple[np.ndarray, RecordedRows] | None]  # For each horizon: periods, and rows.
+    # The hashes of their ids and rows, and when they came.
+    late_labels: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+    starting_scores: StartingScores | None = None
+    longest_holiday: int = 0
     has_medians: bool = False
+    sets_hold_answer: bool = False
 
     @classmethod
     def of(cls, record: PeriodRecord) -> "StoredRecord":
         """Gather a record's rows."""
-        return cls(
-            record.calendar,
-            record.horizon,
-            record.are_classes,
-            record.usual_size,
-            record.last_fitted,
-            record.has_shocks,
-            [_end_to_end(record.by_period(horizon + 1)) for horizon in range(record.horizon)],
-            record.has_medians,
-        )
+        gathered: dict[str, Any] = {
+            "rows": [_end_to_end(record.by_period(h + 1)) for h in range(record.horizon)],
+            "late_labels": record.late_labels.end_to_end(),
+        }
+        return cls(**{part.name: getattr(record, part.name) for part in fields(cls)} | gathered)
 
     def restored(self) -> PeriodRecord:
-        record = PeriodRecord(
-            self.calendar,
-            self.horizon,
-            self.are_classes,
-            self.usual_size,
-            self.last_fitted,
-            [{} for _ in self.rows],
-            self.has_shocks,
-            self.has_medians,
-        )
+        late = LateLabels().with_rows(*self.late_labels) if self.late_labels else LateLabels()
+        empty: dict[str, Any] = {"rows": [{} for _ in self.rows], "late_labels": late}
+        record = PeriodRecord(**vars(self) | empty)
         for horizon, stored in enumerate(self.rows, start=1):
             if stored is not None:
                 record.add(horizon, *stored)
@@ -147,7 +144,7 @@ def _end_to_end(by_period: dict[int, RecordedRows]) -> tuple[np.ndarray, Recorde
     if not by_period:
         return None
     periods = np.repeat(list(by_period), [rows.size for rows in by_period.values()])
-    return periods, RecordedRows(*map(np.concatenate, zip(*by_period.values(), strict=True)))
+    return periods, RecordedRows.join(by_period.values())
 
 
 @dataclass(frozen=True)
@@ -255,10 +252,12 @@ class MonitorState:
     @classmethod
     def of(cls, monitor: Monitor) -> "MonitorState":
         """Read a monitor's attributes."""
+        if is_current := follows_current_fit(monitor):
+            follow_refit(monitor)
         attributes = vars(monitor)
         return cls(
             **{field: attributes[name] for field, name in _MONITOR_ATTRIBUTES.items()},
-            is_of_current_fit=attributes["_fit"] is current_fit(monitor.model),
+            is_of_current_fit=is_current,
         )
 
     def attributes(self, model: Any) -> dict[str, Any]:

@@ -40,6 +40,7 @@ from ..losses.classes import (
 from ..losses.numbers import AbsoluteError, SquaredError, Tolerance
 from ..networks.body import InputForm
 from ..networks.memory import MemoryShape
+from ..tables.arrivals import Clock
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
 from ..tables.forecasting.classes import ClassForecaster
 from ..tables.forecasting.effect_fits import LinearEffects
@@ -58,7 +59,8 @@ from ..tables.model import TableModel
 from ..tables.naive import SimpleRule
 from ..tables.periods import Calendar
 from ..tables.predictors import AdaptingPredictor, ForecastingPredictor, IdModel
-from ..tables.record import RecordedRows
+from ..tables.record import StartingScores
+from ..tables.recorded_rows import RecordedRows
 from ..tables.support_certificates import (
     CertificatesBySupport,
     IdOutcomes,
@@ -107,7 +109,7 @@ STORED_CLASSES: dict[str, type] = {
     "task like others": claim.TaskLikeOthers,
     "calibrated row": claim.CalibratedRow,
     "new id": claim.NewId,
-    "rows far ahead": claim.RowsFarAhead,
+    "rows after labels": claim.RowsAfterLabels,
     "stream of tasks": claim.StreamOfTasks,
     "next period": claim.NextPeriod,
     "quoted": claim.Quoted,
@@ -170,6 +172,8 @@ STORED_CLASSES: dict[str, type] = {
     "id outcomes": IdOutcomes,
     "period record": stand_ins.StoredRecord,
     "recorded rows": RecordedRows,
+    "starting scores": StartingScores,
+    "clock": Clock,
     "calendar": Calendar,
     # The forecaster
     "number forecaster": NumberForecaster,

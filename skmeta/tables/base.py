@@ -1,5 +1,7 @@
 """What the estimators of a flat table with an id column share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -28,9 +30,11 @@ from .fit import fit_table
 from .labelled import LabelledTable
 from .model import TableModel
 from .periods import UNITS
-from .plan import table_plan
+from .plan import TablePlan, table_plan
 from .predictors import AdaptingPredictor
+from .refit import check_can_refit, refit_table
 from .report import id_report
+from .tracked import backtest_table
 
 Grouped = TypeVar("Grouped", bound="BaseGrouped")
 MAX_CLASSES = 200
@@ -76,31 +80,78 @@ class BaseGrouped(CertifiedEstimator):
         raw.check_lacks_target(y)
         schema = Schema.of(raw, self.group, self.order, self.period)
         labelled = LabelledTable.read(schema, raw, X, y, sample_weight, is_classifier(self))
+        plan, labelled = self._planned(schema, labelled)
+        model = fit_table(plan, raw, labelled)
+        model.learning_step = learning_step_before(self)
+        return adopt_table_model(self, model)
+
+    def refit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train again as `fit` does, but keep the record of periods, and so all that is tracked.
+
+        ``X`` is the whole table, with the columns of `fit` and up to the latest labelled period.
+        Rows that `update` has not had are first recorded as the present model answered them. A
+        `Monitor` goes on. On an error nothing changes.
+        """
+        check_params(self, self._rules)
+        with self._latest_model() as old:
+            raw = old.raw(X)
+            raw.check_lacks_target(y)
+            check_can_refit(old, Schema.of(raw, self.group, self.order, self.period), self)
+            labelled = LabelledTable.read(
+                old.schema, raw, X, y, sample_weight, is_classifier(self), old.clocks_by_id
+            )
+            plan, labelled = self._planned(old.schema, labelled)
+            model = refit_table(old, plan, raw, labelled, old.read_labelled(X, y, sample_weight))
+            model.learning_step = old.learning_step or learning_step_before(self)
+            old.successor = model
+            return adopt_table_model(self, model)
+
+    def _planned(self, schema: Schema, labelled: LabelledTable) -> tuple[TablePlan, LabelledTable]:
+        """Check the targets, and return the plan of a fit and the rows with any classes coded."""
         labelled.check_not_empty()
         classes = None
         if is_classifier(self):
             classes = _checked_classes(labelled.y)
             labelled = replace(labelled, y=class_codes(labelled.y, classes).astype(np.float64))
         self._check_targets(labelled.y)
-        plan = table_plan(self, self._default_estimator, schema, classes)
-        model = fit_table(plan, raw, labelled)
-        model.learning_step = learning_step_before(self)
-        return adopt_table_model(self, model)
+        return table_plan(self, self._default_estimator, schema, classes), labelled
 
-    def update(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    @contextmanager
+    def _latest_model(self) -> Iterator[TableModel]:
+        """Hold the model's lock. A change that has waited for a `refit` goes to the new model."""
+        while True:
+            model = table_model_of(self)
+            with model.lock:
+                if model is self._model:
+                    yield model
+                    return
+
+    def update(
+        self, X: Any, y: Any, sample_weight: Any = None, *, replace: bool | None = None
+    ) -> Self:
         """Add labelled rows, for old or new ids. Nothing is retrained.
 
-        With an order, a row that is sent again, with the same id, time and features, replaces the
-        earlier one, and the rows of periods after those of `fit` extend the `backtest`. Without an
-        order, rows are only added. On an error nothing changes. Several threads may call it.
+        With an order, rows of periods after those of `fit` extend the `backtest`. They may come in
+        several calls, or late. On an error nothing changes. Several threads may call it.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+        replace : bool, optional
+            Whether a row corrects the earlier ones that have its id, time and features, or is a
+            further row. By default it corrects them if the table has an order, and `fit` saw no
+            such repeats.
         """
-        model = table_model_of(self)
-        labelled = model.read_labelled(
-            X, y, sample_weight, takes_new_classes=False, may_be_empty=True
-        )
-        self._check_targets(labelled.y)
-        if len(labelled.y):
-            model.update(labelled)
+        if replace is not None and not FLAG.accepts(replace):
+            raise ValueError(f"replace must be True, False or None; got {replace!r}.")
+        with self._latest_model() as model:
+            labelled = model.read_labelled(
+                X, y, sample_weight, takes_new_classes=False, may_be_empty=True
+            )
+            self._check_targets(labelled.y)
+            if len(labelled.y):
+                model.update(labelled, replace)
         return self
 
     def forget(self, ids: Any) -> Self:
@@ -110,8 +161,8 @@ class BaseGrouped(CertifiedEstimator):
         warning. The weights that an id helped to train stay, and so do the sizes of its errors,
         without its name, behind the certificates.
         """
-        model = table_model_of(self)
-        unknown = model.forget(listed_ids(ids, model.schema.id_columns))
+        with self._latest_model() as model:
+            unknown = model.forget(listed_ids(ids, model.schema.id_columns))
         if unknown:
             warn(f"The model holds no rows of the ids {unknown[:5]}.")
         return self
@@ -136,7 +187,7 @@ class BaseGrouped(CertifiedEstimator):
         about : {"new_id", "next_period"}
             "new_id" rests on the ids that `fit` set aside. "next_period" rests on the `backtest`,
             needs ``1 / delta - 1`` periods of it, and takes only ``horizon``, ``n_candidates`` and
-            ``loss="squared_error"``.
+            the losses of `backtest`.
         support_size : int, optional
             The new id's labelled rows: one of ``support_sizes_``. The default is
             ``support_size_``. With an order, it stands for every count up to the next size.
@@ -162,9 +213,9 @@ class BaseGrouped(CertifiedEstimator):
         `fit` starts it on its latest periods, with a model that trained on the earlier ones, and
         `update` extends it. There is a line for each ``period`` and ``horizon``, with the count of
         ``rows``, the model's ``loss``, the ``naive_loss`` of the simple rule that ``naive_`` names,
-        and the share of the fitted ids' rows that the intervals or sets at ``alpha`` had
-        ``covered``. The loss is the error rate or the mean absolute error;
-        ``loss="squared_error"`` gives the mean squared one.
+        and the share of the rows that the intervals or sets at ``alpha`` had ``covered``. The loss
+        is the error rate or the mean absolute error, unless ``loss`` is ``"brier"`` or
+        ``"squared_error"``.
         """
         model = table_model_of(self)
         record = model.period_record()
@@ -174,7 +225,7 @@ class BaseGrouped(CertifiedEstimator):
                 "the model.",
                 CertificateWarning,
             )
-        return record.table(alpha, loss)
+        return backtest_table(record, alpha, loss)
 
     def explain(self, X: Any) -> Any:
         """Split each prediction into what any new id would get, and what its history adds.
@@ -194,7 +245,7 @@ class BaseGrouped(CertifiedEstimator):
             whole, common = whole[rows, outputs], common[rows, outputs]
             columns["class"] = model.classes[outputs]
         columns |= {"common": common, "own": whole - common, "labelled_rows": counts}
-        return _beside(X, slice(None), [], columns)
+        return beside(X, slice(None), [], columns)
 
     def report(self, X: Any, y: Any, *, delta: float = 0.05) -> Any:
         """Report how the predictions do for each id, on rows that the model did not train on.
@@ -203,11 +254,11 @@ class BaseGrouped(CertifiedEstimator):
         columns are the id's, ``"labelled_rows"``, ``"scored_rows"``, ``"loss"`` (the error
         rate, or the mean absolute error) and ``"bound"``.
 
-        The bound is on the id's expected loss on more rows like its scored ones; for numbers, each
-        error counts up to the column ``"cap"``. It is calibrated across the ids in ``X``: on
-        average it fails for at most a share ``delta`` of them, which is no promise for one id that
-        you pick, such as the worst. It assumes that scored rows are independent, given their id,
-        and is NaN with fewer than ``2 / delta`` ids.
+        The bound is on the id's expected loss on more rows like its scored ones. For numbers it is
+        on the ``"capped_loss"``, in which each error counts up to the ``"cap"``. It is calibrated
+        across the ids in ``X``: on average it fails for at most a share ``delta`` of them, which is
+        no promise for one id that you pick, such as the worst. It assumes that scored rows are
+        independent, given their id, and is NaN with fewer than ``2 / delta`` ids.
         """
         model = table_model_of(self)
         labelled = model.read_labelled(X, y)
@@ -226,7 +277,7 @@ class BaseGrouped(CertifiedEstimator):
         rows = labelled.positions[labelled.table.ids.first_rows()][order]
         names = list(model.raw(X).columns)
         places = [names.index(name) for name in model.schema.id_columns]
-        return _beside(X, rows, places, {name: values[order] for name, values in columns.items()})
+        return beside(X, rows, places, {name: values[order] for name, values in columns.items()})
 
     def make_tasks(self, X: Any, y: Any, *, support_size: int | None = None) -> list[Task]:
         """Cut a table into tasks, for `certify`, `compare`, `Monitor` and the plots.
@@ -336,13 +387,13 @@ def _checked_classes(y: np.ndarray) -> np.ndarray:
     return classes
 
 
-def _beside(X: Any, rows: np.ndarray | slice, places: list[int], columns: dict[str, Any]) -> Any:
+def beside(X: Any, rows: np.ndarray | slice, places: list[int], columns: dict[str, Any]) -> Any:
     """Return a table like ``X``: its ``rows`` in the columns at ``places``, then ``columns``."""
     if not is_table(X):
         return {str(j): np.asarray(X, object)[rows, j] for j in places} | columns
     if isinstance(X, pd.DataFrame):
         kept = X.iloc[rows, places]
-        return (kept.reset_index(drop=True) if places else kept).assign(**columns)
+        return (kept if isinstance(rows, slice) else kept.reset_index(drop=True)).assign(**columns)
     added = nw.from_dict(columns, backend=nw.get_native_namespace(X))
     if not places:
         return added.to_native()

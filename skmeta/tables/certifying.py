@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._warnings import warn
-from ..bounds.claim import Claim, NewId, RowsFarAhead, SupportSizes
+from ..bounds.claim import Claim, NewId, RowsAfterLabels, SupportSizes
 from ..evidence.claims import guessing_among
 from ..evidence.designs import DrawPerTask
 from ..evidence.evidence import CertifiedSamples, Doubts, Refusal, required
@@ -163,7 +163,7 @@ class _Certifier:
             self._score(rows, self._most_rows(size), claim, fixed) for rows in rows_by_scenario
         ]
         certificate = SupportCertificate(size, end, fixed.cap, scenarios)
-        return self._with_far_ahead(certificate, fixed) if self.plan.is_in_time else certificate
+        return self._with_labels_stop(certificate, fixed) if self.plan.is_in_time else certificate
 
     def _most_rows(self, size: int) -> int:
         """Return how many rows may be scored at this size."""
@@ -244,27 +244,22 @@ class _Certifier:
         labels_stop = RowsToScore.of(panel, places, rows.with_first(size))
         return [labels_come, labels_stop]
 
-    def _with_far_ahead(
+    def _with_labels_stop(
         self, certificate: SupportCertificate, fixed: _FixedInAdvance
     ) -> SupportCertificate:
-        """Note how far the certificate reaches when labels stop, and score the rows past that.
+        """Score all of each id's later rows from its first ``size`` labels alone.
 
-        With size=1 and end=3 it reaches 2 rows, an id's 2nd and 3rd. Later rows calibrate sets and
-        intervals but enter no certificate, so a smaller sample of them is enough.
+        They calibrate sets and intervals but enter no certificate, so a smaller sample is enough.
         """
         assert self.certified is not None
         size = certificate.size
-        last_row = self._last_row_ahead(size, certificate.end)
-        certificate = replace(certificate, reach=last_row - size)
-
-        places, rows = rows_with_count_between(self.certified, last_row, len(self.certified))
-        if len(places) == 0:
-            return certificate
-        far_rows = RowsToScore.of(self.certified, places, rows.with_first(size))
-        most_rows = self._most_rows(size) // 8
-        claim = Claim(RowsFarAhead(last_row), support=SupportSizes(size, size))
-        far_ahead = self._score(far_rows, most_rows, claim, replace(fixed, pooled_up_to=None))
-        return replace(certificate, far_ahead=far_ahead)
+        places, rows = rows_with_count_between(self.certified, size, len(self.certified))
+        if rows.counts.max() < self._last_row_ahead(size, certificate.end):
+            return certificate  # A scenario of the certificate has all of these rows.
+        later_rows = RowsToScore.of(self.certified, places, rows.with_first(size))
+        claim = Claim(RowsAfterLabels(), support=SupportSizes(size, size))
+        labels_stop = self._score(later_rows, self._most_rows(size) // 4, claim, fixed)
+        return replace(certificate, labels_stop=labels_stop)
 
     def _score(
         self, rows: RowsToScore, most_rows: int, claim: Claim, fixed: _FixedInAdvance

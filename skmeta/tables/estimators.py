@@ -13,7 +13,8 @@ from ..estimators.params import Rule, of_type, one_of
 from ..estimators.sets import IntervalsMixin, SetsMixin
 from ..evidence.thresholds import ThresholdRule, quantiles
 from ..tasks.targets import Amounts, Numbers
-from .base import BaseGrouped, table_model_of
+from .base import BaseGrouped, beside, table_model_of
+from .totals import predict_totals
 
 
 class GroupedClassifier(ClassifierMixin, BaseGrouped, SetsMixin):
@@ -184,8 +185,8 @@ class GroupedRegressor(RegressorMixin, BaseGrouped, IntervalsMixin):
         """Return an array of shape (rows, levels), calibrated as the intervals are.
 
         From 0.5 up, at most a share ``1 - level`` of the targets lie above the quantile; below 0.5,
-        at most a share ``level`` lie below it. For the fitted ids with an order, that holds in the
-        long run. A forecaster learns the 0.5 quantile as a median of its own.
+        at most a share ``level`` lie below it. For later periods, that holds in the long
+        run. A forecaster learns the 0.5 quantile as a median of its own.
         """
         wanted = np.atleast_1d(np.asarray(levels, np.float64))
         if wanted.ndim != 1 or wanted.size == 0 or not np.all((wanted > 0) & (wanted < 1)):
@@ -199,6 +200,27 @@ class GroupedRegressor(RegressorMixin, BaseGrouped, IntervalsMixin):
         values = np.where(is_upper, np.maximum.accumulate(values, axis=1), values)
         lowest_from_here_up = np.minimum.accumulate(values[:, ::-1], axis=1)[:, ::-1]
         return np.where(is_upper, values, lowest_from_here_up)[:, places]
+
+    def predict_total(self, X: Any, by: Any = None, alpha: float = 0.1) -> Any:
+        """Predict sums of coming rows, each with an interval that allows for errors that cancel.
+
+        Returns a table like ``X``, or for an array a dict of arrays, with a line for each total:
+        the ``by`` columns, then ``"total"``, ``"low"`` and ``"high"``. A total lies outside with
+        probability at most ``alpha``, if this forecast is like those on record. For rows up to
+        ``h`` periods ahead, that takes ``h * (1 / alpha - 1)`` recorded periods.
+
+        Parameters
+        ----------
+        X : table
+            Rows to predict, with an order.
+        by : column name or position, or a list of them, optional
+            The rows that agree in these are summed. By default all rows are. It may name columns
+            that `fit` did not have.
+        alpha : float in (0, 1)
+        """
+        first_rows, places, columns = predict_totals(table_model_of(self), X, by, alpha)
+        columns["low"], columns["high"] = self._floored(np.stack([columns["low"], columns["high"]]))
+        return beside(X, first_rows, places, columns)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R² on the rows that have a target, with each id counting once."""
@@ -216,9 +238,12 @@ class GroupedRegressor(RegressorMixin, BaseGrouped, IntervalsMixin):
         self, X: Any, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
     ) -> np.ndarray:
         result = super()._apply_thresholds(X, rule, n_candidates, elementary, abstains)
+        return result if abstains else self._floored(result)
+
+    def _floored(self, ends: np.ndarray) -> np.ndarray:
+        """Clip the ends of intervals at 0, if no target was ever below it."""
         target = self._model.for_fitted_ids.predictor.target
         assert isinstance(target, Numbers)
-        if abstains or target.floor is None or self._model.has_negatives:
-            return result
-        # No target was ever below the floor, so intervals and quantiles are clipped to it.
-        return np.maximum(result, target.floor)
+        if target.floor is None or self._model.has_negatives:
+            return ends
+        return np.maximum(ends, target.floor)

@@ -7,7 +7,7 @@ import numpy as np
 from ..data.ids import Spellings
 from ..data.schema import RawTable
 from ..networks.runtime import SeedUse, derive_seed
-from ..tasks.predictions import outcomes_of
+from ..tasks.predictions import outcomes_of, ranks_within
 from ..tasks.splitting import reserve_groups
 from .backtest import backtest
 from .certifying import certify_support_sizes
@@ -21,12 +21,17 @@ from .training import TrainedOnTable, train_for_fitted_ids, train_for_new_ids
 
 MOST_CERTIFIED = 500  # More would hardly tighten a bound, and are better spent on training.
 _MOST_HELD_OUT_ROWS = 1500
+# Unless all do, no held-out row may stand for more than one in so many of the ids.
+_FEWEST_EFFECTIVE_ROWS = 50
 
 
-def fit_table(plan: TablePlan, raw: RawTable, labelled: LabelledTable) -> TableModel:
+def fit_table(
+    plan: TablePlan, raw: RawTable, labelled: LabelledTable, fills_record: bool = True
+) -> TableModel:
     """Train and certify a model for new ids, and then train one on all ids.
 
-    Nothing flows from the second model to the first, so the certificates owe it nothing.
+    Nothing flows from the second model to the first, so the certificates owe it nothing. Without
+    ``fills_record``, the record of periods stays empty.
     """
     ids = labelled.table.ids
     spellings = Spellings(plan.exact_ids)
@@ -49,7 +54,7 @@ def fit_table(plan: TablePlan, raw: RawTable, labelled: LabelledTable) -> TableM
 
     record = naive = held_out_rows = None
     if plan.is_in_time:
-        record, naive, earlier = backtest(plan, labelled, support_size)
+        record, naive, earlier = backtest(plan, labelled, support_size, fills_record)
         for_fitted = train_for_fitted_ids(plan, labelled, support_size, earlier)
         panel = labelled.panel(for_fitted.encoder, True, plan.seed)
     else:
@@ -105,11 +110,18 @@ def _support_size(plan: TablePlan, sizes: np.ndarray) -> int:
 
 
 def _rows_to_hold_out(plan: TablePlan, labelled: LabelledTable) -> np.ndarray:
-    """Return a mask of up to a tenth of the rows, at random, to calibrate on and not to train."""
-    order = labelled.order(plan.seed)
-    share = min(0.1, _MOST_HELD_OUT_ROWS / len(order))
+    """Return a mask of about a tenth of the rows, to calibrate on and not to train.
+
+    Each id is to count once, so all give equally many, or a random choice of them gives one each.
+    """
+    order, rng = labelled.order(plan.seed), np.random.default_rng(plan.seed)
+    owners = labelled.table.ids.of_row[order]
+    sizes = np.bincount(owners)
+    budget = min(len(order) // 10, _MOST_HELD_OUT_ROWS)
+    quotas = np.minimum(max(1, round(budget / len(sizes))), np.ceil(sizes / 4))
+    quotas[rng.permutation(len(sizes))[budget:]] = 0
     is_held_out = np.empty(len(order), bool)
-    is_held_out[order] = np.random.default_rng(plan.seed).random(len(order)) < share
+    is_held_out[order] = ranks_within(owners, rng.random(len(order))) < quotas[owners]
 
     most_rows_left = np.bincount(labelled.table.ids.of_row, ~is_held_out).max()
     if most_rows_left <= plan.least_support:
@@ -126,12 +138,18 @@ def _score_held_out_rows(predictor: RowPredictor, panel: Panel) -> IdOutcomes:
     rows = training.as_history_of(held_out.owners, held_out.rows, np.full(len(held_out), np.inf))
     predicted = predictor.predict(rows).as_tasks(np.ones(len(held_out), int), held_out.rows.y)
 
-    weights = held_out.rows.weights
+    # An id's rows share one vote. With few ids, one that gave few rows gets less than a whole one.
+    mean_weights = np.bincount(panel.owners, panel.rows.weights) / panel.sizes
+    n_rows = held_out.sizes[held_out.owners]
+    fewest = min(_FEWEST_EFFECTIVE_ROWS / np.count_nonzero(held_out.sizes), n_rows.max())
+    votes = 1 / (np.maximum(n_rows, fewest) * mean_weights[held_out.owners])
+    largest = np.maximum.reduceat(panel.rows.weights, np.cumsum(panel.sizes) - panel.sizes)
+    weights = votes * held_out.rows.weights / np.max(votes * largest[held_out.owners])
     return IdOutcomes(
         outcomes_of(predicted),
         groups=np.arange(len(held_out)),
         is_whole=True,
-        pooling_weights=None if np.ptp(weights) == 0 else weights / panel.rows.weights.max(),
+        pooling_weights=None if np.ptp(weights) == 0 else weights,
         ids=[panel.keys[owner] for owner in held_out.owners],
     )
 

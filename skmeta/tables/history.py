@@ -211,9 +211,16 @@ class History:
         """Return how many labelled rows an id has."""
         return len(self.by_key[key].y) if key in self.by_key else 0
 
-    def with_rows(self, new: Panel) -> Self:
-        """Return a history of just the ids of ``new``, with those rows added to their own."""
-        merged = {key: self._merged(key, rows) for key, rows in new.by_id()}
+    def has_repeats(self) -> bool:
+        """Return whether some id has two rows with the same time and features."""
+        return any(len(np.unique(rows.row_hashes)) < len(rows.y) for rows in self.by_key.values())
+
+    def with_rows(self, new: Panel, replaces: bool = False) -> Self:
+        """Return a history of just the ids of ``new``, with those rows added to their own.
+
+        With ``replaces``, they take the place of rows with the same time and features.
+        """
+        merged = {key: self._merged(key, rows, replaces) for key, rows in new.by_id()}
         crowded = [key for key, rows in merged.items() if len(rows.y) > MAX_ROWS_PER_ID]
         if crowded:
             warn(
@@ -228,13 +235,16 @@ class History:
         """Return the hashes of the rows that the new ones correct. Stored models may differ."""
         return new.row_hashes
 
-    def _merged(self, key: Hashable, new: HistoryRows) -> HistoryRows:
+    def _merged(self, key: Hashable, new: HistoryRows, replaces: bool) -> HistoryRows:
         if key not in self.by_key:
             return new
         old = self.by_key[key]
-        start = old.sort_keys().searchsorted(new.sort_keys()[0])
+        # Without an order, the row to replace may be any.
+        start = old.times.searchsorted(new.times[0])
+        if not (replaces or self.is_in_time):
+            start = old.sort_keys().searchsorted(new.sort_keys()[0])
         tail = old.take(slice(start, None))
-        if self.is_in_time:
+        if replaces:
             tail = tail.take(~np.isin(tail.row_hashes, self.replaced_hashes(new)))
         if len(tail.y):
             new = HistoryRows.join([tail, new])
@@ -249,12 +259,11 @@ class History:
         times: np.ndarray,
         window: int,
         cutoffs: np.ndarray | None = None,
-        skips_extra: bool = False,
     ) -> RowsWithHistory:
         """Give rows the latest ``window`` labels of their ids, which are ``keys[owners]``.
 
         With an order, only labels from strictly before each cutoff count, by default the row's own
-        time. Without one all count, or with ``skips_extra`` all that the model trained on.
+        time. Without one, all count.
         """
         cutoffs = times if cutoffs is None else cutoffs
         counts = np.zeros(len(owners), np.int64)
@@ -272,8 +281,6 @@ class History:
             usable: Any = len(labelled.y)
             if self.is_in_time:
                 usable = labelled.times.searchsorted(cutoffs[rows])
-            elif skips_extra:
-                usable = labelled.is_extra.searchsorted(True)
             counts[rows] = usable
             start, end = max(0, int(counts[rows].min()) - window), int(counts[rows].max())
             ends[rows] = usable + (n_gathered - start)

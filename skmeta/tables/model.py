@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,25 +16,17 @@ from ..data.schema import ClocksById, RawTable, Schema, Table
 from ..evidence.evidence import Evidence
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted
-from .backtest import recorded_rows
-from .history import History
 from .labelled import LabelledTable
+from .later_new_ids import scales_by_size, starting_scores
 from .naive import SimpleRule
 from .next_period import next_period_certificate
 from .predictors import AdaptingPredictor, IdModel
-from .record import PeriodRecord, RecordedRows
+from .record import PeriodRecord
+from .recording import Addition, Delivery, RecordChange, Recorder
 from .support_certificates import CertificatesBySupport, IdOutcomes
 from .thresholds import Matches, ThresholdChooser
 
 _ROWS_PER_PASS = 2**18
-
-
-class RecordAddition(NamedTuple):
-    """Rows for the record, as they were predicted at one horizon."""
-
-    horizon: int
-    periods: np.ndarray
-    rows: RecordedRows
 
 
 @dataclass(eq=False)
@@ -56,6 +49,9 @@ class TableModel:
     learning_step: str | None = None
     schema_for_new_ids: Schema | None = None  # If the ids that trained for them show other zones.
     clocks_by_id: ClocksById = field(default_factory=dict)  # As the rows of `update` showed them.
+    has_repeats: bool | None = None  # Of id, time and features, at fit. None: find that out.
+    # The model that `refit` made of this one, so that a monitor can follow.
+    successor: "TableModel | None" = field(default=None, init=False)
     lock: Any = field(default_factory=threading.RLock, init=False)
     is_weighted: bool = field(default=False, init=False)  # The fitted ids' rows differ in weight.
 
@@ -63,17 +59,43 @@ class TableModel:
         self.spellings.add([*self.for_fitted_ids.history.by_key, *self.for_new_ids.history.by_key])
         weights = [rows.weights for rows in self.for_fitted_ids.history.by_key.values()]
         self.is_weighted = bool(weights and np.ptp(np.concatenate(weights)) > 0)
+        if self.has_repeats is None:
+            self.has_repeats = self.for_fitted_ids.history.has_repeats()
+        if self.record is not None and self.record.starting_scores is None:
+            self.record.starting_scores = starting_scores(
+                self.certificates, self.classes, self.record.sets_hold_answer
+            )
+
+    @cached_property
+    def scales_by_size(self) -> dict[int, float]:
+        """What a new id's score is divided by on record, for each certified size."""
+        return scales_by_size(self.certificates)
+
+    @property
+    def newest(self) -> "TableModel":
+        """This model, or the latest that `refit` has made of it."""
+        model = self
+        while model.successor is not None:
+            model = model.successor
+        return model
 
     # Reading the user's tables
 
     def raw(self, X: Any) -> RawTable:
         """Return a table's columns as they are, under the names that they had in fit."""
+        return self.named(RawTable.of(X))
+
+    def named(self, raw: RawTable) -> RawTable:
+        """Return the columns under the names that they had in fit."""
         owner = "GroupedRegressor" if self.classes is None else "GroupedClassifier"
-        return RawTable.of(X).named_as(self.schema.columns, self.schema.has_names, owner)
+        return raw.named_as(self.schema.columns, self.schema.has_names, owner)
 
     def read(self, X: Any) -> Table:
         """Read a table against the schema."""
-        raw = self.raw(X)
+        return self.read_raw(self.raw(X))
+
+    def read_raw(self, raw: RawTable) -> Table:
+        """Read a table that has the columns of fit."""
         table = self.schema.read(raw, True, self.clocks_by_id)
         return self._as_each_model_reads(table, raw, np.arange(len(raw)))
 
@@ -182,10 +204,7 @@ class TableModel:
         """Return the evidence about a new id, or raise why there is none."""
         self.check_no_leak()
         certificate = self.certificates.at(support_size)
-        evidence = certificate.evidence(self.classes, loss, pos_label, error_above)
-        if self.record is not None and self.record.has_shocks:
-            return replace(evidence, claim=evidence.claim.with_caveat("shared shocks"))
-        return evidence
+        return certificate.evidence(self.classes, loss, pos_label, error_above)
 
     def next_period_certificate(
         self, delta: float, horizon: int, loss: Any, n_candidates: int
@@ -205,17 +224,18 @@ class TableModel:
         for model, positions in self._passes(table):
             chooser = ThresholdChooser(
                 model,
-                table.take(positions),
+                model.with_history(table.take(positions)),
                 record=self.record,
                 held_out_rows=self.held_out_rows,
                 certificates=self.certificates,
+                scales_by_size=self.scales_by_size,
                 n_candidates=n_candidates,
                 elementary=elementary,
                 abstains=abstains,
             )
-            for asked, thresholds in self._matches(chooser):
-                all_positions.append(positions[asked.places])
-                results.append(rule(thresholds, chooser.predictions_to_cut(asked, thresholds)))
+            for places, thresholds in self._matches(chooser):
+                all_positions.append(positions[places])
+                results.append(rule(thresholds, chooser.predictions_to_cut(places, thresholds)))
         return np.concatenate(results)[np.argsort(np.concatenate(all_positions))]
 
     def _matches(self, chooser: ThresholdChooser) -> Matches:
@@ -241,62 +261,58 @@ class TableModel:
 
     # Changing
 
-    def update(self, labelled: LabelledTable) -> None:
+    def update(self, labelled: LabelledTable, replaces: bool | None = None) -> None:
         """Add labelled rows. All that can fail comes before the first change."""
         with self.lock:
             labelled = replace(labelled, table=self._with_known_spellings(labelled.table))
-            histories, additions = self.plan_update(labelled)
-            for model, history in histories:
-                model.history.by_key.update(history.by_key)
+            deliveries, change = self.plan_update(labelled, replaces)
+            for model, _, merged in deliveries:
+                model.history.by_key.update(merged.by_key)
             self.spellings.add(labelled.table.ids.keys)
             self.clocks_by_id.update(labelled.table.own_clocks())
             self.has_negatives |= bool((labelled.y < 0).any())
-            for addition in additions:
-                self.period_record().add(*addition)
+            if change is not None:
+                change.apply_to(self.period_record())
+
+    @property
+    def takes_repeats_as_corrections(self) -> bool:
+        """Whether a row with the id, time and features of an earlier one replaces it by default."""
+        return self.schema.order is not None and not self.has_repeats
 
     def plan_update(
-        self, labelled: LabelledTable
-    ) -> tuple[list[tuple[IdModel, History]], list[RecordAddition]]:
-        """Return the new histories of the rows' ids, and what the rows would add to the record."""
+        self, labelled: LabelledTable, replaces: bool | None
+    ) -> tuple[list[Delivery], RecordChange | None]:
+        """Return the rows with their ids' new histories, and what they would do to the record."""
+        replaces = self.takes_repeats_as_corrections if replaces is None else replaces
+        deliveries = self._deliveries(labelled, replaces)
+        if self.record is None:
+            return deliveries, None
+        return deliveries, self.recorder().change(deliveries, replaces)
+
+    def as_due(self, labelled: LabelledTable) -> list[Addition]:
+        """Score the rows as they were answered one period before, and change nothing."""
+        record, recorder = self.period_record(), self.recorder()
+        return [
+            addition
+            for each in self._deliveries(labelled, self.takes_repeats_as_corrections)
+            for addition in recorder.as_due(each, each.panel, record.clock, record.late_labels, 1)
+        ]
+
+    def _deliveries(self, labelled: LabelledTable, replaces: bool) -> list[Delivery]:
         if self.record is not None:
             self.record.check_no_stray_rows(labelled.table.times)
-        histories, additions = [], []
+        deliveries = []
         for model, positions in self.by_model(labelled.table.ids):
-            rows = labelled.take(positions)
             is_extra = model.has_trained and self.held_out_rows is not None
-            panel = rows.panel(model.encoder, model.has_trained, model.history.seed, is_extra)
-            history = model.history.with_rows(panel)
-            histories.append((model, history))
-            additions += self._as_predicted_earlier(replace(model, history=history), rows)
-        return histories, additions
+            rows, history = labelled.take(positions), model.history
+            panel = rows.panel(model.encoder, model.has_trained, history.seed, is_extra)
+            deliveries.append(Delivery(model, panel, history.with_rows(panel, replaces)))
+        return deliveries
 
-    def _as_predicted_earlier(
-        self, model: IdModel, labelled: LabelledTable
-    ) -> list[RecordAddition]:
-        """Predict rows at each horizon, from the labels known that long before their period."""
-        record = self.record
-        if record is None or self.naive is None:
-            return []
-        periods = record.calendar.period_of(labelled.table.times)
-        # The model has trained on earlier periods, so its answers there would flatter it.
-        later = np.flatnonzero(periods > record.last_fitted)
-        if len(later) == 0:
-            return []
-        labelled, periods = labelled.take(later), periods[later]
-
-        ids, truth = labelled.table.ids, model.bare_rows(labelled)
-        id_hashes = hash_names(ids.keys)[ids.of_row]
-        is_known = np.full(len(periods), model.has_trained)
-        additions = []
-        for horizon in range(1, record.horizon + 1):
-            cutoffs = record.calendar.start_of(periods - horizon + 1)
-            rows = model.with_history(labelled.table, cutoffs, least_window=self.naive.window)
-            naive = self.naive.predict(model.predictor.own_rows(rows), record.calendar)
-            recorded = recorded_rows(
-                record, model.predictor.predict(rows), naive, truth, id_hashes, is_known
-            )
-            additions.append(RecordAddition(horizon, periods, recorded))
-        return additions
+    def recorder(self) -> Recorder:
+        """Return what scores rows for the record."""
+        assert self.naive is not None
+        return Recorder(self.period_record(), self.naive, self.certificates, self.scales_by_size)
 
     def forget(self, ids: Ids) -> list[Hashable]:
         """Drop the ids' names, rows and targets. Return those of them that were not held."""

@@ -257,13 +257,7 @@ class IdModel:
         """Return rows as the history would hold them, but without features."""
         return labelled.in_whole(self.encoder.whole_unit).rows(None, self.has_trained)
 
-    def with_history(
-        self,
-        table: Table,
-        cutoffs: np.ndarray | None = None,
-        skips_extra: bool = False,
-        least_window: int = 0,
-    ) -> RowsWithHistory:
+    def with_history(self, table: Table) -> RowsWithHistory:
         """Encode a table's rows, and give each its id's labels, as `History.as_history_of` does."""
         table = table.in_whole(self.encoder.whole_unit)
         features = self.encoder.encode(table, self.has_trained)
@@ -272,9 +266,6 @@ class IdModel:
                 f"The columns {blank} had hardly any gaps in fit, and are blank in most of these "
                 "rows. Each draws on its id's recent values, and gets a wider interval or set."
             )
-        window = max(self.predictor.window, least_window)
-        times = table.times
-        cutoffs = times if cutoffs is None else np.minimum(cutoffs, times)
         return self.history.as_history_of(
-            table.ids.keys, table.ids.of_row, features, times, window, cutoffs, skips_extra
+            table.ids.keys, table.ids.of_row, features, table.times, self.predictor.window
         )

@@ -34,9 +34,11 @@ def id_report(model: TableModel, labelled: LabelledTable, delta: float) -> dict[
         "labelled_rows": np.array([model.count(key) for key in ids.keys]),
         "scored_rows": scored,
         "loss": np.bincount(ids.of_row, losses) / scored,
-        "bound": caps * _bounds(shares, scored, difficulties, delta, are_classes),
     }
-    return columns if are_classes else columns | {"cap": caps}
+    bounds = caps * _bounds(shares, scored, difficulties, delta, are_classes)
+    if are_classes:
+        return columns | {"bound": bounds}
+    return columns | {"cap": caps, "capped_loss": caps * shares / scored, "bound": bounds}
 
 
 def _difficulties(model: TableModel, table: Table, caps: np.ndarray) -> np.ndarray:

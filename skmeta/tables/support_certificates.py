@@ -54,9 +54,8 @@ class SupportCertificate:
     end: int
     cap: float | None  # Of a regressor's errors.
     scenarios: list[Scenario]  # The claim holds under each.
-    # With an order: how many rows after the latest label they cover, and the rows past those.
-    reach: int | None = None
-    far_ahead: Scenario | None = None
+    # With an order: all of an id's later rows, if its labels stop. Sets hold under this too.
+    labels_stop: Scenario | None = None
 
     @property
     def is_refused(self) -> bool:
@@ -68,6 +67,11 @@ class SupportCertificate:
         """Whether any scenario scored only a sample of the rows."""
         kept = [scenario.kept for scenario in self.scenarios]
         return any(isinstance(each, IdOutcomes) and each.is_default_loss_sampled for each in kept)
+
+    @property
+    def scenarios_of_sets(self) -> list[Scenario]:
+        """The scenarios under which sets, intervals and abstention hold."""
+        return self.scenarios if self.labels_stop is None else [*self.scenarios, self.labels_stop]
 
     def evidence(
         self, classes: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None
@@ -83,14 +87,9 @@ class SupportCertificate:
     def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
         """Return the thresholds that hold under every scenario."""
         scenarios: list[tuple[CertifiedSamples | Refusal, KeptOutcomes | Refusal]] = [
-            (scenario.evidence, scenario.kept) for scenario in self.scenarios
+            (scenario.evidence, scenario.kept) for scenario in self.scenarios_of_sets
         ]
         return GroupThresholds(scenarios, n_candidates, elementary)
-
-    def far_thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
-        """Return the thresholds for rows past `reach`, predicted from the first ``size`` labels."""
-        assert self.far_ahead is not None
-        return replace(self, scenarios=[self.far_ahead]).thresholds(n_candidates, elementary)
 
     def rows_covered(self, panel: Panel, is_in_time: bool) -> tuple[np.ndarray, RowsWithHistory]:
         """Return the places of a panel's rows that this speaks of, and each one's labels."""
@@ -100,9 +99,9 @@ class SupportCertificate:
 
     def without(self, keys: set[Hashable]) -> Self:
         """Return this without the names and targets of some ids."""
-        far_ahead = None if self.far_ahead is None else self.far_ahead.without(keys)
+        labels_stop = None if self.labels_stop is None else self.labels_stop.without(keys)
         scenarios = [scenario.without(keys) for scenario in self.scenarios]
-        return replace(self, scenarios=scenarios, far_ahead=far_ahead)
+        return replace(self, scenarios=scenarios, labels_stop=labels_stop)
 
 
 @dataclass(frozen=True, eq=False)

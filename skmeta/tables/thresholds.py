@@ -1,177 +1,130 @@
 """Choosing the thresholds that hold for each row of a table.
 
-Thresholds are proved only for rows that are predicted as the calibration rows were. So each row is
-matched with a calibration, and may be predicted from fewer labels than `predict` would use. A row
-that matches none gets `Unbounded` thresholds.
-
 | The row is of | Its thresholds come from |
 |---|---|
-| A fitted id, with an order | The record of periods |
-| A fitted id, without one | Rows of the fitted ids that were held out of training |
-| A new id, after fit's end, if all ids share shocks (``has_shocks``) | The record of periods |
+| A fitted id, with an order | The tracker of the fitted ids |
+| A new id, after the fit's last period | The tracker of the new ids |
 | Any other new id | The certified ids, at its count of labelled rows |
+| A fitted id, without an order | Held-out rows of the fitted ids |
+
+Every row is predicted from all of its labels, as `predict` does.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from ..bounds.claim import Claim, RowsOfFittedIds
-from ..data.schema import Table
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
 from ..evidence.thresholds import GroupThresholds, Thresholds, Unbounded
 from ..tasks.predictions import Predicted
 from .history import RowsWithHistory
-from .next_period import NO_ABSTENTION, PeriodThresholds
+from .later_new_ids import LaterNewIdThresholds
 from .predictors import IdModel
 from .record import PeriodRecord
-from .support_certificates import CertificatesBySupport, IdOutcomes, SupportCertificate
+from .support_certificates import CertificatesBySupport, IdOutcomes
+from .tracked import NO_ABSTENTION, PeriodThresholds
+
+# Rows, by their places, beside the thresholds that hold for them. Each row comes exactly once.
+Matches = Iterator[tuple[np.ndarray, Thresholds]]
 
 
-class AskedRows(NamedTuple):
-    """Some rows of the user's table, each with the labels that it is to be predicted from."""
+class RowsAhead(NamedTuple):
+    """How far some rows lie after the latest label."""
 
-    places: np.ndarray  # In the table.
-    rows: RowsWithHistory
+    periods: np.ndarray  # Those that the model trained on count as the first after them.
+    horizons: np.ndarray
 
-    def where(self, mask: np.ndarray) -> "AskedRows":
-        """Return only the rows in this mask."""
-        return AskedRows(self.places[mask], self.rows.take(mask))
-
-
-# Rows beside the thresholds that hold for them. Each row of the table comes exactly once.
-Matches = Iterator[tuple[AskedRows, Thresholds]]
+    @classmethod
+    def of(cls, record: PeriodRecord, times: np.ndarray, of_new_ids: bool) -> "RowsAhead":
+        """Count from the latest period that has a label: of any id, or else of a fitted one."""
+        clock = record.clock if of_new_ids else record.fitted_clock
+        periods = np.maximum(record.calendar.period_of(times), record.last_fitted + 1)
+        latest = np.minimum(clock.latest, periods - 1)
+        return cls(periods, np.maximum(1, record.calendar.periods_between(latest, periods)))
 
 
 @dataclass(frozen=True, eq=False)
 class ThresholdChooser:
     """Matches the rows that one model answers with thresholds, as `predict_interval` needs."""
 
-    model: IdModel  # The one that answers all of these rows.
-    table: Table
-    # The three sources of thresholds:
+    model: IdModel
+    rows: RowsWithHistory
+    # The sources of thresholds:
     record: PeriodRecord | None
     held_out_rows: IdOutcomes | None
     certificates: CertificatesBySupport
+    scales_by_size: dict[int, float]
     # From the user's call:
     n_candidates: int
     elementary: bool
-    # True for `can_answer`, which vouches for the very answer of `predict`. No label may then be
-    # left out to match a calibration.
-    abstains: bool
+    abstains: bool  # True for `can_answer`.
 
     def for_fitted_ids(self) -> Matches:
         """Match rows of the ids that the model trained on."""
-        if self.record is not None:
-            yield from _from_record(self.record, self._all_rows(), of_new_ids=False)
-        else:
-            # The calibration rows were predicted from the training rows alone, so these are too.
-            yield self._all_rows(skips_extra=True), self._from_held_out_rows()
+        record = self.record
+        if record is None:
+            yield np.arange(len(self.rows)), self._from_held_out_rows()
+            return
+        ahead = RowsAhead.of(record, self.rows.times, of_new_ids=False)
+        for (period, horizon), places in _by_values(*ahead):
+            if horizon > record.horizon + record.longest_holiday:
+                yield places, past_horizon(record)
+            else:
+                # If the periods between are no holiday, errors have grown as a random walk's do.
+                scale = math.sqrt(max(1, horizon / record.horizon))
+                yield (
+                    places,
+                    PeriodThresholds(record, period, min(horizon, record.horizon), scale=scale),
+                )
 
     def for_new_ids(self) -> Matches:
         """Match rows of any other ids."""
-        asked, record = self._all_rows(), self.record
-        if record is not None and record.has_shocks:
-            is_after_fit = record.calendar.period_of(self.table.times) > record.last_fitted
-            yield from _from_record(record, asked.where(is_after_fit), of_new_ids=True)
-            asked = asked.where(~is_after_fit)
+        record, counts = self.record, self.rows.counts
+        sizes = self.certificates.size_reached(counts)
+        is_uncertified = counts < sizes
+        if self.abstains and not self.model.history.is_in_time:
+            is_uncertified |= counts >= [self.certificates.at(size).end for size in sizes.tolist()]
 
-        sizes = self.certificates.size_reached(asked.rows.counts)
-        for size in np.unique(sizes).tolist():
-            certificate, of_size = self.certificates.at(size), asked.where(sizes == size)
-            if self.table.has_order:
-                yield from self._from_certificate_with_order(certificate, of_size)
+        periods = horizons = np.zeros(len(counts), np.int64)  # A horizon of 0: it is not tracked.
+        if record is not None:
+            is_later = record.calendar.period_of(self.rows.times) > record.last_fitted
+            ahead = RowsAhead.of(record, self.rows.times, of_new_ids=True)
+            periods, horizons = is_later * ahead.periods, is_later * ahead.horizons
+        for values, places in _by_values(sizes, is_uncertified, periods, horizons):
+            size, lacks_certificate, period, horizon = values
+            certified = partial(self._from_certified_ids, size, bool(lacks_certificate))
+            if record is None or horizon == 0:
+                yield places, certified()
             else:
-                yield from self._from_certificate_without_order(certificate, of_size)
+                scale = self.scales_by_size.get(size, 1.0)
+                tracked = PeriodThresholds(
+                    record, period, min(horizon, record.horizon), True, scale
+                )
+                yield places, LaterNewIdThresholds(tracked, certified, horizon > record.horizon)
 
-    def predictions_to_cut(self, asked: AskedRows, thresholds: Thresholds) -> Predicted:
+    def predictions_to_cut(self, places: np.ndarray, thresholds: Thresholds) -> Predicted:
         """Predict matched rows. For sets, a class gets its highest possible probability."""
-        predictor = self.model.predictor
+        predictor, rows = self.model.predictor, self.rows.take(places)
         if predictor.classes is None or self.abstains:
-            return predictor.predict(asked.rows)
-        possible = predictor.possible_values(asked.rows)
-        if isinstance(thresholds, PeriodThresholds):
-            possible = map(thresholds.record.for_sets, possible)
+            return predictor.predict(rows)
+        possible = list(predictor.possible_values(rows))
+        if self.record is not None and isinstance(thresholds, PeriodThresholds):
+            possible = list(map(self.record.for_sets, possible))
         return Predicted.of_rows(reduce(np.maximum, possible), predictor.classes)
 
-    def _from_certificate_without_order(
-        self, certificate: SupportCertificate, asked: AskedRows
-    ) -> Matches:
-        """Use as many of an id's labels as were certified: at size 3, three of its seven."""
-        counts = asked.rows.counts
-        has_enough = counts >= certificate.size
-        has_spare = counts >= certificate.end  # Which is size + 1, except in some stored models.
-        is_matched = has_enough & ~has_spare if self.abstains else has_enough
-
-        if is_matched.any():
-            places, rows = asked.where(is_matched)
-            without_spare = AskedRows(places, rows.with_first(certificate.end - 1))
-            yield without_spare, certificate.thresholds(self.n_candidates, self.elementary)
-        if not is_matched.all():
-            yield self._uncertified(asked.where(~is_matched))
-
-    def _from_certificate_with_order(
-        self, certificate: SupportCertificate, asked: AskedRows
-    ) -> Matches:
-        """Match rows by their count of labels, and by how far they lie past the latest one.
-
-        Say that the certificate has size=3, end=10 and reach=7, and an id has 5 labelled rows. Its
-        next 7 rows are *near*, and get the certificate's thresholds. Any later ones are *far*.
-        That is proved if labels come row by row, or stop after the first 3. A case between those,
-        like this one, is assumed to be no worse than both.
-        """
-        counts = asked.rows.counts
-        is_in_range = (certificate.size <= counts) & (counts < certificate.end)
-        reach = certificate.reach or math.inf  # A refused or a stored certificate may have none.
-        is_far = is_in_range & (self._rows_ahead(asked) > reach)
-        is_near = is_in_range & ~is_far
-
-        if is_near.any():
-            yield asked.where(is_near), certificate.thresholds(self.n_candidates, self.elementary)
-        if is_far.any():
-            yield from self._far_ahead(certificate, asked.where(is_far))
-        if not is_in_range.all():
-            yield self._uncertified(asked.where(~is_in_range))
-
-    def _rows_ahead(self, asked: AskedRows) -> np.ndarray:
-        """Return 1 for an id's first row after its latest label, 2 for the next, and so on.
-
-        Only the rows in `table` can be counted, so one that is passed alone gets 1.
-        """
-        ids = self.table.ids.of_row[asked.places]
-        after_same_label = pd.Series(asked.rows.times).groupby([ids, asked.rows.counts])
-        return after_same_label.rank("min").to_numpy()
-
-    def _far_ahead(self, certificate: SupportCertificate, asked: AskedRows) -> Matches:
-        """Match far rows. They were calibrated apart, from an id's first ``size`` labels alone."""
-        has_spare = asked.rows.counts > certificate.size
-        is_matched = ~(has_spare & self.abstains) & (certificate.far_ahead is not None)
-
-        if is_matched.any():
-            # `asked` may hold only an id's latest labels, so fetch them all to get its first.
-            places, n_labels = asked.places[is_matched], int(asked.rows.counts.max())
-            with_all = self.model.with_history(self.table.take(places), least_window=n_labels)
-            with_first = AskedRows(places, with_all.with_first(certificate.size))
-            yield with_first, certificate.far_thresholds(self.n_candidates, self.elementary)
-        if not is_matched.all():
-            reason = (
-                "Nothing was certified for a new id's rows that lie more than "
-                f"{certificate.reach} rows after its latest label. Give the labels between to "
-                "update."
+    def _from_certified_ids(self, size: int, lacks_certificate: bool) -> Thresholds:
+        if lacks_certificate:
+            return Unbounded(
+                "Nothing was certified for some new ids' count of labelled rows; support_sizes_ "
+                f"is {self.certificates.sizes}. Fit with that count as support_size."
             )
-            yield asked.where(~is_matched), Unbounded(reason)
-
-    def _uncertified(self, asked: AskedRows) -> tuple[AskedRows, Thresholds]:
-        return asked, Unbounded(
-            f"Nothing was certified for new ids with {asked.rows.counts.max()} labelled rows; "
-            f"support_sizes_ is {self.certificates.sizes}. Fit again with these ids."
-        )
+        return self.certificates.at(size).thresholds(self.n_candidates, self.elementary)
 
     def _from_held_out_rows(self) -> Thresholds:
         kept = self.held_out_rows
@@ -184,42 +137,19 @@ class ThresholdChooser:
         )
         return GroupThresholds([(samples, kept)], self.n_candidates, self.elementary)
 
-    def _all_rows(self, skips_extra: bool = False) -> AskedRows:
-        rows = self.model.with_history(self.table, skips_extra=skips_extra)
-        return AskedRows(np.arange(len(rows)), rows)
+
+def past_horizon(record: PeriodRecord) -> Unbounded:
+    """Return the thresholds of the fitted ids' rows that lie too far ahead."""
+    units = record.calendar.unit + ("" if record.horizon == 1 else "s")
+    return Unbounded(
+        f"Some rows lie more than {record.horizon} {units} after the latest label. Give the labels "
+        "between to update, or fit with a longer horizon."
+    )
 
 
-def _from_record(record: PeriodRecord, asked: AskedRows, of_new_ids: bool) -> Matches:
-    """Match each row with the thresholds for its period and its horizon."""
-    # The periods that the model trained on are answered like the first one after them.
-    periods = np.maximum(record.calendar.period_of(asked.rows.times), record.last_fitted + 1)
-    last = _last_labelled(record, asked.rows, periods, of_new_ids)
-    horizons = np.maximum(1, record.calendar.periods_between(last, periods))
-
-    is_beyond = horizons > record.horizon
-    if is_beyond.any():
-        units = record.calendar.unit + ("" if record.horizon == 1 else "s")
-        reason = (
-            f"Some rows lie more than {record.horizon} {units} after the latest label. Give the "
-            "labels between to update, or fit with a longer horizon."
-        )
-        yield asked.where(is_beyond), Unbounded(reason)
-
-    pairs = np.unique(np.column_stack([periods, horizons])[~is_beyond], axis=0)
-    for period, horizon in pairs.tolist():
-        has_pair = (periods == period) & (horizons == horizon)
-        yield asked.where(has_pair), PeriodThresholds(record, period, horizon, of_new_ids)
-
-
-def _last_labelled(
-    record: PeriodRecord, rows: RowsWithHistory, periods: np.ndarray, of_new_ids: bool
-) -> np.ndarray:
-    """Return the period that each row's horizon counts from.
-
-    That is the table's last labelled period before the row or, if later, its own id's.
-    """
-    last = record.last_full_before(periods, of_new_ids)
-    has_labels = rows.counts > 0
-    last_of_id = record.calendar.period_of(rows.past.times[rows.ends[has_labels] - 1])
-    last[has_labels] = np.maximum(last[has_labels], last_of_id)
-    return last
+def _by_values(*columns: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Yield each combination of the columns' values, with the places of the rows that have it."""
+    values, numbers = np.unique(np.column_stack(columns), axis=0, return_inverse=True)
+    order = np.argsort(numbers.ravel(), kind="stable")
+    ends = np.cumsum(np.bincount(numbers.ravel()))
+    yield from zip(values.tolist(), np.split(order, ends[:-1]), strict=True)

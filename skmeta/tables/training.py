@@ -14,6 +14,7 @@ from ..fitting.fitted import Fitted
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.scheme import MarkedScheme, Measured
 from ..networks.runtime import autograd_enabled, torch_threads
+from ..tasks.predictions import deviations_of
 from ..tasks.seen import SeenData
 from ..tasks.targets import Amounts, Classes, Numbers, Target
 from .cutting import training_tasks
@@ -86,7 +87,7 @@ def train_for_fitted_ids(
         if earlier is not None and isinstance(earlier.predictor, ForecastingPredictor):
             n_trees = max(15, round(1.25 * earlier.predictor.forecaster.trees.count))
         trained = _train_forecaster(plan, labelled, plan.horizon, n_trees)
-        return trained if earlier is None else _with_deviations_of(earlier, trained, labelled, plan)
+        return trained if earlier is None else with_deviations_of(earlier, trained, labelled, plan)
 
     encoder, target, panel = _encode(plan, labelled)
     # Checkpoints belong to the fit for new ids, which would refuse those of another.
@@ -193,7 +194,7 @@ def _train_forecaster(
     return TrainedOnTable(encoder, ForecastingPredictor(forecaster, target, plan.classes, lines))
 
 
-def _with_deviations_of(
+def with_deviations_of(
     earlier: TrainedOnTable, trained: TrainedOnTable, labelled: LabelledTable, plan: TablePlan
 ) -> TrainedOnTable:
     """Scale a forecaster's deviations to those of the earlier one, on the latest rows.
@@ -202,7 +203,8 @@ def _with_deviations_of(
     errors, so intervals would count them twice.
     """
     predictor = trained.predictor
-    assert isinstance(predictor, ForecastingPredictor)
+    if not isinstance(predictor, ForecastingPredictor):
+        return trained
     if not isinstance(predictor.forecaster, NumberForecaster):
         return trained
     calendar = predictor.forecaster.reader.calendar
@@ -211,12 +213,9 @@ def _with_deviations_of(
     logs = []
     for each in (earlier, trained):
         panel = labelled.panel(each.encoder, True, plan.seed)
-        deviations = each.predictor.predict(
-            latest_rows(panel, calendar, plan.horizon)[1]
-        ).deviations
-        assert deviations is not None
-        logs.append(np.log(deviations))
-    scale = float(np.exp(np.median(logs[0] - logs[1])))
+        predicted = each.predictor.predict(latest_rows(panel, calendar, plan.horizon)[1])
+        logs.append(np.log(deviations_of(predicted)))
+    scale = predictor.forecaster.deviation_scale * float(np.exp(np.median(logs[0] - logs[1])))
     forecaster = replace(predictor.forecaster, deviation_scale=scale)
     return replace(trained, predictor=replace(predictor, forecaster=forecaster))
 

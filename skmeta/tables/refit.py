@@ -1,0 +1,127 @@
+"""Training a table's model again, while its record of periods goes on."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..data.fingerprints import hash_names, mix
+from ..data.labels import class_codes
+from ..data.schema import RawTable, Schema
+from .fit import fit_table
+from .labelled import LabelledTable
+from .model import TableModel
+from .plan import TablePlan
+from .record import PeriodRecord
+from .training import TrainedOnTable, with_deviations_of
+
+
+def check_can_refit(old: TableModel, schema: Schema, estimator: Any) -> None:
+    """Refuse settings under which the record would mean something else."""
+    changed = {
+        "group": schema.id_columns != old.schema.id_columns,
+        "order": estimator.order != "auto" and schema.order_column != old.schema.order_column,
+    }
+    if old.record is not None:
+        changed["horizon"] = estimator.horizon != old.record.horizon
+        changed["period"] = estimator.period not in ("auto", old.record.calendar.period)
+    for name in filter(changed.get, changed):
+        raise ValueError(f"refit keeps the record, so {name} must stay as it was. Or call fit.")
+
+
+def refit_table(
+    old: TableModel, plan: TablePlan, raw: RawTable, labelled: LabelledTable, as_old: LabelledTable
+) -> TableModel:
+    """Return a model that is trained on the table, and has the old one's record.
+
+    ``as_old`` is the same table as the old model reads it. That model does not change.
+    """
+    if old.record is None:
+        return fit_table(plan, raw, labelled)
+    record = _record_with_unseen_rows(old, as_old)
+    plan = replace(plan, period=record.calendar.period)
+    new = fit_table(plan, raw, labelled, fills_record=False)
+    fresh = new.period_record()
+
+    last = int(record.calendar.period_of(as_old.table.times).max())
+    clock = record.clock.after(np.array([last]))
+    has_new_ids = any(
+        not rows.is_known.all() for p, rows in record.by_period().items() if p > record.began_after
+    )
+    record = record.copy(
+        usual_size=fresh.usual_size,
+        last_fitted=last,
+        clock=clock,
+        fitted_clock=clock if clock.latest == last else record.fitted_clock.after(np.array([last])),
+        # A tracker that has issued thresholds must keep its start, to be replayed as it ran.
+        starting_scores=record.starting_scores if has_new_ids else None,
+    )
+    if old.classes is not None and new.classes is not None:
+        _renumber_classes(record, class_codes(old.classes, new.classes))
+
+    # The record's scores are in the old deviations, so the new ones go on at that size.
+    earlier, trained = (
+        TrainedOnTable(model.encoder, model.predictor)
+        for model in (old.for_fitted_ids, new.for_fitted_ids)
+    )
+    predictor = with_deviations_of(earlier, trained, labelled, plan).predictor
+    return replace(
+        new,
+        for_fitted_ids=replace(new.for_fitted_ids, predictor=predictor),
+        record=record,
+        clocks_by_id=old.clocks_by_id | as_old.table.own_clocks(),
+    )
+
+
+def _record_with_unseen_rows(old: TableModel, labelled: LabelledTable) -> PeriodRecord:
+    """Return a copy of the record, as if `update` had been given what the table adds."""
+    record = old.period_record().copy()
+    calendar, latest = record.calendar, record.fitted_clock.latest
+    last = calendar.period_of(labelled.table.times).max()
+    if last < latest:
+        ends, held = calendar.names(np.array([last, latest]))
+        raise ValueError(
+            f"The table ends at {ends}, but the model has labels until {held}. Give refit those "
+            "rows too, or call fit to start afresh."
+        )
+    unseen = np.flatnonzero(~_is_held(old, labelled))
+    if len(unseen):
+        _, change = old.plan_update(labelled.take(unseen), None)
+        assert change is not None
+        change.apply_to(record)
+    return record
+
+
+def _is_held(model: TableModel, labelled: LabelledTable) -> np.ndarray:
+    """Return a mask of the rows that the model holds, with their targets, as often as it does."""
+    is_held = np.zeros(len(labelled.y), bool)
+    for id_model, positions in model.by_model(labelled.table.ids):
+        part, by_key = labelled.take(positions), id_model.history.by_key
+        ids = part.table.ids
+        salts = hash_names(ids.keys)
+        held = [
+            mix(by_key[key].labelled_hashes() + salt)
+            for key, salt in zip(ids.keys, salts, strict=True)
+            if key in by_key
+        ]
+        given = mix(id_model.bare_rows(part).labelled_hashes() + salts[ids.of_row])
+        is_held[positions] = np.isin(
+            _numbered(given), _numbered(np.concatenate([given[:0], *held]))
+        )
+    return is_held
+
+
+def _numbered(hashes: np.ndarray) -> np.ndarray:
+    """Tell equal hashes apart, as the first, the second and so on."""
+    return mix(hashes + pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64))
+
+
+def _renumber_classes(record: PeriodRecord, places: np.ndarray) -> None:
+    """Give each recorded class its place among the new ones."""
+    places = np.append(places, -1).astype(np.int16)
+    for by_period in record.rows:
+        for period, rows in by_period.items():
+            by_period[period] = rows._replace(classes=places[rows.classes])
+    if (start := record.starting_scores) is not None:
+        record.starting_scores = start._replace(classes=places[start.classes])

@@ -1,0 +1,151 @@
+"""Intervals for totals of coming rows, from how the same ids erred together on record.
+
+Each recorded forecast is one scenario: its errors, in deviations, times today's deviations. Errors
+that cancel between ids then cancel here too, and those that all ids share do not.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._warnings import warn
+from ..bounds.certificate import CertificateWarning
+from ..bounds.tracking import fewest_samples, loss_window, spaced, tracked_rank
+from ..data.fingerprints import hash_names, mix
+from ..data.schema import RawTable
+from ..evidence.thresholds import check_promise
+from ..tasks.predictions import deviations_of
+from .model import TableModel
+from .record import PeriodRecord, looked_up
+from .recorded_rows import RecordedRows
+from .thresholds import RowsAhead, past_horizon
+from .tracked import TrackerKey, tracker_of
+
+_WINDOWS_TO_REPLAY = 3
+
+
+@dataclass(frozen=True, eq=False)
+class RowsToSum:
+    """Predicted rows, each of which belongs to one total."""
+
+    totals: np.ndarray  # The number of each row's total: 0, 1, ...
+    id_hashes: np.ndarray
+    horizons: np.ndarray
+    deviations: np.ndarray
+
+
+def predict_totals(
+    model: TableModel, X: Any, by: Any, alpha: float
+) -> tuple[np.ndarray, list[int], dict[str, np.ndarray]]:
+    """Return each total's first row in ``X``, the places of the ``by`` columns, and the figures."""
+    check_promise(alpha, None)
+    model.check_no_leak()
+    record, raw = model.period_record(), RawTable.of(X)
+    wanted = [] if by is None else by if isinstance(by, list) else [by]
+    names = list(dict.fromkeys(raw.find(name, "by") for name in wanted))
+    if taken := {"total", "low", "high"}.intersection(names):
+        raise ValueError(f"The result has a column {taken.pop()!r} of its own. Rename that of X.")
+    extra = (
+        set(names) - set(model.schema.columns) if raw.has_names and model.schema.has_names else ()
+    )
+    known = {name: column for name, column in raw.columns.items() if name not in extra}
+    table = model.read_raw(model.named(RawTable(known, raw.has_names)))
+    keys = pd.DataFrame(
+        {name: raw.columns[name].to_numpy() for name in names} or {"": np.zeros(len(raw))}
+    )
+    totals = keys.groupby(list(keys), sort=False, dropna=False).ngroup().to_numpy()
+
+    predicted, counts = model.predict(table)
+    is_new = ~model.is_fitted_id(table.ids)
+    horizons = RowsAhead.of(record, table.times, of_new_ids=bool(is_new.all())).horizons
+    if (is_past := horizons > record.horizon + record.longest_holiday).any():
+        warn(f"{past_horizon(record).reason} Their totals are unbounded.", CertificateWarning)
+    deviations = deviations_of(predicted) * np.sqrt(np.maximum(1, horizons / record.horizon))
+    if is_new.any():
+        deviations[is_new] *= _against_fitted_ids(record, model.recorder().scales(counts[is_new]))
+    horizons = np.where(is_past, horizons, np.minimum(horizons, record.horizon))
+    id_hashes = hash_names(table.ids.keys)[table.ids.of_row]
+
+    widths = half_widths(record, RowsToSum(totals, id_hashes, horizons, deviations), alpha)
+    sums = np.bincount(totals, predicted.values)
+    columns = {"total": sums, "low": sums - widths, "high": sums + widths}
+    places = [list(raw.columns).index(name) for name in names]
+    return np.unique(totals, return_index=True)[1], places, columns
+
+
+def _against_fitted_ids(record: PeriodRecord, scales: np.ndarray) -> np.ndarray:
+    """Return how many times the fitted ids' scores those of new ids with these scales are."""
+    of_fitted, of_new = (
+        tracker_of(record, TrackerKey(0.1, 1, of_new_ids=are_new)).threshold(
+            record.clock.latest + 1
+        )
+        for are_new in (False, True)
+    )
+    return scales * of_new / of_fitted if max(of_new, of_fitted) < np.inf else np.ones(len(scales))
+
+
+def half_widths(record: PeriodRecord, rows: RowsToSum, alpha: float) -> np.ndarray:
+    """Return how far each total may be off. It is infinite where the record is too short."""
+    cells = pd.DataFrame(vars(rows)).groupby(["totals", "id_hashes", "horizons"], as_index=False)
+    cells = cells["deviations"].sum()
+    reach = cells.groupby("totals")["horizons"].max()
+    widths = np.full(len(reach), np.inf)
+    for horizon in np.unique(reach[reach <= record.horizon]).tolist():
+        own = cells[cells["totals"].map(reach) == horizon]
+        totals, numbers = np.unique(own["totals"], return_inverse=True)
+        origins = _origins(record, np.unique(own["horizons"]).tolist())
+        if len(origins) < fewest_samples(alpha):
+            _warn_of_few_origins(record, horizon, len(origins), alpha)
+            continue
+        errors = [
+            np.bincount(numbers, own["deviations"] * _scores_at(record, origin, own))
+            for origin in origins[-_WINDOWS_TO_REPLAY * loss_window(alpha) :]
+        ]
+        widths[totals] = tracked_rank(np.abs(errors), alpha)
+    return widths
+
+
+def _origins(record: PeriodRecord, horizons: list[int]) -> list[int]:
+    """Return periods from which all these horizons were forecast, so that no two spans overlap."""
+    origins = [
+        {
+            period - horizon
+            for period, rows in record.by_period(horizon).items()
+            if rows.id_hashes.any()
+        }
+        for horizon in horizons
+    ]
+    return spaced(sorted(set.intersection(*origins)), max(horizons))
+
+
+def _scores_at(record: PeriodRecord, origin: int, cells: pd.DataFrame) -> np.ndarray:
+    """Return each id's error in deviations at its horizon, in the forecast from this origin."""
+    scores = np.zeros(len(cells))
+    for horizon, places in cells.groupby("horizons").indices.items():
+        ids, of_ids = _scores_by_id(record.rows[horizon - 1][origin + horizon])
+        wanted = cells["id_hashes"].to_numpy()[places]
+        # An id that the origin lacks borrows another's, and as far as possible one of its own.
+        lacking = np.unique(wanted[~np.isin(wanted, ids)])
+        is_asked = np.isin(ids, wanted)
+        lenders = np.lexsort((mix(ids + np.uint64(origin % 2**63)), is_asked))
+        borrowed = of_ids[lenders[lacking.searchsorted(wanted) % len(ids)]]
+        scores[places] = looked_up(wanted, ids, of_ids, borrowed)
+    return scores
+
+
+def _scores_by_id(rows: RecordedRows) -> tuple[np.ndarray, np.ndarray]:
+    rows = rows.take(rows.id_hashes != 0)
+    ids, numbers = np.unique(rows.id_hashes, return_inverse=True)
+    return ids, np.bincount(numbers, rows.errors) / np.bincount(numbers, rows.deviations)
+
+
+def _warn_of_few_origins(record: PeriodRecord, horizon: int, count: int, alpha: float) -> None:
+    unit = record.calendar.unit
+    warn(
+        f"An interval at alpha={alpha:g} for a total that reaches {horizon} ahead needs "
+        f"{fewest_samples(alpha) * horizon} recorded {unit}s, and the record has about "
+        f"{count * horizon}. It is unbounded: raise alpha, or add {unit}s with update.",
+        CertificateWarning,
+    )

@@ -1,0 +1,177 @@
+"""Sets and intervals for later periods, whose promise is about the long run.
+
+One tracker follows the fitted ids, and one all others. Each is a replay of the record, in the order
+in which the targets came.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .._warnings import warn
+from ..bounds.certificate import CertificateWarning
+from ..bounds.tracking import WINDOW, MedianTracker, Scored, Tracker, fewest_samples
+from ..evidence.thresholds import Unbounded, check_promise
+from .record import PeriodRecord
+from .recorded_rows import RecordedRows
+
+ALL_CLASSES = -1
+NO_ABSTENTION = Unbounded("can_answer is certified only for new ids. Use sets or intervals.")
+_MOST_TRACKERS = 4096
+_WEIGHT_OF_START = 100.0  # In rows.
+_ROUNDING = 1e-9  # A row whose score ties with the threshold must be covered.
+
+
+class TrackerKey(NamedTuple):
+    """Which scores one tracker follows, and which share of them it may miss."""
+
+    alpha: float
+    horizon: int
+    side: int = 0  # 0 follows the scores' size; 1 or -1 follows the scores times that.
+    label: int = ALL_CLASSES  # Or the place of the one class whose rows count.
+    of_new_ids: bool = False
+
+
+def tracker_of(record: PeriodRecord, key: TrackerKey) -> Tracker:
+    """Return a tracker that has seen every target. For a new key, the record is replayed."""
+    with record.lock:
+        if key not in record.trackers:
+            if len(record.trackers) == _MOST_TRACKERS:
+                record.trackers.clear()
+            record.trackers[key] = _new_tracker(record, key)
+        tracker = record.trackers[key]
+
+        def arrived_at(clock: int) -> Scored:
+            return _followed(record, key, *record.arrived_at(key.horizon, clock))
+
+        if clocks := record.clocks_after(key.horizon, max(tracker.clocks[-1:], default=-math.inf)):
+            window = [arrived_at(clock) for clock in tracker.clocks[1 - WINDOW :]]
+            for clock in clocks:
+                window = [*window[1 - WINDOW :], arrived_at(clock)]
+                tracker.step(clock, window)
+        return tracker
+
+
+def _new_tracker(record: PeriodRecord, key: TrackerKey) -> Tracker:
+    start = None
+    if key.of_new_ids and (rows := record.starting_scores) is not None:
+        is_followed = (rows.classes == key.label) | (key.label == ALL_CLASSES)
+        scores = _as_tracked(record, key, rows.scores[is_followed])
+        weights = np.full(len(scores), min(1.0, _WEIGHT_OF_START / len(rows.scores)))
+        start = Scored(scores, weights, np.zeros(len(scores), np.int64))
+    is_median = record.has_medians and key.side != 0 and key.alpha == 0.5
+    kind = MedianTracker if is_median else Tracker
+    return kind(key.alpha, key.horizon, key.side != 0, start)
+
+
+def _followed(
+    record: PeriodRecord, key: TrackerKey, periods: np.ndarray, rows: RecordedRows
+) -> Scored:
+    """Return those of the rows that a tracker follows."""
+    is_followed = rows.is_known
+    if key.of_new_ids:  # In the backtest of `fit`, another model predicted the new ids.
+        is_followed = ~rows.is_known & (periods > record.began_after)
+    if key.label != ALL_CLASSES:
+        is_followed = is_followed & (rows.classes == key.label)
+    scores = _as_tracked(record, key, rows.scores[is_followed])
+    return Scored(scores, rows.weights[is_followed], periods[is_followed])
+
+
+def _as_tracked(record: PeriodRecord, key: TrackerKey, scores: np.ndarray) -> np.ndarray:
+    if record.are_classes:  # A logarithm, so that a stretch is as gentle on a rare class as on any.
+        return -np.log(np.maximum(1 - scores, _ROUNDING))
+    return key.side * scores if key.side else np.abs(scores)
+
+
+def backtest_table(record: PeriodRecord, alpha: float, loss: str | None) -> pd.DataFrame:
+    """Return the record as ``backtest`` shows it."""
+    check_promise(alpha, None)
+    name = record.loss_named(loss)
+    lines = []
+    with record.lock:
+        for horizon in range(1, record.horizon + 1):
+            keys = [TrackerKey(alpha, horizon, of_new_ids=are_new) for are_new in (False, True)]
+            trackers = {key: tracker_of(record, key) for key in keys}
+            for period, rows in record.by_period(horizon).items():
+                covered = _share_covered(record, trackers, period, rows)
+                lines.append((period, horizon, rows.size, *rows.mean_losses(name), covered))
+    names = ["period", "horizon", "rows", "loss", "naive_loss", "covered"]
+    table = pd.DataFrame(sorted(lines), columns=names)
+    return table.assign(period=record.calendar.names(table["period"].to_numpy(np.int64)))
+
+
+def _share_covered(
+    record: PeriodRecord, trackers: dict[TrackerKey, Tracker], period: int, rows: RecordedRows
+) -> float:
+    """Return the share covered among a period's rows that had a finite threshold, or NaN."""
+    covered = total = 0.0
+    for key, tracker in trackers.items():
+        scores, weights, _ = _followed(record, key, np.full(rows.size, period), rows)
+        if (threshold := tracker.threshold(period)) < math.inf:
+            covered += weights @ (scores <= threshold)
+            total += weights.sum()
+    return covered / total if total else math.nan
+
+
+@dataclass(frozen=True, eq=False)
+class PeriodThresholds:
+    """`Thresholds` for one period's rows, of the fitted ids or of new ones."""
+
+    record: PeriodRecord
+    period: int
+    horizon: int
+    of_new_ids: bool = False
+    scale: float = 1.0  # Multiplies the tracker's threshold.
+
+    def least_probabilities(
+        self, classes: np.ndarray, alpha: float, delta: float | None, by_class: bool
+    ) -> np.ndarray:
+        labels = range(len(classes)) if by_class else [ALL_CLASSES]
+        surprises = np.array([self._threshold(alpha, delta, label=label) for label in labels])
+        least = np.where(surprises < -self.scale * math.log(_ROUNDING), np.exp(-surprises), 0)
+        return np.minimum(least, 0.5 if self.record.sets_hold_answer else 1) - _ROUNDING
+
+    def half_width(self, alpha: float, delta: float | None) -> float:
+        return self._threshold(alpha, delta)
+
+    def quantile_steps(self, levels: np.ndarray) -> np.ndarray:
+        steps = []
+        for level in levels.tolist():
+            side = 1 if level >= 0.5 else -1
+            steps.append(side * self._threshold(min(level, 1 - level), None, side))
+        return np.array(steps)
+
+    def least_confidence(self, max_error: float, delta: float, tolerance: float | None) -> float:
+        return NO_ABSTENTION.least_confidence(max_error, delta, tolerance)
+
+    def _threshold(
+        self, alpha: float, delta: float | None, side: int = 0, label: int = ALL_CLASSES
+    ) -> float:
+        check_promise(alpha, None)
+        if delta is not None:
+            raise ValueError(
+                "For the fitted ids' rows, the promise is about the long run and has no delta. "
+                "Leave it out."
+            )
+        if not (self.record.rows[self.horizon - 1] or self.of_new_ids):
+            unit = self.record.calendar.unit
+            raise ValueError(
+                f"The record has no {unit} that was predicted {self.horizon} ahead, and the "
+                f"fitted ids' sets and intervals need 1. Fit on at least {self.horizon + 2} "
+                f"{unit}s, or give the next {unit}'s targets to update."
+            )
+        key = TrackerKey(alpha, self.horizon, side, label, self.of_new_ids)
+        with self.record.lock:
+            threshold = self.scale * tracker_of(self.record, key).threshold(self.period)
+        if threshold == math.inf:
+            rows = "rows" if label == ALL_CLASSES else "rows of some class"
+            warn(
+                f"The record's latest periods have fewer than the {fewest_samples(alpha)} {rows} "
+                f"that alpha={alpha:g} needs for {'new' if self.of_new_ids else 'the fitted'} ids. "
+                "The answer is unbounded there.",
+                CertificateWarning,
+            )
+        return threshold + _ROUNDING * abs(threshold)
