@@ -1,13 +1,13 @@
 """The object that users get: a number that knows what it bounds."""
 
 from dataclasses import dataclass, fields, replace
-from html import escape
 from typing import Any
 
 from .._pickling import Versioned
-from . import wording
+from . import small_print, wording
 from .claim import Bound, Claim, Form, NextPeriod
 from .kl import kl_shift_bound
+from .summary import Summary, summary_of
 
 
 class CertificateWarning(UserWarning):
@@ -17,6 +17,8 @@ class CertificateWarning(UserWarning):
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Certificate(Versioned, float):
     """An upper bound on a loss, so lower is better. It is a float that prints as a sentence.
+
+    `summary` gives the rest.
 
     Attributes
     ----------
@@ -50,7 +52,7 @@ class Certificate(Versioned, float):
         How the sentence words the bound: as a "rate", a "number", the "complement" of a score, or
         a "rate gap" or "number gap" to a baseline.
     remarks : tuple of str
-        What follows the sentence, to make it precise.
+        What makes the sentence precise.
     assumptions, warnings : tuple of str
         What must hold, and what looks wrong.
     """
@@ -87,6 +89,13 @@ class Certificate(Versioned, float):
         certificate = super().__new__(cls, value)
         vars(certificate).update(details)
         return certificate
+
+    def summary(self) -> Summary:
+        """Return the sentence with a small table: the figures behind it, and what it assumes.
+
+        It prints as text, and a notebook shows it as HTML.
+        """
+        return summary_of(self.claim, self.bound, self.warnings)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the bound, as ``"value"``, and every attribute, in types that JSON can hold."""
@@ -132,13 +141,7 @@ class Certificate(Versioned, float):
         return f"Certificate({float(self)!r}, delta={self.delta}, n={self.n}, loss={self.loss!r})"
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f'<tr><th>{name}</th><td style="text-align:left">{_html_cell(value)}</td></tr>'
-            for name, value in self.to_dict().items()
-            if name not in ("value", "subject")
-        )
-        caption = escape(wording.sentence(self.claim, self.bound))
-        return f"<table><caption>{caption}</caption>{rows}</table>"
+        return self.summary()._repr_html_()
 
 
 def make_certificate(claim: Claim, bound: Bound, warnings: tuple[str, ...] = ()) -> Certificate:
@@ -158,19 +161,13 @@ def make_certificate(claim: Claim, bound: Bound, warnings: tuple[str, ...] = ())
         divergence=bound.divergence,
         kl_bound=bound.kl_value,
         error_bound=bound.error_bound,
-        assumptions=wording.assumptions(claim),
-        warnings=warnings,
+        assumptions=small_print.assumptions(claim),
+        warnings=tuple(dict.fromkeys(warnings + small_print.notices(claim))),
         cap=claim.loss.cap if claim.level is None else None,
         capped_share=bound.capped_share,
         limits=claim.limits if is_mean_of_samples else None,
         form=claim.form,
-        remarks=wording.remarks(claim),
+        remarks=small_print.remarks(claim),
         claim=claim,
         bound=bound,
     )
-
-
-def _html_cell(value: Any) -> str:
-    if isinstance(value, list):
-        return "<br>".join(map(_html_cell, value)) or "none"
-    return f"{value:.4g}" if isinstance(value, float) else escape(str(value))

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 Form = Literal["rate", "number", "complement", "rate gap", "number gap"]
 # Further things that a claim may assume, and remarks that may have to follow it.
 Condition = Literal["rows are alike", "candidates are counted", "level is fixed"]
-Caveat = Literal["later rows", "forgotten ids", "weighted rows"]
+Caveat = Literal["later rows", "forgotten ids", "weighted rows", "undefined"]
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,8 @@ class Claim:
     refitted: str | None = None  # The class of a model that is fitted anew on each support.
     n_candidates: int = 1  # How many fits the model may have been chosen among.
     # Each of these changes what is bounded:
+    is_pooled: bool = False  # Rows count alike, up to a cap that the loss's remark states.
+    threshold: float | None = None  # The probability from which the positive class is answered.
     level: float | None = None  # The share of tasks whose loss is above it.
     baseline: "Claim | None" = None  # The loss minus that of another model.
     shift: float | None = None  # The loss under any distribution within so many nats.

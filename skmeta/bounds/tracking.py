@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 WINDOW = 24  # The latest steps, whose scores give a threshold.
-_FEWEST_ROWS_PER_STEP = 20.0  # Fewer rows than this move a threshold by less than a full step.
+_FEWEST_ROWS_PER_STEP = 10.0  # Fewer rows than this move a threshold by less than a full step.
 _LOSS_RATE = 0.25
 _SIGNED_RATE = 1.5  # In scales of the error: about as brisk as the stretch of an interval.
 _MEDIAN_RATE = 0.2

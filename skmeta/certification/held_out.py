@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from sklearn.pipeline import make_pipeline
 
 from ..bounds.base import check_count, check_delta
 from ..bounds.certificate import Certificate
-from ..estimators.wrappers import unwrap
+from ..estimators.wrappers import split_off_threshold, unwrap
 from ..evidence.evidence import Evidence
+from ..evidence.of_losses import Question, check_losses_are_exact, evidence_of_outcomes
 from ..losses.classes import OneMinusPrecision
 from ..tasks.splitting import check_support_size
 from ..tasks.task import as_sequence
@@ -23,6 +25,7 @@ def certify(
     *,
     loss: Any = None,
     pos_label: Any = None,
+    pooled: bool = False,
     n_candidates: int = 1,
     error_above: float | None = None,
     support_size: int | float | None = None,
@@ -34,7 +37,8 @@ def certify(
     Parameters
     ----------
     estimator
-        A fitted skmeta estimator, or a pipeline or search that ends in one. Or any scikit-learn
+        A fitted skmeta estimator, or a pipeline or search that ends in one, also inside a
+        ``FixedThresholdClassifier``. Or any scikit-learn
         classifier or regressor, which is cloned and **refitted** on each task's support; to
         certify a fitted one as it is, wrap it in ``sklearn.frozen.FrozenEstimator``. Or a function
         ``(X_support, y_support, X_query) -> predictions``; where the loss needs probabilities, it
@@ -46,7 +50,7 @@ def certify(
         As in ``certificate_``, or a `skmeta.losses.Custom`. For a regressor that is not skmeta's,
         a tenth of the groups (at most 20) are spent on choosing the cap, unless some are marked
         ``certifiable=False`` or the loss names its own.
-    delta, n_candidates, error_above, elementary
+    delta, pooled, n_candidates, error_above, elementary
         As in ``certificate_``. Count every estimator that you certify on these tasks and then
         choose among.
     support_size : int, float or None
@@ -57,16 +61,29 @@ def certify(
     """
     check_delta(delta)
     check_count(1, n_candidates=n_candidates)
-    evidence = held_out_evidence(estimator, tasks, loss, pos_label, support_size, n_jobs)
+    evidence = held_out_evidence(
+        estimator, tasks, Question(loss, pos_label, error_above, pooled), support_size, n_jobs
+    )
     return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
 
 def held_out_evidence(
-    model: Any, tasks: Any, loss: Any, pos_label: Any, support_size: Any = None, n_jobs: Any = None
+    model: Any, tasks: Any, question: Question, support_size: Any = None, n_jobs: Any = None
 ) -> Evidence:
     """Score a model on held-out tasks, as the samples of a bound."""
-    scorable = on_tasks(model, as_sequence(tasks), loss, support_size=support_size, n_jobs=n_jobs)
-    return scorable.evidence(*choose_loss([scorable], loss, pos_label))
+    parts, threshold = split_off_threshold(model)
+    if threshold is not None:
+        model = make_pipeline(*parts.steps, parts.estimator)
+    tasks = as_sequence(tasks)
+    scorable = on_tasks(model, tasks, question.loss, support_size=support_size, n_jobs=n_jobs)
+    loss, positions = choose_loss([scorable], question.loss, question.pos_label)
+    if threshold is None and not question.pooled:
+        return scorable.evidence(loss, positions)
+
+    scores = scorable.score(loss, positions)
+    check_losses_are_exact(scores.kept.is_whole, question.error_above)
+    samples = replace(scorable.samples(positions, scores), groups=scores.kept.groups)
+    return evidence_of_outcomes(samples, scores.kept, loss, replace(question, threshold=threshold))
 
 
 def compare(

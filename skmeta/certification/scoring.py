@@ -7,7 +7,7 @@ import numpy as np
 
 from ..estimators.base import fitted_of, predict_plain_rows, runner_for
 from ..estimators.few_shot import BaseFewShot, adapted_of
-from ..estimators.wrappers import is_ours, unwrap, unwrap_fitted
+from ..estimators.wrappers import is_ours, split_off_threshold, unwrap, unwrap_fitted
 from ..evidence.scoring import AlreadyPredicted, Scores, score_predictions
 from ..fitting import auto
 from ..losses.base import Loss
@@ -46,6 +46,11 @@ def on_tasks(
     check_support_size(support_size)
     if isinstance(model, BaseFewShot):
         model = model.estimator
+    if split_off_threshold(model)[1] is not None:
+        raise TypeError(
+            "Only get_certificate, certify and validation_report follow a "
+            "FixedThresholdClassifier. Pass the model inside it."
+        )
     if is_grouped(model):
         parts = unwrap_fitted(model, "certify")
         return TableOnTasks.of_tasks(parts, tasks, support_size, takes_known_groups)

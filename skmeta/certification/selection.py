@@ -10,8 +10,9 @@ from ..bounds.base import check_count
 from ..bounds.certificate import Certificate, make_certificate
 from ..estimators.base import fitted_of
 from ..estimators.searches import count_candidates
-from ..estimators.wrappers import unwrap, unwrap_fitted
+from ..estimators.wrappers import check_fitted_and_ours, split_off_threshold, unwrap, unwrap_fitted
 from ..evidence.evidence import Evidence
+from ..evidence.of_losses import Question
 from ..tables.base import BaseGrouped, table_model_of
 from ..tasks.task import holds_tasks
 from .model_on_tasks import frozen_steps
@@ -26,6 +27,7 @@ def get_certificate(
     horizon: int = 1,
     loss: Any = None,
     pos_label: Any = None,
+    pooled: bool = False,
     support_size: int | None = None,
     n_candidates: int = 1,
     error_above: float | None = None,
@@ -40,7 +42,10 @@ def get_certificate(
     Parameters
     ----------
     fitted : skmeta estimator, Pipeline, or one of scikit-learn's searches, nested in any way
-    delta, about, horizon, loss, pos_label, support_size, error_above, elementary
+        It may be inside a ``FixedThresholdClassifier`` with a threshold on the probability. Fix
+        that threshold before you look at these ids' or rows' results, or count those that you
+        tried as ``n_candidates``.
+    delta, about, horizon, loss, pos_label, pooled, support_size, error_above, elementary
         As in ``certificate_``. Only grouped models take ``about``, ``horizon`` and
         ``support_size``.
     n_candidates : int
@@ -48,6 +53,11 @@ def get_certificate(
     """
     check_count(1, n_candidates=n_candidates)
     if about != "new_id" or horizon != 1:
+        if split_off_threshold(fitted)[1] is not None:
+            raise ValueError(
+                "The record of periods is of the model's own answers, and not of a threshold's. "
+                "Leave out about= for a bound on new ids."
+            )
         parts = unwrap_fitted(fitted, "get_certificate")
         n_searched = count_candidates(parts)
         if not isinstance(parts.estimator, BaseGrouped):
@@ -65,7 +75,8 @@ def get_certificate(
         claim = certificate.claim.with_proviso(frozen_steps(parts.steps))
         return make_certificate(claim, certificate.bound, certificate.warnings)
 
-    evidence, n_searched = selected_evidence(fitted, loss, pos_label, error_above, support_size)
+    question = Question(loss, pos_label, error_above, pooled)
+    evidence, n_searched = selected_evidence(fitted, question, support_size)
     n_candidates *= n_searched
     certificate = evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
     searches = unwrap(fitted).searches
@@ -75,19 +86,17 @@ def get_certificate(
 
 
 def selected_evidence(
-    model: Any,
-    loss: Any,
-    pos_label: Any,
-    error_above: float | None = None,
-    support_size: int | None = None,
+    model: Any, question: Question, support_size: int | None = None
 ) -> tuple[Evidence, int]:
     """Return the fitted evidence, and how many candidates of a search it must pay for."""
-    parts = unwrap_fitted(model, "get_certificate")
+    parts, threshold = split_off_threshold(model)
+    check_fitted_and_ours(parts, "get_certificate")
+    question = replace(question, threshold=threshold)
     estimator = parts.estimator
     if isinstance(estimator, BaseGrouped):
-        evidence = table_model_of(estimator).evidence(support_size, loss, pos_label, error_above)
+        evidence = table_model_of(estimator).evidence(support_size, question)
     elif support_size is None:
-        evidence = fitted_of(estimator).evidence(loss, pos_label, error_above)
+        evidence = fitted_of(estimator).evidence(question)
     else:
         raise ValueError(
             "Only GroupedClassifier and GroupedRegressor have a certificate for each support_size. "

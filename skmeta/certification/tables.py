@@ -14,6 +14,7 @@ from ..evidence.claims import tasks_as_samples
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
 from ..evidence.scoring import AlreadyPredicted, PredictionSource, Scores
+from ..losses.base import Loss
 from ..tables.base import table_model_of
 from ..tables.cutting import checked_tasks, encoded_task
 from ..tables.history import HistoryRows, Panel
@@ -161,6 +162,13 @@ class TableOnTasks(ModelOnTasks):
             return AlreadyPredicted(predicted)
         shares = self.weights / self.total_weights[self.task_of_row]
         return AlreadyPredicted(replace(outcomes_of(predicted), weights=shares[rows]))
+
+    def score(self, loss: Loss, positions: np.ndarray) -> Scores:
+        scores = super().score(loss, positions)
+        counts = scores.kept.row_counts
+        if not self.is_weighted or counts is None or len(counts) < len(positions):
+            return scores
+        return replace(scores, kept=replace(scores.kept, row_counts=self.total_weights[positions]))
 
     def samples(self, positions: np.ndarray, scores: Scores) -> CertifiedSamples:
         model = self.model

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from copy import copy, deepcopy
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -13,6 +13,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._pickling import Versioned
 from ..bounds.certificate import Certificate
+from ..evidence.evidence import Refusal
+from ..evidence.of_losses import Question
 from ..evidence.thresholds import ThresholdRule
 from ..fitting.callbacks import check_callbacks
 from ..fitting.fit import run_fit
@@ -25,7 +27,7 @@ from ..networks.copying import picklable, unwrapped
 from ..tasks.packing import Purpose
 from ..tasks.predictions import Predicted
 from ..tasks.step_layout import validate_rows
-from ..tasks.steps import refuse_stock_step_on_tasks
+from ..tasks.steps import learning_step_around, refuse_stock_step_on_tasks
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from .params import COMMON_RULES, Rule, check_params
@@ -99,11 +101,11 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         recipe = checked_recipe(self)
         plan = recipe._plan()
         if holds_tasks(X):
-            return adopt_fit(self, FitRecord(recipe, run_fit(plan, X)))
+            return adopt_fit(self, FitRecord(recipe, _void_after_a_step(run_fit(plan, X))))
 
         reader = unfitted_copy(recipe)  # Reading sets attributes, and a failed fit must set none.
         X, y = reader._read_training_rows(X, y)
-        record = FitRecord(recipe, run_fit(plan, X, y))
+        record = FitRecord(recipe, _void_after_a_step(run_fit(plan, X, y)))
         return adopt_fit(self, record, fitted_attributes(reader))
 
     def certificate_(
@@ -112,6 +114,7 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         *,
         loss: Any = None,
         pos_label: Any = None,
+        pooled: bool = False,
         n_candidates: int = 1,
         error_above: float | None = None,
         elementary: bool = False,
@@ -132,6 +135,10 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
             it before you look; the chances of failure of several certificates add up.
         pos_label : optional
             The class that recall or precision is about. For labels 0 and 1 it is 1.
+        pooled : bool
+            Count all tasks' rows alike, where by default each task counts once. That gives the
+            usual AUC, recall and precision of a whole table. One task counts up to a number of
+            rows that the certificate states.
         n_candidates : int
             How many fits, listed in advance, this one was chosen among. `get_certificate` counts
             them for a search.
@@ -141,7 +148,7 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         elementary : bool
             Use only inequalities with an elementary proof. The default's may rest on a preprint.
         """
-        evidence = fitted_of(self).evidence(loss, pos_label, error_above)
+        evidence = fitted_of(self).evidence(Question(loss, pos_label, error_above, pooled))
         return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
     def set_params(self, **params: Any) -> Self:
@@ -339,6 +346,26 @@ def record_of(estimator: BaseMetaEstimator) -> FitRecord:
     """Return the record of an estimator's fit, or raise NotFittedError."""
     check_is_fitted(estimator)
     return vars(estimator)["_record"]
+
+
+def _void_after_a_step(fitted: Fitted) -> Fitted:
+    """Return the fit without its evidence, if a step in front of it learned from the same data."""
+    step = learning_step_around()
+    if step is None:
+        return fitted
+    refusal = Refusal(leak_message(step))
+    for_one_task = fitted.measured.for_one_task and refusal
+    measured = replace(fitted.measured, evidence=refusal, for_one_task=for_one_task)
+    return replace(fitted, measured=measured)
+
+
+def leak_message(step: str) -> str:
+    """Return why there is no guarantee after a step that learned, and what to do."""
+    return (
+        f"The step {step} learned from the certified data, which voids the certificate. For tasks "
+        "use skmeta.make_task_pipeline. For rows, fit the step on other rows and wrap it in "
+        "sklearn.frozen.FrozenEstimator."
+    )
 
 
 def fitted_of(estimator: BaseMetaEstimator) -> Fitted:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.stats import binom
 
 from .._warnings import warn
 from ..bounds.base import Inequality, check_count
@@ -23,10 +24,12 @@ from ..fitting.fitted import Fitted
 from ..losses.base import Guess
 from ..tasks.packed import PackedTasks
 from ..tasks.predictions import Predicted, surprise_of
-from ..tasks.summary import repeated_share, rows_are_distinctive
+from ..tasks.summary import rows_are_distinctive
 
 _SHARE_FOR_LEVELS = 0.1  # Of the rows. They fix the levels of confidence that the others test.
-_NOTABLE_SHARE = 0.02  # Of the rows, if they are copies of the support's.
+_PROOF = 1e-3  # Matches that are less likely than this by chance show reuse.
+_DOUBT_OF_PAIRS = 0.05
+_LEAST_SINGLE_SHARE = 0.25  # Of the distinct rows.
 
 
 def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -> tuple[str, ...]:
@@ -36,10 +39,9 @@ def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -
     """
     hashes = held_out.hashes
     is_distinctive = fitted.seen.distinctive or rows_are_distinctive(held_out)
-    share = repeated_share(hashes, np.isin(hashes, support))
-    share_of_support = repeated_share(support, np.isin(support, hashes))
-    is_reused = share > 5 * _NOTABLE_SHARE or share_of_support > 0.5
-    if (is_distinctive and is_reused) or np.array_equal(np.sort(hashes), np.sort(support)):
+    distinct, counts = np.unique(hashes, return_counts=True)
+    is_reused = is_distinctive and _chance_of_single_matches(support, distinct, counts) < _PROOF
+    if is_reused or np.array_equal(np.sort(hashes), np.sort(support)):
         raise ValueError(
             f"The model was adapted to {np.isin(hashes, support).sum()} of these rows, so they "
             "cannot calibrate it. Split the labelled rows, adapt to one part, and calibrate on the "
@@ -50,13 +52,24 @@ def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -
             "The estimator saw these rows in fit, so they cannot calibrate it. Use rows that were "
             "left out of meta-training."
         )
-    doubts = (*fitted.seen.doubts(hashes), *doubts_of_copied_rows(hashes, is_distinctive))
-    if is_distinctive and share > _NOTABLE_SHARE:
-        doubts += (
-            f"{share:.0%} of the calibration rows are copies of rows that the model was adapted "
-            "to. Drop them, unless future rows will repeat those as often.",
-        )
-    return doubts
+    # In real traffic, popular rows repeat but most do not. In a copied or oversampled set, all do.
+    has_copies = is_distinctive and np.mean(counts == 1) < _LEAST_SINGLE_SHARE
+    return (*fitted.seen.doubts(hashes), *doubts_of_copied_rows(hashes, has_copies))
+
+
+def _chance_of_single_matches(
+    support: np.ndarray, distinct: np.ndarray, counts: np.ndarray
+) -> float:
+    """Return the chance that so many support rows occur exactly once among independent others.
+
+    A popular row recurs often, and a reused one just once. A further row meets exactly one equal as
+    often as one of the others does, when it is left out: if it is one of a pair (Good 1953).
+    """
+    support = np.unique(support)
+    n_matches = int(np.isin(support, distinct[counts == 1]).sum())
+    n_rows = int(counts.sum())
+    of_one_row = binomial_bound(2 * int(np.sum(counts == 2)), n_rows, _DOUBT_OF_PAIRS)
+    return float(binom.sf(n_matches - 1, len(support), of_one_row))
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from ..evidence.evidence import required
 from ..tasks.splitting import TaskKFold
 from ..tasks.steps import TaskTransformer, learns
-from .base import BaseMetaEstimator, fitted_of, free_params
+from .base import BaseMetaEstimator, fitted_of, free_params, leak_message
 from .wrappers import Unwrapped, is_search, unwrap
 
 # Searches that list all their candidates before they see a score.
@@ -61,11 +61,7 @@ def _check_steps(parts: Unwrapped) -> None:
         if isinstance(step, TaskTransformer):
             has_marks |= learns(step.transformer)
         elif learns(step):
-            raise ValueError(
-                f"The step {type(step).__name__} learned from the certified data, which voids the "
-                "certificate. For tasks use skmeta.make_task_pipeline. For rows, fit the step on "
-                "other rows and wrap it in sklearn.frozen.FrozenEstimator."
-            )
+            raise ValueError(leak_message(type(step).__name__))
         elif has_marks and not isinstance(getattr(step, "estimator", None), TaskTransformer):
             raise ValueError(
                 f"The step {type(step).__name__} could drop the marks that keep an earlier step's "

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from ..evidence.fixed_threshold import Threshold
 from .base import CertifiedEstimator
 
 
@@ -59,6 +62,12 @@ def is_ours(model: Any) -> bool:
 def unwrap_fitted(model: Any, caller: str) -> Unwrapped:
     """Take a model apart, and raise unless it ends in a fitted estimator of skmeta."""
     parts = unwrap(model)
+    check_fitted_and_ours(parts, caller)
+    return parts
+
+
+def check_fitted_and_ours(parts: Unwrapped, caller: str) -> None:
+    """Raise unless these parts end in a fitted estimator of skmeta."""
     if is_search(parts.estimator):
         check_is_fitted(parts.estimator)
         raise ValueError(f"{caller} needs the search's final fit. Run it with refit=True.")
@@ -68,7 +77,30 @@ def unwrap_fitted(model: Any, caller: str) -> Unwrapped:
             f"got {type(parts.estimator).__name__}."
         )
     check_is_fitted(parts.estimator)
-    return parts
+
+
+def split_off_threshold(model: Any) -> tuple[Unwrapped, Threshold | None]:
+    """Take a model apart as `unwrap` does, and also past a ``FixedThresholdClassifier``."""
+    outer = unwrap(model)
+    wrapper = outer.estimator
+    if isinstance(wrapper, TunedThresholdClassifierCV) and is_ours(wrapper.estimator):
+        raise ValueError(
+            "TunedThresholdClassifierCV chose its threshold on the certified data too. Choose one "
+            "on other data, and pass it to FixedThresholdClassifier."
+        )
+    if not (isinstance(wrapper, FixedThresholdClassifier) and is_ours(wrapper.estimator)):
+        return outer, None
+    fitted = getattr(wrapper, "estimator_", wrapper.estimator)
+    inner = unwrap_fitted(fitted, "A FixedThresholdClassifier's certificate")
+    classes = getattr(inner.estimator, "classes_", np.zeros(0)).tolist()
+    if len(classes) != 2 or wrapper.response_method == "decision_function":
+        raise ValueError("A threshold is certified only on predict_proba, and for two classes.")
+    if wrapper.pos_label is not None and wrapper.pos_label not in classes:
+        raise ValueError(f"The threshold's pos_label must be one of {classes}.")
+    level = 0.5 if wrapper.threshold == "auto" else float(wrapper.threshold)
+    is_of_second = wrapper.pos_label is None or wrapper.pos_label == classes[1]
+    parts = Unwrapped(outer.steps + inner.steps, outer.searches + inner.searches, inner.estimator)
+    return parts, Threshold(level, classes, is_of_second)
 
 
 def _flattened(steps: list[Any]) -> list[Any]:

@@ -57,7 +57,7 @@ class Design(ABC):
         if self.per_row and not loss.is_mean_of_rows:
             raise ValueError(
                 f"The loss {loss.name!r} is measured within tasks, and fit(X, y) has only rows. "
-                "Use '1-recall' for each class, or 'brier'."
+                "Use '1-recall' for each class, or 'brier'. For the AUC, pass pooled=True."
             )
 
     def check_calibrates(self) -> None:  # noqa: B027

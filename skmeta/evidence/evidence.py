@@ -40,7 +40,7 @@ class Doubts:
 
     general: tuple[str, ...] = ()
     of_levels: tuple[str, ...] = ()  # These are given only with ``error_above``.
-    # About earlier steps of a pipeline. `get_certificate` checks those, and then drops these.
+    # Of a stored fit that did not look for earlier steps. `get_certificate` does, and drops these.
     of_steps: tuple[str, ...] = ()
 
     @property
@@ -122,7 +122,7 @@ class Evidence(CertifiedSamples):
         claim = replace(self.claim, n_candidates=int(n_candidates), conditions=conditions)
 
         scenarios = [
-            replace(scenario, claim=claim, doubts=self.doubts)
+            replace(scenario, claim=replace(claim, loss=scenario.claim.loss), doubts=self.doubts)
             for scenario in (self, *self.other_scenarios)
         ]
         if error_above is not None:

@@ -13,6 +13,8 @@ from ..losses.numbers import AbsoluteError, Capped
 from ..tasks.predictions import Predicted
 from ..tasks.targets import Numbers, Target
 from .evidence import CertifiedSamples, Evidence, Refusal, required
+from .fixed_threshold import Threshold
+from .pooled import pooled_evidence
 from .scoring import KeptOutcomes, Measure, Scores
 
 
@@ -68,8 +70,7 @@ def evidence_of_scores(samples: CertifiedSamples, scores: Scores) -> Evidence:
     elif isinstance(scope := samples.claim.scope, NewId):  # This loss counts each id once.
         samples = samples.with_claim(scope=replace(scope, pooled_up_to=None))
     if loss.is_ratio and not scores.totals.any():
-        remark = "It is undefined on every one of these tasks, so nothing is known of it."
-        claimed = replace(claimed, remark=remark)
+        samples = replace(samples, claim=samples.claim.with_caveat("undefined"))
 
     evidence = samples.with_claim(loss=claimed).with_losses(
         losses[None], totals=totals, capped_share=_capped_share(loss, kept)
@@ -79,13 +80,22 @@ def evidence_of_scores(samples: CertifiedSamples, scores: Scores) -> Evidence:
     return replace(evidence, guess=_best_guess(loss, kept))
 
 
+@dataclass(frozen=True)
+class Question:
+    """What the user asks a certificate about, in the arguments of ``certificate_``."""
+
+    loss: Any = None
+    pos_label: Any = None
+    error_above: float | None = None
+    pooled: bool = False
+    threshold: Threshold | None = None  # Of a FixedThresholdClassifier around the model.
+
+
 def evidence_of_kept(
     evidence: Evidence | Refusal,
     kept: KeptOutcomes | Refusal,
     labels: np.ndarray | None,
-    loss: Any,
-    pos_label: Any,
-    error_above: float | None = None,
+    question: Question,
 ) -> Evidence:
     """Return a fit's evidence about the loss that the user names, or raise its refusal.
 
@@ -93,7 +103,8 @@ def evidence_of_kept(
     ``labels`` are those of a shared head.
     """
     evidence = required(evidence)
-    if loss is None and pos_label is None:
+    is_plain = not question.pooled and question.threshold is None
+    if is_plain and question.loss is None and question.pos_label is None:
         return evidence
 
     def known_labels() -> list[Any]:
@@ -103,23 +114,38 @@ def evidence_of_kept(
 
     cap = evidence.claim.loss.cap
     target = "classes" if cap is None else "numbers"
-    chosen = resolve_loss(loss, pos_label, target, known_labels, cap)
-    if chosen == default_loss_for(cap) and not evidence.claim.loss.scaling:
+    chosen = resolve_loss(question.loss, question.pos_label, target, known_labels, cap)
+    if is_plain and chosen == default_loss_for(cap) and not evidence.claim.loss.scaling:
         return evidence
 
     kept = required(kept)
-    scores = Scores.of_kept(chosen, kept)
-    evidence.design.check_covers(chosen)
-    check_losses_are_exact(kept.is_whole, error_above)
-
-    claim = evidence.claim
-    if kept.is_erased is not None and chosen.needs_classes:
-        losses = np.where(kept.is_erased, chosen.limits[1], scores.losses)
-        scores = replace(scores, losses=losses, totals=np.where(kept.is_erased, 1.0, scores.totals))
-        claim = claim.with_caveat("forgotten ids")
+    check_losses_are_exact(kept.is_whole, question.error_above)
     samples = CertifiedSamples(
-        claim=claim, design=evidence.design, groups=kept.groups, doubts=evidence.doubts
+        claim=evidence.claim, design=evidence.design, groups=kept.groups, doubts=evidence.doubts
     )
+    return evidence_of_outcomes(samples, kept, chosen, question)
+
+
+def evidence_of_outcomes(
+    samples: CertifiedSamples, kept: KeptOutcomes, loss: Loss, question: Question
+) -> Evidence:
+    """Score kept rows by this loss, and return the evidence that they give."""
+    if question.threshold is not None:
+        kept = replace(kept, outcomes=question.threshold.applied_to(kept.outcomes))
+        samples = samples.with_claim(threshold=question.threshold.level)
+    is_unknown = kept.is_erased
+    if not (loss.needs_classes or question.threshold or question.pooled):
+        is_unknown = None
+    if is_unknown is not None:
+        samples = replace(samples, claim=samples.claim.with_caveat("forgotten ids"))
+    if question.pooled and not (samples.design.per_row and loss.is_mean_of_rows):
+        return pooled_evidence(samples, kept, loss, is_unknown)
+
+    scores = Scores.of_kept(loss, kept)
+    samples.design.check_covers(loss)
+    if is_unknown is not None:
+        losses = np.where(is_unknown, loss.limits[1], scores.losses)
+        scores = replace(scores, losses=losses, totals=np.where(is_unknown, 1.0, scores.totals))
     return evidence_of_scores(samples, scores)
 
 

@@ -54,6 +54,8 @@ class KeptOutcomes:
     # Set if rows count alike in place of groups: each task's row count over a fixed cap, up to 1.
     pooling_weights: np.ndarray | None = None
     is_erased: np.ndarray | None = None  # Of each task: its targets are gone, and its errors stay.
+    # Of each task: the rows, or their weight, that it stands for. None if that was not kept.
+    row_counts: np.ndarray | None = None
     threshold_cache: dict[Any, float] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -155,11 +157,15 @@ def measure_and_keep(
     seeds = rng.integers(2**63, size=len(groups), dtype=np.uint64)
     chunks = source.map(partial(_measure_and_keep_chunk, measures), allowances, seeds)
 
-    measured, parts, n_rows = zip(*chunks, strict=True)
+    measured, parts, sizes = zip(*chunks, strict=True)
+    n_rows = np.concatenate(sizes)
     outcomes = join_outcomes(list(parts))
     kept_groups = np.unique(groups[allowances > 0], return_inverse=True)[1]
-    is_whole = sum(n_rows) == len(outcomes.truth)
-    return np.hstack(measured), KeptOutcomes(outcomes, kept_groups, is_whole)
+    is_whole = bool(n_rows.sum() == len(outcomes.truth))
+    # The tasks that are kept of a group stand for its others too.
+    stands_for = np.bincount(groups)[groups[allowances > 0]] / np.bincount(kept_groups)[kept_groups]
+    row_counts = n_rows[allowances > 0] * stands_for
+    return np.hstack(measured), KeptOutcomes(outcomes, kept_groups, is_whole, row_counts=row_counts)
 
 
 def _measure_chunk(measures: Sequence[Measure], predicted: Predicted) -> np.ndarray:
@@ -168,12 +174,12 @@ def _measure_chunk(measures: Sequence[Measure], predicted: Predicted) -> np.ndar
 
 def _measure_and_keep_chunk(
     measures: Sequence[Measure], predicted: Predicted, allowances: np.ndarray, seeds: np.ndarray
-) -> tuple[np.ndarray, Outcomes, int]:
+) -> tuple[np.ndarray, Outcomes, np.ndarray]:
     measured = _measure_chunk(measures, predicted)
     outcomes = outcomes_of(predicted)
     if (allowances < outcomes.sizes).any():
         outcomes = outcomes.thinned(allowances, seeds)
-    return measured, outcomes, int(predicted.sizes.sum())
+    return measured, outcomes, predicted.sizes
 
 
 def _rows_to_keep(

@@ -14,7 +14,7 @@ from ..bounds.claim import SupportSizes
 from ..data.labels import check_known_labels
 from ..data.row_format import first_non_finite_row
 from ..evidence.evidence import Evidence, Refusal
-from ..evidence.of_losses import DefaultLoss, evidence_of_kept
+from ..evidence.of_losses import DefaultLoss, Question, evidence_of_kept
 from ..evidence.thresholds import GroupThresholds
 from ..learners.predictor import Predictor
 from ..learners.runner import EncodedTasks, Runner
@@ -83,14 +83,10 @@ class Fitted:
         evidence = self.measured.evidence
         return None if isinstance(evidence, Refusal) else evidence.claim.support
 
-    def evidence(
-        self, loss: Any = None, pos_label: Any = None, error_above: float | None = None
-    ) -> Evidence:
+    def evidence(self, question: Question) -> Evidence:
         """Return the evidence about a loss that the user names, or raise why there is none."""
         measured = self.measured
-        return evidence_of_kept(
-            measured.evidence, measured.kept, self.shared_labels, loss, pos_label, error_above
-        )
+        return evidence_of_kept(measured.evidence, measured.kept, self.shared_labels, question)
 
     def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
         """Return the thresholds that the certified tasks calibrate, or raise why there are none."""

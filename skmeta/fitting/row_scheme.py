@@ -20,10 +20,6 @@ from .scheme import MarkedScheme, Measured, Trained
 from .training_set import CheckedTasks, TrainingSet
 
 _EPISODE_ROWS = 32
-_EARLIER_STEPS = (
-    "This certificate is void if an earlier step, such as a scaler or feature selection, learned "
-    "from these rows. skmeta.get_certificate(pipeline) checks that."
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +115,7 @@ class RowScheme(MarkedScheme):
         predicted = predicted.row_by_row(y[self.bound_rows])
 
         copies = doubts_of_copied_rows(hash_rows(rows), trained.data.summary.distinctive)
-        doubts = Doubts(copies, of_steps=(_EARLIER_STEPS,))
+        doubts = Doubts(copies)
         samples = rows_as_samples(
             Claim(NewRow()), trained.design, len(self.bound_rows), len(np.unique(y)), doubts
         ).with_proviso(frozen_part(predictor.model))

@@ -77,6 +77,7 @@ class Brier(Loss):
     def claimed(self) -> ClaimedLoss:
         return replace(
             super().claimed,
+            phrase="the expected Brier score (from 0 to 1)",
             remark="This score is half the sum over classes, so for two it is the usual one.",
         )
 
@@ -176,14 +177,14 @@ class OneMinusAUC(Loss):
         return replace(
             super().claimed,
             phrase="the expected AUC",
-            remark="Rows are ranked within a task. Each task whose queries have both classes "
-            "counts once.",
+            remark="Rows are ranked within a task, and each task counts once. For the usual AUC, "
+            "over the rows of all tasks, pass pooled=True.",
             score_name="AUC",
         )
 
     def __call__(self, scored: Scored) -> np.ndarray:
         rows = outcomes_of(scored)
-        scores, is_positive = self._ranking(rows)
+        scores, is_positive = self.ranking(rows)
         ranks = np.unique(scores, return_inverse=True)[1]
         # One cell for each distinct score of each task, in rising order.
         cells, cell = np.unique(rows.task_of_row * len(scores) + ranks, return_inverse=True)
@@ -202,10 +203,10 @@ class OneMinusAUC(Loss):
 
     def totals(self, scored: Scored) -> np.ndarray:
         rows = outcomes_of(scored)
-        is_positive = self._ranking(rows)[1]
+        is_positive = self.ranking(rows)[1]
         return np.sign(rows.task_means(is_positive) * rows.task_means(~is_positive))
 
-    def _ranking(self, rows: Outcomes) -> tuple[np.ndarray, np.ndarray]:
+    def ranking(self, rows: Outcomes) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's score, and whether it is of the positive class."""
         if rows.second is None or rows.is_second is None:
             raise ValueError(

@@ -16,6 +16,7 @@ from ..certification.selection import selected_evidence
 from ..estimators.few_shot import BaseFewShot, adapted_of
 from ..estimators.wrappers import is_ours
 from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence
+from ..evidence.of_losses import Question
 from ..tasks.task import holds_tasks
 from .canvas import (
     BLUE,
@@ -204,7 +205,7 @@ def _evidence_of(
     """
     check_count(1, n_candidates=n_candidates)
     if tasks is not None:
-        return held_out_evidence(fitted, tasks, loss, pos_label), n_candidates
+        return held_out_evidence(fitted, tasks, Question(loss, pos_label)), n_candidates
     if isinstance(fitted, BaseFewShot):
         if loss is not None:
             raise ValueError("One task's certificate is about its default loss. Leave out loss=.")
@@ -214,7 +215,7 @@ def _evidence_of(
             f"This needs a fitted skmeta estimator; got {type(fitted).__name__}. Any other model "
             "has a certificate only from held-out tasks: pass those too."
         )
-    evidence, n_searched = selected_evidence(fitted, loss, pos_label)
+    evidence, n_searched = selected_evidence(fitted, Question(loss, pos_label))
     return evidence, n_candidates * n_searched
 
 
@@ -269,7 +270,7 @@ def _draw_terms(ax: Any, certificate: Certificate) -> None:
     loss_name = "loss" if is_scaled else escaped(certificate.loss)
     terms = [
         (f"Measured {loss_name}", certificate.empirical, BLUE),
-        ("Complexity", certificate.complexity, ORANGE),
+        ("Margin", certificate.complexity, ORANGE),
     ]
     if is_scaled:
         terms.append(("Stability", certificate.stability, PINK))

@@ -25,6 +25,7 @@ from ..data.ids import Ids, Spellings
 from ..data.row_format import RowFormat
 from ..evidence.designs import Design, HeldOut, MeanBound, OneDraw
 from ..evidence.evidence import Evidence
+from ..evidence.of_losses import Question
 from ..evidence.thresholds import GroupThresholds
 from ..fitting.scheme import Measured
 from ..learners.predictor import AdaptedBatch, Predictor
@@ -227,14 +228,13 @@ class SingleModelTable(TableModel):
     def _matches(self, chooser: ThresholdChooser) -> Matches:
         return chooser.for_new_ids()
 
-    def evidence(
-        self, support_size: int | None, loss: Any, pos_label: Any, error_above: float | None
-    ) -> Evidence:
+    def evidence(self, support_size: int | None, question: Question) -> Evidence:
+        loss = question.loss
         n_outputs = self.for_new_ids.predictor.target.n_outputs or 0
         lacks_classes = self.classes is not None and n_outputs < len(self.classes)
         if lacks_classes and (loss == "1-auc" or isinstance(loss, Cost)):
             raise ValueError("This stored model lacks some classes. For this loss, fit it again.")
-        return super().evidence(support_size, loss, pos_label, error_above)
+        return super().evidence(support_size, question)
 
 
 # Format 3: a table whose certified rows were sampled without regard to class or weight
@@ -248,10 +248,8 @@ class PlainlySampledCertificate(SupportCertificate):
 
     is_weighted: bool = False
 
-    def evidence(
-        self, classes: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None
-    ) -> Evidence:
-        evidence = super().evidence(classes, loss, pos_label, error_above)
+    def evidence(self, classes: np.ndarray | None, question: Question) -> Evidence:
+        evidence, loss = super().evidence(classes, question), question.loss
         if self.is_sampled and self.is_weighted:
             raise ValueError(_FIT_AGAIN.format("weights"))
         if self.is_sampled and loss is not None and not kind_of(loss).pools_rows:

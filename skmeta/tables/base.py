@@ -21,9 +21,10 @@ from ..data.schema import RawTable, Schema
 from ..data.target_encoding import Words
 from ..estimators.base import BaseMetaEstimator, CertifiedEstimator, replace_fit
 from ..estimators.params import AUTO, FLAG, POSITIVE, Rule, check_params, integer, one_of
+from ..evidence.of_losses import Question
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted, task_weights
-from ..tasks.steps import learning_step_before
+from ..tasks.steps import learning_step_around
 from ..tasks.task import Task
 from .cutting import raw_tasks
 from .fit import fit_table
@@ -82,7 +83,7 @@ class BaseGrouped(CertifiedEstimator):
         labelled = LabelledTable.read(schema, raw, X, y, sample_weight, is_classifier(self))
         plan, labelled = self._planned(schema, labelled)
         model = fit_table(plan, raw, labelled)
-        model.learning_step = learning_step_before(self)
+        model.learning_step = learning_step_around()
         return adopt_table_model(self, model)
 
     def refit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -102,7 +103,7 @@ class BaseGrouped(CertifiedEstimator):
             )
             plan, labelled = self._planned(old.schema, labelled)
             model = refit_table(old, plan, raw, labelled, old.read_labelled(X, y, sample_weight))
-            model.learning_step = old.learning_step or learning_step_before(self)
+            model.learning_step = old.learning_step or learning_step_around()
             old.successor = model
             return adopt_table_model(self, model)
 
@@ -176,6 +177,7 @@ class BaseGrouped(CertifiedEstimator):
         horizon: int = 1,
         loss: Any = None,
         pos_label: Any = None,
+        pooled: bool = False,
         n_candidates: int = 1,
         error_above: float | None = None,
         elementary: bool = False,
@@ -190,10 +192,11 @@ class BaseGrouped(CertifiedEstimator):
             the losses of `backtest`.
         support_size : int, optional
             The new id's labelled rows: one of ``support_sizes_``. The default is
-            ``support_size_``. With an order, it stands for every count up to the next size.
+            ``support_size_``. With an order, it stands for every count up to the next size, and
+            with ``pooled`` the default is all counts together.
         horizon : int
             How many periods after the latest label the period lies.
-        delta, loss, pos_label, n_candidates, error_above, elementary
+        delta, loss, pos_label, pooled, n_candidates, error_above, elementary
             As for `PACBUSMetaClassifier`.
         """
         if about == "next_period":
@@ -204,7 +207,9 @@ class BaseGrouped(CertifiedEstimator):
             raise ValueError(
                 f"about must be 'new_id', or 'next_period' with a horizon; got {about!r}."
             )
-        evidence = table_model_of(self).evidence(support_size, loss, pos_label, error_above)
+        evidence = table_model_of(self).evidence(
+            support_size, Question(loss, pos_label, error_above, pooled)
+        )
         return evidence.certificate(delta, n_candidates, error_above, elementary=elementary)
 
     def backtest(self, alpha: float = 0.1, *, loss: str | None = None) -> pd.DataFrame:

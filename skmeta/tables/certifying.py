@@ -278,6 +278,7 @@ class _Certifier:
             is_whole=to_score.is_whole,
             confidence_levels=fixed.confidence_levels,
             pooling_weights=pooling_weights,
+            row_counts=totals,
             ids=[panel.keys[owner] for owner in np.unique(to_score.owners)],
         )
         samples = CertifiedSamples(

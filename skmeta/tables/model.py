@@ -14,6 +14,7 @@ from ..data.ids import Ids, Spellings
 from ..data.labels import class_codes
 from ..data.schema import ClocksById, RawTable, Schema, Table
 from ..evidence.evidence import Evidence
+from ..evidence.of_losses import Question
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted
 from .labelled import LabelledTable
@@ -198,13 +199,12 @@ class TableModel:
             )
         return self.record
 
-    def evidence(
-        self, support_size: int | None, loss: Any, pos_label: Any, error_above: float | None
-    ) -> Evidence:
+    def evidence(self, support_size: int | None, question: Question) -> Evidence:
         """Return the evidence about a new id, or raise why there is none."""
         self.check_no_leak()
-        certificate = self.certificates.at(support_size)
-        return certificate.evidence(self.classes, loss, pos_label, error_above)
+        return self.certificates.evidence(
+            support_size, self.classes, question, self.schema.order is not None
+        )
 
     def next_period_certificate(
         self, delta: float, horizon: int, loss: Any, n_candidates: int

@@ -127,6 +127,20 @@ class PeriodRecord:
         )
         return means[~np.isnan(means)]
 
+    def first_stray_period(self, periods: np.ndarray) -> float:
+        """Return the period from which, after a long gap, only a few rows follow; or infinity.
+
+        Their dates may be mistyped, so they do not move the clock, which would make all else late.
+        """
+        latest = self.clock.latest
+        held = [np.full(rows.size, p) for p, rows in self.rows[0].items() if p > latest]
+        later = np.concatenate([*held, periods[periods > latest]])
+        distinct = np.unique(np.append(latest, later))
+        for first in distinct[long_gaps(distinct) + 1].tolist():
+            if np.sum(later >= first) < self.usual_size / 2:
+                return first
+        return math.inf
+
     def check_no_stray_rows(self, times: np.ndarray) -> None:
         """Refuse new rows as `fit` would, if a few of them lie far past all others.
 

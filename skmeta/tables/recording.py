@@ -83,8 +83,10 @@ class Recorder:
             p for p, each in zip(periods, deliveries, strict=True) if each.model.has_trained
         ]
         all_periods = np.concatenate(periods)
-        clock = record.clock.after(all_periods)
-        fitted_clock = record.fitted_clock.after(np.concatenate([all_periods[:0], *of_fitted]))
+        of_fitted_ids = np.concatenate([all_periods[:0], *of_fitted])
+        first_stray = record.first_stray_period(all_periods)
+        clock = record.clock.after(all_periods[all_periods < first_stray])
+        fitted_clock = record.fitted_clock.after(of_fitted_ids[of_fitted_ids < first_stray])
 
         late_labels, shifts = record.late_labels, []
         additions: list[Addition] = []

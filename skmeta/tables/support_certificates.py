@@ -2,14 +2,16 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from ..evidence.evidence import CertifiedSamples, Evidence, Refusal
-from ..evidence.of_losses import check_losses_are_exact, evidence_of_kept
+from ..bounds.claim import NewId, SupportSizes
+from ..evidence.evidence import CertifiedSamples, Evidence, Refusal, required
+from ..evidence.of_losses import Question, check_losses_are_exact, evidence_of_kept
 from ..evidence.scoring import KeptOutcomes
 from ..evidence.thresholds import GroupThresholds
+from ..tasks.predictions import join_outcomes
 from .history import Panel, RowsWithHistory
 
 
@@ -23,6 +25,22 @@ class IdOutcomes(KeptOutcomes):
     def is_default_loss_sampled(self) -> bool:
         """Whether even the default loss rests on a sample. A table measures it on these rows."""
         return not self.is_whole
+
+    @classmethod
+    def joined(cls, parts: list["IdOutcomes"]) -> "IdOutcomes":
+        """Return all tasks, with an id's in one group. The first part must have every id."""
+        numbers = {key: number for number, key in enumerate(parts[0].ids)}
+        later = [numbers[key] for part in parts[1:] for key in part.ids]
+        groups = np.append(parts[0].groups, later).astype(int)
+        # Whichever forgotten id gets the others' rows, each of them counts as the worst case.
+        is_erased = np.array([key is None for part in parts for key in part.ids])
+        return cls(
+            join_outcomes([part.outcomes for part in parts]),
+            groups,
+            is_whole=all(part.is_whole for part in parts),
+            is_erased=is_erased if is_erased.any() else None,
+            row_counts=np.concatenate([np.asarray(part.row_counts) for part in parts]),
+        )
 
     def without(self, keys: set[Hashable]) -> Self:
         """Return these outcomes without the names and targets of some ids."""
@@ -73,15 +91,12 @@ class SupportCertificate:
         """The scenarios under which sets, intervals and abstention hold."""
         return self.scenarios if self.labels_stop is None else [*self.scenarios, self.labels_stop]
 
-    def evidence(
-        self, classes: np.ndarray | None, loss: Any, pos_label: Any, error_above: float | None
-    ) -> Evidence:
+    def evidence(self, classes: np.ndarray | None, question: Question) -> Evidence:
         """Return the evidence about a loss that the user names, or raise why there is none."""
         first, *others = (
-            evidence_of_kept(each.evidence, each.kept, classes, loss, pos_label, error_above)
-            for each in self.scenarios
+            evidence_of_kept(each.evidence, each.kept, classes, question) for each in self.scenarios
         )
-        check_losses_are_exact(not self.is_sampled, error_above)
+        check_losses_are_exact(not self.is_sampled, question.error_above)
         return replace(first, other_scenarios=tuple(others))
 
     def thresholds(self, n_candidates: int, elementary: bool) -> GroupThresholds:
@@ -132,6 +147,30 @@ class CertificatesBySupport:
                 "to skmeta.certify."
             )
         return self.certificates[self.sizes.index(size)]
+
+    def evidence(
+        self, size: int | None, classes: np.ndarray | None, question: Question, is_in_time: bool
+    ) -> Evidence:
+        """Return the evidence at one size. In time, pooled rows are by default those of all sizes."""
+        first = self.certificates[0]
+        if question.pooled and size is None and is_in_time and not first.is_refused:
+            first_kept = required(first.scenarios[0].kept)
+            if first_kept.row_counts is not None:
+                return self._of_all_sizes().evidence(classes, question)
+        return self.at(size).evidence(classes, question)
+
+    def _of_all_sizes(self) -> SupportCertificate:
+        """Return one certificate of all the rows that were scored as their labels came."""
+        certified = [each for each in self.certificates if not each.is_refused]
+        main = self.at() if self.at() in certified else certified[0]
+        evidence = required(main.scenarios[0].evidence)
+        assert isinstance(evidence.claim.scope, NewId)
+        evidence = evidence.with_claim(
+            scope=replace(evidence.claim.scope, last_row_ahead=0),
+            support=SupportSizes(0, certified[-1].end - 1),
+        )
+        kept = IdOutcomes.joined([required(each.scenarios[0].kept) for each in certified])
+        return SupportCertificate(0, certified[-1].end, main.cap, [Scenario(evidence, kept)])
 
     def size_reached(self, counts: np.ndarray) -> np.ndarray:
         """Return the largest certified size that each count of labelled rows reaches."""

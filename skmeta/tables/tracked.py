@@ -21,7 +21,7 @@ from .recorded_rows import RecordedRows
 ALL_CLASSES = -1
 NO_ABSTENTION = Unbounded("can_answer is certified only for new ids. Use sets or intervals.")
 _MOST_TRACKERS = 4096
-_WEIGHT_OF_START = 100.0  # In rows.
+_WEIGHT_OF_START = 30.0  # In rows.
 _ROUNDING = 1e-9  # A row whose score ties with the threshold must be covered.
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, clone
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -312,20 +313,24 @@ def _first_result(transformer: Any, rows: Any, n_rows: int) -> np.ndarray:
     return first.toarray() if issparse(first) else to_numpy(first)
 
 
-def learning_step_before(estimator: Any) -> str | None:
-    """Return the name of a step that learns before this estimator, in a pipeline being fitted.
+def learning_step_around() -> str | None:
+    """Return the name of a step that has learned from the data of the `fit` that calls this.
 
-    scikit-learn tells a step nothing of its pipeline, so this looks up the stack of calls.
+    scikit-learn tells an estimator nothing of what wraps it, so this looks up the stack of calls.
     Otherwise ``pipeline[-1]`` would hand out the guarantees that the pipeline is refused.
     """
     frame = inspect.currentframe()
     while frame is not None:
         is_fit = frame.f_code.co_name.startswith("fit")
         caller = frame.f_locals.get("self") if is_fit else None
-        if isinstance(caller, Pipeline) and _ends_in(caller, type(estimator)):
-            for _, step in caller.steps[:-1]:
-                if learns(step):
-                    return type(step).__name__
+        steps = []
+        if isinstance(caller, Pipeline):
+            steps = [step for _, step in caller.steps[:-1]]
+        elif isinstance(caller, TransformedTargetRegressor):
+            steps = [caller.transformer]
+        for step in steps:
+            if learns(step) and not _takes_tasks(step):  # That keeps to tasks of its own.
+                return type(step).__name__
         frame = frame.f_back
     return None
 
@@ -355,15 +360,3 @@ def refuse_stock_step_on_tasks() -> None:
             f"{type(step).__name__} expects rows but was given tasks. Build the pipeline with "
             "skmeta.make_task_pipeline, or wrap the step in skmeta.TaskTransformer."
         )
-
-
-def _ends_in(model: Any, kind: type) -> bool:
-    """Return whether a model's innermost estimator has this type. A search fits only clones."""
-    while not isinstance(model, kind):
-        if isinstance(model, Pipeline):
-            model = model.steps[-1][1]
-        else:
-            model = getattr(model, "estimator", None)
-        if model is None:
-            return False
-    return True
