@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.optimize import brentq
 
 from .base import Inequality, as_losses, check_at_least, check_count, check_delta, check_positive
 from .kl import ROUNDING, first_above
@@ -88,6 +89,32 @@ class Betting(Inequality):
             low = np.where(proved, low, middle)
             high = np.where(proved, middle, high)
         return np.minimum(1.0, high + ROUNDING)
+
+
+def bound_over_pairings(
+    losses: np.ndarray, totals: np.ndarray, delta: float, divergence: float = 0.0
+) -> float:
+    """Bound ``E losses / E totals``, from arrays of shape (pairings, pairs).
+
+    Each pairing cuts the same samples into independent pairs. Its wealth has a mean of at most 1,
+    and so has the mean wealth over pairings, however they depend on each other.
+    """
+    betting = Betting(divergence)
+    used = totals > 0
+    pairings, losses, totals = np.nonzero(used)[0], losses[used], totals[used]
+
+    def margin(level: float) -> float:
+        shortfalls = level * totals - losses
+        gains = [
+            np.bincount(pairings, np.log1p(shortfalls / (b - level)), len(used))
+            for b in betting.bets
+        ]
+        wealth = np.logaddexp.reduce(betting.log_wealth(np.transpose(gains))) - math.log(len(used))
+        return float(wealth - betting.log_goal(delta))
+
+    if margin(1.0) <= 0:
+        return 1.0
+    return 0.0 if margin(0.0) >= 0 else min(1.0, brentq(margin, 0, 1, xtol=1e-10) + 1e-9)
 
 
 def even_betting(divergence: float = 0.0) -> Betting:

@@ -10,17 +10,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..bounds.betting import bound_over_pairings
 from ..bounds.claim import NewId
 from ..losses.base import Guess, Loss
 from ..losses.classes import OneMinusAUC, OneMinusPrecision, OneMinusRecall
 from ..tasks.predictions import Outcomes
-from .designs import MeanBound
+from .designs import HeldOutQuotas, MeanBound
 from .evidence import CertifiedSamples, Evidence
 from .scoring import KeptOutcomes
 
 _SHARE_FOR_CAP = 0.1  # Of the groups.
 _MOST_GROUPS_FOR_CAP = 40
-_SHARE_OF_NEGATIVES = 0.4  # Of delta.
+_N_PAIRINGS = (8, 256)  # The least and the most.
+_ROWS_IN_ALL_PAIRINGS = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +57,26 @@ class _Pool:
         weights = rows.weights * counts[rows.task_of_row]
         return cls(kept.row_groups, weights, order < n_spent, is_unknown)
 
-    def cap_of(self, is_counted: np.ndarray) -> float:
-        """Return the most of these rows that any spent group has, and at least 1."""
-        return math.ceil(self._sums(is_counted)[self.is_spent].max(initial=1) - 1e-9)
+    def cap_of(self, is_counted: np.ndarray) -> int:
+        """Return how many of these rows one group may count for.
+
+        That is the largest spent group's size, or less where the rows are of a rare kind.
+        """
+        most, most_counted = (
+            self._sums(mask)[self.is_spent].max(initial=1) for mask in (True, is_counted)
+        )
+        return math.ceil(min(most, 2 * most_counted + 1) - 1e-9)
+
+    def sizes(self, is_counted: np.ndarray) -> np.ndarray:
+        """Return what each group's rows are divided by: the cap, or their number if larger."""
+        return np.maximum(self._sums(is_counted), self.cap_of(is_counted))
 
     def shares(self, values: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
         """Return each certified group's sum of the values, as a share of the cap at most."""
-        sizes = np.maximum(self._sums(is_counted), self.cap_of(is_counted))
-        shares = np.minimum(self._sums(values * is_counted) / sizes, 1)
+        shares = np.minimum(self._sums(values * is_counted) / self.sizes(is_counted), 1)
         return np.where(self.is_unknown, 1.0, shares)[~self.is_spent]
 
-    def _sums(self, values: np.ndarray) -> np.ndarray:
+    def _sums(self, values: np.ndarray | bool) -> np.ndarray:
         return np.bincount(self.groups, self.weights * values, len(self.is_spent))
 
 
@@ -78,14 +89,14 @@ def pooled_evidence(
     if isinstance(loss, OneMinusAUC):
         scores, is_positive = loss.ranking(rows)
         caps = [pool.cap_of(mask) for mask in (is_positive, ~is_positive)]
-        limit = f"{caps[0]} rows of the second class and {caps[1]} of the first"
+        limit = f"{caps[0]} of its rows of the second class, and {caps[1]} of the first"
         return _auc_evidence(_claiming(samples, loss, limit), pool, scores, is_positive)
 
     values, is_counted = _losses_of_rows(loss, rows)
     guess = None
     if is_erased is None:
         guess = loss.best_guess(rows, pool.weights / pool.weights.sum())
-    limit = f"{pool.cap_of(is_counted)} of the rows that this is measured on"
+    limit = f"{pool.cap_of(is_counted)} of its rows that this is measured on"
     return _claiming(samples, loss, limit).with_losses(
         pool.shares(values, is_counted)[None],
         totals=pool.shares(np.ones(len(values)), is_counted),
@@ -117,73 +128,87 @@ def _losses_of_rows(loss: Loss, rows: Outcomes) -> tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _AUCEvidence(Evidence):
-    """1 - AUC is the mean, over positive rows, of the share of negative ones that outrank them.
+    """Its samples are pairs of groups, and each one's positive rows meet the other's negative ones.
 
-    That share is bounded at every score at once, from one negative row for each group (Massart
-    1990). The bound on a ratio then takes the mean. It rises with its samples, so both steps may
-    use the same groups.
+    ``losses`` and ``totals`` serve only to show the measured AUC.
     """
 
-    pool: _Pool
-    is_positive: np.ndarray
-    outranked: np.ndarray  # For each row: the share of the drawn negative rows above it.
-    n_drawn: int
+    # Of shape (pairings, pairs): the weight of the rows that are ranked wrongly, and of all.
+    misranked: np.ndarray
+    compared: np.ndarray
 
     def _bound_on_mean(self, delta: float, elementary: bool) -> tuple[float, MeanBound]:
         assert self.totals is not None
-        of_negatives = _SHARE_OF_NEGATIVES * delta
-        margin = math.sqrt(math.log(1 / of_negatives) / (2 * self.n_drawn)) if self.n_drawn else 1
-        at_most = self.pool.shares(np.minimum(self.outranked + margin, 1), self.is_positive)
-        inequality = self.design.inequality(self.n, elementary)
-        value = inequality.bound(
-            np.minimum(at_most, self.totals), delta - of_negatives, self.totals
-        )
         measured = float(self.losses.sum() / self.totals.sum()) if self.totals.any() else 1.0
-        return min(measured, value), MeanBound(
-            value, 1.0, f"Massart, then ratio, {inequality.name}"
-        )
+        value = bound_over_pairings(self.misranked, self.compared, delta, self.design.divergence)
+        return measured, MeanBound(max(measured, value), 1.0, "bets on pairs of groups")
 
 
 def _auc_evidence(
     samples: CertifiedSamples, pool: _Pool, scores: np.ndarray, is_positive: np.ndarray
 ) -> Evidence:
-    if not samples.design.is_exchangeable():
+    samples.design.inequality(samples.n, elementary=True)  # It refuses a draw for each task.
+    if samples.design.stopped or isinstance(samples.design, HeldOutQuotas) or samples.n < 2:
         raise ValueError(
-            "The pooled AUC needs a fixed number of groups that the model never trained on. Fit "
-            "with kl_weight=inf, or pass held-out tasks to skmeta.certify."
+            "The pooled AUC needs a number of groups that was fixed in advance, and at least 2. "
+            "Pass such held-out tasks to skmeta.certify."
         )
-    # Each group draws one of its slots, which holds a negative row or nothing.
-    negative = np.flatnonzero(~is_positive & ~(pool.is_spent | pool.is_unknown)[pool.groups])
-    negative = negative[np.argsort(pool.groups[negative], kind="stable")]
-    groups, weights = pool.groups[negative], pool.weights[negative]
-    n_slots = np.maximum(np.bincount(groups, weights)[groups], pool.cap_of(~is_positive))
-    chances = weights / n_slots
-    starts = np.cumsum(chances) - chances
-    starts -= starts[groups.searchsorted(groups)]
-    points = np.random.default_rng(1).random(len(pool.is_spent))[groups]
-    drawn = scores[negative[(starts <= points) & (points < starts + chances)]]
-    drawn = np.append(drawn, np.full(np.sum(pool.is_unknown & ~pool.is_spent), np.inf))
+    # Rows as ranks within their certified group, weighted so that a group has at most 1 a class.
+    ranks = np.unique(scores, return_inverse=True)[1]
+    numbers = np.cumsum(~pool.is_spent) - 1
+    positive, negative = (
+        _Ranked.of(pool, numbers, ranks, mask) for mask in (is_positive, ~is_positive)
+    )
+    is_unknown = pool.is_unknown[~pool.is_spent]
+    of_positive, of_negative = (
+        pool.shares(np.ones(len(scores)), mask) for mask in (is_positive, ~is_positive)
+    )
 
-    measured = _share_above(scores, scores[negative], chances)
+    misranked, compared = [], []
+    rng, n_pairs = np.random.default_rng(0), samples.n // 2
+    for _ in range(int(np.clip(_ROWS_IN_ALL_PAIRINGS // len(scores), *_N_PAIRINGS))):
+        pairs = rng.permutation(samples.n)[: 2 * n_pairs].reshape(2, n_pairs)
+        partners = np.arange(samples.n)
+        partners[pairs] = pairs[::-1]
+        above = negative.weight_above(partners[positive.groups], positive.ranks)
+        wrong = np.bincount(positive.groups, positive.weights * above, samples.n)
+        total = of_positive * of_negative[partners]
+        wrong = np.where(is_unknown | is_unknown[partners], total, np.minimum(wrong, total))
+        misranked.append(wrong[pairs].mean(0))
+        compared.append(total[pairs].mean(0))
+
+    everyone = replace(negative, groups=0 * negative.groups).sorted()
+    above = everyone.weight_above(0 * ranks, ranks) / max(everyone.weights.sum(), 1e-300)
     return _AUCEvidence(
         **vars(replace(samples, guess=Guess("ranking at random", 0.5))),
-        losses=pool.shares(measured, is_positive)[None],
-        totals=pool.shares(np.ones(len(scores)), is_positive),
-        pool=pool,
-        is_positive=is_positive,
-        outranked=_share_above(scores, drawn, np.ones(len(drawn))),
-        n_drawn=len(drawn),
+        losses=pool.shares(above if len(everyone.ranks) else 1 + above, is_positive)[None],
+        totals=of_positive,
+        misranked=np.array(misranked),
+        compared=np.array(compared),
     )
 
 
-def _share_above(scores: np.ndarray, others: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return the weighted share of the others that lie above each score. A tie counts half."""
-    if len(others) == 0:
-        return np.ones(len(scores))
-    order = np.argsort(others)
-    below = np.append(0, np.cumsum(weights[order])) / weights.sum()
-    lower, not_higher = (
-        others[order].searchsorted(scores),
-        others[order].searchsorted(scores, "right"),
-    )
-    return np.clip(1 - (below[lower] + below[not_higher]) / 2, 0, 1)
+@dataclass(frozen=True, eq=False)
+class _Ranked:
+    """One class's rows, sorted by their group and then by the rank of their score."""
+
+    groups: np.ndarray
+    ranks: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, pool: _Pool, numbers: np.ndarray, ranks: np.ndarray, mask: np.ndarray) -> "_Ranked":
+        own = mask & ~(pool.is_spent | pool.is_unknown)[pool.groups]
+        weights = pool.weights / pool.sizes(mask)[pool.groups]
+        return cls(numbers[pool.groups[own]], ranks[own], weights[own]).sorted()
+
+    def sorted(self) -> "_Ranked":
+        order = np.lexsort((self.ranks, self.groups))
+        return _Ranked(self.groups[order], self.ranks[order], self.weights[order])
+
+    def weight_above(self, groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        """Return the weight of each group's rows above each rank. A tie counts half."""
+        keys, wanted = (self.groups << 32) + self.ranks, (groups << 32) + ranks
+        up_to = np.append(0, np.cumsum(self.weights))
+        below = (up_to[keys.searchsorted(wanted)] + up_to[keys.searchsorted(wanted + 1)]) / 2
+        return np.maximum(up_to[keys.searchsorted((groups + 1) << 32)] - below, 0)

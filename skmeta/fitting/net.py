@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Step:
     progress: float  # How much of the whole phase has passed, from 0 to 1.
     processes: Processes
     max_queries: int | None
+    replays: Replays | None = None
 
     def __len__(self) -> int:
         return len(self.packed)
@@ -53,6 +54,7 @@ class Schedule:
     seed: int
     processes: Processes
     validation: "Schedule | None" = None
+    replays: Replays | None = None
 
     def __len__(self) -> int:
         return math.ceil(len(self.positions) / self.batch_size)
@@ -73,6 +75,7 @@ class Schedule:
                 progress,
                 self.processes,
                 self.max_queries,
+                self.replays,
             )
 
 
@@ -145,10 +148,10 @@ class MetaNet(NeuralNet):
         try:
             if self.history:
                 replay_history(self, self._best_weights)
-            replays = None
             if schedule.processes.size == 1:
                 replays = Replays.of(self.module_, self.criterion_, schedule.encoded.stage)
-            self.fit_loop(schedule, epochs=self.max_epochs - len(self.history), replays=replays)
+                schedule = replace(schedule, replays=replays)
+            self.fit_loop(schedule, epochs=self.max_epochs - len(self.history))
         except KeyboardInterrupt:
             if not stopped_early(self):
                 raise
@@ -235,9 +238,7 @@ class MetaNet(NeuralNet):
                 group["lr"] = self.base_lr * (1 + math.cos(math.pi * batch.progress)) / 2
         return super().train_step(batch, **fit_params)
 
-    def train_step_single(
-        self, batch: Step, replays: Replays | None = None, **_: Any
-    ) -> dict[str, Any]:
+    def train_step_single(self, batch: Step, **_: Any) -> dict[str, Any]:
         """Put the gradient of one step's objective into the trained parameters."""
         model = self.module_
         objective = self.criterion_
@@ -246,7 +247,7 @@ class MetaNet(NeuralNet):
         leaf = draws.detach().requires_grad_()
         is_prior = objective.phase == "prior"
         with model.network.body.in_training(batch.seed) if is_prior else nullcontext():
-            totals = self._totals(leaf, batch, learn=True, replays=replays)
+            totals = self._totals(leaf, batch, learn=True)
         slope = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
         summed = batch.processes.sum(torch.cat([totals, slope.flatten()]))  # In one message.
@@ -264,9 +265,7 @@ class MetaNet(NeuralNet):
             totals = batch.processes.sum(self._totals(draws, batch, learn=False))
             return {"loss": totals[0] + self.criterion_.penalty(self.module_)}
 
-    def _totals(
-        self, draws: Tensor, step: Step, learn: bool, replays: Replays | None = None
-    ) -> Tensor:
+    def _totals(self, draws: Tensor, step: Step, learn: bool) -> Tensor:
         """Return this process's part of the step's mean objective and mean measured loss.
 
         With ``learn``, the objective's gradient is also added up in ``draws``.
@@ -277,6 +276,7 @@ class MetaNet(NeuralNet):
         batches = cut_batches(
             step.packed, step.stage, costs, model.has_per_task_labels, step.seed, step.max_queries
         )
+        replays = step.replays if learn else None
         for whole in batches:
             replayed = replays and replays.run(draws, whole, step.weights[whole.tasks] / len(step))
             if replayed:

@@ -306,6 +306,7 @@ class TableModel:
             is_extra = model.has_trained and self.held_out_rows is not None
             rows, history = labelled.take(positions), model.history
             panel = rows.panel(model.encoder, model.has_trained, history.seed, is_extra)
+            model.warn_if_blank(panel.rows.features)
             deliveries.append(Delivery(model, panel, history.with_rows(panel, replaces)))
         return deliveries
 

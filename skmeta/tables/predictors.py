@@ -261,11 +261,15 @@ class IdModel:
         """Encode a table's rows, and give each its id's labels, as `History.as_history_of` does."""
         table = table.in_whole(self.encoder.whole_unit)
         features = self.encoder.encode(table, self.has_trained)
+        self.warn_if_blank(features)
+        return self.history.as_history_of(
+            table.ids.keys, table.ids.of_row, features, table.times, self.predictor.window
+        )
+
+    def warn_if_blank(self, features: np.ndarray) -> None:
+        """Warn of columns that have turned blank in these encoded rows."""
         if blank := self.encoder.mostly_blank(features):
             warn(
                 f"The columns {blank} had hardly any gaps in fit, and are blank in most of these "
                 "rows. Each draws on its id's recent values, and gets a wider interval or set."
             )
-        return self.history.as_history_of(
-            table.ids.keys, table.ids.of_row, features, table.times, self.predictor.window
-        )

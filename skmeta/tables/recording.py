@@ -189,7 +189,9 @@ class Recorder:
 
     def _shifts(self, panel: Panel, is_corrected: np.ndarray, earlier_y: np.ndarray) -> Shifts:
         periods = self._periods(panel)
-        own = is_corrected & (periods <= self.record.last_fitted)
+        # A forecast stands only if the target before it does. A restated history moves both.
+        follows_corrected = np.append(False, is_corrected[:-1] & (np.diff(panel.owners) == 0))
+        own = is_corrected & ~follows_corrected & (periods <= self.record.last_fitted)
         hashes = recorded_hashes(panel.rows.row_hashes, hash_names(panel.keys)[panel.owners])
         # Equal rows cannot be told apart, so none of them is shifted.
         _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)

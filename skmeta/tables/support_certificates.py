@@ -151,7 +151,7 @@ class CertificatesBySupport:
     def evidence(
         self, size: int | None, classes: np.ndarray | None, question: Question, is_in_time: bool
     ) -> Evidence:
-        """Return the evidence at one size. In time, pooled rows are by default those of all sizes."""
+        """Return the evidence at one size. In time, pooled rows are by default of all sizes."""
         first = self.certificates[0]
         if question.pooled and size is None and is_in_time and not first.is_refused:
             first_kept = required(first.scenarios[0].kept)
