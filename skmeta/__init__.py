@@ -17,6 +17,7 @@ from .tasks.sampling import sample_tasks, tasks_from_groups
 from .tasks.splitting import TaskKFold
 from .tasks.steps import TaskTransformer, make_task_pipeline
 from .tasks.task import Task
+from .validation.report import validation_report
 
 __all__ = [
     "Certificate",
@@ -55,4 +56,5 @@ __all__ = [
     "sample_tasks",
     "save",
     "tasks_from_groups",
+    "validation_report",
 ]

@@ -31,6 +31,7 @@ LAYERS = [
     "metrics",
     "datasets",
     "plot",
+    "validation",
     "storage",
 ]
 FORBIDDEN = dict.fromkeys(WITHOUT_SKORCH, frozenset({"skorch"}))

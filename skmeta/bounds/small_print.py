@@ -1,5 +1,7 @@
 """What makes a certificate's sentence precise, and what must hold for it."""
 
+from dataclasses import replace
+
 from .claim import (
     CalibratedRow,
     Caveat,
@@ -16,7 +18,7 @@ from .claim import (
     TaskLikeOthers,
     ThisTask,
 )
-from .wording import classes_or_labels
+from .wording import classes_or_labels, rows_covered
 
 _NO_LEAK = "Nothing that made the features or the starting network learned from these samples."
 _SAMPLING_OF_POOLS = {
@@ -76,6 +78,8 @@ def _remarks_on_scope(claim: Claim) -> list[str]:
                 "Unlike a split of the support, that probability is over random tasks like the "
                 f"{n_tasks:,} held-out ones: it is no promise for an unusual task."
             ]
+        case NewTask() if claim.is_pooled:
+            return [f"Each is {rows_covered(replace(claim, is_pooled=False)).rstrip(',')}."]
         case NewTask() if claim.support and claim.support.least < claim.support.most:
             return ["It is a mean over supports of the sizes that these tasks had."]
         case CalibratedRow() as scope:

@@ -123,16 +123,25 @@ def fewest_samples(alpha: float) -> int:
     return math.ceil(1 / alpha - 1 - 1e-9)
 
 
-def next_loss_bound(losses: np.ndarray, delta: float) -> float:
+def next_loss_bound(losses: np.ndarray, delta: float, n_reserves: int = 0) -> float:
     """Bound the next of these non-negative losses. The bound is infinite if they are too few.
 
     It is the largest `tracked_rank` at the chances 1/2, 1/3, ... down to the first that is at most
-    ``delta``. So a smaller ``delta`` never gives a lower bound.
+    ``delta``. So a smaller ``delta`` never gives a lower bound. The first ``n_reserves`` losses are
+    used only where the others are too few.
     """
     n_needed = max(1, fewest_samples(delta))
     if len(losses) < n_needed:
         return math.inf
-    return max(float(tracked_rank(losses, 1 / count)) for count in range(2, n_needed + 2))
+    return max(
+        float(tracked_rank(with_reserves(losses, n_reserves, count - 1), 1 / count))
+        for count in range(2, n_needed + 2)
+    )
+
+
+def with_reserves(samples: np.ndarray, n_reserves: int, n_needed: int) -> np.ndarray:
+    """Leave out the first samples, which are reserves, as far as enough others remain."""
+    return samples[max(0, min(n_reserves, len(samples) - n_needed)) :]
 
 
 def tracked_rank(losses: np.ndarray, delta: float) -> np.ndarray:

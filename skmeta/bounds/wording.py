@@ -265,14 +265,14 @@ def _pooled_clauses(claim: Claim) -> list[str]:
     if isinstance(scope, NewRow):
         return ["new rows"]
     if not isinstance(scope, NewId):
-        one, *asides = _scope_clauses(claim)
-        every = one.replace("a ", "every ", 1)
-        return [f"the rows of {every} (very large ones counting less)", *asides]
+        is_of_pool = isinstance(scope, NewTask) and scope.novelty == "episodes"
+        tasks = "new episodes from this same pool" if is_of_pool else "new tasks like these"
+        return [f"the pooled rows of {tasks} (very large ones counting less)"]
     assert support is not None
-    rows = f"the rows of every new {_id_noun(scope)} (very large ones counting less)"
+    rows = "the pooled rows of new ids (very large ones counting less)"
     if scope.is_in_time:
         if support.least == 0 < support.most:
-            return [rows, "as its labels come in", _DATES]
+            return [rows, "as their labels come in", _DATES]
         return [f"{rows} after {_counted(support.least, support.most, 'label')}", _DATES]
     return [f"{rows} with {_labelled_rows_of_id(support.least)}"]
 

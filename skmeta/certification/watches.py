@@ -11,7 +11,6 @@ import numpy as np
 from ..bounds.betting import alarm_wealth, first_alarm
 from ..bounds.certificate import Certificate
 from ..bounds.claim import StreamOfTasks
-from ..bounds.tracking import next_loss_bound
 from ..evidence.evidence import Doubts, Evidence
 from ..tables.labelled import LabelledTable
 from ..tables.model import TableModel
@@ -173,13 +172,14 @@ class PeriodWatch:
         if level is not None and not level > 0:
             raise ValueError(f"level must lie above 0; got {level!r}.")
         record = model.period_record()
-        losses, _, usual_size = record.losses(1, loss, before=first_period)
+        recorded = record.losses(1, loss, before=first_period)
+        losses, usual_size = recorded.of_model, recorded.usual_size
         if level is None and len(losses) == 0:
             raise ValueError(
                 "The model's record has no period yet. Pass the loss to hold it to as level=."
             )
         if level is None:
-            level = next_loss_bound(losses, max(delta, 1 / (len(losses) + 1)))
+            level = recorded.bound(max(delta, 1 / (len(losses) + 1)))
         return cls(max(level, 1e-12), usual_size or record.usual_size)
 
     @property

@@ -179,14 +179,30 @@ def plot_calibration(
     if holds_tasks(X):
         raise TypeError("plot_calibration takes rows and their targets, not tasks.")
     predicted, observed, quantity = _predicted_and_observed(fitted, X, y)
+    are_classes = is_classifier(fitted)
+    return draw_calibration(ax, predicted, observed, quantity, are_classes, n_bins, label)
+
+
+def draw_calibration(
+    ax: Any,
+    predicted: np.ndarray,
+    observed: np.ndarray,
+    quantity: str,
+    are_classes: bool,
+    n_bins: int,
+    label: str | None = None,
+    weights: np.ndarray | None = None,
+) -> Display:
+    """Draw the calibration of rows that are predicted already."""
+    weights = np.ones(len(predicted)) if weights is None else weights
     # Equal predictions share a bin, or the order of the rows would split them.
     edges = np.quantile(predicted, np.linspace(0, 1, n_bins + 1)[1:-1])
     bins = np.unique(edges.searchsorted(predicted), return_inverse=True)[1]
-    counts = np.bincount(bins)
+    totals = np.bincount(bins, weights)
     data = {
-        "predicted": np.bincount(bins, predicted) / counts,
-        "observed": np.bincount(bins, observed) / counts,
-        "rows": counts,
+        "predicted": np.bincount(bins, weights * predicted) / totals,
+        "observed": np.bincount(bins, weights * observed) / totals,
+        "rows": np.bincount(bins),
     }
 
     ax = get_ax(ax, (4.6, 4.2))
@@ -195,7 +211,7 @@ def plot_calibration(
     ax.axline((lowest, lowest), slope=1, color=GREY, linewidth=0.8)
     ax.plot(data["predicted"], data["observed"], "o-", label=name)
     ax.set(xlabel=escaped(f"Predicted {quantity}"), ylabel=escaped(f"Observed {quantity}"))
-    if is_classifier(fitted):
+    if are_classes:
         use_percent_ticks(ax.xaxis)
         use_percent_ticks(ax.yaxis)
     ax.legend(loc="upper left", frameon=False)

@@ -31,7 +31,13 @@ from .canvas import (
 
 
 def plot_error_vs_support(
-    fitted: Any, X: Any = None, y: Any = None, *, delta: float = 0.05, ax: Any = None
+    fitted: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    delta: float = 0.05,
+    n_candidates: int = 1,
+    ax: Any = None,
 ) -> Display:
     """Draw a new id's error against its number of labelled rows, with the certificates.
 
@@ -43,7 +49,8 @@ def plot_error_vs_support(
     fitted : GroupedClassifier or GroupedRegressor, or a pipeline or search that ends in one
     X, y : optional
         A table of new ids, whose error is drawn too.
-    delta : float
+    delta, n_candidates
+        As in `skmeta.get_certificate`.
     ax : matplotlib Axes, optional
 
     Returns
@@ -54,7 +61,7 @@ def plot_error_vs_support(
     """
     model, X = _unwrap_grouped(fitted, X, "plot_error_vs_support")
     table_model = table_model_of(model)
-    main = get_certificate(fitted, delta)  # It knows how many candidates a search tried.
+    main = get_certificate(fitted, delta, n_candidates=n_candidates)  # It counts a search's too.
     certified = {}
     for size in model.support_sizes_:
         if not table_model.certificates.at(size).is_refused:
@@ -112,14 +119,14 @@ def plot_worst_ids(fitted: Any, X: Any, y: Any, *, n_ids: int = 15, ax: Any = No
     n_scored = np.bincount(ids.of_row)
     losses = np.bincount(ids.of_row, row_losses) / n_scored
     worst = np.argsort(-losses, kind="stable")[:n_ids]
-    names = _ids_as_given(table_model, X, labelled.positions[ids.first_rows()[worst]])
+    names = ids_as_given(table_model, X, labelled.positions[ids.first_rows()[worst]])
 
     ax = get_ax(ax, (6.4, 1.2 + 0.25 * len(worst)))
     bars = ax.barh(np.arange(len(worst)), losses[worst], color=BLUE)
     notes = [f"{n_scored[i]} scored, {table_model.count(ids.keys[i])} labelled" for i in worst]
     ax.bar_label(bars, notes, padding=3, fontsize="small", color=GREY)
     ax.axvline(losses.mean(), color=ORANGE, label=f"Mean of {len(losses):,} ids")
-    ax.set_yticks(np.arange(len(worst)), [escaped(shortened(_id_text(name))) for name in names])
+    ax.set_yticks(np.arange(len(worst)), [escaped(shortened(id_text(name))) for name in names])
     ax.set(xlim=(0, 1.45 * losses.max() or 1), ylim=(len(worst) - 0.5, -0.5))
     ax.set_xlabel(_loss_name(model))
     if is_classifier(model):
@@ -189,7 +196,7 @@ def plot_id(
     else:
         _draw_classes(ax, data, table_model.classes)
         data["past"] = table_model.classes[data["past"].astype(int)]
-    ax.set_title(escaped(_id_text(id)), loc="left")
+    ax.set_title(escaped(id_text(id)), loc="left")
     _label_time_axis(ax, model.order_, calendar.is_dated)
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False)
     return Display(ax, data)
@@ -251,14 +258,15 @@ def _test_error(model: TableModel, X: Any, y: Any, size: int) -> float:
     return group_mean(np.minimum(errors, certificate.cap or 1), id_of_row)
 
 
-def _ids_as_given(model: TableModel, X: Any, rows: np.ndarray) -> list[Any]:
+def ids_as_given(model: TableModel, X: Any, rows: np.ndarray) -> list[Any]:
     """Return the ids of these rows as ``X`` spells them. An id of several columns is a tuple."""
     columns = model.raw(X).columns
     values = [columns[name].iloc[rows].tolist() for name in model.schema.id_columns]
     return values[0] if len(values) == 1 else list(zip(*values, strict=True))
 
 
-def _id_text(id: Any) -> str:
+def id_text(id: Any) -> str:
+    """Return an id as text."""
     return ", ".join(map(str, id)) if isinstance(id, tuple) else str(id)
 
 

@@ -1,5 +1,6 @@
 """Dataclasses that are stored in place of objects that cannot be stored field by field."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, fields
@@ -117,6 +118,7 @@ class StoredRecord(StoredPart):
     # The hashes of their ids and rows, and when they came.
     late_labels: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
     starting_scores: StartingScores | None = None
+    reserve_until: float = -math.inf
     longest_holiday: int = 0
     has_medians: bool = False
     sets_hold_answer: bool = False

@@ -123,8 +123,8 @@ def _record_older_periods(
 ) -> None:
     """Go further back with a still earlier model, if that gives a bound at the default delta.
 
-    Its forecasts do not overlap, so each row is predicted once. That model is the weaker one, and
-    no tracker follows it.
+    Its forecasts do not overlap, so each row is predicted once. That model is the weaker one, so
+    they are only a reserve, and no tracker follows them.
     """
     horizon = record.horizon
     n_lacking = _SAMPLES_FOR_BOUND - len(spaced(list(record.by_period(horizon)), horizon))
@@ -138,6 +138,7 @@ def _record_older_periods(
         return
 
     trained = train_for_fitted_ids(plan, first, support_size)
+    record.reserve_until = float(distinct[-1])
     panel = early.panel(trained.encoder, True, plan.seed)
     ranks = distinct.searchsorted(record.calendar.period_of(panel.rows.times)) - n_first
     later = np.flatnonzero(ranks >= 0)

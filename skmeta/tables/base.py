@@ -268,9 +268,8 @@ class BaseGrouped(CertifiedEstimator):
         model = table_model_of(self)
         labelled = model.read_labelled(X, y)
         columns = id_report(model, labelled, delta)
-        share = model.share_already_held(labelled)
-        # Without an order, the rows of a discrete table also repeat by chance.
-        if share > (0.999 if self.order_ is None else 0.02):
+        if model.has_learned_from(labelled):
+            share = model.share_already_held(labelled)
             columns["bound"][:] = np.nan
             warn(
                 f"The model has learned from {share:.0%} of these rows, so their losses are too "

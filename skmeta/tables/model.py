@@ -241,6 +241,11 @@ class TableModel:
     def _matches(self, chooser: ThresholdChooser) -> Matches:
         return chooser.for_fitted_ids() if chooser.model.has_trained else chooser.for_new_ids()
 
+    def has_learned_from(self, labelled: LabelledTable) -> bool:
+        """Return whether the model holds too many of these rows to be judged on them."""
+        # Without an order, the rows of a discrete table also repeat by chance.
+        return self.share_already_held(labelled) > (0.999 if self.schema.order is None else 0.02)
+
     def share_already_held(self, labelled: LabelledTable) -> float:
         """Return the share of rows whose own label trained the model, or is in their support."""
         rows, ids = self.for_fitted_ids.bare_rows(labelled), labelled.table.ids

@@ -9,7 +9,7 @@ from ..bounds import wording
 from ..bounds.base import check_count, check_delta
 from ..bounds.certificate import Certificate, make_certificate
 from ..bounds.claim import ERROR_RATE, Bound, Claim, ClaimedLoss, NextPeriod
-from ..bounds.tracking import fewest_samples, loss_window, next_loss_bound
+from ..bounds.tracking import fewest_samples, loss_window, with_reserves
 from ..losses.classes import Brier
 from .record import PeriodRecord
 
@@ -31,18 +31,20 @@ def next_period_certificate(
         raise ValueError(f"horizon can be at most {record.horizon}, as at fit; got {horizon}.")
 
     recorded = record.losses(horizon, loss)
-    value = next_loss_bound(recorded.of_model, delta / n_candidates)
+    value = recorded.bound(delta / n_candidates)
     if value == math.inf:
         raise _too_few_periods(record, len(recorded.of_model), delta, horizon, n_candidates)
     # A wider bound is as valid. Nobody expects a lower one further ahead, and the latest periods
     # look too good while they lack late rows that are the harder ones.
-    others = [record.losses(shorter, loss).of_model for shorter in range(1, horizon)]
+    others = [record.losses(shorter, loss) for shorter in range(1, horizon)]
     if record.has_late_rows:
         others += [record.losses_as_they_came(each + 1, loss) for each in range(horizon)]
-    bounds = [next_loss_bound(losses, delta / n_candidates) for losses in others]
+    bounds = [each.bound(delta / n_candidates) for each in others]
     value = max([value, *filter(math.isfinite, bounds)])
 
-    window = loss_window(delta / n_candidates)
+    n_needed = fewest_samples(delta / n_candidates)
+    n_used = len(with_reserves(recorded.of_model, recorded.n_reserves, n_needed))
+    window = min(n_used, loss_window(delta / n_candidates))
     losses, naive_losses = recorded.of_model[-window:], recorded.of_naive[-window:]
     claimed = _CLAIMED_LOSSES[record.loss_named(loss)]
     is_weighted = any(np.ptp(rows.weights) > 0 for rows in record.by_period().values())

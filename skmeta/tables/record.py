@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..bounds.tracking import Tracker, spaced
+from ..bounds.tracking import Tracker, next_loss_bound, spaced
 from .arrivals import Clock, LateLabels
 from .periods import Calendar, long_gaps, stray_rows_error
 from .recorded_rows import RecordedRows
@@ -32,6 +32,11 @@ class PeriodLosses(NamedTuple):
     of_model: np.ndarray
     of_naive: np.ndarray
     usual_size: float  # Of the latest periods, in rows.
+    n_reserves: int  # So many at the start are from the reserve.
+
+    def bound(self, delta: float) -> float:
+        """Bound the next of the model's losses. The bound is infinite if they are too few."""
+        return next_loss_bound(self.of_model, delta, self.n_reserves)
 
 
 @dataclass(eq=False)
@@ -49,6 +54,8 @@ class PeriodRecord:
     rows: list[dict[int, RecordedRows]]  # For each horizon, from 1, and then by period.
     late_labels: LateLabels = field(default_factory=LateLabels)
     starting_scores: StartingScores | None = None
+    # Periods up to this were forecast by a weaker model, as a reserve for bounds that need them.
+    reserve_until: float = -math.inf
     longest_holiday: int = 0  # In periods. See `holiday_among`.
     has_medians: bool = False  # Else the mean stands in for each row's median.
     sets_hold_answer: bool = False  # Else a set may be empty.
@@ -110,22 +117,26 @@ class PeriodRecord:
 
     def losses(self, horizon: int, loss: Any, before: float = math.inf) -> PeriodLosses:
         """Return the losses of periods that lie ``horizon`` apart, up to the latest."""
-        name, by_period = self.loss_named(loss), self.by_period(horizon)
+        by_period = self.by_period(horizon)
         periods = [period for period in by_period if period < before]
-        sizes = [by_period[period].size for period in periods[-_PERIODS_FOR_USUAL_SIZE:]]
-        means = [by_period[period].mean_losses(name) for period in spaced(periods, horizon)]
-        known = np.reshape([pair for pair in means if not np.isnan(pair[0])], (-1, 2))
-        return PeriodLosses(known[:, 0], known[:, 1], float(np.median(sizes)) if sizes else 0.0)
+        return self._losses({p: by_period[p] for p in spaced(periods, horizon)}, loss)
 
-    def losses_as_they_came(self, horizon: int, loss: Any) -> np.ndarray:
+    def losses_as_they_came(self, horizon: int, loss: Any) -> PeriodLosses:
         """Return the losses of the rows whose targets came together, ``horizon`` periods apart."""
         with self.lock:
             clocks = spaced(self.clocks_after(horizon, -math.inf), horizon)
-            parts = [self.arrived_at(horizon, clock)[1] for clock in clocks]
-        means = np.array(
-            [rows.mean_losses(self.loss_named(loss))[0] for rows in parts if rows.size]
+            return self._losses({each: self.arrived_at(horizon, each)[1] for each in clocks}, loss)
+
+    def _losses(self, parts: dict[int, RecordedRows], loss: Any) -> PeriodLosses:
+        name = self.loss_named(loss)
+        lines = [(p, rows.size, *rows.mean_losses(name)) for p, rows in parts.items() if rows.size]
+        # A stored record may lack this loss.
+        known = [line for line in lines if not np.isnan(line[2])]
+        periods, sizes, of_model, of_naive = np.reshape(known, (-1, 4)).T
+        usual_size = float(np.median(sizes[-_PERIODS_FOR_USUAL_SIZE:])) if known else 0.0
+        return PeriodLosses(
+            of_model, of_naive, usual_size, int(np.sum(periods <= self.reserve_until))
         )
-        return means[~np.isnan(means)]
 
     def first_stray_period(self, periods: np.ndarray) -> float:
         """Return the period from which, after a long gap, only a few rows follow; or infinity.

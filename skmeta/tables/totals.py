@@ -12,7 +12,7 @@ import pandas as pd
 
 from .._warnings import warn
 from ..bounds.certificate import CertificateWarning
-from ..bounds.tracking import fewest_samples, loss_window, spaced, tracked_rank
+from ..bounds.tracking import fewest_samples, loss_window, spaced, tracked_rank, with_reserves
 from ..data.fingerprints import hash_names, mix
 from ..data.schema import RawTable
 from ..evidence.thresholds import check_promise
@@ -96,6 +96,8 @@ def half_widths(record: PeriodRecord, rows: RowsToSum, alpha: float) -> np.ndarr
         own = cells[cells["totals"].map(reach) == horizon]
         totals, numbers = np.unique(own["totals"], return_inverse=True)
         origins = _origins(record, np.unique(own["horizons"]).tolist())
+        n_reserves = sum(origin < record.reserve_until for origin in origins)
+        origins = with_reserves(np.array(origins), n_reserves, fewest_samples(alpha)).tolist()
         if len(origins) < fewest_samples(alpha):
             _warn_of_few_origins(record, horizon, len(origins), alpha)
             continue

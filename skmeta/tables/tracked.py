@@ -96,6 +96,8 @@ def backtest_table(record: PeriodRecord, alpha: float, loss: str | None) -> pd.D
             keys = [TrackerKey(alpha, horizon, of_new_ids=are_new) for are_new in (False, True)]
             trackers = {key: tracker_of(record, key) for key in keys}
             for period, rows in record.by_period(horizon).items():
+                if period <= record.reserve_until:
+                    continue
                 covered = _share_covered(record, trackers, period, rows)
                 lines.append((period, horizon, rows.size, *rows.mean_losses(name), covered))
     names = ["period", "horizon", "rows", "loss", "naive_loss", "covered"]
