@@ -191,8 +191,8 @@ def _assumptions_of_scope(claim: Claim) -> list[str]:
             ]
         case NextPeriod(unit):
             return [
-                f"The {unit}'s loss and the recorded ones are exchangeable.",
-                f"Every earlier {unit}'s targets, up to the horizon, were given to update.",
+                f"The {unit} is no likelier to be a bad one than any on record (exchangeability).",
+                "Targets keep being given to the model as promptly as they have been.",
                 "Whether a target comes does not depend on its error.",
             ]
         case Quoted() as scope:

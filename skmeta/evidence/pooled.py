@@ -57,7 +57,7 @@ class _Pool:
         weights = rows.weights * counts[rows.task_of_row]
         return cls(kept.row_groups, weights, order < n_spent, is_unknown)
 
-    def cap_of(self, is_counted: np.ndarray) -> int:
+    def cap_of(self, is_counted: np.ndarray | bool) -> int:
         """Return how many of these rows one group may count for.
 
         That is the largest spent group's size, or less where the rows are of a rare kind.
@@ -65,9 +65,9 @@ class _Pool:
         most, most_counted = (
             self._sums(mask)[self.is_spent].max(initial=1) for mask in (True, is_counted)
         )
-        return math.ceil(min(most, 2 * most_counted + 1) - 1e-9)
+        return math.ceil(min(most, 1.5 * most_counted + 1) - 1e-9)
 
-    def sizes(self, is_counted: np.ndarray) -> np.ndarray:
+    def sizes(self, is_counted: np.ndarray | bool) -> np.ndarray:
         """Return what each group's rows are divided by: the cap, or their number if larger."""
         return np.maximum(self._sums(is_counted), self.cap_of(is_counted))
 
@@ -88,15 +88,18 @@ def pooled_evidence(
     samples = replace(samples, groups=np.arange(np.sum(~pool.is_spent)))
     if isinstance(loss, OneMinusAUC):
         scores, is_positive = loss.ranking(rows)
-        caps = [pool.cap_of(mask) for mask in (is_positive, ~is_positive)]
-        limit = f"{caps[0]} of its rows of the second class, and {caps[1]} of the first"
+        most, *of_classes = (pool.cap_of(mask) for mask in (True, is_positive, ~is_positive))
+        limit = f"{most} rows" + (
+            f", and {min(of_classes)} of the rarer class" if min(of_classes) < most else ""
+        )
         return _auc_evidence(_claiming(samples, loss, limit), pool, scores, is_positive)
 
     values, is_counted = _losses_of_rows(loss, rows)
     guess = None
     if is_erased is None:
         guess = loss.best_guess(rows, pool.weights / pool.weights.sum())
-    limit = f"{pool.cap_of(is_counted)} of its rows that this is measured on"
+    name = loss.claimed.score_name or loss.name
+    limit = f"{pool.cap_of(is_counted)} of the rows that enter the {name}"
     return _claiming(samples, loss, limit).with_losses(
         pool.shares(values, is_counted)[None],
         totals=pool.shares(np.ones(len(values)), is_counted),
@@ -153,16 +156,22 @@ def _auc_evidence(
             "The pooled AUC needs a number of groups that was fixed in advance, and at least 2. "
             "Pass such held-out tasks to skmeta.certify."
         )
-    # Rows as ranks within their certified group, weighted so that a group has at most 1 a class.
-    ranks = np.unique(scores, return_inverse=True)[1]
+    # A group that passes any of the three caps is scaled down as a whole.
+    masks = (np.ones_like(is_positive), is_positive, ~is_positive)
+    caps = [pool.cap_of(mask) for mask in masks]
+    excess = np.max([pool.sizes(mask) / cap for mask, cap in zip(masks, caps, strict=True)], axis=0)
+    is_used = ~(pool.is_spent | pool.is_unknown)[pool.groups]
     numbers = np.cumsum(~pool.is_spent) - 1
-    positive, negative = (
-        _Ranked.of(pool, numbers, ranks, mask) for mask in (is_positive, ~is_positive)
+    rows = _Ranked(
+        numbers[pool.groups],
+        np.unique(scores, return_inverse=True)[1],
+        pool.weights / excess[pool.groups],
     )
-    is_unknown = pool.is_unknown[~pool.is_spent]
+    positive, negative = rows.take(is_used & is_positive), rows.take(is_used & ~is_positive)
     of_positive, of_negative = (
-        pool.shares(np.ones(len(scores)), mask) for mask in (is_positive, ~is_positive)
+        np.bincount(each.groups, each.weights, samples.n) for each in (positive, negative)
     )
+    is_unknown, most_meetings = pool.is_unknown[~pool.is_spent], _most_meetings(*caps)
 
     misranked, compared = [], []
     rng, n_pairs = np.random.default_rng(0), samples.n // 2
@@ -171,43 +180,53 @@ def _auc_evidence(
         partners = np.arange(samples.n)
         partners[pairs] = pairs[::-1]
         above = negative.weight_above(partners[positive.groups], positive.ranks)
-        wrong = np.bincount(positive.groups, positive.weights * above, samples.n)
-        total = of_positive * of_negative[partners]
-        wrong = np.where(is_unknown | is_unknown[partners], total, np.minimum(wrong, total))
-        misranked.append(wrong[pairs].mean(0))
-        compared.append(total[pairs].mean(0))
+        wrong = np.bincount(positive.groups, positive.weights * above, samples.n)[pairs].sum(0)
+        total = np.minimum((of_positive * of_negative[partners])[pairs].sum(0), most_meetings)
+        has_unknown = is_unknown[pairs].any(0)
+        misranked.append(np.where(has_unknown, 1, np.minimum(wrong, total) / most_meetings))
+        compared.append(np.where(has_unknown, 1, total / most_meetings))
 
-    everyone = replace(negative, groups=0 * negative.groups).sorted()
-    above = everyone.weight_above(0 * ranks, ranks) / max(everyone.weights.sum(), 1e-300)
+    everyone = replace(negative, groups=0 * negative.groups).take(slice(None))
+    above = np.ones(len(positive.ranks))
+    if len(everyone.ranks):
+        above = everyone.weight_above(0 * positive.groups, positive.ranks) / everyone.weights.sum()
     return _AUCEvidence(
         **vars(replace(samples, guess=Guess("ranking at random", 0.5))),
-        losses=pool.shares(above if len(everyone.ranks) else 1 + above, is_positive)[None],
+        losses=np.bincount(positive.groups, positive.weights * above, samples.n)[None],
         totals=of_positive,
         misranked=np.array(misranked),
         compared=np.array(compared),
     )
 
 
+def _most_meetings(most_rows: int, most_positive: int, most_negative: int) -> int:
+    """Return the most pairs of a positive row of one group and a negative row of another.
+
+    The count is linear in each group's mix, so it is largest where both mixes are extreme.
+    """
+    mixes = [
+        (most_positive, min(most_negative, most_rows - most_positive)),
+        (min(most_positive, most_rows - most_negative), most_negative),
+    ]
+    return max(p * other_n + other_p * n for p, n in mixes for other_p, other_n in mixes)
+
+
 @dataclass(frozen=True, eq=False)
 class _Ranked:
-    """One class's rows, sorted by their group and then by the rank of their score."""
+    """Rows, each with its group and the rank of its score."""
 
     groups: np.ndarray
     ranks: np.ndarray
     weights: np.ndarray
 
-    @classmethod
-    def of(cls, pool: _Pool, numbers: np.ndarray, ranks: np.ndarray, mask: np.ndarray) -> "_Ranked":
-        own = mask & ~(pool.is_spent | pool.is_unknown)[pool.groups]
-        weights = pool.weights / pool.sizes(mask)[pool.groups]
-        return cls(numbers[pool.groups[own]], ranks[own], weights[own]).sorted()
-
-    def sorted(self) -> "_Ranked":
-        order = np.lexsort((self.ranks, self.groups))
-        return _Ranked(self.groups[order], self.ranks[order], self.weights[order])
+    def take(self, rows: np.ndarray | slice) -> "_Ranked":
+        """Return some rows, sorted by their group and then by their rank."""
+        groups, ranks, weights = self.groups[rows], self.ranks[rows], self.weights[rows]
+        order = np.lexsort((ranks, groups))
+        return _Ranked(groups[order], ranks[order], weights[order])
 
     def weight_above(self, groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-        """Return the weight of each group's rows above each rank. A tie counts half."""
+        """Return the weight of each group's sorted rows above each rank. A tie counts half."""
         keys, wanted = (self.groups << 32) + self.ranks, (groups << 32) + ranks
         up_to = np.append(0, np.cumsum(self.weights))
         below = (up_to[keys.searchsorted(wanted)] + up_to[keys.searchsorted(wanted + 1)]) / 2

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ..bounds import Certificate
 from ..bounds.base import check_count
-from ..bounds.wording import as_measured, as_percentage, is_rate, rounded_up
+from ..bounds.wording import as_measured, as_percentage, figure, is_rate, rounded_up
 from ..certification.held_out import held_out_evidence
 from ..certification.scoring import score, score_rows
 from ..certification.selection import selected_evidence
@@ -236,6 +236,13 @@ def _bars(certificate: Certificate, test_error: float | None) -> list[_Bar]:
     form = certificate.form
     is_scaled = certificate.claim.loss.scaling is not None
     name = "Certificate\n(scaled loss)" if is_scaled else "Certificate"
+    if form == "complement":  # The sentence speaks of the score, so the picture does too.
+        at_least = figure(certificate.claim, certificate)
+        bars = [_Bar(name, 1 - certificate.empirical, f"≥ {at_least}")]
+        if test_error is not None:
+            score_name, value = certificate.claim.loss.score_name, 1 - test_error
+            bars.append(_Bar(f"Test {score_name}", value, as_measured(value, form)))
+        return bars
     bars = [_Bar(name, float(certificate), f"≤ {rounded_up(certificate, form)}")]
     error_bound = certificate.error_bound
     if is_scaled and error_bound is not None:
@@ -255,12 +262,15 @@ def _draw_bars(ax: Any, certificate: Certificate, bars: list[_Bar]) -> None:
         end = bar.length, position
         ax.annotate(bar.caption, end, (4, 0), textcoords="offset points", va="center")
     ax.set_yticks(range(len(bars)), [bar.name for bar in bars])
-    ends = [0, certificate.empirical] + [bar.length for bar in bars]
+    ends = [0, certificate.empirical * (certificate.form != "complement")] + [
+        bar.length for bar in bars
+    ]
     low, high = np.nanmin(ends), np.nanmax(ends)
     ax.set_xlim(low, high + 0.2 * (high - low))
     ax.set_ylim(len(bars) + 0.2, -0.5)  # The empty band under the last bar holds the legend.
     if is_rate(certificate.form):
         use_percent_ticks(ax.xaxis)
+        ax.set_xticks([tick for tick in ax.get_xticks() if low <= tick <= min(1, ax.get_xlim()[1])])
     ax.legend(loc="lower left", ncols=3, frameon=False, fontsize="small", columnspacing=1)
 
 
@@ -272,11 +282,15 @@ def _draw_terms(ax: Any, certificate: Certificate) -> None:
         (f"Measured {loss_name}", certificate.empirical, BLUE),
         ("Margin", certificate.complexity, ORANGE),
     ]
+    if certificate.form == "complement":
+        terms[0] = (f"Certified {certificate.claim.loss.score_name}", 1 - certificate, BLUE)
     if is_scaled:
         terms.append(("Stability", certificate.stability, PINK))
     start = 0.0
     for name, length, colour in terms:
         label = f"{name} {as_measured(length, certificate.form)}"
+        if name.startswith("Certified"):  # Its figure stands at the bar's end, rounded down.
+            label = name
         ax.barh(0, length, _BAR_HEIGHT, start, color=colour, label=label)
         start += length
 

@@ -88,7 +88,7 @@ def plot_error_vs_support(
     if is_classifier(model):
         use_percent_ticks(ax.yaxis)
     start_y_at_zero(ax)
-    ax.legend(loc="lower left", frameon=False)
+    ax.legend(loc="best", frameon=False)
     return Display(ax, data)
 
 

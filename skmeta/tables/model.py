@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Hashable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -265,6 +266,22 @@ class TableModel:
         return float(is_held.mean())
 
     # Changing
+
+    def copy(self) -> "TableModel":
+        """Return a model that can be updated without changing this one."""
+        with self.lock:
+            new, fitted = (
+                replace(model, history=replace(model.history, by_key=dict(model.history.by_key)))
+                for model in (self.for_new_ids, self.for_fitted_ids)
+            )
+            return replace(
+                self,
+                spellings=deepcopy(self.spellings),
+                for_new_ids=new,
+                for_fitted_ids=fitted,
+                record=self.record and self.record.copy(),
+                clocks_by_id=dict(self.clocks_by_id),
+            )
 
     def update(self, labelled: LabelledTable, replaces: bool | None = None) -> None:
         """Add labelled rows. All that can fail comes before the first change."""

@@ -35,6 +35,7 @@ class Promise:
     title: str
     certificate: Certificate | Refusal
     more: list[Html] = field(default_factory=list)
+    is_headline: bool = True  # It also stands at the top of the page.
 
     @classmethod
     def asking(cls, title: str, ask: Callable[[], Certificate]) -> "Promise":

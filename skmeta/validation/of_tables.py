@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.base import clone
 
 from ..bounds import Certificate, CertificateWarning
 from ..bounds.wording import period_ahead
@@ -15,7 +17,7 @@ from ..data.schema import RawTable
 from ..estimators.wrappers import Unwrapped
 from ..evidence.fixed_threshold import Threshold
 from ..plot.tables import id_text, ids_as_given, plot_backtest, plot_error_vs_support
-from ..tables.base import table_model_of
+from ..tables.base import adopt_table_model, table_model_of
 from ..tables.labelled import LabelledTable
 from ..tables.model import TableModel
 from ..tasks.predictions import Outcomes, outcomes_of
@@ -88,6 +90,11 @@ def _fitted_on(table: TableModel, kinds: dict[str, str]) -> dict[str, str]:
         ends = [min(map(min, filter(len, times))), max(map(max, filter(len, times)))]
         first, last = (_time_text(each) for each in calendar.shown(np.array(ends)))
         lines["Data"] += f", from {first} to {last}"
+    if table.record is not None and calendar.unit == "period":
+        length = (
+            pd.Timedelta(seconds=calendar.length) if calendar.is_dated else f"{calendar.length:g}"
+        )
+        lines["A period lasts"] = str(length).removesuffix(" 00:00:00").removeprefix("0 days ")
     lines["How it was tested"] = (
         "Some ids were set aside at random. A model that trained on the others was measured on "
         "those, and answers every new id. A second model trained on all ids, and answers them."
@@ -135,8 +142,8 @@ def _add_periods(found: Findings, model: Any, estimator: Any, options: dict[str,
     names = "The model", f"The best simple rule: {estimator.naive_}"
     found.rivals += [
         paragraph(
-            f"{error_name(are_classes)} of the forecasts on record. The model was the better one "
-            f"in {n_better} of {len(record)} {unit}s."
+            f"In the forecasts on record, the model was the better one in {n_better} of "
+            f"{len(record)} {unit}s. {error_name(are_classes)}:"
         ),
         facts(
             {name: as_error(loss, are_classes) for name, loss in zip(names, losses, strict=True)}
@@ -153,6 +160,12 @@ def _add_new_rows(
         raise ValueError(
             "The model has learned from these rows, which would flatter it. Pass others, or none."
         )
+    source = "the labels that the model holds"
+    if table.schema.order is not None:  # As in use, where each outcome comes before the next row.
+        source = "its id's earlier outcomes, those of these rows included"
+        table = table.copy()
+        table.update(labelled, replaces=True)
+        estimator = adopt_table_model(clone(estimator), table)
     ids = labelled.table.ids
     rows = _outcomes(table, labelled)
     answers = rows.answers if threshold is None else threshold.applied_to(rows).answers
@@ -160,7 +173,7 @@ def _add_new_rows(
     n_new = int(np.sum(~table.is_fitted_id(ids)[ids.first_rows()]))
     found.on_new_data = {
         "Data": f"{len(errors):,} rows of {len(ids.keys):,} ids, of which {n_new:,} are new. Each "
-        "is predicted from the labels that the model holds now.",
+        f"is predicted from {source}.",
         error_name(are_classes): as_error(errors.mean(), are_classes),
     }
     if not table.learning_step:
@@ -258,7 +271,7 @@ def _worst_ids(
             "An id with few rows can be among the worst by chance."
         ),
         grid(
-            ["Id" if show_ids else "Rank", error_name(are_classes), "Rows scored", "Labels held"],
+            ["Id" if show_ids else "Rank", error_name(are_classes), "Rows scored", "Labelled rows"],
             lines,
         ),
     ]

@@ -1,6 +1,7 @@
 """What the report finds of a task estimator, or of any of our models that predicts plain rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -132,7 +133,11 @@ def _add_new_tasks(
     are_classes = scorable.target == "classes"
     name = error_name(are_classes) + ("" if are_classes else f", capped at {scorable.cap:g}")
     ask = partial(certify, model, tasks, **options)
-    found.promises.append(Promise.asking("The same error, certified again on the new tasks", ask))
+    again = Promise.asking("The error on a new task, certified again on the new data", ask)
+    # Two bounds on one error would invite the reader to pick the lower.
+    found.promises.append(
+        replace(again, is_headline=isinstance(found.promises[0].certificate, Refusal))
+    )
     found.on_new_data = {"Data": f"{len(tasks):,} tasks", name: as_error(scores.mean, are_classes)}
     found.calibration = findings.calibration_of(scores.kept.outcomes, "the new tasks' rows")
 

@@ -106,7 +106,7 @@ def _sections(found: Findings, delta: float) -> dict[str, list[Html]]:
 
 def _in_short(found: Findings) -> list[Html]:
     lines = []
-    for promise in found.promises:
+    for promise in (each for each in found.promises if each.is_headline):
         certificate = promise.certificate
         if isinstance(certificate, Certificate):
             lines.append(paragraph(certificate.summary().sentence, "claim"))
