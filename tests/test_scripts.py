@@ -49,6 +49,7 @@ NEED_NONE = (
     "coverage_formulas",
     "coverage_memory",
     "coverage_one_task",
+    "coverage_operation",
     "coverage_tables",
     "digits",
     "gaussian_head",
@@ -90,6 +91,11 @@ FIGURES = {
     "coverage_formulas": [(r"broken: best of 200, unpaid \| ([\d.]+)%", 30, 100)],
     "coverage_memory": [(r"broken.*: ([\d.]+)%", 100, 100), (r"defaults.*: ([\d.]+)%", 0, 0)],
     "coverage_one_task": [(r"\| calibrated \| ([\d.]+)%", 0, 25)],
+    "coverage_operation": [
+        (r"\nall rows +([\d.]+)", 0.05, 0.2),
+        (r"over the real one +([\d.]+)", 0.99, 1.01),
+        (r"rows counting alike +([\d.]+)", 0.18, 1),
+    ],
     "coverage_tables": [(r"\n(?:sets|intervals) +([\d.]+)", 0.03, 0.14)],
     "digits": [(r"Digits: accuracy ([\d.]+)", 0.8, 1)],
     "gaussian_head": [

@@ -80,8 +80,8 @@ def _remarks_on_scope(claim: Claim) -> list[str]:
             ]
         case NewTask() if claim.is_pooled:
             return [f"Each is {rows_covered(replace(claim, is_pooled=False)).rstrip(',')}."]
-        case NewTask() if claim.support and claim.support.least < claim.support.most:
-            return ["It is a mean over supports of the sizes that these tasks had."]
+        case NewTask() if (sizes := claim.support) and sizes.least < sizes.most and sizes.typical:
+            return [f"The sizes are mixed as in these tasks, where {sizes.typical} is typical."]
         case CalibratedRow() as scope:
             texts = ["A row is wrong if any of its labels is."] if scope.is_multilabel else []
             if scope.n_missing_classes:

@@ -232,8 +232,8 @@ def _labelled_rows_of_tasks(support: SupportSizes) -> str:
         return f"the same {rows} as these"
     if support.choice == "at random":
         rows += " picked at random"
-    if support.least < support.most and support.typical:
-        rows += f" (typically {support.typical})"
+    if support.least < support.most:
+        rows += " (averaged over these sizes)"
     return rows
 
 
@@ -252,11 +252,11 @@ def _new_id(scope: NewId, support: SupportSizes) -> list[str]:
     if not scope.is_in_time:
         picked = " picked at random" if support.least else ""
         return [f"a new {noun} with {_labelled_rows_of_id(support.least)}{picked}"]
-    rows = f"a new {noun}'s first rows"
+    rows = "over its first rows"
     if support.most:
-        rows = f"a new {noun}'s next rows after {_counted(support.least, support.most, 'label')}"
-    counted = "" if scope.pooled_up_to is None else " (all rows counting alike)"
-    return [rows + counted, _DATES]
+        rows = f"over its rows that follow {_counted(support.least, support.most, 'label')}"
+    counted = "" if scope.pooled_up_to is None else " (all ids' rows counting alike)"
+    return [f"a new {noun}", rows + counted, _DATES]
 
 
 def _pooled_clauses(claim: Claim) -> list[str]:

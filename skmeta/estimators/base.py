@@ -319,7 +319,8 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         if problem := fitted.size_mismatch(tasks.n_support, tasks.n_classes):
             raise ValueError(f"{problem} {self._remedy_for_other_size}")
         thresholds = fitted.thresholds(n_candidates, elementary)
-        return object_array([rule(thresholds, task) for task in self._predict_tasks(tasks)])
+        predicted = map(fitted.as_calibrated, self._predict_tasks(tasks), tasks.n_support)
+        return object_array([rule(thresholds, task) for task in predicted])
 
     def _read_training_rows(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         """Check the arguments of ``fit(X, y)``, and set the attributes that describe them."""

@@ -92,7 +92,11 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
     ) -> np.ndarray:
         adapted = adapted_of(self)
         thresholds = adapted.thresholds(n_candidates, elementary)
-        return rule(thresholds, adapted.predict(adapted.source.read_rows(X)))
+        predicted, n_support = (
+            adapted.predict(adapted.source.read_rows(X)),
+            adapted.adaptation.n_support,
+        )
+        return rule(thresholds, adapted.source.fitted.as_calibrated(predicted, n_support))
 
     def _source(self) -> MetaTrained:
         """Return what ``estimator`` has meta-learned, after checking that it suits this class."""

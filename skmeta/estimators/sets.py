@@ -94,8 +94,8 @@ class IntervalsMixin:
         """Return each row's lower and upper end: an array of shape (rows, 2), or one for each task.
 
         The interval of a random row of a new group misses with probability at most ``alpha``. Its
-        width follows the learner's predictive deviation, if it has one. The parameters are those
-        of a classifier's ``predict_set``.
+        width follows the learner's predictive deviation, or else the size of the support. The
+        parameters are those of a classifier's ``predict_set``.
         """
         rule = partial(intervals, alpha=alpha, delta=delta)
         return self._apply_thresholds(X, rule, n_candidates, elementary, abstains=False)
@@ -115,7 +115,7 @@ class IntervalsMixin:
         Take a random row of a new group. With probability ``1 - delta`` over the fit, if that row
         is marked, its chance of being off by more than ``tolerance`` is at most ``max_error``. Each
         group counts once, so among all marked rows more can be off if large groups are harder. A
-        learner without deviations marks all rows or none.
+        learner without deviations marks all of a task's rows or none.
         """
         rule = partial(answerable, max_error=max_error, delta=delta, tolerance=float(tolerance))
         return self._apply_thresholds(X, rule, n_candidates, elementary, abstains=True)

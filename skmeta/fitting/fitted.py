@@ -21,6 +21,7 @@ from ..learners.runner import EncodedTasks, Runner
 from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import NOT_FINITE, Packer, Purpose, TaskStore
+from ..tasks.predictions import Predicted
 from ..tasks.seen import SeenData
 from ..tasks.splitting import GroupNumbers
 from ..tasks.targets import Classes
@@ -92,6 +93,11 @@ class Fitted:
         """Return the thresholds that the certified tasks calibrate, or raise why there are none."""
         scenario = self.measured.evidence, self.measured.kept
         return GroupThresholds([scenario], n_candidates, elementary)
+
+    def as_calibrated(self, task: Predicted, n_support: int | None) -> Predicted:
+        """Return one task's predictions with the deviations that the thresholds are in."""
+        scale = self.measured.support_scale
+        return task if scale is None else scale.applied_to(task, np.array([n_support]))
 
     def packer(self, purpose: Purpose, support_size: int | float | None = None) -> Packer:
         """Return a packer that reads tasks as those of the fit were read."""

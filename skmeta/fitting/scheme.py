@@ -11,7 +11,8 @@ from ..evidence.claims import frozen_part, tasks_as_samples
 from ..evidence.designs import Design, DrawPerTask
 from ..evidence.evidence import CalibratedEvidence, CertifiedSamples, Evidence, Refusal
 from ..evidence.of_losses import DefaultLoss, with_best_guess
-from ..evidence.scoring import KeptOutcomes, measure, measure_and_keep
+from ..evidence.scoring import KeptOutcomes, PredictionSource, measure, measure_and_keep
+from ..evidence.support_scale import SupportScale, WithDeviations
 from ..evidence.thresholds import abstention_levels
 from ..learners.runner import Runner
 from ..networks.body import Weights
@@ -65,7 +66,25 @@ class Trained:
         """Add the levels for abstention, which must owe nothing to the bound's tasks."""
         _, known = self._rehearsal
         chunks = self._predict_known(1 + len(known) // _TASKS_FOR_LEVELS) if len(known) else []
+        if (scale := self.support_scale) is not None:
+            sizes = self.data.summary.n_support[known[:: 1 + len(known) // _TASKS_FOR_LEVELS]]
+            ends = np.cumsum([len(chunk.sizes) for chunk in chunks])
+            chunks = list(map(scale.applied_to, chunks, np.split(sizes, ends[:-1])))
         return replace(kept, confidence_levels=abstention_levels(chunks))
+
+    @cached_property
+    def support_scale(self) -> SupportScale | None:
+        """How a regressor's errors follow the size of the support, if it has no deviations."""
+        runner, known = self._rehearsal
+        n_support, model = self.data.summary.n_support[known], runner.predictor.model
+        if (
+            not isinstance(model.target, Numbers)
+            or model.memory is not None
+            or len(np.unique(n_support)) < 2
+        ):
+            return None
+        chunks = self._predict_known(step=1)
+        return SupportScale.learn(n_support, chunks) if chunks[0].deviations is None else None
 
     def bound_samples(self, *other_doubts: str) -> CertifiedSamples:
         """Describe the bound's tasks as its samples."""
@@ -140,6 +159,7 @@ class Measured:
     most_classes: int = 0  # Among the certified tasks; 0 if there are none.
     # In an adapted model's file, which leaves out a search: the candidates that it had.
     n_searched: int | Refusal = 1
+    support_scale: SupportScale | None = None  # It gives the deviations that `kept` has.
     # Each of these comes from one scheme only:
     row_weights: Weights | None = None  # After `fit(X, y)`: the adapted weights that predict rows.
     for_one_task: CalibratedEvidence | Refusal | None = None
@@ -187,7 +207,8 @@ class Scheme:
             return Measured(refusal, default_loss.cap)
         evidence, kept = self.evidence(trained, default_loss)
         most_classes = int(data.summary.n_classes[data.bound].max())
-        return Measured(with_best_guess(evidence, kept), default_loss.cap, kept, most_classes)
+        evidence, scale = with_best_guess(evidence, kept), trained.support_scale
+        return Measured(evidence, default_loss.cap, kept, most_classes, support_scale=scale)
 
     def evidence(
         self, trained: Trained, default_loss: DefaultLoss
@@ -199,8 +220,12 @@ class Scheme:
             return default_loss.evidence(samples, np.stack(passes)), NOTHING_KEPT
 
         (runner,) = trained.passes()
+        source: PredictionSource = runner
+        if trained.support_scale is not None:
+            n_support = trained.data.summary.n_support[trained.data.bound]
+            source = WithDeviations(runner, trained.support_scale, n_support)
         measured, kept = measure_and_keep(
-            runner,
+            source,
             default_loss.measures(),
             samples.groups,
             trained.data.summary.n_labels[trained.data.bound],

@@ -12,8 +12,9 @@ from ..certification.scoring import predict_each_task, score
 from ..data.containers import count_rows
 from ..data.labels import check_scored_labels, read_table_targets
 from ..estimators.base import fitted_of
-from ..estimators.wrappers import unwrap_fitted
+from ..estimators.wrappers import unwrap, unwrap_fitted
 from ..evidence.thresholds import Thresholds, intervals, prediction_sets
+from ..fitting.fitted import NewTasks
 from ..tables.base import BaseGrouped, table_model_of
 from ..tasks.predictions import Predicted, group_mean, task_weights
 from ..tasks.task import holds_tasks
@@ -128,6 +129,10 @@ def plot_coverage(
     thresholds = _thresholds_for(estimator, tasks)
     has_sets = is_classifier(estimator)
     by_task, groups = predict_each_task(fitted, tasks, has_sets)
+    if not isinstance(estimator, BaseGrouped):
+        fit = fitted_of(estimator)
+        n_support = NewTasks(unwrap(fitted).transform(tasks), fit.packer("score")).n_support
+        by_task = list(map(fit.as_calibrated, by_task, n_support))
     coverage, size = np.zeros((2, len(alphas)))
     for i, alpha in enumerate(alphas.tolist()):
         results = np.array([_coverage_and_size(thresholds, task, alpha, delta) for task in by_task])

@@ -25,6 +25,7 @@ from ..estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
 from ..evidence import designs
 from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal
 from ..evidence.scoring import KeptOutcomes
+from ..evidence.support_scale import SupportScale
 from ..fitting.building import Blueprint
 from ..fitting.scheme import Measured
 from ..losses.base import Guess
@@ -123,6 +124,7 @@ STORED_CLASSES: dict[str, type] = {
     "held out in quotas": designs.HeldOutQuotas,
     "one draw": designs.OneDraw,
     "draw per task": designs.DrawPerTask,
+    "support scale": SupportScale,
     "kept outcomes": KeptOutcomes,
     "outcomes": Outcomes,
     # Losses

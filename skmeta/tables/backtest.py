@@ -20,7 +20,7 @@ from .training import TrainedOnTable, train_for_fitted_ids
 
 _USUAL_PERIODS = 24
 _SAMPLES_FOR_BOUND = fewest_samples(0.05)  # At the default delta.
-_SAMPLES_AT_ALL_HORIZONS = 10  # More periods than these are each forecast at one horizon only.
+_SAMPLES_AT_ALL_HORIZONS = 10  # For a bound at delta = 0.1. The reserve supplies any more.
 _FEWEST_TO_TRAIN = 2  # Periods.
 _ROWS_PER_PASS = 2**19
 
@@ -91,8 +91,9 @@ def _n_periods_to_record(sizes: np.ndarray, horizon: int) -> int:
     """Take a third of the periods, or up to half towards a bound; at most half of the rows."""
     if len(sizes) <= _FEWEST_TO_TRAIN:
         return 0
-    wanted = max(len(sizes) // 3, min(_SAMPLES_FOR_BOUND * horizon, len(sizes) // 2))
-    wanted = min(wanted, max(_USUAL_PERIODS + horizon, _SAMPLES_AT_ALL_HORIZONS * horizon) - 1)
+    for_bound = _SAMPLES_AT_ALL_HORIZONS * horizon - 1
+    wanted = max(len(sizes) // 3, min(for_bound, len(sizes) // 2))
+    wanted = min(wanted, max(_USUAL_PERIODS + horizon - 1, for_bound))
     affordable = int(np.sum(np.cumsum(sizes[::-1]) <= 0.5 * sizes.sum()))
     return min(wanted, max(1, affordable))
 

@@ -78,9 +78,9 @@ def _too_few_periods(
     n_needed = fewest_samples(delta / n_candidates) * horizon
     allowed = math.ceil(1000 * n_candidates / (n_samples + 1)) / 1000
     among = f" among {n_candidates} candidates" if n_candidates > 1 else ""
-    remedy = f"That allows delta={allowed:g}. Or add" if allowed < 1 else "Add"
+    remedy = f"That allows delta={allowed:g}. Or fit" if allowed < 1 else "Fit"
     return ValueError(
         f"A bound on {wording.period_ahead(unit, horizon)} at delta={delta:g}{among} needs "
-        f"{n_needed} recorded {unit}s, and the record has {n_samples * horizon}. {remedy} {unit}s "
-        "with update."
+        f"{n_needed} recorded {unit}s, and the record has {n_samples * horizon}. {remedy} on more "
+        f"{unit}s, or add them with update."
     )

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.base import is_classifier
 
+from ..bounds import Certificate
 from ..bounds.claim import Claim
 from ..certification.held_out import certify
 from ..certification.scoring import choose_loss, on_tasks, predict_each_task, score_rows
@@ -56,8 +57,9 @@ def findings_of_tasks(
     elif unit == "row":
         _add_new_rows(found, parts, threshold, X, y)
     elif holds_tasks(X):
+        _certify_again(found, partial(certify, model, X, **options))
         tasks = with_pairs_split(as_sequence(X), parts.estimator.support_size)
-        _add_new_tasks(found, model, [tasks[i] for i in range(len(tasks))], show_ids, options)
+        _add_new_tasks(found, model, [tasks[i] for i in range(len(tasks))], show_ids)
     else:
         raise TypeError("This model was fitted on tasks, so its report takes a list of new tasks.")
     if unit == "row":
@@ -124,20 +126,19 @@ def _add_new_rows(
     found.importance = _importance(X, lambda mixed: outcomes(mixed, y), are_classes)
 
 
-def _add_new_tasks(
-    found: Findings, model: Any, tasks: list[Task], show_ids: bool, options: dict[str, Any]
-) -> None:
+def _certify_again(found: Findings, ask: Callable[[], Certificate]) -> None:
+    again = Promise.asking("The error on a new task, certified again on the new data", ask)
+    # Two bounds on one error would invite the reader to pick the lower.
+    is_the_only_one = isinstance(found.promises[0].certificate, Refusal)
+    found.promises.append(replace(again, is_headline=is_the_only_one))
+
+
+def _add_new_tasks(found: Findings, model: Any, tasks: list[Task], show_ids: bool) -> None:
     scorable = on_tasks(model, tasks, None)  # It refuses tasks that the model has seen.
     loss, _ = choose_loss([scorable], None, None)
     scores = scorable.score(loss, scorable.all_positions())
     are_classes = scorable.target == "classes"
     name = error_name(are_classes) + ("" if are_classes else f", capped at {scorable.cap:g}")
-    ask = partial(certify, model, tasks, **options)
-    again = Promise.asking("The error on a new task, certified again on the new data", ask)
-    # Two bounds on one error would invite the reader to pick the lower.
-    found.promises.append(
-        replace(again, is_headline=isinstance(found.promises[0].certificate, Refusal))
-    )
     found.on_new_data = {"Data": f"{len(tasks):,} tasks", name: as_error(scores.mean, are_classes)}
     found.calibration = findings.calibration_of(scores.kept.outcomes, "the new tasks' rows")
 

@@ -59,7 +59,8 @@ def test_a_copy_keeps_the_value_and_every_detail(twin):
 )
 def test_the_sentence_rounds_up(value, shown):
     expected = f"With probability 95%, the expected error on a new task is at most {shown}."
-    assert str(with_value(value)) == f"{expected} (The plain kl-inverse gives 17.6%.)"
+    assert str(with_value(value)) == expected
+    assert with_value(value).summary().lines["Plain kl-inverse"] == ["17.6%, solved with CVXPY"]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_candidates_divide_delta_and_a_group_counts_once(kind):
     groups = np.append(np.arange(100), np.full(500, 4))
     grouped = evidence(kind, LOSSES[groups], groups=groups).certificate(0.01)
     assert (chosen, grouped, grouped.n) == pytest.approx((plain, plain, 100))
-    assert "among 5 candidates" in str(chosen)
+    assert "among 5 candidates" in str(chosen.summary())
 
 
 @pytest.mark.parametrize("kind", [HeldOut, DrawPerTask])
@@ -175,7 +176,7 @@ def test_stability_is_added_and_the_scaled_loss_is_turned_into_an_error():
     found = evidence(losses=losses, stability=0.01, loss=SCALED_LOSS).certificate(0.05)
     assert found == pytest.approx(bounds.dirichlet_bound(losses, 0.05) + 0.01)
     assert found.error_bound == bounds.error_from_scaled_loss(found, 2, 4.0)
-    assert "scaled cross-entropy" in str(found) and "So the expected error" in str(found)
+    assert "scaled cross-entropy" in str(found) and "So the expected error" in str(found.summary())
     assert evidence(stability=math.inf, loss=SCALED_LOSS).certificate(0.05) == 1
 
 

@@ -75,7 +75,6 @@ def test_sets_by_class_cover_each_class(calibrated):
     assert worst(calibrated.predict_set(NEW[0], 0.2)) < 0.6 < worst(by_class)
 
 
-@pytest.mark.filterwarnings("ignore:This certificate is void if an earlier step")
 def test_sets_by_class_come_from_the_fit_where_labels_are_shared():
     *pairs, (X, y) = line_pairs(61)
     estimator = quick(label_space="shared").fit(pairs)
@@ -96,7 +95,7 @@ def test_too_few_rows_give_everything_and_say_so(estimator):
         assert classifier.is_known(100 * X).all()
     with pytest.warns(CertificateWarning, match="No row is answered"):
         assert not classifier.can_answer(X).any()
-    assert "No calibration row had" in str(classifier.certificate_())
+    assert "No calibration row had" in str(classifier.certificate_().remarks)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,6 @@ from torch.utils.data import Subset
 from toys import ESTIMATORS, assert_same, blob_tasks, line_pairs, noise_tasks, quick
 
 from skmeta import (
-    CertificateWarning,
     FewShotClassifier,
     Task,
     TaskTransformer,
@@ -234,7 +233,7 @@ def test_plain_rows_work_in_a_stock_pipeline_but_a_step_that_learned_voids_the_b
     assert pipe.score(X_new, y_new) > 0.8
     with pytest.raises(ValueError, match="SelectKBest learned from the certified data"):
         get_certificate(pipe)
-    with pytest.warns(CertificateWarning, match="void if an earlier step"):
+    with pytest.raises(ValueError, match="SelectKBest learned from the certified data"):
         pipe[-1].certificate_()
     scaler = FrozenEstimator(StandardScaler().fit(line_pairs(1, seed=1)[0][0]))
     certificate = get_certificate(make_pipeline(scaler, quick(kind, max_epochs=0)).fit(X, y))

@@ -56,7 +56,8 @@ def test_the_bound_follows_from_what_adapt_and_score_give_on_the_held_out_tasks(
         expected = difficulty(adapted) * np.sort(ratios)[-rank]
         assert adapted.certificate_(delta) == pytest.approx(expected, rel=1e-4)
     assert adapted.certificate_(0.1, n_candidates=2) == adapted.certificate_(0.05) < 1
-    assert "over random tasks like the 59 held-out ones" in str(adapted.certificate_())
+    assert "95% over tasks like this one" in str(adapted.certificate_())
+    assert "the 59 held-out ones" in adapted.certificate_().remarks[0]
 
 
 @pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning")

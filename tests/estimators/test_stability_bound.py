@@ -109,7 +109,9 @@ def test_the_certificate_is_the_bound_on_all_rows_plus_the_stability_term(n_quer
     assert certificate.error_bound == pytest.approx(
         min(1, certificate * (high - low) / (math.log(2) - low))
     )
-    assert "scaled cross-entropy" in str(certificate) and "expected error" in str(certificate)
+    assert "scaled cross-entropy" in str(certificate) and "expected error" in str(
+        certificate.summary()
+    )
     with pytest.raises(ValueError, match="error_above"):
         estimator.certificate_(error_above=0.2)
 

@@ -30,7 +30,7 @@ def test_a_regressor_is_refitted_and_the_sentence_says_so():
     errors = [np.minimum(abs(p - t.y_query), 8).mean() for p, t in zip(fits, NUMBERS, strict=True)]
     certificate = certify(LinearRegression(), NUMBERS, loss=AbsoluteError(8))
     assert certificate == pytest.approx(8 * bounds.dirichlet_bound(np.array(errors) / 8, 0.05))
-    assert "refitted" in str(certificate) and "FrozenEstimator" in str(certificate)
+    assert "refitted" in str(certificate) and "FrozenEstimator" in str(certificate.remarks)
     frozen = FrozenEstimator(LinearRegression().fit(*number_pairs(1, seed=5)[0]))
     assert "refitted" not in str(certify(frozen, NUMBERS))
 
@@ -99,7 +99,9 @@ def test_both_models_get_the_same_rows_of_a_pair():
 
     for loss in ("error", "1-recall"):
         assert compare(model, twin, line_pairs(12), loss=loss).empirical == pytest.approx(0)
-    assert "The baseline is a DummyClassifier" in str(compare(model, DummyClassifier(), LINES))
+    assert "The baseline is a DummyClassifier" in str(
+        compare(model, DummyClassifier(), LINES).remarks
+    )
     with pytest.raises(ValueError, match="not held out"):
         compare(sign, model, line_pairs(20, seed=1))
     with pytest.raises(ValueError, match="do not pair"):

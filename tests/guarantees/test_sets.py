@@ -1,6 +1,7 @@
 """Prediction sets, intervals and abstention, against their rules worked out from `predict`."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from toys import blob_tasks, line_pairs, number_pairs, quick
 
+import skmeta
 from skmeta import (
     CertificateWarning,
     FewShotClassifier,
@@ -77,7 +79,7 @@ def test_a_stopped_count_of_blocks_does_not_get_the_rule_for_a_fixed_one():
     X, y = line_pairs(1, rows=2400)[0]
     tasks = sample_tasks(X, y, 200, n_ways=2, n_shots=2, novel="rows", random_state=0)
     model = quick(kl_weight=np.inf, max_epochs=0).fit(tasks)
-    assert not fitted_of(model).evidence().design.is_exchangeable()
+    assert not fitted_of(model).measured.evidence.design.is_exchangeable()
 
 
 def test_adapted_models_and_tasks_get_the_same_answers(classifier, regressor):
@@ -210,3 +212,25 @@ def test_an_adapted_model_has_no_sets_behind_a_step_that_saw_the_certified_tasks
     assert len(adapted.predict(task.X_query)) == len(task.X_query)
     with pytest.raises(ValueError, match="StepThatLearns learned from the certified data"):
         adapted.predict_set(task.X_query)
+
+
+@pytest.mark.parametrize("learner", ["gd", "ridge"])
+def test_a_regressor_without_deviations_widens_its_intervals_for_a_small_support(learner, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def task(n_support):
+        X = rng.normal(size=(n_support + 20, 4))
+        y = X @ rng.normal(size=4) + 0.3 * rng.normal(size=len(X))
+        return Task(X[:n_support], y[:n_support], X[n_support:], y[n_support:])
+
+    model = quick(skmeta.PACBUSMetaRegressor, base_learner=learner)
+    skmeta.save(model.fit([task(size) for size in rng.integers(2, 41, 300)]), tmp_path / "model")
+    model = skmeta.load(tmp_path / "model")
+    for size in (2, 40):
+        tasks = [task(size) for _ in range(100)]
+        with warnings.catch_warnings(action="ignore", category=CertificateWarning):
+            ends = np.stack(model.predict_interval(tasks))
+            adapted = model.adapt(tasks[0].X_support, tasks[0].y_support)
+        truth = np.stack([each.y_query for each in tasks])
+        assert 0.83 < np.mean((ends[..., 0] <= truth) & (truth <= ends[..., 1])) < 0.96
+        np.testing.assert_allclose(adapted.predict_interval(tasks[0].X_query), ends[0], atol=1e-4)

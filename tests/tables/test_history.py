@@ -147,7 +147,7 @@ def test_weights_undo_a_thinning_of_the_negatives(order):
     model = classifier(epochs=6, order=order).fit(rows, y, sample_weight=np.where(y, 1, 10))
     assert model.predict_proba(NEW)[:, 1].mean() == pytest.approx(1 / 11, abs=0.04)
     certificate = model.certificate_()
-    assert "weighted by sample_weight" in str(certificate) and certificate.empirical < 0.2
+    assert "with rows weighted" in str(certificate) and certificate.empirical < 0.2
 
 
 def test_weights_are_routed():

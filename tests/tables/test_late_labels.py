@@ -21,16 +21,26 @@ def covered(intervals, truth):
     return np.mean((intervals[:, 0] <= truth) & (truth <= intervals[:, 1]))
 
 
-def test_one_early_or_misdated_label_shortens_no_other_ids_horizon(fitted):
-    rows = X[DAYS == 31]
-    before = fitted.predict_interval(rows)
-    model = twin(fitted).update(X[DAYS == 30][:1], Y[DAYS == 30][:1])
-    model.update(rows[1:2].assign(day=pd.Timestamp("2024-07-31")), [5.0])
-    after = model.predict_interval(rows)
-    np.testing.assert_allclose(after[1:], before[1:])
-    assert np.ptp(after[0]) < np.ptp(before[0])
+def test_a_misdated_label_makes_no_other_label_late(fitted):
+    clean, stray = twin(fitted), twin(fitted)
+    stray.update(X[DAYS == 31][:1].assign(id="other", day=pd.Timestamp("2024-07-31")), [5.0])
+    stray.update(X[DAYS == 31][1:2].assign(day=pd.Timestamp("2024-07-31")), [5.0])
     with pytest.warns(CertificateWarning, match="more than 2 days after"):
-        assert np.isinf(model.predict_interval(X[DAYS == 32][1:])[:, 1]).all()
+        assert np.isinf(stray.predict_interval(X[DAYS == 32])[:, 1]).all()
+    for day in range(30, 35):
+        rows = X[day == DAYS]
+        np.testing.assert_allclose(stray.predict_interval(rows), clean.predict_interval(rows))
+        for model in (clean, stray):
+            model.update(rows, Y[day == DAYS])
+
+
+def test_after_one_early_label_the_other_ids_are_still_covered(fitted):
+    model, shares = twin(fitted), []
+    for day in range(30, 39):
+        early = twin(model).update(X[day == DAYS][:1], Y[day == DAYS][:1])
+        shares.append(covered(early.predict_interval(X[day + 1 == DAYS]), Y[day + 1 == DAYS]))
+        model.update(X[day == DAYS], Y[day == DAYS])
+    assert np.mean(shares) > 0.85
 
 
 def test_labels_of_new_ids_shorten_no_fitted_ids_horizon(fitted):
@@ -45,12 +55,12 @@ def test_fit_refuses_a_stray_row_far_past_the_tables_end():
         regressor(epochs=0).fit(X.assign(day=X["day"].mask(X.index == 7, "2042-01-01")), Y)
 
 
-def test_a_bound_that_no_longer_follows_the_periods_is_refused(fitted):
-    model = twin(fitted)
-    assert np.isfinite(model.certificate_(0.2, about="next_period"))
+def test_when_ids_leave_the_bound_names_the_size_that_it_is_for(fitted):
     few = (DAYS >= 30) & (np.arange(len(X)) < 400)
-    with pytest.raises(ValueError, match="far fewer labelled rows than usual"):
-        model.update(X[few], Y[few]).certificate_(0.2, about="next_period")
+    model = twin(fitted)
+    assert "the 40 or so rows" in str(model.certificate_(0.2, about="next_period"))
+    model.update(X[few], Y[few]).update(X[few].assign(day=X["day"] + pd.Timedelta(days=10)), Y[few])
+    assert "the 10 or so rows" in str(model.certificate_(0.2, about="next_period"))
 
 
 def test_intervals_go_below_zero_once_targets_have(fitted, tmp_path):
@@ -94,15 +104,12 @@ def test_typical_slips_are_named(fitted):
         regressor().fit(table, "y")
 
 
-def test_new_ids_on_later_dates_are_tracked_if_all_ids_move_together(fitted):
-    assert "move together" not in str(fitted.certificate_())
+def test_new_ids_on_later_dates_are_covered_if_all_ids_move_together():
     rows, y, days = walks(120, 40, step=0.01)
     y = y + np.random.default_rng(0).normal(size=40)[days]
     is_new = np.arange(len(y)) >= 60 * 40
     model = regressor().fit(rows[~is_new & (days < 12)], y[~is_new & (days < 12)])
-    assert "move together" in str(model.certificate_())
-    with pytest.warns(CertificateWarning, match="unbounded for new ids"):
-        assert np.isinf(model.predict_interval(rows[is_new & (days == 12)])).all()
+    assert np.isfinite(model.predict_interval(rows[is_new & (days == 12)])).all()
     shares = []
     for day in range(12, 39):
         today, tomorrow = is_new & (days == day), is_new & (days == day + 1)
@@ -112,7 +119,7 @@ def test_new_ids_on_later_dates_are_tracked_if_all_ids_move_together(fitted):
     assert np.isfinite(intervals).all() and 0.85 < np.mean(shares) < 0.98
 
 
-def test_rows_far_past_a_new_ids_latest_label_have_a_calibration_of_their_own(tmp_path):
+def test_a_new_ids_later_rows_are_covered_also_if_its_labels_stop(tmp_path):
     def lines(seed):
         rows, _, days = walks(200, 16, seed)
         return rows, np.random.default_rng(seed).normal(size=200).repeat(16) * days, days
@@ -121,5 +128,5 @@ def test_rows_far_past_a_new_ids_latest_label_have_a_calibration_of_their_own(tm
     new, y, days = lines(1)
     model = skmeta.load(tmp_path / "model").update(new[days < 1], y[days < 1])
     intervals, later = model.predict_interval(new[days >= 1]), days[days >= 1]
-    assert 0.84 < covered(intervals[later < 3], y[(days >= 1) & (days < 3)]) < 0.98
-    assert 0.84 < covered(intervals[later >= 3], y[days >= 3]) < 0.98
+    assert 0.86 < covered(intervals, y[days >= 1]) < 0.96
+    assert covered(intervals[later < 3], y[(days >= 1) & (days < 3)]) > 0.86

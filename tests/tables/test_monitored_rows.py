@@ -39,7 +39,7 @@ def test_a_monitor_counts_rows_alike_if_the_level_does(
 def test_only_a_loss_that_pools_rows_says_so(churn):
     assert "rows counting alike" in str(churn.certificate_(support_size=3))
     for loss in ("1-recall", "balanced_error", "1-auc"):
-        assert "counting once)" in str(churn.certificate_(support_size=3, loss=loss))
+        assert "counting alike" not in str(churn.certificate_(support_size=3, loss=loss))
 
 
 def test_a_monitor_of_periods_needs_a_level_above_zero(churn):
@@ -73,5 +73,5 @@ def test_a_monitor_weighs_rows_as_the_fit_did():
     monitor = Monitor(model).update(X, y, weights)
     rows = pd.DataFrame({"lost": weights * (model.predict(X) != y), "all": weights})
     by_id = rows.groupby(X["id"]).sum()
-    assert monitor.alarm_ is None and "weighted by sample_weight" in str(monitor.certificate_())
+    assert monitor.alarm_ is None and "with rows weighted" in str(monitor.certificate_())
     assert monitor.certificate_().empirical == pytest.approx((by_id["lost"] / by_id["all"]).mean())

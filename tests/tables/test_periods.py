@@ -12,7 +12,7 @@ from toy_tables import classifier, regressor, rmse, twin, walks
 
 import skmeta
 from skmeta import CertificateWarning, Monitor, plot
-from skmeta.bounds.tracking import Tracker, next_loss_bound
+from skmeta.bounds.tracking import Scored, Tracker, next_loss_bound, tracked_rank
 from skmeta.datasets import make_sales
 from skmeta.tables.periods import UNITS, Calendar
 
@@ -100,8 +100,8 @@ def test_the_next_periods_bound_is_a_recorded_loss_or_says_how_many_it_needs(fit
     losses = fitted.backtest().query("horizon == 1")["loss"].to_numpy()
     certificate = fitted.certificate_(0.1, about="next_period")
     assert certificate == next_loss_bound(losses, 0.1) >= np.quantile(losses, 0.9)
-    assert "mean absolute error over the rows of the next month is at most" in str(certificate)
-    assert "about 40 rows" in str(certificate)
+    assert "absolute error over the 40 or so rows of the next month is at most" in str(certificate)
+    assert str(certificate).endswith("if that month is like the last 24.")
     assert skmeta.get_certificate(fitted, 0.1, about="next_period") == certificate
     with pytest.raises(ValueError, match="needs 99 recorded months, and the record has 24"):
         fitted.certificate_(0.01, about="next_period")
@@ -226,39 +226,60 @@ def test_a_time_lies_between_the_starts_of_its_period_and_the_next(unit, time, o
     assert calendar.start_of(period) <= time < calendar.start_of(period + 1)
 
 
+def scored(scores, period):
+    return Scored(np.asarray(scores, float), np.ones(len(scores)), np.full(len(scores), period))
+
+
 def test_a_threshold_owes_nothing_to_periods_within_its_horizon():
-    tracker = Tracker(0.1, horizon=3, usual_size=20)
+    tracker = Tracker(0.1, horizon=3)
     for period in range(6):
-        tracker.settle(period, [np.full(20, 10.0 - period)], [np.ones(20)])
+        tracker.step(period, [scored(np.full(20, 10.0 - period), period)])
     assert [tracker.threshold(period) for period in (2, 3, 7, 8)] == [np.inf, 10, 6, 5]
 
 
 def test_the_tracker_takes_the_published_steps():
-    tracker = Tracker(0.1, 1, usual_size=10)
-    calm, ones = np.ones(10_000), [np.ones(10_000), np.ones(10)]
-    tracker.settle(0, [calm], ones[:1])
-    for period, missed in enumerate([3, 0, 1, 5], start=1):
-        tracker.settle(period, [calm, 9.0 * (np.arange(10) < missed)], ones)
-    assert tracker.thetas[1:] == pytest.approx([0.2, 0.1, 0.1, 0.5])
-    assert next_loss_bound(np.arange(19.0, 0, -1), 0.1) == 18
+    tracker = Tracker(0.1, 1, start=scored(np.ones(10_000), 0))
+    for period, missed in enumerate([3, 0, 1, 5]):
+        tracker.step(period, [scored(9.0 * (np.arange(10) < missed), period)])
+    thetas = np.log([tracker.threshold(period) for period in range(1, 5)])
+    assert thetas == pytest.approx([0.2, 0.1, 0.1, 0.5])
+    assert tracked_rank(np.arange(19.0, 0, -1), 0.1) == 18
 
 
-@given(st.integers(0, 999), st.integers(1, 4))
-def test_the_tracked_share_missed_obeys_its_bound_under_any_drift(seed, horizon):
+@given(st.integers(0, 999), st.integers(1, 4), st.integers(0, 3))
+def test_the_share_of_rows_missed_obeys_its_bound_under_any_drift(seed, horizon, delay):
+    """Busy periods are the noisier ones, and the larger half of each period's scores come late."""
     rng = np.random.default_rng(seed)
-    scales = np.exp(rng.normal(0.03, 0.3, 60).cumsum())
-    scores = [scale * rng.exponential(size=rng.integers(10, 40)) for scale in scales]
-    tracker = Tracker(0.1, horizon, usual_size=30)
-    missed, weights = [], []
-    for period, own in enumerate(scores):
-        if period >= horizon:
-            missed.append(np.mean(own > tracker.threshold(period)))
-            weights.append(min(1, len(own) / 30))
-        latest = scores[max(0, period - 23) : period + 1]
-        tracker.settle(period, latest, [np.ones(len(part)) for part in latest])
-    excess = tracker.thetas[-1] * horizon / sum(weights)
-    assert np.average(missed, weights=weights) <= 0.1 + excess + 1e-12
+    sizes = rng.choice([12, 12, 12, 120], 200)
+    scales = np.exp(rng.normal(0.03, 0.3, 200).cumsum()) * np.where(sizes > 12, 2, 1)
+    halves = [
+        np.split(np.sort(s * rng.exponential(size=n)), 2)
+        for s, n in zip(scales, sizes, strict=True)
+    ]
+    tracker, came, issued, missed = Tracker(0.1, horizon), [], [], []
+    for period in range(200):
+        issued.append(tracker.threshold(period))
+        parts = [(halves[p][half], p) for half, p in enumerate((period, period - delay)) if p >= 0]
+        missed += [scores > issued[p] for scores, p in parts if issued[p] < np.inf]
+        came.append(
+            Scored(*map(np.concatenate, zip(*(scored(*part) for part in parts), strict=True)))
+        )
+        tracker.step(period, came[-24:])
+    missed = np.concatenate(missed)
+    excess = tracker._steps[-1].excess / len(missed)
+    assert missed.mean() <= 0.1 + excess + 1e-12
     assert excess < 0.2
+
+
+@given(st.integers(0, 999))
+def test_a_smaller_delta_never_gives_a_lower_bound(seed):
+    rng = np.random.default_rng(seed)
+    losses = rng.gamma(10, size=45) * np.exp(rng.normal(0, 0.1, 45).cumsum())
+    n_reserves = int(rng.integers(45))
+    bounds = [
+        next_loss_bound(losses, delta, n_reserves) for delta in np.sort(rng.uniform(0.01, 0.9, 8))
+    ]
+    assert bounds == sorted(bounds, reverse=True)
 
 
 def test_the_next_loss_is_seldom_above_its_bound_also_when_losses_grow():

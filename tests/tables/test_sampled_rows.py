@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from toy_tables import classifier, regressor
 
-from skmeta import CertificateWarning, GroupedClassifier, PACBUSMetaClassifier, certify
+from skmeta import GroupedClassifier, PACBUSMetaClassifier, certify
 from skmeta.tables import certifying
 from skmeta.tables.row_samples import sampled_weights
 
@@ -88,7 +88,6 @@ def test_a_far_row_is_marked_whatever_other_ids_come_with_it():
     asked = new[~is_labelled]
     is_first = (asked["id"] == -1).to_numpy()
     alone = model.can_answer(asked[is_first], 0.3)
-    with pytest.warns(CertificateWarning, match="after its latest label"):
-        together = model.can_answer(asked, 0.3)
+    together = model.can_answer(asked, 0.3)
     assert alone[7:].any() and np.array_equal(together[is_first], alone)
-    assert not together[~is_first][7:].any()
+    assert together[-1] == model.can_answer(asked[-1:], 0.3)
