@@ -37,9 +37,9 @@ class SetsMixin:
         The set of a random row of a new group misses its class with probability at most ``alpha``.
         That is a mean over rows and groups: it is promised for no single one. A set may be empty.
 
-        The group has as many labelled rows as the certified ones had. For a grouped model's own
-        ids with an order, the promise is that in the long run at most ``alpha`` of the rows whose
-        targets come are missed.
+        The group has as many labelled rows as the certified ones had. For a table's later periods,
+        the promise is that in the long run at most ``alpha`` of the rows whose targets come are
+        missed.
 
         Parameters
         ----------

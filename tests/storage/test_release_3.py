@@ -47,7 +47,7 @@ def assert_close(found, expected, place):
 
 
 def assert_answers(model, name):
-    questions = (cases.MODELS | cases.STORED_ANEW)[name][1]
+    questions = cases.MODELS[name][1]
     found, expected = cases.answers(model, questions), deepcopy(EXPECTED[name])
     if "table" in name:
         allow_for_the_present_rules(found, expected)
