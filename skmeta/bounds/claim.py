@@ -150,6 +150,7 @@ class ClaimedLoss:
     phrase: str = ""
     remark: str = ""
     score_name: str = ""  # For a complement: the score that it is one minus.
+    most_of_one_group: str = ""  # If rows are pooled: such as "3 positive rows".
 
 
 ERROR_RATE = ClaimedLoss("error", is_error_rate=True)
@@ -169,7 +170,7 @@ class Claim:
     refitted: str | None = None  # The class of a model that is fitted anew on each support.
     n_candidates: int = 1  # How many fits the model may have been chosen among.
     # Each of these changes what is bounded:
-    is_pooled: bool = False  # Rows count alike, up to a cap that the loss's remark states.
+    is_pooled: bool = False  # Rows count alike, up to the loss's `most_of_one_group`.
     threshold: float | None = None  # The probability from which the positive class is answered.
     level: float | None = None  # The share of tasks whose loss is above it.
     baseline: "Claim | None" = None  # The loss minus that of another model.

@@ -260,16 +260,17 @@ def _new_id(scope: NewId, support: SupportSizes) -> list[str]:
 
 
 def _pooled_clauses(claim: Claim) -> list[str]:
-    """Return the phrase for the rows of all groups together. The cap is in the small print."""
+    """Return the phrase for the rows of all groups together."""
     scope, support = claim.scope, claim.support
     if isinstance(scope, NewRow):
         return ["new rows"]
+    counted = f"each counting for at most {claim.loss.most_of_one_group}"
     if not isinstance(scope, NewId):
         is_of_pool = isinstance(scope, NewTask) and scope.novelty == "episodes"
         tasks = "new episodes from this same pool" if is_of_pool else "new tasks like these"
-        return [f"the pooled rows of {tasks} (very large ones counting less)"]
+        return [f"the pooled rows of {tasks} ({counted})"]
     assert support is not None
-    rows = "the pooled rows of new ids (very large ones counting less)"
+    rows = f"the pooled rows of new ids ({counted})"
     if scope.is_in_time:
         if support.least == 0 < support.most:
             return [rows, "as their labels come in", _DATES]

@@ -202,3 +202,12 @@ def _duration_key(duration: Any) -> str:
     if np.datetime_data(duration.dtype)[0] in ("Y", "M"):  # These have no length in seconds.
         return str(duration.astype("timedelta64[M]"))
     return f"{duration / np.timedelta64(1, 's')} seconds"
+
+
+def looked_up(wanted: np.ndarray, keys: np.ndarray, values: np.ndarray, default: Any) -> np.ndarray:
+    """Return the value of each wanted key, or the default for one that is not among the keys."""
+    if len(keys) == 0:
+        return np.broadcast_to(default, wanted.shape)
+    order = np.argsort(keys)
+    places = order[keys.searchsorted(wanted, sorter=order).clip(max=len(keys) - 1)]
+    return np.where(keys[places] == wanted, values[places], default)

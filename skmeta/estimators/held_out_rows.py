@@ -39,8 +39,10 @@ def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -
     """
     hashes = held_out.hashes
     is_distinctive = fitted.seen.distinctive or rows_are_distinctive(held_out)
-    distinct, counts = np.unique(hashes, return_counts=True)
-    is_reused = is_distinctive and _chance_of_single_matches(support, distinct, counts) < _PROOF
+    chance = min(
+        _chance_of_single_matches(support, hashes), _chance_of_single_matches(hashes, support)
+    )
+    is_reused = is_distinctive and chance < _PROOF
     if is_reused or np.array_equal(np.sort(hashes), np.sort(support)):
         raise ValueError(
             f"The model was adapted to {np.isin(hashes, support).sum()} of these rows, so they "
@@ -53,23 +55,22 @@ def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -
             "left out of meta-training."
         )
     # In real traffic, popular rows repeat but most do not. In a copied or oversampled set, all do.
+    counts = np.unique(hashes, return_counts=True)[1]
     has_copies = is_distinctive and np.mean(counts == 1) < _LEAST_SINGLE_SHARE
     return (*fitted.seen.doubts(hashes), *doubts_of_copied_rows(hashes, has_copies))
 
 
-def _chance_of_single_matches(
-    support: np.ndarray, distinct: np.ndarray, counts: np.ndarray
-) -> float:
-    """Return the chance that so many support rows occur exactly once among independent others.
+def _chance_of_single_matches(rows: np.ndarray, others: np.ndarray) -> float:
+    """Return the chance that so many rows occur once here and once among independent others.
 
     A popular row recurs often, and a reused one just once. A further row meets exactly one equal as
     often as one of the others does, when it is left out: if it is one of a pair (Good 1953).
     """
-    support = np.unique(support)
-    n_matches = int(np.isin(support, distinct[counts == 1]).sum())
-    n_rows = int(counts.sum())
-    of_one_row = binomial_bound(2 * int(np.sum(counts == 2)), n_rows, _DOUBT_OF_PAIRS)
-    return float(binom.sf(n_matches - 1, len(support), of_one_row))
+    own, own_counts = np.unique(rows, return_counts=True)
+    distinct, counts = np.unique(others, return_counts=True)
+    n_matches = int(np.isin(own[own_counts == 1], distinct[counts == 1]).sum())
+    of_one_row = binomial_bound(2 * int(np.sum(counts == 2)), len(others), _DOUBT_OF_PAIRS)
+    return float(binom.sf(n_matches - 1, len(rows), of_one_row))
 
 
 @dataclass(frozen=True, eq=False)

@@ -88,18 +88,21 @@ def pooled_evidence(
     samples = replace(samples, groups=np.arange(np.sum(~pool.is_spent)))
     if isinstance(loss, OneMinusAUC):
         scores, is_positive = loss.ranking(rows)
-        most, *of_classes = (pool.cap_of(mask) for mask in (True, is_positive, ~is_positive))
-        limit = f"{most} rows" + (
-            f", and {min(of_classes)} of the rarer class" if min(of_classes) < most else ""
-        )
+        most = pool.cap_of(True)
+        caps = {"positive": pool.cap_of(is_positive), "negative": pool.cap_of(~is_positive)}
+        fewer = [f", {cap} of them {name}" for name, cap in caps.items() if cap < most]
+        limit = _rows(most) + "".join(fewer)
         return _auc_evidence(_claiming(samples, loss, limit), pool, scores, is_positive)
 
     values, is_counted = _losses_of_rows(loss, rows)
     guess = None
     if is_erased is None:
         guess = loss.best_guess(rows, pool.weights / pool.weights.sum())
-    name = loss.claimed.score_name or loss.name
-    limit = f"{pool.cap_of(is_counted)} of the rows that enter the {name}"
+    kinds: dict[type, str] = {
+        OneMinusRecall: " of that class",
+        OneMinusPrecision: " with that answer",
+    }
+    limit = _rows(pool.cap_of(is_counted)) + kinds.get(type(loss), "")
     return _claiming(samples, loss, limit).with_losses(
         pool.shares(values, is_counted)[None],
         totals=pool.shares(np.ones(len(values)), is_counted),
@@ -107,12 +110,15 @@ def pooled_evidence(
     )
 
 
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
 def _claiming(samples: CertifiedSamples, loss: Loss, limit: str) -> CertifiedSamples:
     """Return the samples with a claim about this loss over all rows, and its limit for a group."""
     scope = samples.claim.scope
-    remark = "" if samples.design.per_row else f"One group counts for at most {limit}."
     return samples.with_claim(
-        loss=replace(loss.claimed, is_ratio=True, remark=remark),
+        loss=replace(loss.claimed, is_ratio=True, remark="", most_of_one_group=limit),
         scope=replace(scope, pooled_up_to=None) if isinstance(scope, NewId) else scope,
         is_pooled=True,
     )

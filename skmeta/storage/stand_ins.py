@@ -17,7 +17,7 @@ from ..fitting.building import Blueprint
 from ..fitting.fitted import Fitted
 from ..fitting.scheme import Measured
 from ..learners.predictor import Predictor
-from ..tables.arrivals import Clock, LateLabels
+from ..tables.arrivals import Clock, LateLabels, LateRows
 from ..tables.forecasting.perceptron import PerceptronEnsemble
 from ..tables.forecasting.process import TimeProcess
 from ..tables.history import History, HistoryRows, Panel
@@ -115,11 +115,11 @@ class StoredRecord(StoredPart):
     clock: Clock
     fitted_clock: Clock
     rows: list[tuple[np.ndarray, RecordedRows] | None]  # For each horizon: periods, and rows.
-    # The hashes of their ids and rows, and when they came.
-    late_labels: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+    late_labels: LateRows | None = None
     starting_scores: StartingScores | None = None
     reserve_until: float = -math.inf
     longest_holiday: int = 0
+    n_forgiven: int = 0
     has_medians: bool = False
     sets_hold_answer: bool = False
 
@@ -133,7 +133,7 @@ class StoredRecord(StoredPart):
         return cls(**{part.name: getattr(record, part.name) for part in fields(cls)} | gathered)
 
     def restored(self) -> PeriodRecord:
-        late = LateLabels().with_rows(*self.late_labels) if self.late_labels else LateLabels()
+        late = LateLabels().with_rows(self.late_labels) if self.late_labels else LateLabels()
         empty: dict[str, Any] = {"rows": [{} for _ in self.rows], "late_labels": late}
         record = PeriodRecord(**vars(self) | empty)
         for horizon, stored in enumerate(self.rows, start=1):

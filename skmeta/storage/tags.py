@@ -41,7 +41,8 @@ from ..losses.classes import (
 from ..losses.numbers import AbsoluteError, SquaredError, Tolerance
 from ..networks.body import InputForm
 from ..networks.memory import MemoryShape
-from ..tables.arrivals import Clock
+from ..tables.arrivals import Clock, LateRows
+from ..tables.eras import Era
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
 from ..tables.forecasting.classes import ClassForecaster
 from ..tables.forecasting.effect_fits import LinearEffects
@@ -176,6 +177,8 @@ STORED_CLASSES: dict[str, type] = {
     "recorded rows": RecordedRows,
     "starting scores": StartingScores,
     "clock": Clock,
+    "late rows": LateRows,
+    "era": Era,
     "calendar": Calendar,
     # The forecaster
     "number forecaster": NumberForecaster,

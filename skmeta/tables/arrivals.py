@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ..data.fingerprints import hash_name
+from ..data.fingerprints import hash_name, looked_up
 from .history import History, HistoryRows, RowsWithHistory
 from .periods import Calendar
 
@@ -31,24 +32,33 @@ class Clock:
         return np.where(periods > self.previous, periods, self.latest)
 
 
+class LateRows(NamedTuple):
+    """Labels that came late, or were corrected late, in the order in which they came."""
+
+    id_hashes: np.ndarray
+    row_hashes: np.ndarray
+    arrivals: np.ndarray
+    earlier_y: np.ndarray  # The target until then; NaN if there was none.
+
+    def take(self, rows: np.ndarray) -> "LateRows":
+        """Return some of the rows."""
+        return LateRows(*(column[rows] for column in self))
+
+
 @dataclass(eq=False)
 class LateLabels:
-    """The labels that came late. For each id's hash: its rows' hashes, and when those came."""
+    """The late labels of each id, by its hash."""
 
-    by_id: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    by_id: dict[int, LateRows] = field(default_factory=dict)
 
-    def with_rows(
-        self, id_hashes: np.ndarray, row_hashes: np.ndarray, arrivals: np.ndarray
-    ) -> "LateLabels":
+    def with_rows(self, new: LateRows) -> "LateLabels":
         """Return these late labels, and further ones."""
         by_id = dict(self.by_id)
-        order = np.argsort(id_hashes, kind="stable")
-        ids, starts = np.unique(id_hashes[order], return_index=True)
+        order = np.argsort(new.id_hashes, kind="stable")
+        ids, starts = np.unique(new.id_hashes[order], return_index=True)
         for id_hash, own in zip(ids.tolist(), np.split(order, starts[1:]), strict=False):
-            old_hashes, old_arrivals = by_id.get(id_hash, (row_hashes[:0], arrivals[:0]))
-            by_id[id_hash] = (
-                np.append(old_hashes, row_hashes[own]),
-                np.append(old_arrivals, arrivals[own]),
+            by_id[id_hash] = LateRows(
+                *map(np.append, by_id.get(id_hash, new.take(own[:0])), new.take(own))
             )
         return LateLabels(by_id)
 
@@ -57,18 +67,20 @@ class LateLabels:
         gone = set(id_hashes.tolist())
         return LateLabels({id: rows for id, rows in self.by_id.items() if id not in gone})
 
-    def end_to_end(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        """Return all labels as `with_rows` takes them, or None if there are none."""
-        if not self.by_id:
-            return None
-        hashes, arrivals = zip(*self.by_id.values(), strict=True)
-        id_hashes = np.array(list(self.by_id), np.uint64).repeat([len(each) for each in hashes])
-        return id_hashes, np.concatenate(hashes), np.concatenate(arrivals)
+    def end_to_end(self) -> LateRows | None:
+        """Return all late labels, or None if there are none."""
+        columns = zip(*self.by_id.values(), strict=True)
+        return LateRows(*map(np.concatenate, columns)) if self.by_id else None
 
-    def missing_at(self, key: Hashable, clock: int) -> np.ndarray:
-        """Return the hashes of an id's rows whose labels came only after this period."""
-        hashes, arrivals = self.by_id.get(hash_name(key), (np.zeros(0, np.uint64), np.zeros(0)))
-        return hashes[arrivals > clock]
+    def as_at(self, key: Hashable, labels: HistoryRows, clock: int) -> HistoryRows:
+        """Return an id's labels as they stood at this period."""
+        late = self.by_id[hash_name(key)]
+        late = late.take(late.arrivals > clock)
+        if len(late.arrivals) == 0:
+            return labels
+        hashes, firsts = np.unique(late.row_hashes, return_index=True)
+        y = looked_up(labels.row_hashes, hashes, late.earlier_y[firsts], labels.y)
+        return labels._replace(y=y).take(~np.isnan(y))
 
 
 def as_known_at(
@@ -88,16 +100,17 @@ def as_known_at(
     pairs, pair_of_place = np.unique(
         np.column_stack([owners, clocks])[places], axis=0, return_inverse=True
     )
-    # An id that lacked some labels at a clock stands in as another id, which has only the rest.
+    # An id that had other labels at a clock stands in as another id, which has those.
     stand_ins = pairs[:, 0].copy()
     for number, (owner, clock) in enumerate(pairs.tolist()):
         labels = by_key[keys[owner]]
-        if len(missing := late.missing_at(keys[owner], clock)):
+        if (known := late.as_at(keys[owner], labels, clock)) is not labels:
             stand_ins[number] = len(keys)
             keys.append(object())
-            by_key[keys[-1]] = labels.take(~np.isin(labels.row_hashes, missing))
+            by_key[keys[-1]] = known
     owners[places] = stand_ins[pair_of_place.ravel()]
 
     cutoffs = np.minimum(calendar.start_of(clocks + 1), rows.times)
-    known = replace(history, by_key=by_key)
-    return known.as_history_of(keys, owners, rows.features, rows.times, window, cutoffs)
+    return replace(history, by_key=by_key).as_history_of(
+        keys, owners, rows.features, rows.times, window, cutoffs
+    )

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from ..bounds.tracking import fewest_samples, spaced
-from ..data.fingerprints import hash_names
 from .arrivals import Clock
 from .history import Panel
 from .labelled import LabelledTable
@@ -165,7 +164,7 @@ def _record(
         predictor.predict(rows),
         naive.predict(predictor.own_rows(rows), calendar),
         truth,
-        id_hashes=hash_names(panel.keys)[panel.owners[places]],
+        id_hashes=panel.id_hashes[places],
         is_known=(rows.counts > 0) & is_tracked,
         arrivals=periods,
         sets_hold_answer=record.sets_hold_answer,

@@ -116,6 +116,11 @@ class Panel:
         return np.bincount(self.owners, minlength=len(self.keys))
 
     @property
+    def id_hashes(self) -> np.ndarray:
+        """The hash of each row's id."""
+        return hash_names(self.keys)[self.owners]
+
+    @property
     def ranks(self) -> np.ndarray:
         """Each row's place among its id's."""
         return np.arange(len(self)) - self.owners.searchsorted(self.owners)

@@ -1,5 +1,6 @@
 """All that a fitted grouped estimator holds: two models, their ids' rows, and the evidence."""
 
+import math
 import threading
 from collections.abc import Hashable, Iterator
 from copy import deepcopy
@@ -18,13 +19,15 @@ from ..evidence.evidence import Evidence
 from ..evidence.of_losses import Question
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted
+from .delivery import Delivery
+from .eras import Era, origins_of, still_needed
 from .labelled import LabelledTable
 from .later_new_ids import scales_by_size, starting_scores
 from .naive import SimpleRule
 from .next_period import next_period_certificate
-from .predictors import AdaptingPredictor, IdModel
+from .predictors import IdModel
 from .record import PeriodRecord
-from .recording import Addition, Delivery, RecordChange, Recorder
+from .recording import Addition, Recorder
 from .support_certificates import CertificatesBySupport, IdOutcomes
 from .thresholds import Matches, ThresholdChooser
 
@@ -52,6 +55,7 @@ class TableModel:
     schema_for_new_ids: Schema | None = None  # If the ids that trained for them show other zones.
     clocks_by_id: ClocksById = field(default_factory=dict)  # As the rows of `update` showed them.
     has_repeats: bool | None = None  # Of id, time and features, at fit. None: find that out.
+    earlier_eras: list[Era] = field(default_factory=list)  # Oldest first.
     # The model that `refit` made of this one, so that a monitor can follow.
     successor: "TableModel | None" = field(default=None, init=False)
     lock: Any = field(default_factory=threading.RLock, init=False)
@@ -72,6 +76,14 @@ class TableModel:
     def scales_by_size(self) -> dict[int, float]:
         """What a new id's score is divided by on record, for each certified size."""
         return scales_by_size(self.certificates)
+
+    @property
+    def era(self) -> Era:
+        """The two models that answer now."""
+        if self.record is None:
+            return Era(-math.inf, self.for_fitted_ids, self.for_new_ids, {})
+        last = self.record.last_fitted
+        return Era(last, self.for_fitted_ids, self.for_new_ids, self.scales_by_size)
 
     @property
     def newest(self) -> "TableModel":
@@ -144,8 +156,7 @@ class TableModel:
 
     def is_fitted_id(self, ids: Ids) -> np.ndarray:
         """Return for each row whether its id is one of the fitted table's."""
-        fitted = self.for_fitted_ids.history.by_key
-        return np.array([key in fitted for key in ids.keys], bool)[ids.of_row]
+        return self.era.is_fitted_id(ids)
 
     def count(self, key: Hashable) -> int:
         """Return how many labelled rows the model holds of an id."""
@@ -153,10 +164,7 @@ class TableModel:
 
     def by_model(self, ids: Ids) -> Iterator[tuple[IdModel, np.ndarray]]:
         """Yield each of the two models that has rows to answer, with the positions of those."""
-        is_fitted = self.is_fitted_id(ids)
-        for model, is_own in ((self.for_fitted_ids, is_fitted), (self.for_new_ids, ~is_fitted)):
-            if is_own.any():
-                yield model, np.flatnonzero(is_own)
+        return self.era.by_model(ids)
 
     def _passes(self, table: Table) -> Iterator[tuple[IdModel, np.ndarray]]:
         """Yield what `by_model` does, but sorted by id and a bounded number of rows at a time."""
@@ -270,50 +278,48 @@ class TableModel:
     def copy(self) -> "TableModel":
         """Return a model that can be updated without changing this one."""
         with self.lock:
-            new, fitted = (
-                replace(model, history=replace(model.history, by_key=dict(model.history.by_key)))
-                for model in (self.for_new_ids, self.for_fitted_ids)
-            )
+            era = self.era.copy()
             return replace(
                 self,
                 spellings=deepcopy(self.spellings),
-                for_new_ids=new,
-                for_fitted_ids=fitted,
+                for_new_ids=era.for_new_ids,
+                for_fitted_ids=era.for_fitted_ids,
                 record=self.record and self.record.copy(),
                 clocks_by_id=dict(self.clocks_by_id),
+                earlier_eras=[each.copy() for each in self.earlier_eras],
             )
 
     def update(self, labelled: LabelledTable, replaces: bool | None = None) -> None:
         """Add labelled rows. All that can fail comes before the first change."""
         with self.lock:
             labelled = replace(labelled, table=self._with_known_spellings(labelled.table))
-            deliveries, change = self.plan_update(labelled, replaces)
-            for model, _, merged in deliveries:
-                model.history.by_key.update(merged.by_key)
+            replaces = self.takes_repeats_as_corrections if replaces is None else replaces
+            deliveries = self._deliveries(labelled, replaces)
+            change = None if self.record is None else self._recorder().change(deliveries, replaces)
+            for delivery in deliveries:
+                delivery.apply()
             self.spellings.add(labelled.table.ids.keys)
             self.clocks_by_id.update(labelled.table.own_clocks())
             self.has_negatives |= bool((labelled.y < 0).any())
             if change is not None:
                 change.apply_to(self.period_record())
+                self.drop_finished_eras()
+
+    def drop_finished_eras(self) -> None:
+        """Keep only the earlier models whose forecasts may still get their targets."""
+        if self.earlier_eras:
+            record = self.period_record()
+            first = record.fitted_clock.latest + 1 - record.horizon - record.longest_delay
+            self.earlier_eras = still_needed(self.earlier_eras, self.era, first)
 
     @property
     def takes_repeats_as_corrections(self) -> bool:
         """Whether a row with the id, time and features of an earlier one replaces it by default."""
         return self.schema.order is not None and not self.has_repeats
 
-    def plan_update(
-        self, labelled: LabelledTable, replaces: bool | None
-    ) -> tuple[list[Delivery], RecordChange | None]:
-        """Return the rows with their ids' new histories, and what they would do to the record."""
-        replaces = self.takes_repeats_as_corrections if replaces is None else replaces
-        deliveries = self._deliveries(labelled, replaces)
-        if self.record is None:
-            return deliveries, None
-        return deliveries, self.recorder().change(deliveries, replaces)
-
     def as_due(self, labelled: LabelledTable) -> list[Addition]:
         """Score the rows as they were answered one period before, and change nothing."""
-        record, recorder = self.period_record(), self.recorder()
+        record, recorder = self.period_record(), self._recorder()
         return [
             addition
             for each in self._deliveries(labelled, self.takes_repeats_as_corrections)
@@ -323,19 +329,20 @@ class TableModel:
     def _deliveries(self, labelled: LabelledTable, replaces: bool) -> list[Delivery]:
         if self.record is not None:
             self.record.check_no_stray_rows(labelled.table.times)
-        deliveries = []
-        for model, positions in self.by_model(labelled.table.ids):
-            is_extra = model.has_trained and self.held_out_rows is not None
-            rows, history = labelled.take(positions), model.history
-            panel = rows.panel(model.encoder, model.has_trained, history.seed, is_extra)
-            model.warn_if_blank(panel.rows.features)
-            deliveries.append(Delivery(model, panel, history.with_rows(panel, replaces)))
+        deliveries, eras = [], [*self.earlier_eras, self.era]
+        for era, origins in zip(eras, origins_of(eras), strict=True):
+            for model, positions in era.by_model(labelled.table.ids):
+                is_extra = model.has_trained and self.held_out_rows is not None
+                rows, seed = labelled.take(positions), model.history.seed
+                panel = rows.panel(model.encoder, model.has_trained, seed, is_extra)
+                deliveries.append(Delivery.of(era, origins, model, panel, replaces))
+                if era is eras[-1]:
+                    model.warn_if_blank(panel.rows.features)
         return deliveries
 
-    def recorder(self) -> Recorder:
-        """Return what scores rows for the record."""
+    def _recorder(self) -> Recorder:
         assert self.naive is not None
-        return Recorder(self.period_record(), self.naive, self.certificates, self.scales_by_size)
+        return Recorder(self.period_record(), self.naive)
 
     def forget(self, ids: Ids) -> list[Hashable]:
         """Drop the ids' names, rows and targets. Return those of them that were not held."""
@@ -343,11 +350,8 @@ class TableModel:
             keys = set(self.spellings.resolve(ids).keys)
             unknown = sorted((key for key in keys if not self.count(key)), key=str)
             fitted = keys & self.for_fitted_ids.history.by_key.keys()
-            for model in (self.for_fitted_ids, self.for_new_ids):
-                if isinstance(model.predictor, AdaptingPredictor):
-                    model.predictor.cache.clear()
-                for key in keys:
-                    model.history.by_key.pop(key, None)
+            for era in (*self.earlier_eras, self.era):
+                era.forget(keys)
             self.spellings.forget(keys)
             for key in keys:
                 self.clocks_by_id.pop(hash_name(key), None)

@@ -37,7 +37,7 @@ def next_period_certificate(
     # A wider bound is as valid. Nobody expects a lower one further ahead, and the latest periods
     # look too good while they lack late rows that are the harder ones.
     others = [record.losses(shorter, loss) for shorter in range(1, horizon)]
-    if record.has_late_rows:
+    if record.longest_delay:
         others += [record.losses_as_they_came(each + 1, loss) for each in range(horizon)]
     bounds = [each.bound(delta / n_candidates) for each in others]
     value = max([value, *filter(math.isfinite, bounds)])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..bounds.tracking import Tracker, next_loss_bound, spaced
+from ..data.fingerprints import looked_up
 from .arrivals import Clock, LateLabels
 from .periods import Calendar, long_gaps, stray_rows_error
 from .recorded_rows import RecordedRows
@@ -57,6 +58,7 @@ class PeriodRecord:
     # Periods up to this were forecast by a weaker model, as a reserve for bounds that need them.
     reserve_until: float = -math.inf
     longest_holiday: int = 0  # In periods. See `holiday_among`.
+    n_forgiven: int = 0  # The wrong targets whose forecasts were recorded anew.
     has_medians: bool = False  # Else the mean stands in for each row's median.
     sets_hold_answer: bool = False  # Else a set may be empty.
     # A cache, which `tracked.py` fills by replaying the rows.
@@ -88,9 +90,11 @@ class PeriodRecord:
         return sorted(each for each in self._arrivals[horizon - 1] if each > clock)
 
     @property
-    def has_late_rows(self) -> bool:
-        """Whether some targets came after their own period."""
-        return any(min(periods) < clock for clock, periods in self._arrivals[0].items())
+    def longest_delay(self) -> int:
+        """The most periods by which a recorded target came late."""
+        return max(
+            (clock - min(periods) for clock, periods in self._arrivals[0].items()), default=0
+        )
 
     def arrived_at(self, horizon: int, clock: int) -> tuple[np.ndarray, RecordedRows]:
         """Return the rows whose targets came at this period, after the periods that they are of."""
@@ -239,12 +243,3 @@ def holiday_among(periods: np.ndarray) -> int:
     """Return the longest run of empty periods among these that is short enough for a holiday."""
     runs = np.diff(np.unique(periods)) - 1
     return int(runs[runs <= _LONGEST_HOLIDAY].max(initial=0))
-
-
-def looked_up(wanted: np.ndarray, keys: np.ndarray, values: np.ndarray, default: Any) -> np.ndarray:
-    """Return the value of each wanted key, or the default for one that is not among the keys."""
-    if len(keys) == 0:
-        return np.broadcast_to(default, wanted.shape)
-    order = np.argsort(keys)
-    places = order[keys.searchsorted(wanted, sorter=order).clip(max=len(keys) - 1)]
-    return np.where(keys[places] == wanted, values[places], default)

@@ -1,29 +1,21 @@
 """What labels that come after `fit` add to the record: each row, as it was answered when due."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..data.fingerprints import hash_names
-from .arrivals import Clock, LateLabels, as_known_at
-from .history import History, HistoryRows, Panel
+from .arrivals import Clock, LateLabels, LateRows, as_known_at
+from .delivery import Delivery
+from .history import HistoryRows, Panel
 from .naive import SimpleRule
-from .predictors import IdModel
-from .record import PeriodRecord, holiday_among, looked_up
-from .recorded_rows import RecordedRows, recorded_hashes
-from .support_certificates import CertificatesBySupport
+from .record import PeriodRecord, holiday_among
+from .recorded_rows import RecordedRows
 
 _ROWS_PER_PASS = 2**18
-
-
-class Delivery(NamedTuple):
-    """The rows of one `update` that belong to one of the two models."""
-
-    model: IdModel  # As it was before.
-    panel: Panel
-    merged: History  # Of these ids, with the rows.
+# So many late corrections count as mishaps: a few, and this share of the rows since the first fit.
+_MISHAPS, _SHARE_OF_MISHAPS = 3, 0.01
 
 
 class Addition(NamedTuple):
@@ -50,6 +42,7 @@ class RecordChange:
     fitted_clock: Clock
     late_labels: LateLabels
     holiday: int
+    n_forgiven: int
     additions: list[Addition]
     shifts: list[Shifts]
     replaces: bool
@@ -64,6 +57,7 @@ class RecordChange:
             record.clock, record.fitted_clock = self.clock, self.fitted_clock
             record.late_labels = self.late_labels
             record.longest_holiday = max(record.longest_holiday, self.holiday)
+            record.n_forgiven += self.n_forgiven
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,36 +66,48 @@ class Recorder:
 
     record: PeriodRecord
     naive: SimpleRule
-    certificates: CertificatesBySupport
-    scales_by_size: dict[int, float]
 
     def change(self, deliveries: list[Delivery], replaces: bool) -> RecordChange:
         """Return the change that these rows bring. With ``replaces``, a repeat is a correction."""
         record = self.record
-        periods = [self._periods(each.panel) for each in deliveries]
-        of_fitted = [
-            p for p, each in zip(periods, deliveries, strict=True) if each.model.has_trained
-        ]
-        all_periods = np.concatenate(periods)
-        of_fitted_ids = np.concatenate([all_periods[:0], *of_fitted])
-        first_stray = record.first_stray_period(all_periods)
-        clock = record.clock.after(all_periods[all_periods < first_stray])
-        fitted_clock = record.fitted_clock.after(of_fitted_ids[of_fitted_ids < first_stray])
+        present = [each for each in deliveries if each.is_of_present_era]
+        periods = np.concatenate([self._periods(each.panel) for each in present])
+        is_fitted = np.concatenate(
+            [np.full(len(each.panel), each.model.has_trained) for each in present]
+        )
+        moves_clock = periods < record.first_stray_period(periods)
+        # By whether a model has trained on its ids.
+        clocks = {
+            False: record.clock.after(periods[moves_clock]),
+            True: record.fitted_clock.after(periods[moves_clock & is_fitted]),
+        }
 
-        late_labels, shifts = record.late_labels, []
+        late = [self._late_rows(each, clocks[each.model.has_trained]) for each in present]
+        n_corrected = sum(int(np.sum(~np.isnan(rows.earlier_y))) for rows in late)
+        forgives = n_corrected == 0 or self._are_mishaps(n_corrected)
+        late_labels = record.late_labels
+        for rows in late:
+            late_labels = late_labels.with_rows(
+                rows.take(np.isnan(rows.earlier_y)) if forgives else rows
+            )
+
         additions: list[Addition] = []
-        for delivery in deliveries:
-            own_clock = fitted_clock if delivery.model.has_trained else clock
-            is_repeat, is_corrected, earlier_y = _compared_with_held(delivery, replaces)
-            late_labels = self._with_late_labels(late_labels, delivery, ~is_repeat, own_clock)
-            to_score = self._rows_to_score(delivery, ~is_repeat, is_corrected)
-            additions += self.as_due(delivery, to_score, own_clock, late_labels, record.horizon)
-            if not record.are_classes:
-                shifts.append(self._shifts(delivery.panel, is_corrected, earlier_y))
-
-        later = np.append(record.clock.latest, all_periods[all_periods > record.clock.latest])
+        for each in deliveries:
+            clock, rows_to_score = (
+                clocks[each.model.has_trained],
+                self._rows_to_score(each, forgives),
+            )
+            additions += self.as_due(each, rows_to_score, clock, late_labels, record.horizon)
+        later = np.append(record.clock.latest, periods[periods > record.clock.latest])
         return RecordChange(
-            clock, fitted_clock, late_labels, holiday_among(later), additions, shifts, replaces
+            clock=clocks[False],
+            fitted_clock=clocks[True],
+            late_labels=late_labels,
+            holiday=holiday_among(later),
+            n_forgiven=n_corrected * forgives,
+            additions=additions,
+            shifts=[] if record.are_classes else list(map(self._shifts, present)),
+            replaces=replaces,
         )
 
     def as_due(
@@ -109,17 +115,10 @@ class Recorder:
     ) -> Iterator[Addition]:
         """Score rows at each horizon, from the labels that had come that long before them."""
         record, predictor = self.record, delivery.model.predictor
-        periods, id_hashes = self._periods(panel), hash_names(panel.keys)[panel.owners]
-        # The first fit trained on the earlier periods, so its answers there would flatter it.
-        later = np.flatnonzero(periods > record.began_after)
-        if len(later) == 0:
-            return
+        periods, id_hashes = self._periods(panel), panel.id_hashes
         window = max(predictor.window, self.naive.window)
-        horizons_per_pass = max(1, _ROWS_PER_PASS // len(later))
-        for first in range(1, n_horizons + 1, horizons_per_pass):
-            horizons = np.arange(first, min(first + horizons_per_pass, n_horizons + 1))
-            places = np.tile(later, len(horizons))
-            truth, clocks = panel.rows.take(places), periods[places] - horizons.repeat(len(later))
+        for places, horizons in self._forecasts(periods, n_horizons, delivery.origins):
+            truth, origins = panel.rows.take(places), periods[places] - horizons
             rows = as_known_at(
                 delivery.merged,
                 late,
@@ -127,7 +126,7 @@ class Recorder:
                 panel.keys,
                 panel.owners[places],
                 truth,
-                clocks,
+                origins,
                 window,
             )
             recorded = RecordedRows.of(
@@ -138,23 +137,32 @@ class Recorder:
                 is_known=(rows.counts > 0) & delivery.model.has_trained,
                 arrivals=clock.arrivals(periods[places]),
                 sets_hold_answer=record.sets_hold_answer,
-                scales=1.0 if delivery.model.has_trained else self.scales(rows.counts),
+                scales=1.0 if delivery.model.has_trained else delivery.era.scales(rows.counts),
             )
-            for number, horizon in enumerate(horizons.tolist()):
-                own = np.arange(len(later)) + number * len(later)
-                yield Addition(horizon, periods[later], recorded.take(own))
+            distinct, starts = np.unique(horizons, return_index=True)
+            parts = np.split(np.arange(len(places)), starts[1:])
+            for horizon, own in zip(distinct.tolist(), parts, strict=True):
+                yield Addition(horizon, periods[places[own]], recorded.take(own))
+
+    def _forecasts(
+        self, periods: np.ndarray, n_horizons: int, origins: tuple[float, float]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield rows beside rising horizons, a pass at a time, if the origin is in this range."""
+        # The first fit trained on the earlier periods, so its answers there would flatter it.
+        later = np.flatnonzero(periods > self.record.began_after)
+        step = max(1, _ROWS_PER_PASS // max(1, len(later)))
+        for first in range(1, n_horizons + 1, step):
+            horizons = np.arange(first, min(first + step, n_horizons + 1))
+            starts = periods[later] - horizons[:, None]
+            numbers, places = np.nonzero((origins[0] <= starts) & (starts < origins[1]))
+            if len(places):
+                yield later[places], horizons[numbers]
 
     def _periods(self, panel: Panel) -> np.ndarray:
         return self.record.calendar.period_of(panel.rows.times)
 
-    def scales(self, counts: np.ndarray) -> np.ndarray:
-        """Return what the scores of new ids with so many labels are divided by."""
-        sizes, places = np.unique(self.certificates.size_reached(counts), return_inverse=True)
-        return np.array([self.scales_by_size.get(size, 1.0) for size in sizes.tolist()])[places]
-
-    def _with_late_labels(
-        self, late: LateLabels, delivery: Delivery, is_new: np.ndarray, clock: Clock
-    ) -> LateLabels:
+    def _late_rows(self, delivery: Delivery, clock: Clock) -> LateRows:
+        """Return the labels and corrections that some forecast had to do without."""
         panel, periods = delivery.panel, self._periods(delivery.panel)
         arrivals = clock.arrivals(periods)
         # The past that an id brings along at its first call is no later than its latest row.
@@ -162,24 +170,36 @@ class Recorder:
         delays = (arrivals - periods)[np.cumsum(panel.sizes)[panel.owners] - 1]
         arrivals = np.where(is_newcomer[panel.owners], periods + delays, arrivals)
 
-        is_late = is_new & (arrivals > np.maximum(periods, self.record.began_after))
-        id_hashes = hash_names(panel.keys)[panel.owners]
-        return late.with_rows(id_hashes[is_late], panel.rows.row_hashes[is_late], arrivals[is_late])
+        is_late = arrivals > np.maximum(periods, self.record.began_after)
+        rows = LateRows(panel.id_hashes, panel.rows.row_hashes, arrivals, delivery.earlier_y)
+        return rows.take(is_late & (delivery.earlier_y != panel.rows.y))
 
-    def _rows_to_score(
-        self, delivery: Delivery, is_new: np.ndarray, is_corrected: np.ndarray
-    ) -> Panel:
-        """Return the new rows, and since the latest fit, an id's rows from a corrected one on.
+    def _are_mishaps(self, n_corrected: int) -> bool:
+        """Return whether late corrections are rare enough for their forecasts to be struck out.
 
-        Those were predicted from the wrong target, which would otherwise stay in every bound.
+        A typo would otherwise stay in every bound. But where targets are often revised, future
+        forecasts will be made from wrong ones too, and the record must show that.
+        """
+        record = self.record
+        n_rows = sum(rows.size for p, rows in record.rows[0].items() if p > record.began_after)
+        return record.n_forgiven + n_corrected <= _MISHAPS + _SHARE_OF_MISHAPS * n_rows
+
+    def _rows_to_score(self, delivery: Delivery, forgives: bool) -> Panel:
+        """Return the new rows, and the corrected ones since the latest fit.
+
+        With ``forgives``, all of an id's rows from a corrected one on are scored anew.
         """
         panel, record = delivery.panel, self.record
         (after_fit,) = record.calendar.start_of(np.array([record.last_fitted + 1]))
+        is_corrected, times = delivery.is_corrected, panel.rows.times
         again_from = np.full(len(panel.keys), np.inf)
-        times = np.maximum(panel.rows.times[is_corrected], after_fit)
-        np.minimum.at(again_from, panel.owners[is_corrected], times)
+        if forgives:
+            np.minimum.at(
+                again_from, panel.owners[is_corrected], times[is_corrected].clip(after_fit)
+            )
 
-        new = panel.take(is_new & (panel.rows.times < again_from[panel.owners]))
+        is_wanted = np.isnan(delivery.earlier_y) | (is_corrected & (times >= after_fit))
+        new = panel.take(is_wanted & (times < again_from[panel.owners]))
         owners, rows = [new.owners], [new.rows]
         for owner in np.flatnonzero(again_from < np.inf).tolist():
             held = delivery.merged.by_key[panel.keys[owner]]
@@ -187,48 +207,16 @@ class Recorder:
             owners.append(np.full(len(rows[-1].y), owner))
         return Panel(panel.keys, np.concatenate(owners), HistoryRows.join(rows))
 
-    def _shifts(self, panel: Panel, is_corrected: np.ndarray, earlier_y: np.ndarray) -> Shifts:
-        periods = self._periods(panel)
+    def _shifts(self, delivery: Delivery) -> Shifts:
+        panel, periods = delivery.panel, self._periods(delivery.panel)
+        shifts = np.nan_to_num(panel.rows.y - delivery.earlier_y)
+        own = np.flatnonzero((shifts != 0) & (periods <= self.record.last_fitted))
         # A forecast stands only if the target before it does. A restated history moves both.
-        follows_corrected = np.append(False, is_corrected[:-1] & (np.diff(panel.owners) == 0))
-        own = is_corrected & ~follows_corrected & (periods <= self.record.last_fitted)
-        hashes = recorded_hashes(panel.rows.row_hashes, hash_names(panel.keys)[panel.owners])
-        # Equal rows cannot be told apart, so none of them is shifted.
-        _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-        own &= counts[places] == 1
-        return Shifts(periods[own], hashes[own], (panel.rows.y - earlier_y)[own])
-
-
-def _compared_with_held(
-    delivery: Delivery, replaces: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return which rows replace one that is held, which of those differ, and its target."""
-    panel = delivery.panel
-    if not replaces:
-        return np.zeros(len(panel), bool), np.zeros(len(panel), bool), panel.rows.y
-    held, held_hashes = _held_from_first_row(delivery.model.history, panel)
-    hashes = recorded_hashes(panel.rows.row_hashes, hash_names(panel.keys)[panel.owners])
-    is_repeat = np.isin(hashes, held_hashes)
-    earlier_y = looked_up(hashes, held_hashes, held.y, panel.rows.y)
-    earlier_weights = looked_up(hashes, held_hashes, held.weights, panel.rows.weights)
-    has_twins = np.isin(hashes, np.append(_repeated(hashes), _repeated(held_hashes)))
-    differs = (earlier_y != panel.rows.y) | (earlier_weights != panel.rows.weights) | has_twins
-    return is_repeat, is_repeat & differs, earlier_y
-
-
-def _repeated(hashes: np.ndarray) -> np.ndarray:
-    distinct, counts = np.unique(hashes, return_counts=True)
-    return distinct[counts > 1]
-
-
-def _held_from_first_row(history: History, panel: Panel) -> tuple[HistoryRows, np.ndarray]:
-    """Return each id's held rows from the time of its first in the panel on, and their hashes."""
-    keys: list[Hashable] = []
-    parts = [HistoryRows.none(history.width)]
-    for key, rows in panel.by_id():
-        if (held := history.by_key.get(key)) is not None:
-            keys.append(key)
-            parts.append(held.take(slice(held.times.searchsorted(rows.times[0]), None)))
-    held = HistoryRows.join(parts)
-    id_hashes = hash_names(keys).repeat([len(part.y) for part in parts[1:]])
-    return held, recorded_hashes(held.row_hashes, id_hashes)
+        ranks = np.zeros(len(own), np.int64)
+        for owner in np.unique(panel.owners[own]).tolist():
+            of_id = panel.owners[own] == owner
+            held = delivery.merged.by_key[panel.keys[owner]]
+            ranks[of_id] = np.unique(held.times).searchsorted(panel.rows.times[own[of_id]])
+        places = (panel.owners[own] << 32) + ranks
+        own = own[~np.isin(places - 1, places)]
+        return Shifts(periods[own], delivery.hashes[own], shifts[own])

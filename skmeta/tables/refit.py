@@ -39,7 +39,8 @@ def refit_table(
     """
     if old.record is None:
         return fit_table(plan, raw, labelled)
-    record = _record_with_unseen_rows(old, as_old)
+    old = _after_unseen_rows(old, as_old)
+    record = old.period_record()
     plan = replace(plan, period=record.calendar.period)
     new = fit_table(plan, raw, labelled, fills_record=False)
     fresh = new.period_record()
@@ -57,8 +58,11 @@ def refit_table(
         # A tracker that has issued thresholds must keep its start, to be replayed as it ran.
         starting_scores=record.starting_scores if has_new_ids else None,
     )
-    if old.classes is not None and new.classes is not None:
+    eras, naive = [*old.earlier_eras, old.era], old.naive
+    if not np.array_equal(old.classes, new.classes):  # type: ignore[arg-type]
+        assert old.classes is not None and new.classes is not None
         _renumber_classes(record, class_codes(old.classes, new.classes))
+        eras, naive = [], new.naive  # The old ones know the classes by other numbers.
 
     # The record's scores are in the old deviations, so the new ones go on at that size.
     earlier, trained = (
@@ -66,17 +70,22 @@ def refit_table(
         for model in (old.for_fitted_ids, new.for_fitted_ids)
     )
     predictor = with_deviations_of(earlier, trained, labelled, plan).predictor
-    return replace(
+    refitted = replace(
         new,
         for_fitted_ids=replace(new.for_fitted_ids, predictor=predictor),
         record=record,
+        naive=naive,
         clocks_by_id=old.clocks_by_id | as_old.table.own_clocks(),
+        earlier_eras=eras,
     )
+    refitted.drop_finished_eras()
+    return refitted
 
 
-def _record_with_unseen_rows(old: TableModel, labelled: LabelledTable) -> PeriodRecord:
-    """Return a copy of the record, as if `update` had been given what the table adds."""
-    record = old.period_record().copy()
+def _after_unseen_rows(old: TableModel, labelled: LabelledTable) -> TableModel:
+    """Return a copy of the model that `update` has given what the table adds or corrects."""
+    old = old.copy()
+    record = old.period_record()
     calendar, latest = record.calendar, record.fitted_clock.latest
     last = calendar.period_of(labelled.table.times).max()
     if last < latest:
@@ -85,12 +94,15 @@ def _record_with_unseen_rows(old: TableModel, labelled: LabelledTable) -> Period
             f"The table ends at {ends}, but the model has labels until {held}. Give refit those "
             "rows too, or call fit to start afresh."
         )
-    unseen = np.flatnonzero(~_is_held(old, labelled))
+    # The table is whole, so equal rows replace all that were held like them.
+    ids = labelled.table.ids
+    hashes = old.for_fitted_ids.bare_rows(labelled).row_hashes + hash_names(ids.keys)[ids.of_row]
+    unseen = np.flatnonzero(np.isin(hashes, hashes[~_is_held(old, labelled)]))
     if len(unseen):
-        _, change = old.plan_update(labelled.take(unseen), None)
-        assert change is not None
-        change.apply_to(record)
-    return record
+        if not old.is_weighted:  # Its unit of weight says nothing of these.
+            labelled = replace(labelled, weights=labelled.weights / labelled.weights.mean())
+        old.update(labelled.take(unseen), replaces=True)
+    return old
 
 
 def _is_held(model: TableModel, labelled: LabelledTable) -> np.ndarray:

@@ -114,7 +114,9 @@ class ThresholdChooser:
         if predictor.classes is None or self.abstains:
             return predictor.predict(rows)
         possible = list(predictor.possible_values(rows))
-        if self.record is not None and isinstance(thresholds, PeriodThresholds):
+        if self.record is not None and isinstance(
+            thresholds, PeriodThresholds | LaterNewIdThresholds
+        ):
             possible = list(map(self.record.for_sets, possible))
         return Predicted.of_rows(reduce(np.maximum, possible), predictor.classes)
 

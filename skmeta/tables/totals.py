@@ -13,12 +13,12 @@ import pandas as pd
 from .._warnings import warn
 from ..bounds.certificate import CertificateWarning
 from ..bounds.tracking import fewest_samples, loss_window, spaced, tracked_rank, with_reserves
-from ..data.fingerprints import hash_names, mix
+from ..data.fingerprints import hash_names, looked_up, mix
 from ..data.schema import RawTable
 from ..evidence.thresholds import check_promise
 from ..tasks.predictions import deviations_of
 from .model import TableModel
-from .record import PeriodRecord, looked_up
+from .record import PeriodRecord
 from .recorded_rows import RecordedRows
 from .thresholds import RowsAhead, past_horizon
 from .tracked import TrackerKey, tracker_of
@@ -64,7 +64,7 @@ def predict_totals(
         warn(f"{past_horizon(record).reason} Their totals are unbounded.", CertificateWarning)
     deviations = deviations_of(predicted) * np.sqrt(np.maximum(1, horizons / record.horizon))
     if is_new.any():
-        deviations[is_new] *= _against_fitted_ids(record, model.recorder().scales(counts[is_new]))
+        deviations[is_new] *= _against_fitted_ids(record, model.era.scales(counts[is_new]))
     horizons = np.where(is_past, horizons, np.minimum(horizons, record.horizon))
     id_hashes = hash_names(table.ids.keys)[table.ids.of_row]
 
@@ -89,7 +89,7 @@ def _against_fitted_ids(record: PeriodRecord, scales: np.ndarray) -> np.ndarray:
 def half_widths(record: PeriodRecord, rows: RowsToSum, alpha: float) -> np.ndarray:
     """Return how far each total may be off. It is infinite where the record is too short."""
     cells = pd.DataFrame(vars(rows)).groupby(["totals", "id_hashes", "horizons"], as_index=False)
-    cells = cells["deviations"].sum()
+    cells = cells["deviations"].agg(deviations="sum", n_rows="size")
     reach = cells.groupby("totals")["horizons"].max()
     widths = np.full(len(reach), np.inf)
     for horizon in np.unique(reach[reach <= record.horizon]).tolist():
@@ -126,21 +126,24 @@ def _scores_at(record: PeriodRecord, origin: int, cells: pd.DataFrame) -> np.nda
     """Return each id's error in deviations at its horizon, in the forecast from this origin."""
     scores = np.zeros(len(cells))
     for horizon, places in cells.groupby("horizons").indices.items():
-        ids, of_ids = _scores_by_id(record.rows[horizon - 1][origin + horizon])
+        ids, of_ids, n_rows = _scores_by_id(record.rows[horizon - 1][origin + horizon])
         wanted = cells["id_hashes"].to_numpy()[places]
         # An id that the origin lacks borrows another's, and as far as possible one of its own.
         lacking = np.unique(wanted[~np.isin(wanted, ids)])
         is_asked = np.isin(ids, wanted)
         lenders = np.lexsort((mix(ids + np.uint64(origin % 2**63)), is_asked))
-        borrowed = of_ids[lenders[lacking.searchsorted(wanted) % len(ids)]]
-        scores[places] = looked_up(wanted, ids, of_ids, borrowed)
+        borrowed = lenders[lacking.searchsorted(wanted) % len(ids)]
+        sources = looked_up(wanted, ids, np.arange(len(ids)), borrowed)
+        # Among fewer of an id's rows less cancels, and at worst none of their errors is shared.
+        spread = np.sqrt(np.maximum(1, n_rows[sources] / cells["n_rows"].to_numpy()[places]))
+        scores[places] = spread * of_ids[sources]
     return scores
 
 
-def _scores_by_id(rows: RecordedRows) -> tuple[np.ndarray, np.ndarray]:
+def _scores_by_id(rows: RecordedRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rows = rows.take(rows.id_hashes != 0)
-    ids, numbers = np.unique(rows.id_hashes, return_inverse=True)
-    return ids, np.bincount(numbers, rows.errors) / np.bincount(numbers, rows.deviations)
+    ids, numbers, n_rows = np.unique(rows.id_hashes, return_inverse=True, return_counts=True)
+    return ids, np.bincount(numbers, rows.errors) / np.bincount(numbers, rows.deviations), n_rows
 
 
 def _warn_of_few_origins(record: PeriodRecord, horizon: int, count: int, alpha: float) -> None:

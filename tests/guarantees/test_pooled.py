@@ -151,3 +151,13 @@ def test_what_a_threshold_or_pooling_cannot_certify_is_refused(model):
         )
     with pytest.raises(ValueError, match="within a task"):
         model.certificate_(loss="balanced_error", pooled=True)
+
+
+def test_the_sentence_states_a_cap_that_only_the_rare_class_has():
+    truth = (np.arange(2000) % 20 == 0).astype(int)
+    for loss, words in (
+        (OneMinusRecall(1), "3 rows of that class"),
+        (OneMinusAUC(), "20 rows, 3 of them positive"),
+    ):
+        certificate = evidence_of(truth - 0.5, truth, np.full(100, 20), loss).certificate(0.05)
+        assert f"(each counting for at most {words})" in str(certificate)

@@ -169,6 +169,64 @@ def test_with_refits_and_late_labels_the_record_still_shows_what_was_said(fitted
     record = latest(model, 6)[:-2]
     assert set(record["rows"]) == {30}
     assert record["loss"].mean() == pytest.approx(errors[:-2].mean(), rel=0.05)
+    # Once labels are known to come late, the model that forecast them is kept to score them.
+    np.testing.assert_allclose(record["loss"][2:], errors[2:-2], rtol=0.02)
+
+
+def test_after_a_refit_the_old_model_scores_the_forecasts_that_it_made(fitted, tmp_path):
+    model, errors = twin(fitted), []
+    for day in range(30, 34):
+        errors.append(np.abs(model.predict(X[day + 1 == DAYS]) - Y[day + 1 == DAYS]).mean())
+        skmeta.save(model.refit(X[day >= DAYS], Y[day >= DAYS]), tmp_path / "model")
+        model = skmeta.load(tmp_path / "model")
+        assert len(model._model.earlier_eras) == 1
+    (era,) = twin(model).forget("id0-3")._model.earlier_eras
+    assert "id0-3" not in era.for_fitted_ids.history.by_key
+    model.update(X[DAYS == 34], Y[DAYS == 34])
+    np.testing.assert_allclose(
+        model.backtest().query("horizon == 2")["loss"][-4:], errors, rtol=1e-5
+    )
+    assert model._model.earlier_eras == []
+
+
+@pytest.mark.parametrize("make", [regressor, classifier])
+def test_where_targets_are_always_revised_the_record_keeps_what_was_said(make):
+    provisional, final = Y + 2 * np.random.default_rng(0).normal(size=len(Y)), Y
+    if make is classifier:
+        provisional, final = (final > 0) ^ (X["x"] > 0).to_numpy(), final > 0
+    model, errors = make().fit(X[DAYS < 30], final[DAYS < 30]), []
+    for day in range(30, 36):
+        today, yesterday = day == DAYS, day - 1 == DAYS
+        errors.append(np.abs(model.predict(X[today]) - 1.0 * final[today]).mean())
+        model.update(X[today], provisional[today]).update(X[yesterday], final[yesterday])
+    np.testing.assert_allclose(latest(model, 6)["loss"][:-1], errors[:-1], rtol=1e-5)
+
+
+def test_corrections_in_fitted_periods_are_the_same_in_one_call_or_two(fitted):
+    rows, y = X.iloc[[22, 27]], Y[[22, 27]] + 300
+    together, apart = twin(fitted).update(rows, y), twin(fitted).update(rows[:1], y[:1])
+    pd.testing.assert_frame_equal(together.backtest(), apart.update(rows[1:], y[1:]).backtest())
+    assert (together.backtest().query("horizon == 1")["loss"] > 9).sum() == 2
+
+
+def test_a_refit_with_weights_in_any_unit_weighs_its_rows_as_the_others(fitted):
+    model = twin(fitted).refit(X[DAYS < 32], Y[DAYS < 32], np.full(32 * 30, 1000))
+    assert {rows.weights.mean() for rows in model._model.record.by_period().values()} == {1}
+
+
+def test_the_sets_of_new_ids_are_replayed_as_they_were_issued():
+    def table(seed):
+        rows, y, days = walks(80, 24, seed, step=0.05, noise=0.6)
+        return rows, np.digitize(y, [-1.5, 0, 1.5]), days
+
+    rows, y, days = table(0)
+    model = classifier().fit(rows[days < 14], y[days < 14])
+    (rows, y, days), covered = table(1), []
+    for day in range(14, 24):
+        sets = model.predict_set(rows[days == day])
+        covered.append(sets[np.arange(80), y[days == day]].mean())
+        model.update(rows[days == day], y[days == day])
+    np.testing.assert_allclose(latest(model, 10)["covered"], covered, atol=0.03)
 
 
 def test_refit_records_each_of_several_equal_rows_once():
@@ -177,6 +235,8 @@ def test_refit_records_each_of_several_equal_rows_once():
     model = regressor(epochs=0).fit(rows[days < 12], y[days < 12])
     model.update(rows[days == 12][::2], y[days == 12][::2]).refit(rows, y)
     assert list(latest(model, 2)["rows"]) == [60, 60]
+    model.update(X[DAYS == 14], Y[DAYS == 14] + 99).refit(X[DAYS < 15], Y[DAYS < 15])
+    assert latest(model, 1)["rows"].item() == 30 and latest(model, 1)["loss"].item() < 9
 
 
 def test_refit_takes_a_new_class_and_keeps_the_old_ones_places():

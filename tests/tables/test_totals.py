@@ -29,7 +29,7 @@ def test_a_total_is_covered_and_about_as_wide_as_the_truth_needs(shock):
     said = pd.concat(said)
     assert said["truth"].between(said["low"], said["high"]).mean() >= 0.84
     needed = 2 * 1.645 * np.sqrt(40 + (40 * shock) ** 2)
-    assert 0.8 < (said["high"] - said["low"]).median() / needed < 1.7
+    assert 0.8 < (said["high"] - said["low"]).median() / needed < 2  # Summed intervals: up to 6.3.
 
 
 def test_totals_add_up_the_forecasts_by_any_columns(fitted):
@@ -76,3 +76,17 @@ def test_slips_are_named(fitted):
         fitted.predict_total(rows, alpha=90)
     with pytest.raises(ValueError, match="no record of periods"):
         regressor(epochs=0, order=None).fit(X[DAYS < 5], OWN[DAYS < 5]).predict_total(rows)
+
+
+def test_a_total_of_one_row_in_nine_of_each_id_is_covered_too():
+    rng = np.random.default_rng(0)
+    shop, day, product = (each.ravel() for each in np.indices((10, 60, 9)))
+    rows = pd.DataFrame({"id": shop, "day": day, "product": np.array(list("abcdefghi"))[product]})
+    y = 10 + shop + rng.normal(size=len(rows)) + 0.5 * rng.normal(size=(60, 9))[day, product]
+    model, said = regressor(order="day").fit(rows[day < 40], y[day < 40]), []
+    for today in (day == each for each in range(40, 60)):
+        truth = np.bincount(product[today], y[today])
+        said.append(model.predict_total(rows[today], "product").assign(truth=truth))
+        model.update(rows[today], y[today])
+    said = pd.concat(said)
+    assert said["truth"].between(said["low"], said["high"]).mean() > 0.85
