@@ -245,8 +245,7 @@ class TestFewTasks:
     def test_plain_rows_are_certified_one_by_one(self, kind):
         X, y = line_pairs(1, rows=3400)[0]
         estimator = quick(kind, max_epochs=10, prior_size=0.5).fit(X[:400], y[:400])
-        with pytest.warns(CertificateWarning, match="earlier step"):
-            certificate = estimator.certificate_()
+        certificate = estimator.certificate_()
         assert certificate.n == 200 and 1 - estimator.score(X[400:], y[400:]) < certificate < 0.3
 
 

@@ -16,6 +16,7 @@ from release_cases import needs_newer_libraries
 
 import skmeta
 from skmeta.estimators.base import fitted_of
+from skmeta.evidence.of_losses import Question
 from skmeta.storage import container, from_format_3
 from skmeta.storage.stand_ins import part_from_stand_in
 from skmeta.storage.tags import CODEC
@@ -132,9 +133,7 @@ def test_a_table_of_format_2_was_sampled_fairly_and_keeps_its_certificates():
     for certificate in document["grouped"]["model"]["rungs"]:
         certificate["uses"][0]["kept"]["is_whole"] = False
     migrated = from_format_3._support_certificate(certificate)
-    evidence = CODEC.decode(migrated, part_from_stand_in).evidence(
-        None, None, None, error_above=0.5
-    )
+    evidence = CODEC.decode(migrated, part_from_stand_in).evidence(None, Question(error_above=0.5))
     assert evidence.certificate(0.1, error_above=0.5).claim.level == 0.5
 
 
