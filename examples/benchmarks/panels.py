@@ -5,12 +5,12 @@ nothing is refitted. The part "six" predicts six periods ahead. The part "valida
 game inside step 0, and is the one to choose settings on. "timeless" has two tables without time.
 "further" is "next" on seven more panels, which are not to tune on. "chronos" and "further_chronos"
 add Chronos-2 as a peer, and need `pip install chronos-forecasting`.
+"has bound" says whether the fit bounds the next period at the default delta.
 If the data come with peers.csv, the best of its recorded runs is a peer too.
 """
 
 import time
 import warnings
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -40,6 +40,16 @@ def read_panel(name, is_validation):
     return rows.sort_values(["step", "time"], kind="stable", ignore_index=True)
 
 
+def next_bound(model, **delta):
+    """The bound on the coming period's loss, or None if the record has too few periods."""
+    try:
+        return model.certificate_(about="next_period", **delta)
+    except ValueError as refusal:
+        if "needs" not in str(refusal):
+            raise
+        return None
+
+
 def ours(rows, horizon, seed):
     X, y, step = rows.drop(columns=["y", "step"]), rows["y"], rows["step"].to_numpy()
     truth = targets(rows).to_numpy()
@@ -53,6 +63,9 @@ def ours(rows, horizon, seed):
     start = time.process_time()
     model.fit(X[step <= 0], y[step <= 0])
     figures = {"seconds": time.process_time() - start}
+    if "time" in X:
+        figures["periods"] = X["time"][step <= 0].nunique()
+        figures["has bound"] = next_bound(model) is not None
     predicted, covered, broken = [], [], []
     for number in np.unique(step[~is_fitted]):
         own = step == number
@@ -65,9 +78,8 @@ def ours(rows, horizon, seed):
             low, high = model.predict_interval(X[own], ALPHA).T
             covered.append((low <= y[own]) & (y[own] <= high))
             error = np.abs(predicted[-1] - truth[own]).mean()
-        if "time" in X and horizon == 1 and model.backtest()["period"].nunique() >= 12:
-            with suppress(ValueError):  # There is no bound after periods with few rows.
-                broken.append(error > model.certificate_(DELTA, about="next_period"))
+        if "time" in X and (bound := next_bound(model, delta=DELTA)) is not None:
+            broken.append(error > bound)
         revealed = step == number - horizon + 1
         model.update(X[revealed], y[revealed])
     predicted, covered = np.concatenate(predicted), np.concatenate(covered)

@@ -171,7 +171,7 @@ class Claim:
     n_candidates: int = 1  # How many fits the model may have been chosen among.
     # Each of these changes what is bounded:
     is_pooled: bool = False  # Rows count alike, up to the loss's `most_of_one_group`.
-    threshold: float | None = None  # The probability from which the positive class is answered.
+    threshold: str | None = None  # Such as "True from a probability of 0.3".
     level: float | None = None  # The share of tasks whose loss is above it.
     baseline: "Claim | None" = None  # The loss minus that of another model.
     shift: float | None = None  # The loss under any distribution within so many nats.

@@ -91,6 +91,8 @@ def _remarks_on_scope(claim: Claim) -> list[str]:
         case NewId() as scope:
             support = claim.support or SupportSizes(0, 0)
             texts = _remarks_on_new_id(scope, support.least)
+            if scope.is_in_time and not claim.is_pooled and support.least < support.most:
+                texts.append("It is a mean over the rows that come while the id has so many.")
             if claim.is_pooled and scope.is_in_time and support.least == 0:
                 texts.append(f"It covers the rows that follow up to {support.most} labels.")
             return texts
@@ -192,8 +194,8 @@ def _assumptions_of_scope(claim: Claim) -> list[str]:
         case NextPeriod(unit):
             return [
                 f"The {unit} is no likelier to be a bad one than any on record (exchangeability).",
-                "Targets keep being given to the model as promptly as they have been.",
-                "Whether a target comes does not depend on its error.",
+                "Outcomes keep being given to the model as promptly as they have been.",
+                "Whether an outcome comes does not depend on its error.",
             ]
         case Quoted() as scope:
             return list(scope.assumptions)

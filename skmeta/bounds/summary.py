@@ -56,12 +56,10 @@ def summary_of(claim: Claim, bound: Bound, warnings: tuple[str, ...]) -> Summary
 
 
 def _figures(claim: Claim, bound: Bound) -> dict[str, str]:
-    name, measured = wording.loss_name(claim), bound.measured
-    if claim.form == "complement":
-        name, measured = claim.loss.score_name, 1 - measured
+    name, measured = wording.as_worded(claim, bound.measured)
     margin = wording.as_measured(bound.value - bound.measured, claim.form)
     figures = {
-        f"Measured {name}": wording.as_measured(measured, claim.form),
+        f"Measured {name}": measured,
         "Margin": margin.replace("%", " points"),
         "Samples": f"{bound.n:,} {_name_of_samples(claim)}",
         "Method": bound.method,

@@ -50,8 +50,9 @@ def _statement(claim: Claim, bound: Bound, verb: str) -> str:
         side = "least" if claim.form == "complement" else "most"
         statement = f"{subject(claim)} {verb} at {side} {figure(claim, bound.value)}"
         if isinstance(scope := claim.scope, NextPeriod):
-            n_periods = scope.n_periods * scope.horizon
-            return f"{statement}, if that {scope.unit} is like the last {n_periods}"
+            n_periods, n_rows = scope.n_periods * scope.horizon, max(1, round(scope.usual_rows))
+            size = f"about {n_rows:,} rows" if n_rows > 1 else "1 row"
+            return f"{statement}, if that {scope.unit} is like the last {n_periods}, with {size}"
         return statement
 
     if is_rate(claim.form):
@@ -66,9 +67,15 @@ def _statement(claim: Claim, bound: Bound, verb: str) -> str:
 
 def no_better_than(claim: Claim, rule: str, loss: float) -> str:
     """Return the warning that a bound does not beat a rule with this loss."""
+    name, value = as_worded(claim, loss)
+    return f"This is no better than {rule}, whose {name} is {value}."
+
+
+def as_worded(claim: Claim, loss: float) -> tuple[str, str]:
+    """Return the name and the value of a measured loss, in the terms of the claim's sentence."""
     if claim.form == "complement":
-        return f"This is no better than {rule}, whose {claim.loss.score_name} is {1 - loss:.3g}."
-    return f"This is no better than {rule}, whose {loss_name(claim)} is {loss:.3g}."
+        return claim.loss.score_name, as_measured(1 - loss, claim.form)
+    return loss_name(claim), as_measured(loss, claim.form)
 
 
 # What is bounded
@@ -110,7 +117,7 @@ def _subject_clauses(claim: Claim) -> list[str]:
     if _is_within_tasks(claim) and claim.loss.score_name in _NEEDED_BY_SCORES:
         asides.insert(0, f"if it has {_NEEDED_BY_SCORES[claim.loss.score_name]}")
     if claim.threshold is not None:
-        asides.insert(0, f"at a threshold of {claim.threshold:g}")
+        asides.insert(0, f"when it answers {claim.threshold}")
     return [f"{_loss_phrase(claim)} {preposition} {rows}", *asides]
 
 
@@ -201,9 +208,8 @@ def _scope_clauses(claim: Claim) -> list[str]:
             return ["further rows of the fitted ids"]
         case StreamOfTasks() as scope:
             return [_stream(scope)]
-        case NextPeriod(unit, horizon, usual_rows):
-            rows = f"{usual_rows:,.0f} or so rows" if usual_rows >= 1.5 else "row"
-            return [f"the {rows} of {period_ahead(unit, horizon)}"]
+        case NextPeriod(unit, horizon):
+            return [period_ahead(unit, horizon)]
         case Quoted(words, asides):
             return [words, *asides]
 
@@ -252,11 +258,11 @@ def _new_id(scope: NewId, support: SupportSizes) -> list[str]:
     if not scope.is_in_time:
         picked = " picked at random" if support.least else ""
         return [f"a new {noun} with {_labelled_rows_of_id(support.least)}{picked}"]
-    rows = "over its first rows"
+    rows = "no labelled rows yet"
     if support.most:
-        rows = f"over its rows that follow {_counted(support.least, support.most, 'label')}"
+        rows = _counted(support.least, support.most, "earlier labelled row")
     counted = "" if scope.pooled_up_to is None else " (all ids' rows counting alike)"
-    return [f"a new {noun}", rows + counted, _DATES]
+    return [f"a new {noun} with {rows}{counted}", _DATES]
 
 
 def _pooled_clauses(claim: Claim) -> list[str]:

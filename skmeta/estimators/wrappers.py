@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
@@ -71,6 +72,12 @@ def check_fitted_and_ours(parts: Unwrapped, caller: str) -> None:
     if is_search(parts.estimator):
         check_is_fitted(parts.estimator)
         raise ValueError(f"{caller} needs the search's final fit. Run it with refit=True.")
+    if isinstance(parts.estimator, TransformedTargetRegressor):
+        raise TypeError(
+            f"{caller} cannot speak of a TransformedTargetRegressor's answers, only of those of "
+            "its regressor_, in the transformed units. Fit the skmeta estimator on the plain "
+            "targets, which it scales by itself."
+        )
     if not isinstance(parts.estimator, CertifiedEstimator):
         raise TypeError(
             f"{caller} needs a fitted skmeta estimator, or a pipeline or search that ends in one; "

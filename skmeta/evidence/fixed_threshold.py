@@ -16,6 +16,9 @@ class Threshold:
     classes: list[Any]
     is_of_second: bool
 
+    def __str__(self) -> str:
+        return f"{self.classes[self.is_of_second]!r} from a probability of {self.level:g}"
+
     def applied_to(self, rows: Outcomes) -> Outcomes:
         """Return the outcomes with the answers that this threshold gives."""
         if rows.second is None or rows.labels is None:

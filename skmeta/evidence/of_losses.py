@@ -132,7 +132,7 @@ def evidence_of_outcomes(
     """Score kept rows by this loss, and return the evidence that they give."""
     if question.threshold is not None:
         kept = replace(kept, outcomes=question.threshold.applied_to(kept.outcomes))
-        samples = samples.with_claim(threshold=question.threshold.level)
+        samples = samples.with_claim(threshold=str(question.threshold))
     is_unknown = kept.is_erased
     if not (loss.needs_classes or question.threshold or question.pooled):
         is_unknown = None

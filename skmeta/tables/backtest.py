@@ -123,14 +123,16 @@ def _record_older_periods(
 ) -> None:
     """Go further back with a still earlier model, if that gives a bound at the default delta.
 
-    Its forecasts do not overlap, so each row is predicted once. That model is the weaker one, so
-    they are only a reserve, and no tracker follows them.
+    Its forecasts reach as far as the table has the periods for. They do not overlap, so each row is
+    predicted once. That model is the weaker one, so they are only a reserve, and are not tracked.
     """
-    horizon = record.horizon
-    n_lacking = _SAMPLES_FOR_BOUND - len(spaced(list(record.by_period(horizon)), horizon))
     periods = record.calendar.period_of(early.table.times)
     distinct = np.unique(periods)
-    n_first = len(distinct) - n_lacking * horizon
+    for horizon in range(record.horizon, 0, -1):
+        n_lacking = _SAMPLES_FOR_BOUND - len(spaced(list(record.by_period(horizon)), horizon))
+        n_first = len(distinct) - n_lacking * horizon
+        if n_first >= _FEWEST_TO_TRAIN:
+            break
     if n_lacking <= 0 or n_first < _FEWEST_TO_TRAIN:
         return
     first = early.take(np.flatnonzero(periods <= distinct[n_first - 1]))

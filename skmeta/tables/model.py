@@ -374,6 +374,6 @@ def _checked_codes(y: np.ndarray, classes: np.ndarray, takes_new_classes: bool) 
     if are_all_new or (is_new.any() and not takes_new_classes):
         raise ValueError(
             f"The labels {np.unique(y[is_new])[:10].tolist()} are not among the classes "
-            f"{classes[:10].tolist()}. Spell them as at fit; for a new class, fit again."
+            f"{classes[:10].tolist()}. Spell them as at fit; for a new class, call refit."
         )
     return codes

@@ -66,7 +66,7 @@ def next_period_certificate(
     if losses.mean() >= naive_losses.mean():
         warnings = (
             f"The model is no better than {naive_name}, whose {claimed.name} is "
-            f"{naive_losses.mean():.3g}.",
+            f"{wording.as_measured(naive_losses.mean(), claim.form)}.",
         )
     return make_certificate(claim, bound, warnings)
 

@@ -1,20 +1,24 @@
 """Training a table's model again, while its record of periods goes on."""
 
+import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ..data.fingerprints import hash_names, mix
+from ..data.fingerprints import hash_names, hash_rows, mix
 from ..data.labels import class_codes
 from ..data.schema import RawTable, Schema
 from .fit import fit_table
+from .history import HistoryRows
 from .labelled import LabelledTable
 from .model import TableModel
 from .plan import TablePlan
 from .record import PeriodRecord
 from .training import TrainedOnTable, with_deviations_of
+
+_ENOUGH_PERIODS = 24
 
 
 def check_can_refit(old: TableModel, schema: Schema, estimator: Any) -> None:
@@ -85,15 +89,7 @@ def refit_table(
 def _after_unseen_rows(old: TableModel, labelled: LabelledTable) -> TableModel:
     """Return a copy of the model that `update` has given what the table adds or corrects."""
     old = old.copy()
-    record = old.period_record()
-    calendar, latest = record.calendar, record.fitted_clock.latest
-    last = calendar.period_of(labelled.table.times).max()
-    if last < latest:
-        ends, held = calendar.names(np.array([last, latest]))
-        raise ValueError(
-            f"The table ends at {ends}, but the model has labels until {held}. Give refit those "
-            "rows too, or call fit to start afresh."
-        )
+    _check_is_whole(old, labelled.table.times)
     # The table is whole, so equal rows replace all that were held like them.
     ids = labelled.table.ids
     hashes = old.for_fitted_ids.bare_rows(labelled).row_hashes + hash_names(ids.keys)[ids.of_row]
@@ -105,23 +101,61 @@ def _after_unseen_rows(old: TableModel, labelled: LabelledTable) -> TableModel:
     return old
 
 
+def _check_is_whole(old: TableModel, times: np.ndarray) -> None:
+    """Refuse a table that lacks the latest periods, or most of them.
+
+    The record would then vouch for a model that knows much less than those which made it.
+    """
+    record = old.period_record()
+    calendar, latest = record.calendar, record.fitted_clock.latest
+    periods = np.unique(calendar.period_of(times))
+    if periods[-1] < latest:
+        ends, held = calendar.names(np.array([periods[-1], latest]))
+        raise ValueError(
+            f"The table ends at {ends}, but the model has labels until {held}. Give refit those "
+            "rows too, or call fit to start afresh."
+        )
+    held_times = [rows.times for rows in old.for_fitted_ids.history.by_key.values()]
+    n_held = len(np.unique(calendar.period_of(np.concatenate([times[:0], *held_times]))))
+    if len(periods) < (n_needed := min(_ENOUGH_PERIODS, math.ceil(n_held / 2))):
+        raise ValueError(
+            f"refit trains on this table alone, which needs {n_needed} {calendar.unit}s and has "
+            f"{len(periods)}. Give it the earlier rows too. To add new rows only, call update."
+        )
+
+
 def _is_held(model: TableModel, labelled: LabelledTable) -> np.ndarray:
-    """Return a mask of the rows that the model holds, with their targets, as often as it does."""
+    """Return a mask of the rows that would add nothing to the model's record."""
     is_held = np.zeros(len(labelled.y), bool)
     for id_model, positions in model.by_model(labelled.table.ids):
-        part, by_key = labelled.take(positions), id_model.history.by_key
-        ids = part.table.ids
+        part, history = labelled.take(positions), id_model.history
+        ids, none = part.table.ids, HistoryRows.none(history.width)
         salts = hash_names(ids.keys)
-        held = [
-            mix(by_key[key].labelled_hashes() + salt)
-            for key, salt in zip(ids.keys, salts, strict=True)
-            if key in by_key
-        ]
-        given = mix(id_model.bare_rows(part).labelled_hashes() + salts[ids.of_row])
-        is_held[positions] = np.isin(
-            _numbered(given), _numbered(np.concatenate([given[:0], *held]))
-        )
+        parts = [history.by_key.get(key, none) for key in ids.keys]
+        held_salts = salts.repeat([len(each.y) for each in parts])
+        held = _Hashes.of(HistoryRows.join([none, *parts]), held_salts)
+        given = _Hashes.of(id_model.bare_rows(part), salts[ids.of_row])
+
+        # A row with revised features takes the place of one at its time that the table lacks.
+        is_revised = ~np.isin(given.of_rows, held.of_rows)
+        order = np.argsort(is_revised, kind="stable")
+        is_revised[order] &= np.isin(_numbered(given.of_times[order]), _numbered(held.of_times))
+        is_same = np.isin(_numbered(given.with_targets), _numbered(held.with_targets))
+        is_held[positions] = is_same | is_revised
     return is_held
+
+
+class _Hashes(NamedTuple):
+    """Of each row's id and time; of those and its features; and of all that and its target."""
+
+    of_times: np.ndarray
+    of_rows: np.ndarray
+    with_targets: np.ndarray
+
+    @classmethod
+    def of(cls, rows: HistoryRows, id_hashes: np.ndarray) -> "_Hashes":
+        parts = hash_rows(rows.times[:, None]), rows.row_hashes, rows.labelled_hashes()
+        return cls(*(mix(each + id_hashes) for each in parts))
 
 
 def _numbered(hashes: np.ndarray) -> np.ndarray:

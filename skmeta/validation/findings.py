@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy import stats
 from sklearn.dummy import DummyRegressor
 from sklearn.inspection import permutation_importance
 
@@ -45,14 +46,32 @@ class Promise:
         except ValueError as refusal:
             return cls(title, Refusal(str(refusal)))
 
+    def verdict(self, where: str, losses: np.ndarray, are_classes: bool) -> Html:
+        """Return how the losses of new samples came out, as a warning if they belie the bound."""
+        capped = ", capped as above," if getattr(self.certificate, "cap", None) else ""
+        name, value = error_name(are_classes).lower(), as_error(losses.mean(), are_classes)
+        text = f"{where}, the {name}{capped} was {value}."
+        if isinstance(self.certificate, Refusal):
+            return paragraph(text)
+        if losses.mean() <= self.certificate:
+            return paragraph(f"{text} That is within the bound.")
+        if len(losses) > 1 and losses.mean() - 2 * stats.sem(losses) <= self.certificate:
+            return paragraph(f"{text} That is above the bound, by no more than chance may explain.")
+        doubt = "Do not rely on it for data like these."
+        return paragraph(f"{text} That breaks the bound. {doubt}", "warning")
+
+    def capped(self, errors: np.ndarray) -> np.ndarray:
+        """Return the rows' errors as the bound counts them."""
+        return np.minimum(errors, getattr(self.certificate, "cap", None) or np.inf)
+
     def shown(self) -> list[Html]:
         """Return the sentence, its picture and its figures."""
         certificate = self.certificate
         if isinstance(certificate, Refusal):
             return [paragraph(f"Nothing is promised. {certificate.reason}", "warning"), *self.more]
         summary = certificate.summary()
-        shown_elsewhere = ("Warnings", "It assumes")
-        lines = {k: "\n".join(v) for k, v in summary.lines.items() if k not in shown_elsewhere}
+        left_out = ("Warnings", "It assumes", "Plain kl-inverse", "Divergence")
+        lines = {k: "\n".join(v) for k, v in summary.lines.items() if k not in left_out}
 
         def draw(ax: Any) -> None:
             plot_certificate(certificate, ax=ax)
@@ -76,6 +95,7 @@ class Findings:
     rivals: list[Html] = field(default_factory=list)
     calibration: list[Html] = field(default_factory=list)
     on_new_data: dict[str, str] = field(default_factory=dict)
+    verdicts: list[Html] = field(default_factory=list)  # Do the new data keep the promises?
     importance: list[Html] = field(default_factory=lambda: [paragraph(NEEDS_NEW_DATA)])
     worst: list[Html] = field(default_factory=lambda: [paragraph(NEEDS_NEW_DATA)])
     assumptions: list[str] = field(default_factory=list)  # Beyond those of the certificates.

@@ -51,7 +51,6 @@ def findings_of_table(
     found = Findings(_fitted_on(table, parts.estimator.schema_), promises)
     if table.record is not None and threshold is None:
         _add_periods(found, model, parts.estimator, options)
-    found.rivals += findings.against_a_constant(model, main, "the ids that were set aside")
     X, y = new_data
     if X is None:
         kept = table.certificates.at().scenarios[0].kept
@@ -64,6 +63,7 @@ def findings_of_table(
         )
     else:
         _add_new_rows(found, parts.estimator, threshold, parts.transform(X), y, show_ids)
+    found.rivals += findings.against_a_constant(model, main, "the ids that were set aside")
     return found
 
 
@@ -81,7 +81,7 @@ def _fitted_on(table: TableModel, kinds: dict[str, str]) -> dict[str, str]:
         n_rows = sum(map(len, times))
     lines = {
         "It predicts": findings.what_is_predicted(table.classes),
-        "From": listed([f"{name} ({kind})" for name, kind in kinds.items() if kind != "id"])
+        "From": listed([name for name, kind in kinds.items() if kind not in ("id", "empty")])
         + ", and the labelled rows of the same id",
         "The id is": ", ".join(table.schema.id_columns),
         "Data": f"{n_rows:,} labelled rows of {len(held):,} ids",
@@ -136,7 +136,8 @@ def _add_periods(found: Findings, model: Any, estimator: Any, options: dict[str,
                 f"them or more hold the outcome. So far {covered:.1%} did."
             )
         )
-        found.assumptions.append(f"The outcomes of each {unit} keep being given to the model.")
+        if not isinstance(promise.certificate, Certificate):  # Which would say the same.
+            found.assumptions.append("Outcomes keep being given to the model.")
     losses = np.average(record[["loss", "naive_loss"]], axis=0, weights=record["rows"])
     n_better = int(np.sum(record["loss"] < record["naive_loss"]))
     names = "The model", f"The best simple rule: {estimator.naive_}"
@@ -162,7 +163,7 @@ def _add_new_rows(
         )
     source = "the labels that the model holds"
     if table.schema.order is not None:  # As in use, where each outcome comes before the next row.
-        source = "its id's earlier outcomes, those of these rows included"
+        source = "the outcomes that its id had before that row's time"
         table = table.copy()
         table.update(labelled, replaces=True)
         estimator = adopt_table_model(clone(estimator), table)
@@ -170,7 +171,15 @@ def _add_new_rows(
     rows = _outcomes(table, labelled)
     answers = rows.answers if threshold is None else threshold.applied_to(rows).answers
     errors = (answers != rows.truth) if are_classes else np.abs(answers - rows.truth)
-    n_new = int(np.sum(~table.is_fitted_id(ids)[ids.first_rows()]))
+    is_new = ~table.is_fitted_id(ids)[ids.first_rows()]
+    n_new = int(is_new.sum())
+    if n_new:
+        main = found.promises[0]
+        losses = np.bincount(ids.of_row, main.capped(errors)) / np.bincount(ids.of_row)
+        where = f"On the {n_new:,} new ids of the new data"
+        found.verdicts.append(main.verdict(where, losses[is_new], are_classes))
+    if table.record is not None and threshold is None:
+        _judge_new_periods(found, estimator, labelled)
     found.on_new_data = {
         "Data": f"{len(errors):,} rows of {len(ids.keys):,} ids, of which {n_new:,} are new. Each "
         f"is predicted from {source}.",
@@ -181,6 +190,29 @@ def _add_new_rows(
     found.calibration = findings.calibration_of(rows, "the new rows")
     found.importance = _importance(table, X, labelled)
     found.worst = _worst_ids(table, X, labelled, errors, show_ids)
+
+
+def _judge_new_periods(found: Findings, updated: Any, labelled: LabelledTable) -> None:
+    """Set the new rows' periods beside the next period's bound, and beside the simple rule."""
+    record = table_model_of(updated).period_record()
+    periods = set(record.calendar.period_of(labelled.table.times).tolist())
+    parts = [
+        rows for p, rows in record.by_period().items() if p in periods and p > record.last_fitted
+    ]
+    if not parts:
+        return
+    name = record.loss_named(None)
+    of_model, of_rule = np.mean([rows.mean_losses(name) for rows in parts], axis=0)
+    unit = record.calendar.unit
+    where = f"In the {len(parts):,} new {unit}s" if len(parts) > 1 else f"In the new {unit}"
+    # This bound is on the loss as it comes out, so chance is no excuse.
+    verdict = found.promises[-1].verdict(where, np.array([of_model]), record.are_classes)
+    found.verdicts.append(verdict)
+    losses = {"The model": of_model, f"The best simple rule: {updated.naive_}": of_rule}
+    found.rivals += [
+        paragraph(f"{where}:"),
+        facts({name: as_error(loss, record.are_classes) for name, loss in losses.items()}),
+    ]
 
 
 def _outcomes(table: TableModel, labelled: LabelledTable) -> Outcomes:
@@ -271,7 +303,7 @@ def _worst_ids(
             "An id with few rows can be among the worst by chance."
         ),
         grid(
-            ["Id" if show_ids else "Rank", error_name(are_classes), "Rows scored", "Labelled rows"],
+            ["Id" if show_ids else "Rank", error_name(are_classes), "Rows scored", "Rows in all"],
             lines,
         ),
     ]

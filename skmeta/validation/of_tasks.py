@@ -7,6 +7,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 from scipy.sparse import issparse
 from sklearn.base import is_classifier
 
@@ -119,6 +120,9 @@ def _add_new_rows(
         "Data": f"{count_rows(X):,} rows",
         error_name(are_classes): as_error(errors.mean(), are_classes),
     }
+    main = found.promises[0]
+    where = f"On the {count_rows(X):,} new rows"
+    found.verdicts = [main.verdict(where, main.capped(errors), are_classes)]
     found.calibration = findings.calibration_of(rows, "the new rows")
 
     chosen = np.random.default_rng(0).permutation(count_rows(X))[:_ROWS_FOR_IMPORTANCE]
@@ -140,6 +144,9 @@ def _add_new_tasks(found: Findings, model: Any, tasks: list[Task], show_ids: boo
     are_classes = scorable.target == "classes"
     name = error_name(are_classes) + ("" if are_classes else f", capped at {scorable.cap:g}")
     found.on_new_data = {"Data": f"{len(tasks):,} tasks", name: as_error(scores.mean, are_classes)}
+    where = f"On the {len(tasks):,} new tasks"
+    by_group = pd.Series(scores.losses).groupby(scores.groups).mean().to_numpy()
+    found.verdicts = [found.promises[0].verdict(where, by_group, are_classes)]
     found.calibration = findings.calibration_of(scores.kept.outcomes, "the new tasks' rows")
 
     simple = [_loss_of_support_alone(task, are_classes, scorable.cap) for task in tasks]

@@ -65,10 +65,7 @@ def validation_report(
     options = {"delta": delta, "n_candidates": n_candidates}
     found = find(model, parts, threshold, (X, y), pos_label, show_ids, **options)
     if threshold is not None:
-        answer = threshold.classes[threshold.is_of_second]
-        found.fitted_on["Its rule"] = (
-            f"It answers {answer!r} from a probability of {threshold.level:g}."
-        )
+        found.fitted_on["Its rule"] = f"It answers {threshold}."
     return page(str(title), _sections(found, delta))
 
 
@@ -109,8 +106,11 @@ def _in_short(found: Findings) -> list[Html]:
     for promise in (each for each in found.promises if each.is_headline):
         certificate = promise.certificate
         if isinstance(certificate, Certificate):
-            lines.append(paragraph(certificate.summary().sentence, "claim"))
+            summary = certificate.summary()
+            (measured,) = next(iter(summary.lines.values()))
+            basis = f"It was measured at {measured}, on {summary.lines['Samples'][0]}."
+            lines.append(paragraph(f"{summary.sentence} {basis}", "claim"))
             lines += [paragraph(text, "warning") for text in certificate.warnings]
         else:
             lines.append(paragraph(f"{promise.title}: nothing is promised.", "warning"))
-    return lines
+    return lines + found.verdicts

@@ -120,7 +120,7 @@ def test_each_certificate_measures_what_update_and_predict_do(estimator):
     row_by_row = 1 - model.update(orders, RETURNED).score(orders[scored], RETURNED[scored])
     assert certificate.n == 20
     assert certificate.empirical == pytest.approx(max(without_more_labels, row_by_row))
-    assert "a new customer, over its rows that follow 3 to 9 labels" in str(certificate)
+    assert "a new customer with 3 to 9 earlier labelled rows" in str(certificate)
     with pytest.raises(ValueError, match=r"one of \[0, 1, 3, 10"):
         model.certificate_(support_size=4)
 

@@ -131,7 +131,7 @@ def test_a_certificate_no_better_than_the_commonest_answer_says_so():
     assert model.certificate_() < 0.5
     assert "no better than always giving the commonest answer, 'no'" in str(model.certificate_())
     assert "always answering 'yes'" in str(model.certificate_(loss=Cost([[0, 1], [50, 0]])))
-    assert "ranking at random, whose AUC is 0.5" in str(model.certificate_(loss="1-auc"))
+    assert "ranking at random, whose AUC is 50.0%" in str(model.certificate_(loss="1-auc"))
 
 
 @pytest.mark.parametrize("name", OPTIONS)

@@ -117,7 +117,7 @@ def test_a_fixed_threshold_is_certified_as_it_answers(model, new_rows, threshold
     for loss, metric in (("1-recall", recall_score), ("1-precision", precision_score)):
         certificate = skmeta.get_certificate(wrapped, loss=loss, pooled=True)
         assert 1 - certificate.empirical == pytest.approx(metric(truth, risks > 0.15), abs=0.06)
-        assert f"at a threshold of {threshold}" in str(certificate)
+        assert f"answers {pos_label is None} from a probability of {threshold}" in str(certificate)
     plain = model.certificate_(loss="1-recall", pooled=True)
     assert skmeta.get_certificate(wrapped, loss="1-recall", pooled=True) < plain - 0.15
 

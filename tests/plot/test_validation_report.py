@@ -69,6 +69,23 @@ def test_a_forecasters_page_has_its_claims_and_what_happened_on_new_rows(forecas
     assert plt.get_fignums() == figures
 
 
+def test_the_top_of_the_page_says_whether_new_data_keep_the_promises(forecaster):
+    def top(*arguments):
+        return Page(validation_report(*arguments)).text.partition("What was fitted")[0]
+
+    calm = top(forecaster, X[~IS_PAST], Y[~IS_PAST])
+    assert "In the 4 new days" in calm and "within the bound" in calm and "breaks" not in calm
+    noise = 9 * np.random.default_rng(0).normal(size=np.sum(~IS_PAST))
+    assert "breaks the bound" in top(forecaster, X[~IS_PAST], Y[~IS_PAST] + noise)
+    strangers = X[~IS_PAST].assign(id=X["id"] + "+")
+    assert "On the 40 new ids" in top(forecaster, strangers, Y[~IS_PAST])
+
+    (rows, y), model = line_pairs(1, rows=800)[0], quick(max_epochs=10)
+    model.fit(rows[:400], y[:400])
+    assert "than chance may explain" in top(model, rows[400:], y[400:])  # 13 of 400, for 2.5%.
+    assert "breaks the bound" in top(model, rows[400:], 1 - y[400:])
+
+
 def test_users_text_stays_text_and_ids_are_named_only_if_asked(tmp_path):
     labels = np.where(Y > 0, MARKUP, "no")
     model = classifier().fit(X[IS_PAST], labels[IS_PAST])

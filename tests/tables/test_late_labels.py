@@ -58,9 +58,9 @@ def test_fit_refuses_a_stray_row_far_past_the_tables_end():
 def test_when_ids_leave_the_bound_names_the_size_that_it_is_for(fitted):
     few = (DAYS >= 30) & (np.arange(len(X)) < 400)
     model = twin(fitted)
-    assert "the 40 or so rows" in str(model.certificate_(0.2, about="next_period"))
+    assert "with about 40 rows" in str(model.certificate_(0.2, about="next_period"))
     model.update(X[few], Y[few]).update(X[few].assign(day=X["day"] + pd.Timedelta(days=10)), Y[few])
-    assert "the 10 or so rows" in str(model.certificate_(0.2, about="next_period"))
+    assert "with about 10 rows" in str(model.certificate_(0.2, about="next_period"))
 
 
 def test_intervals_go_below_zero_once_targets_have(fitted, tmp_path):

@@ -239,6 +239,26 @@ def test_refit_records_each_of_several_equal_rows_once():
     assert latest(model, 1)["rows"].item() == 30 and latest(model, 1)["loss"].item() < 9
 
 
+def test_refit_does_not_record_a_row_again_for_its_revised_features(fitted):
+    model = twin(fitted)
+    run(model, DAYS, range(30, 33))
+    before = model.backtest()
+    revised = X.assign(x=X["x"] + 0.01)[DAYS < 33]
+    pd.testing.assert_frame_equal(model.refit(revised, Y[DAYS < 33]).backtest(), before)
+    further = pd.concat([revised, X[DAYS == 32][:4].assign(x=9.0)])
+    model.refit(further, np.append(Y[DAYS < 33], Y[DAYS == 32][:4]))
+    assert latest(model, 2)["rows"].tolist() == [30, 34]
+
+
+def test_refit_refuses_the_new_rows_alone_but_takes_a_window(fitted):
+    model = twin(fitted)
+    with pytest.raises(ValueError, match=r"needs 15 days and has 1\..*call update"):
+        model.refit(X[DAYS == 30], Y[DAYS == 30])
+    window = (DAYS > 15) & (DAYS <= 30)
+    errors, covered = run(model.refit(X[window], Y[window]), DAYS, range(31, 44))
+    assert covered.mean() > 0.85 and errors.mean() < 1
+
+
 def test_refit_takes_a_new_class_and_keeps_the_old_ones_places():
     labels = np.where(Y > 0, "up", "down").astype(object)
     model = classifier().fit(X[DAYS < 20], labels[DAYS < 20])
@@ -323,11 +343,15 @@ def test_the_day_after_a_holiday_has_an_interval_if_the_table_had_such_holidays(
         model.predict_interval(X[DAYS == 32])
 
 
-@pytest.mark.parametrize(("n_days", "horizon"), [(21, 1), (40, 1), (41, 2), (61, 3)])
-def test_the_default_delta_has_a_bound_once_the_table_has_the_periods(n_days, horizon):
+@pytest.mark.parametrize(
+    ("n_days", "horizon", "reach"),
+    [(21, 1, 1), (40, 1, 1), (41, 2, 2), (61, 3, 3), (21, 3, 1), (36, 12, 1), (45, 6, 2)],
+)
+def test_the_default_delta_has_a_bound_once_the_table_has_the_periods(n_days, horizon, reach):
     rows, y, _ = walks(8, n_days)
     model = regressor(epochs=0, horizon=horizon).fit(rows, y)
-    assert model.certificate_(about="next_period", horizon=horizon).n >= 19
+    for ahead in range(1, reach + 1):
+        assert model.certificate_(about="next_period", horizon=ahead).n >= 19
     assert len(model.backtest().query("horizon == 1")) <= n_days // 2  # The reserve is not shown.
 
 

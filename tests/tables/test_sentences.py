@@ -61,7 +61,7 @@ def test_a_sentence_names_its_rows_and_what_it_leaves_out():
     X, y, _ = walks(40, 8)
     model = regressor(["site", "id"], epochs=1).fit(X.assign(site=np.arange(320) // 80), y)
     sentence = str(model.certificate_(support_size=1))
-    assert "a new combination of site and id, over its rows that follow 1 to 2 labels" in sentence
+    assert "a new combination of site and id with 1 to 2 earlier labelled rows" in sentence
     assert "on dates like the table's" in sentence and len(sentence.split()) < 45
     assert "neither the ids of the fitted table" in model.certificate_().remarks[0]
     assert re.search(r"is at most [\d.]+\.$", sentence, re.MULTILINE)  # In the target's units.

@@ -29,7 +29,9 @@ def test_a_total_is_covered_and_about_as_wide_as_the_truth_needs(shock):
     said = pd.concat(said)
     assert said["truth"].between(said["low"], said["high"]).mean() >= 0.84
     needed = 2 * 1.645 * np.sqrt(40 + (40 * shock) ** 2)
-    assert 0.8 < (said["high"] - said["low"]).median() / needed < 2  # Summed intervals: up to 6.3.
+    widths = (said["high"] - said["low"]).to_numpy() / needed  # Summed intervals: up to 6.3.
+    # A short record gives its largest error, and a longer one a quantile.
+    assert 0.8 < np.median(widths) < 2 and 0.8 < np.median(widths[-10:]) < 1.4
 
 
 def test_totals_add_up_the_forecasts_by_any_columns(fitted):
