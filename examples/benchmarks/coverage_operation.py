@@ -1,7 +1,7 @@
 """The tables' promises over a year of operation, as people run a model, in simulated worlds.
 
 Ids come and go. A third of them report two months late, and are the noisier ones. Each month's
-labels come in two calls, one in fifty is mistyped and then corrected, and December is busy. The
+labels come in three calls, one in fifty is mistyped and then corrected, and December is busy. The
 model is refitted every month, except in one world. A cell is the share of rows that were missed or
 of claims that failed, with its standard error. Those named "broken" break one rule on purpose.
 """
@@ -59,10 +59,10 @@ def shops(world, rng, n_ids=110):
 
 
 def deliver(model, table, month, rng):
-    """Give the model the labels that come in this month: in two calls, and then mended."""
+    """Give the model the labels that come in this month: in three calls, and then mended."""
     come = table[table["t"] + table["delay"] == month]
-    is_first = rng.random(len(come)) < 0.5
-    for part in (come[is_first], come[~is_first]):
+    calls = np.where(come["delay"] > 0, 0, rng.integers(1, 3, len(come)))  # The late ones first.
+    for _, part in come.groupby(calls):
         model.update(part[COLUMNS], part["typed"])
     if len(mistyped := come[come["typed"] != come["y"]]):
         model.update(mistyped[COLUMNS], mistyped["y"])
@@ -116,7 +116,7 @@ def month_of(model, rows):
 
 def on_time():
     """Score every label as if it had come in its own month."""
-    return mock.patch.object(Clock, "arrivals", lambda _, periods: periods)
+    return mock.patch.object(Clock, "arrivals", lambda _, periods, forecast_at: periods)
 
 
 def a_year(world, seed):

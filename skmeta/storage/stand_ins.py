@@ -116,6 +116,7 @@ class StoredRecord(StoredPart):
     fitted_clock: Clock
     rows: list[tuple[np.ndarray, RecordedRows] | None]  # For each horizon: periods, and rows.
     late_labels: LateRows | None = None
+    forecast_at: tuple[np.ndarray, np.ndarray] | None = None  # Hashes of ids, and clocks.
     starting_scores: StartingScores | None = None
     reserve_until: float = -math.inf
     longest_holiday: int = 0
@@ -126,7 +127,9 @@ class StoredRecord(StoredPart):
     @classmethod
     def of(cls, record: PeriodRecord) -> "StoredRecord":
         """Gather a record's rows."""
+        clocks = dict(record.forecast_at)
         gathered: dict[str, Any] = {
+            "forecast_at": (np.fromiter(clocks, np.uint64), np.fromiter(clocks.values(), np.int64)),
             "rows": [_end_to_end(record.by_period(h + 1)) for h in range(record.horizon)],
             "late_labels": record.late_labels.end_to_end(),
         }
@@ -134,8 +137,10 @@ class StoredRecord(StoredPart):
 
     def restored(self) -> PeriodRecord:
         late = LateLabels().with_rows(self.late_labels) if self.late_labels else LateLabels()
-        empty: dict[str, Any] = {"rows": [{} for _ in self.rows], "late_labels": late}
-        record = PeriodRecord(**vars(self) | empty)
+        parts: dict[str, Any] = {"rows": [{} for _ in self.rows], "late_labels": late}
+        columns = (each.tolist() for each in self.forecast_at or ())
+        parts["forecast_at"] = dict(zip(*columns, strict=True))
+        record = PeriodRecord(**vars(self) | parts)
         for horizon, stored in enumerate(self.rows, start=1):
             if stored is not None:
                 record.add(horizon, *stored)

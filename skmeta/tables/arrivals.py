@@ -23,13 +23,15 @@ class Clock:
         latest = int(periods.max(initial=self.latest))
         return Clock(latest, self.latest) if latest > self.latest else self
 
-    def arrivals(self, periods: np.ndarray) -> np.ndarray:
+    def arrivals(self, periods: np.ndarray, forecast_at: np.ndarray) -> np.ndarray:
         """Return the period at which labels count as known, if they come now.
 
-        A label is late only if the clock has stood at or past its period and then moved on, for
-        only then was a forecast made without it. So a backlog is on time, in one call or several.
+        A label is late only if a forecast was made without it. That is so if the clock has stood at
+        or past its period and then moved on, or if its id was ``forecast_at`` the present clock.
+        So a backlog is on time, in one call or several.
         """
-        return np.where(periods > self.previous, periods, self.latest)
+        by_clock = np.where(periods > self.previous, periods, self.latest)
+        return np.where(forecast_at < self.latest, by_clock, np.maximum(periods, self.latest + 1))
 
 
 class LateRows(NamedTuple):

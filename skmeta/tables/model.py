@@ -169,9 +169,20 @@ class TableModel:
     def _passes(self, table: Table) -> Iterator[tuple[IdModel, np.ndarray]]:
         """Yield what `by_model` does, but sorted by id and a bounded number of rows at a time."""
         for model, positions in self.by_model(table.ids):
+            self._note_forecasts(model, table, positions)
             positions = positions[np.argsort(table.ids.of_row[positions], kind="stable")]
             for start in range(0, len(positions), _ROWS_PER_PASS):
                 yield model, positions[start : start + _ROWS_PER_PASS]
+
+    def _note_forecasts(self, model: IdModel, table: Table, positions: np.ndarray) -> None:
+        """Remember which ids are being forecast, so that labels which still come count as late."""
+        if (record := self.record) is None:
+            return
+        latest = (record.fitted_clock if model.has_trained else record.clock).latest
+        ahead = positions[record.calendar.period_of(table.times[positions]) > latest]
+        keys = [table.ids.keys[place] for place in np.unique(table.ids.of_row[ahead]).tolist()]
+        held = model.history.by_key
+        record.forecast_at.update({hash_name(key): latest for key in keys if key in held})
 
     def predict(self, table: Table) -> tuple[Predicted, np.ndarray]:
         """Predict each row as of its time. Also return how many labelled rows each had."""
@@ -309,7 +320,7 @@ class TableModel:
         """Keep only the earlier models whose forecasts may still get their targets."""
         if self.earlier_eras:
             record = self.period_record()
-            first = record.fitted_clock.latest + 1 - record.horizon - record.longest_delay
+            first = record.fitted_clock.latest - record.horizon - record.longest_delay
             self.earlier_eras = still_needed(self.earlier_eras, self.era, first)
 
     @property

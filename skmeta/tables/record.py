@@ -54,6 +54,8 @@ class PeriodRecord:
     fitted_clock: Clock  # Of the fitted ids' labels.
     rows: list[dict[int, RecordedRows]]  # For each horizon, from 1, and then by period.
     late_labels: LateLabels = field(default_factory=LateLabels)
+    # By an id's hash: where its clock stood when it was last asked about a later period.
+    forecast_at: dict[int, int] = field(default_factory=dict)
     starting_scores: StartingScores | None = None
     # Periods up to this were forecast by a weaker model, as a reserve for bounds that need them.
     reserve_until: float = -math.inf
@@ -76,7 +78,8 @@ class PeriodRecord:
     def copy(self, **changes: Any) -> "PeriodRecord":
         """Return a record that can change without this one."""
         with self.lock:
-            return replace(self, rows=[dict(each) for each in self.rows], **changes)
+            rows, forecast_at = [dict(each) for each in self.rows], dict(self.forecast_at)
+            return replace(self, rows=rows, forecast_at=forecast_at, **changes)
 
     # Reading
 
@@ -103,6 +106,17 @@ class PeriodRecord:
         parts = [rows.take(rows.arrivals == clock) for rows in parts]
         return np.repeat(periods, [rows.size for rows in parts]), RecordedRows.join(parts)
 
+    def arrivals(self, clock: Clock, periods: np.ndarray, id_hashes: np.ndarray) -> np.ndarray:
+        """Return the period at which these ids' labels count as known, if they come now."""
+        ids, of_row = np.unique(id_hashes, return_inverse=True)
+        forecast_at = np.array([self.forecast_at.get(id, clock.previous) for id in ids.tolist()])
+        return clock.arrivals(periods, forecast_at[of_row])
+
+    def rows_of(self, periods: np.ndarray) -> dict[int, RecordedRows]:
+        """Return the recorded rows of those among these periods that the model has trained on."""
+        wanted = np.unique(periods[periods <= self.last_fitted]).tolist()
+        return {period: self.rows[0][period] for period in wanted if period in self.rows[0]}
+
     def for_sets(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the probabilities that sets are cut from, in which the predicted class has 0.5.
 
@@ -128,7 +142,8 @@ class PeriodRecord:
     def losses_as_they_came(self, horizon: int, loss: Any) -> PeriodLosses:
         """Return the losses of the rows whose targets came together, ``horizon`` periods apart."""
         with self.lock:
-            clocks = spaced(self.clocks_after(horizon, -math.inf), horizon)
+            begun = [c for c in self.clocks_after(horizon, -math.inf) if c <= self.clock.latest]
+            clocks = spaced(begun, horizon)
             return self._losses({each: self.arrived_at(horizon, each)[1] for each in clocks}, loss)
 
     def _losses(self, parts: dict[int, RecordedRows], loss: Any) -> PeriodLosses:
@@ -230,6 +245,8 @@ class PeriodRecord:
             if (start := self.starting_scores) is not None:
                 self.starting_scores = _without_names(start, ~np.isin(start.id_hashes, id_hashes))
             self.late_labels = self.late_labels.without(id_hashes)
+            for id_hash in id_hashes.tolist():
+                self.forecast_at.pop(id_hash, None)
             self.trackers.clear()
 
 

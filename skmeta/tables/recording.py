@@ -95,7 +95,7 @@ class Recorder:
         for each in deliveries:
             clock, rows_to_score = (
                 clocks[each.model.has_trained],
-                self._rows_to_score(each, forgives),
+                self._rows_to_score(each, forgives, replaces),
             )
             additions += self.as_due(each, rows_to_score, clock, late_labels, record.horizon)
         later = np.append(record.clock.latest, periods[periods > record.clock.latest])
@@ -135,7 +135,7 @@ class Recorder:
                 truth,
                 id_hashes=id_hashes[places],
                 is_known=(rows.counts > 0) & delivery.model.has_trained,
-                arrivals=clock.arrivals(periods[places]),
+                arrivals=record.arrivals(clock, periods[places], id_hashes[places]),
                 sets_hold_answer=record.sets_hold_answer,
                 scales=1.0 if delivery.model.has_trained else delivery.era.scales(rows.counts),
             )
@@ -164,11 +164,13 @@ class Recorder:
     def _late_rows(self, delivery: Delivery, clock: Clock) -> LateRows:
         """Return the labels and corrections that some forecast had to do without."""
         panel, periods = delivery.panel, self._periods(delivery.panel)
-        arrivals = clock.arrivals(periods)
-        # The past that an id brings along at its first call is no later than its latest row.
+        arrivals = self.record.arrivals(clock, periods, panel.id_hashes)
+        # An id that had labels before the first fit brings its past along, and was not forecast.
+        ends = np.cumsum(panel.sizes)
         is_newcomer = np.array([not delivery.model.history.count(key) for key in panel.keys])
-        delays = (arrivals - periods)[np.cumsum(panel.sizes)[panel.owners] - 1]
-        arrivals = np.where(is_newcomer[panel.owners], periods + delays, arrivals)
+        brings_past = is_newcomer & (periods[ends - panel.sizes] <= self.record.began_after)
+        delays = (arrivals - periods)[ends[panel.owners] - 1]
+        arrivals = np.where(brings_past[panel.owners], periods + delays, arrivals)
 
         is_late = arrivals > np.maximum(periods, self.record.began_after)
         rows = LateRows(panel.id_hashes, panel.rows.row_hashes, arrivals, delivery.earlier_y)
@@ -184,8 +186,8 @@ class Recorder:
         n_rows = sum(rows.size for p, rows in record.rows[0].items() if p > record.began_after)
         return record.n_forgiven + n_corrected <= _MISHAPS + _SHARE_OF_MISHAPS * n_rows
 
-    def _rows_to_score(self, delivery: Delivery, forgives: bool) -> Panel:
-        """Return the new rows, and the corrected ones since the latest fit.
+    def _rows_to_score(self, delivery: Delivery, forgives: bool, replaces: bool) -> Panel:
+        """Return the new rows, and the corrected ones whose errors cannot just be shifted.
 
         With ``forgives``, all of an id's rows from a corrected one on are scored anew.
         """
@@ -198,7 +200,11 @@ class Recorder:
                 again_from, panel.owners[is_corrected], times[is_corrected].clip(after_fit)
             )
 
-        is_wanted = np.isnan(delivery.earlier_y) | (is_corrected & (times >= after_fit))
+        is_new = np.isnan(delivery.earlier_y)
+        if replaces:  # A refit may have dropped rows from the history that are still on record.
+            recorded = [rows.row_hashes for rows in record.rows_of(self._periods(panel)).values()]
+            is_new &= ~np.isin(delivery.hashes, np.concatenate([delivery.hashes[:0], *recorded]))
+        is_wanted = is_new | (is_corrected & ((times >= after_fit) | record.are_classes))
         new = panel.take(is_wanted & (times < again_from[panel.owners]))
         owners, rows = [new.owners], [new.rows]
         for owner in np.flatnonzero(again_from < np.inf).tolist():
@@ -211,12 +217,4 @@ class Recorder:
         panel, periods = delivery.panel, self._periods(delivery.panel)
         shifts = np.nan_to_num(panel.rows.y - delivery.earlier_y)
         own = np.flatnonzero((shifts != 0) & (periods <= self.record.last_fitted))
-        # A forecast stands only if the target before it does. A restated history moves both.
-        ranks = np.zeros(len(own), np.int64)
-        for owner in np.unique(panel.owners[own]).tolist():
-            of_id = panel.owners[own] == owner
-            held = delivery.merged.by_key[panel.keys[owner]]
-            ranks[of_id] = np.unique(held.times).searchsorted(panel.rows.times[own[of_id]])
-        places = (panel.owners[own] << 32) + ranks
-        own = own[~np.isin(places - 1, places)]
         return Shifts(periods[own], delivery.hashes[own], shifts[own])

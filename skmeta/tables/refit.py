@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..data.fingerprints import hash_names, hash_rows, mix
+from ..data.fingerprints import hash_names, mix
 from ..data.labels import class_codes
 from ..data.schema import RawTable, Schema
 from .fit import fit_table
 from .history import HistoryRows
 from .labelled import LabelledTable
 from .model import TableModel
+from .periods import Calendar
 from .plan import TablePlan
 from .record import PeriodRecord
 from .training import TrainedOnTable, with_deviations_of
@@ -90,14 +91,11 @@ def _after_unseen_rows(old: TableModel, labelled: LabelledTable) -> TableModel:
     """Return a copy of the model that `update` has given what the table adds or corrects."""
     old = old.copy()
     _check_is_whole(old, labelled.table.times)
-    # The table is whole, so equal rows replace all that were held like them.
-    ids = labelled.table.ids
-    hashes = old.for_fitted_ids.bare_rows(labelled).row_hashes + hash_names(ids.keys)[ids.of_row]
-    unseen = np.flatnonzero(np.isin(hashes, hashes[~_is_held(old, labelled)]))
-    if len(unseen):
-        if not old.is_weighted:  # Its unit of weight says nothing of these.
-            labelled = replace(labelled, weights=labelled.weights / labelled.weights.mean())
-        old.update(labelled.take(unseen), replaces=True)
+    if not old.is_weighted:  # Its unit of weight says nothing of these.
+        labelled = replace(labelled, weights=labelled.weights / labelled.weights.mean())
+    for is_given, replaces in zip(_added_and_corrected(old, labelled), (False, True), strict=True):
+        if is_given.any():
+            old.update(labelled.take(np.flatnonzero(is_given)), replaces)
     return old
 
 
@@ -124,38 +122,52 @@ def _check_is_whole(old: TableModel, times: np.ndarray) -> None:
         )
 
 
-def _is_held(model: TableModel, labelled: LabelledTable) -> np.ndarray:
-    """Return a mask of the rows that would add nothing to the model's record."""
-    is_held = np.zeros(len(labelled.y), bool)
+def _added_and_corrected(model: TableModel, labelled: LabelledTable) -> np.ndarray:
+    """Return masks of the rows that the model has not had, and of those that replace held ones."""
+    record, masks = model.period_record(), np.zeros((2, len(labelled.y)), bool)
+    recorded = record.rows_of(record.calendar.period_of(labelled.table.times)).items()
+    cells = [_cells(rows.id_hashes, np.full(rows.size, period)) for period, rows in recorded]
+    on_record = _numbered(np.concatenate([np.zeros(0, np.uint64), *cells]))
     for id_model, positions in model.by_model(labelled.table.ids):
         part, history = labelled.take(positions), id_model.history
         ids, none = part.table.ids, HistoryRows.none(history.width)
         salts = hash_names(ids.keys)
         parts = [history.by_key.get(key, none) for key in ids.keys]
         held_salts = salts.repeat([len(each.y) for each in parts])
-        held = _Hashes.of(HistoryRows.join([none, *parts]), held_salts)
-        given = _Hashes.of(id_model.bare_rows(part), salts[ids.of_row])
+        held = _Hashes.of(HistoryRows.join([none, *parts]), held_salts, record.calendar)
+        given = _Hashes.of(id_model.bare_rows(part), salts[ids.of_row], record.calendar)
 
-        # A row with revised features takes the place of one at its time that the table lacks.
-        is_revised = ~np.isin(given.of_rows, held.of_rows)
-        order = np.argsort(is_revised, kind="stable")
-        is_revised[order] &= np.isin(_numbered(given.of_times[order]), _numbered(held.of_times))
-        is_same = np.isin(_numbered(given.with_targets), _numbered(held.with_targets))
-        is_held[positions] = is_same | is_revised
-    return is_held
+        # Equal rows cannot be paired, so if one of them has lost its target, all are replaced.
+        has_gone = ~np.isin(held.with_targets, given.with_targets)
+        is_corrected = np.isin(given.of_rows, held.of_rows[has_gone])
+        is_kept = is_corrected | np.isin(given.with_targets, held.with_targets)
+        # Any other row is new if its id and period have more rows than were held or recorded.
+        # Otherwise its features were revised, or an earlier refit left it out.
+        order = np.argsort(~is_kept, kind="stable")
+        had = np.append(_numbered(held.cells), on_record)
+        is_kept[order] |= np.isin(_numbered(given.cells[order]), had)
+        masks[:, positions] = ~is_kept, is_corrected
+    return masks
 
 
 class _Hashes(NamedTuple):
-    """Of each row's id and time; of those and its features; and of all that and its target."""
+    """Hashes of each row with its id."""
 
-    of_times: np.ndarray
-    of_rows: np.ndarray
-    with_targets: np.ndarray
+    cells: np.ndarray  # Of its period alone.
+    of_rows: np.ndarray  # Of its time and features.
+    with_targets: np.ndarray  # Of those, its target, and its place among rows that share all that.
 
     @classmethod
-    def of(cls, rows: HistoryRows, id_hashes: np.ndarray) -> "_Hashes":
-        parts = hash_rows(rows.times[:, None]), rows.row_hashes, rows.labelled_hashes()
-        return cls(*(mix(each + id_hashes) for each in parts))
+    def of(cls, rows: HistoryRows, id_hashes: np.ndarray, calendar: Calendar) -> "_Hashes":
+        return cls(
+            _cells(id_hashes, calendar.period_of(rows.times)),
+            mix(rows.row_hashes + id_hashes),
+            _numbered(mix(rows.labelled_hashes() + id_hashes)),
+        )
+
+
+def _cells(id_hashes: np.ndarray, periods: np.ndarray) -> np.ndarray:
+    return mix(id_hashes + mix(periods))
 
 
 def _numbered(hashes: np.ndarray) -> np.ndarray:

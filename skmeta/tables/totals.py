@@ -64,7 +64,7 @@ def predict_totals(
         warn(f"{past_horizon(record).reason} Their totals are unbounded.", CertificateWarning)
     deviations = deviations_of(predicted) * np.sqrt(np.maximum(1, horizons / record.horizon))
     if is_new.any():
-        deviations[is_new] *= _against_fitted_ids(record, model.era.scales(counts[is_new]))
+        deviations[is_new] *= model.era.scales(counts[is_new]) * _new_against_fitted(record)
     horizons = np.where(is_past, horizons, np.minimum(horizons, record.horizon))
     id_hashes = hash_names(table.ids.keys)[table.ids.of_row]
 
@@ -75,15 +75,15 @@ def predict_totals(
     return np.unique(totals, return_index=True)[1], places, columns
 
 
-def _against_fitted_ids(record: PeriodRecord, scales: np.ndarray) -> np.ndarray:
-    """Return how many times the fitted ids' scores those of new ids with these scales are."""
+def _new_against_fitted(record: PeriodRecord) -> float:
+    """Return how many times as large as the fitted ids' scores those of new ids are."""
     of_fitted, of_new = (
         tracker_of(record, TrackerKey(0.1, 1, of_new_ids=are_new)).threshold(
             record.clock.latest + 1
         )
         for are_new in (False, True)
     )
-    return scales * of_new / of_fitted if max(of_new, of_fitted) < np.inf else np.ones(len(scales))
+    return of_new / of_fitted if max(of_new, of_fitted) < np.inf else 1.0
 
 
 def half_widths(record: PeriodRecord, rows: RowsToSum, alpha: float) -> np.ndarray:
@@ -91,7 +91,7 @@ def half_widths(record: PeriodRecord, rows: RowsToSum, alpha: float) -> np.ndarr
     cells = pd.DataFrame(vars(rows)).groupby(["totals", "id_hashes", "horizons"], as_index=False)
     cells = cells["deviations"].agg(deviations="sum", n_rows="size")
     reach = cells.groupby("totals")["horizons"].max()
-    widths = np.full(len(reach), np.inf)
+    widths, of_new = np.full(len(reach), np.inf), _new_against_fitted(record)
     for horizon in np.unique(reach[reach <= record.horizon]).tolist():
         own = cells[cells["totals"].map(reach) == horizon]
         totals, numbers = np.unique(own["totals"], return_inverse=True)
@@ -102,7 +102,7 @@ def half_widths(record: PeriodRecord, rows: RowsToSum, alpha: float) -> np.ndarr
             _warn_of_few_origins(record, horizon, len(origins), alpha)
             continue
         errors = [
-            np.bincount(numbers, own["deviations"] * _scores_at(record, origin, own))
+            np.bincount(numbers, own["deviations"] * _scores_at(record, origin, own, of_new))
             for origin in origins[-_WINDOWS_TO_REPLAY * loss_window(alpha) :]
         ]
         widths[totals] = tracked_rank(np.abs(errors), alpha)
@@ -122,11 +122,16 @@ def _origins(record: PeriodRecord, horizons: list[int]) -> list[int]:
     return spaced(sorted(set.intersection(*origins)), max(horizons))
 
 
-def _scores_at(record: PeriodRecord, origin: int, cells: pd.DataFrame) -> np.ndarray:
-    """Return each id's error in deviations at its horizon, in the forecast from this origin."""
+def _scores_at(record: PeriodRecord, origin: int, cells: pd.DataFrame, of_new: float) -> np.ndarray:
+    """Return each id's error in deviations at its horizon, in the forecast from this origin.
+
+    All are in the fitted ids' deviations, of which a new id's is ``of_new``.
+    """
     scores = np.zeros(len(cells))
     for horizon, places in cells.groupby("horizons").indices.items():
-        ids, of_ids, n_rows = _scores_by_id(record.rows[horizon - 1][origin + horizon])
+        rows = record.rows[horizon - 1][origin + horizon]
+        is_new = ~rows.is_known & (origin + horizon > record.began_after)
+        ids, of_ids, n_rows = _scores_by_id(rows, np.where(is_new, of_new, 1))
         wanted = cells["id_hashes"].to_numpy()[places]
         # An id that the origin lacks borrows another's, and as far as possible one of its own.
         lacking = np.unique(wanted[~np.isin(wanted, ids)])
@@ -140,10 +145,11 @@ def _scores_at(record: PeriodRecord, origin: int, cells: pd.DataFrame) -> np.nda
     return scores
 
 
-def _scores_by_id(rows: RecordedRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    rows = rows.take(rows.id_hashes != 0)
+def _scores_by_id(rows: RecordedRows, factors: np.ndarray) -> tuple[np.ndarray, ...]:
+    is_named = rows.id_hashes != 0
+    rows, deviations = rows.take(is_named), (factors * rows.deviations)[is_named]
     ids, numbers, n_rows = np.unique(rows.id_hashes, return_inverse=True, return_counts=True)
-    return ids, np.bincount(numbers, rows.errors) / np.bincount(numbers, rows.deviations), n_rows
+    return ids, np.bincount(numbers, rows.errors) / np.bincount(numbers, deviations), n_rows
 
 
 def _warn_of_few_origins(record: PeriodRecord, horizon: int, count: int, alpha: float) -> None:

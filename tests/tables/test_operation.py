@@ -1,48 +1,25 @@
-"""A model in use: labels that come in parts, late or wrong, ids that come and go, and refits."""
+"""A model in use: labels that come in parts, late or wrong, and ids that come and go."""
 
 import pickle
+from dataclasses import fields
 
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.exceptions import NotFittedError
+from operating import DAYS, IS_SLOW, X, Y, is_covered, latest, run
 from toy_tables import classifier, regressor, twin, walks
 
 import skmeta
-from skmeta import CertificateWarning, Monitor
-from skmeta.tables import refit
-
-X, Y, DAYS = walks(30, 44, step=1.0, noise=0.1)
-IS_SLOW = np.arange(len(X)) < 12 * 44  # These ids report two days late.
+from skmeta import CertificateWarning
+from skmeta.storage.stand_ins import StoredRecord
+from skmeta.tables.record import PeriodRecord
 
 
 @pytest.fixture(scope="module")
 def fitted():
     return regressor(horizon=2).fit(X[DAYS < 30], Y[DAYS < 30])
-
-
-def latest(model, n_days):
-    return model.backtest().query("horizon == 1")[-n_days:]
-
-
-def is_covered(intervals, truth):
-    return (intervals[:, 0] <= truth) & (truth <= intervals[:, 1])
-
-
-def run(model, arrivals, days, refits=False):
-    """Predict each day, and then give the labels that come on it. Return what was said."""
-    errors, covered = [], []
-    for day in days:
-        today, come = day == DAYS, (arrivals == day) & (DAYS >= 30)
-        errors.append(np.abs(model.predict(X[today]) - Y[today]).mean())
-        covered.append(is_covered(model.predict_interval(X[today]), Y[today]).mean())
-        model.update(X[come], Y[come])
-        if refits:
-            known = (arrivals <= day) | (DAYS < 30)
-            model.refit(X[known], Y[known])
-    return np.array(errors), np.array(covered)
 
 
 @settings(max_examples=4, deadline=None)
@@ -141,54 +118,6 @@ def test_a_corrected_typo_leaves_no_trace_even_in_the_forecasts_made_from_it(fit
     )
 
 
-def test_a_typo_is_corrected_after_a_refit_too(fitted):
-    typed, known = np.where(X.index == 30, 1e4, Y), DAYS <= 30
-    model = twin(fitted).refit(X[known], typed[known]).update(X[30:31], Y[30:31])
-    expected = twin(fitted).update(X[known], Y[known])
-    pd.testing.assert_frame_equal(model.backtest(), expected.backtest(), rtol=1e-5)
-
-
-def test_refit_predicts_as_fit_does_and_keeps_the_record(fitted):
-    known = DAYS < 35
-    updated = twin(fitted).update(X[known], Y[known])
-    afresh = regressor(horizon=2).fit(X[known], Y[known])
-    for start in (fitted, updated):  # Rows that update has not had are recorded first.
-        model = twin(start).refit(X[known], Y[known])
-        pd.testing.assert_frame_equal(model.backtest(), updated.backtest())
-        np.testing.assert_array_equal(model.predict(X[DAYS == 35]), afresh.predict(X[DAYS == 35]))
-        assert model.certificate_() == afresh.certificate_()
-    widths = [
-        np.ptp(each.predict_interval(X[DAYS == 35]), axis=1).mean() for each in (model, updated)
-    ]
-    assert widths[0] == pytest.approx(widths[1], rel=0.1)
-
-
-def test_with_refits_and_late_labels_the_record_still_shows_what_was_said(fitted):
-    model = twin(fitted)
-    errors, _ = run(model, DAYS + 2 * IS_SLOW, range(30, 36), refits=True)
-    record = latest(model, 6)[:-2]
-    assert set(record["rows"]) == {30}
-    assert record["loss"].mean() == pytest.approx(errors[:-2].mean(), rel=0.05)
-    # Once labels are known to come late, the model that forecast them is kept to score them.
-    np.testing.assert_allclose(record["loss"][2:], errors[2:-2], rtol=0.02)
-
-
-def test_after_a_refit_the_old_model_scores_the_forecasts_that_it_made(fitted, tmp_path):
-    model, errors = twin(fitted), []
-    for day in range(30, 34):
-        errors.append(np.abs(model.predict(X[day + 1 == DAYS]) - Y[day + 1 == DAYS]).mean())
-        skmeta.save(model.refit(X[day >= DAYS], Y[day >= DAYS]), tmp_path / "model")
-        model = skmeta.load(tmp_path / "model")
-        assert len(model._model.earlier_eras) == 1
-    (era,) = twin(model).forget("id0-3")._model.earlier_eras
-    assert "id0-3" not in era.for_fitted_ids.history.by_key
-    model.update(X[DAYS == 34], Y[DAYS == 34])
-    np.testing.assert_allclose(
-        model.backtest().query("horizon == 2")["loss"][-4:], errors, rtol=1e-5
-    )
-    assert model._model.earlier_eras == []
-
-
 @pytest.mark.parametrize("make", [regressor, classifier])
 def test_where_targets_are_always_revised_the_record_keeps_what_was_said(make):
     provisional, final = Y + 2 * np.random.default_rng(0).normal(size=len(Y)), Y
@@ -209,11 +138,6 @@ def test_corrections_in_fitted_periods_are_the_same_in_one_call_or_two(fitted):
     assert (together.backtest().query("horizon == 1")["loss"] > 9).sum() == 2
 
 
-def test_a_refit_with_weights_in_any_unit_weighs_its_rows_as_the_others(fitted):
-    model = twin(fitted).refit(X[DAYS < 32], Y[DAYS < 32], np.full(32 * 30, 1000))
-    assert {rows.weights.mean() for rows in model._model.record.by_period().values()} == {1}
-
-
 def test_the_sets_of_new_ids_are_replayed_as_they_were_issued():
     def table(seed):
         rows, y, days = walks(80, 24, seed, step=0.05, noise=0.6)
@@ -227,78 +151,6 @@ def test_the_sets_of_new_ids_are_replayed_as_they_were_issued():
         covered.append(sets[np.arange(80), y[days == day]].mean())
         model.update(rows[days == day], y[days == day])
     np.testing.assert_allclose(latest(model, 10)["covered"], covered, atol=0.03)
-
-
-def test_refit_records_each_of_several_equal_rows_once():
-    twice = np.flatnonzero(DAYS < 14).repeat(2)
-    rows, y, days = X.iloc[twice], Y[twice].round(), DAYS[twice]
-    model = regressor(epochs=0).fit(rows[days < 12], y[days < 12])
-    model.update(rows[days == 12][::2], y[days == 12][::2]).refit(rows, y)
-    assert list(latest(model, 2)["rows"]) == [60, 60]
-    model.update(X[DAYS == 14], Y[DAYS == 14] + 99).refit(X[DAYS < 15], Y[DAYS < 15])
-    assert latest(model, 1)["rows"].item() == 30 and latest(model, 1)["loss"].item() < 9
-
-
-def test_refit_does_not_record_a_row_again_for_its_revised_features(fitted):
-    model = twin(fitted)
-    run(model, DAYS, range(30, 33))
-    before = model.backtest()
-    revised = X.assign(x=X["x"] + 0.01)[DAYS < 33]
-    pd.testing.assert_frame_equal(model.refit(revised, Y[DAYS < 33]).backtest(), before)
-    further = pd.concat([revised, X[DAYS == 32][:4].assign(x=9.0)])
-    model.refit(further, np.append(Y[DAYS < 33], Y[DAYS == 32][:4]))
-    assert latest(model, 2)["rows"].tolist() == [30, 34]
-
-
-def test_refit_refuses_the_new_rows_alone_but_takes_a_window(fitted):
-    model = twin(fitted)
-    with pytest.raises(ValueError, match=r"needs 15 days and has 1\..*call update"):
-        model.refit(X[DAYS == 30], Y[DAYS == 30])
-    window = (DAYS > 15) & (DAYS <= 30)
-    errors, covered = run(model.refit(X[window], Y[window]), DAYS, range(31, 44))
-    assert covered.mean() > 0.85 and errors.mean() < 1
-
-
-def test_refit_takes_a_new_class_and_keeps_the_old_ones_places():
-    labels = np.where(Y > 0, "up", "down").astype(object)
-    model = classifier().fit(X[DAYS < 20], labels[DAYS < 20])
-    labels[(DAYS >= 20) & IS_SLOW] = "aside"
-    model.refit(X[DAYS < 22], labels[DAYS < 22])
-    assert list(model.classes_) == ["aside", "down", "up"]
-    assert latest(model, 2)["loss"].min() >= 12 / 30
-    recorded = model._model.record.by_period()
-    assert set(recorded[min(recorded)].classes) == {1, 2}
-
-
-def test_a_failed_or_refused_refit_changes_nothing(fitted, monkeypatch):
-    model = twin(fitted).update(X[DAYS == 30], Y[DAYS == 30])
-    before = pickle.dumps(model)
-    with pytest.raises(ValueError, match=r"ends at 2024-01-30.* has labels until 2024-01-31"):
-        model.refit(X[DAYS < 30], Y[DAYS < 30])
-    with pytest.raises(ValueError, match="horizon must stay"):
-        twin(model).set_params(horizon=1).refit(X, Y)
-    with pytest.raises(ValueError, match="are new"):
-        model.refit(X.assign(more=1), Y)
-    with pytest.raises(NotFittedError):
-        regressor().refit(X, Y)
-    monkeypatch.setattr(refit, "fit_table", lambda *_, **__: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        model.refit(X, Y)
-    assert pickle.dumps(model) == before
-
-
-def test_a_monitor_goes_on_after_a_refit_but_not_after_a_fit(fitted, tmp_path):
-    model = twin(fitted)
-    monitor = Monitor(model).update(X[DAYS == 30], Y[DAYS == 30])
-    level = monitor.level_
-    model.refit(X[DAYS <= 30], Y[DAYS <= 30]).refit(X[DAYS <= 30], Y[DAYS <= 30])
-    skmeta.save(monitor, tmp_path / "monitor")
-    for each in (monitor, skmeta.load(tmp_path / "monitor")):
-        each.update(X[DAYS == 31], Y[DAYS == 31])
-        assert (each.n_tasks_, each.level_) == (2, level)
-    model.fit(X[DAYS <= 30], Y[DAYS <= 30])
-    with pytest.raises(ValueError, match="fitted again"):
-        monitor.update(X[DAYS == 32], Y[DAYS == 32])
 
 
 def test_new_ids_on_later_dates_are_covered_under_drift_from_the_first_day(fitted):
@@ -398,3 +250,43 @@ def test_without_an_order_intervals_follow_update_and_cover_the_small_ids():
     assert 0.86 < is_covered(before, y).mean() < 0.96
     after = model.update(*draw(30, shift=5)).predict_interval(rows)
     assert np.median(after.mean(1) - before.mean(1)) > 3
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_late_labels_are_late_also_if_they_are_sent_before_todays(fitted, is_stored, tmp_path):
+    model, errors = twin(fitted), []
+    for day in range(30, 36):
+        errors.append(np.abs(model.predict(X[day == DAYS]) - Y[day == DAYS]).mean())
+        if is_stored:
+            skmeta.save(model, tmp_path / "model")
+            model = skmeta.load(tmp_path / "model")
+        for part in (IS_SLOW & (day - 1 == DAYS), ~IS_SLOW & (day == DAYS)):
+            model.update(X[part], Y[part])
+    np.testing.assert_allclose(latest(model, 6)["loss"][:-1], errors[:-1], rtol=1e-5)
+    assert len(model.forget("id0-3")._model.record.forecast_at) == 29
+
+
+def test_an_id_that_is_forecast_as_soon_as_its_label_comes_makes_no_other_late(fitted):
+    model = twin(fitted)
+    for day in (30, 31):
+        for is_own in (IS_SLOW, ~IS_SLOW):
+            model.update(X[is_own & (day == DAYS)], Y[is_own & (day == DAYS)])
+            model.predict(X[is_own & (day + 1 == DAYS)])
+    both = (DAYS >= 30) & (DAYS < 32)
+    pd.testing.assert_frame_equal(
+        model.backtest(), twin(fitted).update(X[both], Y[both]).backtest()
+    )
+
+
+def test_a_new_ids_first_labels_are_late_if_they_come_together(fitted):
+    new, y, _ = walks(30, 44, seed=1, step=1.0, noise=0.1)
+    model, waiting = twin(fitted), (DAYS >= 30) & (DAYS < 34)
+    errors = run(model, DAYS, range(30, 34))[0]
+    errors += np.abs(model.predict(new[waiting]) - y[waiting]).reshape(30, 4).mean(0)
+    model.update(new[waiting], y[waiting])
+    np.testing.assert_allclose(latest(model, 4)["loss"], errors / 2, rtol=1e-5)
+
+
+def test_a_file_keeps_every_part_of_the_record():
+    stored = {part.name for part in fields(StoredRecord)}
+    assert stored == {part.name for part in fields(PeriodRecord) if part.init}

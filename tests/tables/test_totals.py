@@ -92,3 +92,18 @@ def test_a_total_of_one_row_in_nine_of_each_id_is_covered_too():
         model.update(rows[today], y[today])
     said = pd.concat(said)
     assert said["truth"].between(said["low"], said["high"]).mean() > 0.85
+
+
+def test_totals_of_ids_that_are_on_record_as_new_ones_are_covered():
+    rng = np.random.default_rng(0)
+    day, shop = (each.ravel() for each in np.indices((70, 100)))
+    rows = pd.DataFrame({"id": shop, "day": day})
+    y = 100 + 3 * rng.normal(size=100)[shop] + rng.normal(size=len(rows))
+    first, later = (day < 24) & (shop < 60), (day >= 24) & (day < 60)
+    model, covered = regressor(order="day").fit(rows[first], y[first]), []
+    model.update(rows[later], y[later])
+    for today in (day == each for each in range(60, 70)):
+        said = model.predict_total(rows[today], "id")
+        covered.append((said["low"] <= y[today]) & (y[today] <= said["high"]))
+        model.update(rows[today], y[today])
+    assert 0.87 < np.array(covered)[:, 60:].mean() < 0.97
