@@ -320,7 +320,8 @@ class TableModel:
         """Keep only the earlier models whose forecasts may still get their targets."""
         if self.earlier_eras:
             record = self.period_record()
-            first = record.fitted_clock.latest - record.horizon - record.longest_delay
+            delay = max(1, record.longest_delay)  # The last period's may always be corrected.
+            first = record.fitted_clock.latest - record.horizon - delay
             self.earlier_eras = still_needed(self.earlier_eras, self.era, first)
 
     @property

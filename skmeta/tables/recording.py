@@ -217,4 +217,13 @@ class Recorder:
         panel, periods = delivery.panel, self._periods(delivery.panel)
         shifts = np.nan_to_num(panel.rows.y - delivery.earlier_y)
         own = np.flatnonzero((shifts != 0) & (periods <= self.record.last_fitted))
+        # The backtest's forecasts were never issued. One stands only if the target before it does,
+        # since a restated history would have moved both.
+        ranks = np.zeros(len(own), np.int64)
+        for owner in np.unique(panel.owners[own]).tolist():
+            of_id = panel.owners[own] == owner
+            held = delivery.merged.by_key[panel.keys[owner]]
+            ranks[of_id] = np.unique(held.times).searchsorted(panel.rows.times[own[of_id]])
+        places = (panel.owners[own] << 32) + ranks
+        own = own[~np.isin(places - 1, places) | (periods[own] > self.record.began_after)]
         return Shifts(periods[own], delivery.hashes[own], shifts[own])

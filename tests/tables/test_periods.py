@@ -101,7 +101,7 @@ def test_the_next_periods_bound_is_a_recorded_loss_or_says_how_many_it_needs(fit
     certificate = fitted.certificate_(0.1, about="next_period")
     assert certificate == next_loss_bound(losses, 0.1) >= np.quantile(losses, 0.9)
     assert "absolute error over the next month is at most" in str(certificate)
-    assert str(certificate).endswith("if that month is like the last 24.")
+    assert str(certificate).endswith("if that month is like the last 24, with about 40 rows.")
     assert skmeta.get_certificate(fitted, 0.1, about="next_period") == certificate
     with pytest.raises(ValueError, match="needs 99 recorded months, and the record has 24"):
         fitted.certificate_(0.01, about="next_period")

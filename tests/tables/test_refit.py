@@ -57,14 +57,14 @@ def test_after_a_refit_the_old_model_scores_the_forecasts_that_it_made(fitted, t
         errors.append(np.abs(model.predict(X[day + 1 == DAYS]) - Y[day + 1 == DAYS]).mean())
         skmeta.save(model.refit(X[day >= DAYS], Y[day >= DAYS]), tmp_path / "model")
         model = skmeta.load(tmp_path / "model")
-        assert len(model._model.earlier_eras) <= 2  # The horizon.
+        assert len(model._model.earlier_eras) <= 3
     era = twin(model).forget("id0-3")._model.earlier_eras[0]
     assert "id0-3" not in era.for_fitted_ids.history.by_key
     model.update(X[DAYS == 34], Y[DAYS == 34])
     np.testing.assert_allclose(
         model.backtest().query("horizon == 2")["loss"][-4:], errors, rtol=1e-5
     )
-    assert model.update(X[DAYS == 35], Y[DAYS == 35])._model.earlier_eras == []
+    assert model.update(X[DAYS // 3 == 12], Y[DAYS // 3 == 12])._model.earlier_eras == []
 
 
 def test_a_refit_with_weights_in_any_unit_weighs_its_rows_as_the_others(fitted):
