@@ -57,7 +57,8 @@ def summary_of(claim: Claim, bound: Bound, warnings: tuple[str, ...]) -> Summary
 
 def _figures(claim: Claim, bound: Bound) -> dict[str, str]:
     name, measured = wording.as_worded(claim, bound.measured)
-    margin = wording.as_measured(bound.value - bound.measured, claim.form)
+    form = "number" if claim.loss.scaling else claim.form
+    margin = wording.as_measured(bound.value - bound.measured, form)
     figures = {
         f"Measured {name}": measured,
         "Margin": margin.replace("%", " points"),

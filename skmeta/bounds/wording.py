@@ -75,7 +75,7 @@ def as_worded(claim: Claim, loss: float) -> tuple[str, str]:
     """Return the name and the value of a measured loss, in the terms of the claim's sentence."""
     if claim.form == "complement":
         return claim.loss.score_name, as_measured(1 - loss, claim.form)
-    return loss_name(claim), as_measured(loss, claim.form)
+    return loss_name(claim), as_measured(loss, "number" if claim.loss.scaling else claim.form)
 
 
 # What is bounded

@@ -13,6 +13,7 @@ from .arrivals import Clock, LateLabels
 from .periods import Calendar, long_gaps, stray_rows_error
 from .recorded_rows import RecordedRows
 
+UNLABELLED = 0  # One hash for all ids without a label, whose names are not kept.
 _PERIODS_FOR_USUAL_SIZE = 39
 # In seconds. After a longer pause, the year of a few rows, or of any, is taken to be mistyped.
 _PAUSE_FOR_FEW_ROWS, _LONGEST_PAUSE = 300 * 86_400, 5 * 365 * 86_400
@@ -105,12 +106,6 @@ class PeriodRecord:
         parts = [self.rows[horizon - 1][period] for period in periods]
         parts = [rows.take(rows.arrivals == clock) for rows in parts]
         return np.repeat(periods, [rows.size for rows in parts]), RecordedRows.join(parts)
-
-    def arrivals(self, clock: Clock, periods: np.ndarray, id_hashes: np.ndarray) -> np.ndarray:
-        """Return the period at which these ids' labels count as known, if they come now."""
-        ids, of_row = np.unique(id_hashes, return_inverse=True)
-        forecast_at = np.array([self.forecast_at.get(id, clock.previous) for id in ids.tolist()])
-        return clock.arrivals(periods, forecast_at[of_row])
 
     def rows_of(self, periods: np.ndarray) -> dict[int, RecordedRows]:
         """Return the recorded rows of those among these periods that the model has trained on."""

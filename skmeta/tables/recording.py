@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..data.fingerprints import hash_name
 from .arrivals import Clock, LateLabels, LateRows, as_known_at
 from .delivery import Delivery
 from .history import HistoryRows, Panel
 from .naive import SimpleRule
-from .record import PeriodRecord, holiday_among
+from .record import UNLABELLED, PeriodRecord, holiday_among
 from .recorded_rows import RecordedRows
 
 _ROWS_PER_PASS = 2**18
@@ -116,6 +117,7 @@ class Recorder:
         """Score rows at each horizon, from the labels that had come that long before them."""
         record, predictor = self.record, delivery.model.predictor
         periods, id_hashes = self._periods(panel), panel.id_hashes
+        arrivals = self._arrivals(delivery, panel, clock)
         window = max(predictor.window, self.naive.window)
         for places, horizons in self._forecasts(periods, n_horizons, delivery.origins):
             truth, origins = panel.rows.take(places), periods[places] - horizons
@@ -135,7 +137,7 @@ class Recorder:
                 truth,
                 id_hashes=id_hashes[places],
                 is_known=(rows.counts > 0) & delivery.model.has_trained,
-                arrivals=record.arrivals(clock, periods[places], id_hashes[places]),
+                arrivals=arrivals[places],
                 sets_hold_answer=record.sets_hold_answer,
                 scales=1.0 if delivery.model.has_trained else delivery.era.scales(rows.counts),
             )
@@ -161,10 +163,17 @@ class Recorder:
     def _periods(self, panel: Panel) -> np.ndarray:
         return self.record.calendar.period_of(panel.rows.times)
 
+    def _arrivals(self, delivery: Delivery, panel: Panel, clock: Clock) -> np.ndarray:
+        """Return the period at which each row's label counts as known."""
+        held, forecast_at = delivery.model.history.by_key, self.record.forecast_at
+        hashes = (hash_name(key) if key in held else UNLABELLED for key in panel.keys)
+        clocks = np.array([forecast_at.get(each, clock.previous) for each in hashes])
+        return clock.arrivals(self._periods(panel), clocks[panel.owners])
+
     def _late_rows(self, delivery: Delivery, clock: Clock) -> LateRows:
         """Return the labels and corrections that some forecast had to do without."""
         panel, periods = delivery.panel, self._periods(delivery.panel)
-        arrivals = self.record.arrivals(clock, periods, panel.id_hashes)
+        arrivals = self._arrivals(delivery, panel, clock)
         # An id that had labels before the first fit brings its past along, and was not forecast.
         ends = np.cumsum(panel.sizes)
         is_newcomer = np.array([not delivery.model.history.count(key) for key in panel.keys])

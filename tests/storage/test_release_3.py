@@ -43,6 +43,10 @@ def assert_close(found, expected, place):
             assert_close(found_part, expected_part, place)
     elif isinstance(expected, float):
         assert found == pytest.approx(expected, rel=1e-4, abs=1e-4, nan_ok=True), place
+    elif "This is no better than" in str(expected):  # Its figure may now be a percentage.
+        (words, _, now), (same, _, then) = (text[:-1].rpartition(" ") for text in (found, expected))
+        figure = float(now[:-1]) / 100 if now.endswith("%") else float(now)
+        assert words == same and figure == pytest.approx(float(then), abs=1.1e-3), place
     else:
         assert found == expected, place
 

@@ -287,6 +287,16 @@ def test_a_new_ids_first_labels_are_late_if_they_come_together(fitted):
     np.testing.assert_allclose(latest(model, 4)["loss"], errors / 2, rtol=1e-5)
 
 
+def test_a_new_ids_first_label_is_late_also_if_it_is_sent_before_todays(fitted):
+    new, y, _ = walks(30, 44, seed=1, step=1.0, noise=0.1)
+    model = twin(fitted).update(X[DAYS == 30], Y[DAYS == 30])
+    said = np.append(model.predict(X[DAYS == 31]), model.predict(new[DAYS == 31]))
+    for rows, truth, day in ((new, y, 30), (X, Y, 31), (new, y, 31)):
+        model.update(rows[day == DAYS], truth[day == DAYS])
+    errors = np.abs(said - np.append(Y[DAYS == 31], y[DAYS == 31]))
+    assert latest(model, 1)["loss"].item() == pytest.approx(errors.mean())
+
+
 def test_a_file_keeps_every_part_of_the_record():
     stored = {part.name for part in fields(StoredRecord)}
     assert stored == {part.name for part in fields(PeriodRecord) if part.init}

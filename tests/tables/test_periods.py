@@ -103,7 +103,7 @@ def test_the_next_periods_bound_is_a_recorded_loss_or_says_how_many_it_needs(fit
     assert "absolute error over the next month is at most" in str(certificate)
     assert str(certificate).endswith("if that month is like the last 24, with about 40 rows.")
     assert skmeta.get_certificate(fitted, 0.1, about="next_period") == certificate
-    with pytest.raises(ValueError, match="needs 99 recorded months, and the record has 24"):
+    with pytest.raises(ValueError, match="needs 99 recorded months, and the record has 31"):
         fitted.certificate_(0.01, about="next_period")
     with pytest.raises(ValueError, match="needs 27 recorded months"):
         fitted.certificate_(0.1, about="next_period", horizon=3)
