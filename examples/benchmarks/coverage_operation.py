@@ -38,7 +38,7 @@ DELTAS = (0.3, 0.25, 0.2, 0.125, 0.1)
 def shops(world, rng, n_ids=110):
     """A table with the further columns ``t``, ``y``, ``typed`` and the ``delay`` of a label."""
     t = np.arange(N_MONTHS)
-    growth = 1.0 if world == "steady" else 1.06 ** np.maximum(t - N_PAST + 1, 0)
+    growth = (1.0 if world == "steady" else 1.06) ** np.maximum(t - N_PAST + 1, 0)
     is_late = rng.random((n_ids, 1)) < 1 / 3
     noise = growth * np.where(is_late, 1.5, 1)
     level = 3 * rng.normal(size=(n_ids, 1)) + (noise * rng.normal(size=(n_ids, N_MONTHS))).cumsum(1)

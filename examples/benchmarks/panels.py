@@ -40,10 +40,10 @@ def read_panel(name, is_validation):
     return rows.sort_values(["step", "time"], kind="stable", ignore_index=True)
 
 
-def next_bound(model, **delta):
-    """The bound on the coming period's loss, or None if the record has too few periods."""
+def next_bound(model, **options):
+    """The bound on the loss at the model's horizon, or None if the record has too few periods."""
     try:
-        return model.certificate_(about="next_period", **delta)
+        return model.certificate_(about="next_period", horizon=model.horizon, **options)
     except ValueError as refusal:
         if "needs" not in str(refusal):
             raise
