@@ -92,7 +92,8 @@ def _remarks_on_scope(claim: Claim) -> list[str]:
             support = claim.support or SupportSizes(0, 0)
             texts = _remarks_on_new_id(scope, support.least)
             if scope.is_in_time and not claim.is_pooled and support.least < support.most:
-                texts.append("It is a mean over the rows that come while the id has so many.")
+                counts = f"{support.least} to {support.most}"
+                texts.append(f"It is a mean over an id's rows that follow {counts} labels.")
             if claim.is_pooled and scope.is_in_time and support.least == 0:
                 texts.append(f"It covers the rows that follow up to {support.most} labels.")
             return texts

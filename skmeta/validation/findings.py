@@ -10,7 +10,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.inspection import permutation_importance
 
 from ..bounds import Certificate
-from ..bounds.wording import as_measured
+from ..bounds.wording import as_measured, rounded_up
 from ..certification.selection import get_certificate, selected_evidence
 from ..evidence.evidence import Refusal
 from ..evidence.of_losses import Question
@@ -53,12 +53,13 @@ class Promise:
         text = f"{where}, the {name}{capped} was {value}."
         if isinstance(self.certificate, Refusal):
             return paragraph(text)
+        bound = f"the bound of {rounded_up(self.certificate, self.certificate.form)}"
         if losses.mean() <= self.certificate:
-            return paragraph(f"{text} That is within the bound.")
+            return paragraph(f"{text} That is within {bound}.")
         if len(losses) > 1 and losses.mean() - 2 * stats.sem(losses) <= self.certificate:
-            return paragraph(f"{text} That is above the bound, by no more than chance may explain.")
+            return paragraph(f"{text} That is above {bound}, by no more than chance may explain.")
         doubt = "Do not rely on it for data like these."
-        return paragraph(f"{text} That breaks the bound. {doubt}", "warning")
+        return paragraph(f"{text} That breaks {bound}. {doubt}", "warning")
 
     def capped(self, errors: np.ndarray) -> np.ndarray:
         """Return the rows' errors as the bound counts them."""
