@@ -13,7 +13,7 @@ import numpy as np
 
 WINDOW = 24  # The latest steps, whose scores give a threshold.
 _FEWEST_ROWS_PER_STEP = 10.0  # Fewer rows than this move a threshold by less than a full step.
-_LOSS_RATE = 0.25
+_LOSS_RATE = 0.5  # Brisk enough for a loss that grows by some 5% a period.
 _SIGNED_RATE = 1.5  # In scales of the error: about as brisk as the stretch of an interval.
 _MEDIAN_RATE = 0.2
 _LEAST_THRESHOLD = 1e-9  # One of 0 could never be stretched.
@@ -144,7 +144,7 @@ def with_reserves(samples: np.ndarray, n_reserves: int, n_needed: int) -> np.nda
     return samples[max(0, min(n_reserves, len(samples) - n_needed)) :]
 
 
-def tracked_rank(losses: np.ndarray, delta: float) -> np.ndarray:
+def tracked_rank(losses: np.ndarray, delta: float, rate: float = _LOSS_RATE) -> np.ndarray:
     """Bound the next value of each non-negative series, which runs along the first axis.
 
     If it and the latest ones are exchangeable, its rank among them is uniform, so it exceeds their
@@ -159,7 +159,7 @@ def tracked_rank(losses: np.ndarray, delta: float) -> np.ndarray:
         rank = math.ceil((len(latest) + 1) * (1 - delta) - 1e-9)
         bound = np.partition(latest, rank - 1, axis=0)[rank - 1] * np.exp(theta)
         if end < len(losses):
-            theta = np.clip(theta + _LOSS_RATE * ((losses[end] > bound) - delta), 0, _LARGEST_LOG)
+            theta = np.clip(theta + rate * ((losses[end] > bound) - delta), 0, _LARGEST_LOG)
     return bound
 
 

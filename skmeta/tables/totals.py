@@ -24,6 +24,7 @@ from .thresholds import RowsAhead, past_horizon
 from .tracked import TrackerKey, tracker_of
 
 _WINDOWS_TO_REPLAY = 3
+_RATE = 0.25  # Slower than a loss's, as the deviations already follow a drift.
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +106,7 @@ def half_widths(record: PeriodRecord, rows: RowsToSum, alpha: float) -> np.ndarr
             np.bincount(numbers, own["deviations"] * _scores_at(record, origin, own, of_new))
             for origin in origins[-_WINDOWS_TO_REPLAY * loss_window(alpha) :]
         ]
-        widths[totals] = tracked_rank(np.abs(errors), alpha)
+        widths[totals] = tracked_rank(np.abs(errors), alpha, _RATE)
     return widths
 
 

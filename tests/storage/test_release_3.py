@@ -83,9 +83,10 @@ def allow_for_the_present_rules(found, expected):
     now, then = (np.array(each.pop("covered", [0]), float) for each in both("backtest"))
     assert np.nanmean(now) == pytest.approx(np.nanmean(then), abs=0.03)
     now, then = both("next period")
+    room = 0.25 * then.get("value", 0)
     for figure in now.keys() & {"value", "complexity", "error_bound"}:
-        if now[figure] is not None:
-            assert then[figure] - 1e-6 <= now.pop(figure) < 1.5 * then.pop(figure)
+        if now[figure] is not None:  # The same losses, but tracked at another rate.
+            assert now.pop(figure) == pytest.approx(then.pop(figure), abs=room)
 
 
 @pytest.mark.parametrize("name", FILES)
