@@ -2,8 +2,9 @@
 
 Ids come and go. A third of them report two months late, and are the noisier ones. Each month's
 labels come in three calls, one in fifty is mistyped and then corrected, and December is busy. The
-model is refitted every month, except in one world. A cell is the share of rows that were missed or
-of claims that failed, with its standard error. Those named "broken" break one rule on purpose.
+model is refitted every month, except in one world. In all but the steady one, the noise grows by 6%
+a month, and later ids start further apart. A cell is the share of rows that were missed or of
+claims that failed, with its standard error. Those named "broken" break one rule on purpose.
 """
 
 import copy
@@ -44,6 +45,8 @@ def shops(world, rng, n_ids=110):
     level = 3 * rng.normal(size=(n_ids, 1)) + (noise * rng.normal(size=(n_ids, N_MONTHS))).cumsum(1)
     level = level + 0.3 * growth * rng.normal(size=N_MONTHS)  # A shock to all ids.
     starts = rng.integers(-LIFE + 1, N_MONTHS, (n_ids, 1))
+    if world == "steady":  # A walk that began before its id would spread the later ids' first rows.
+        level += 3 * rng.normal(size=(n_ids, 1)) - np.take_along_axis(level, starts.clip(0), 1)
     n_rows = ((starts <= t) & (t < starts + LIFE)) * np.where(t % 12 == 11, 3, 1)
     ids, t = (places.ravel().repeat(n_rows.ravel()) for places in np.indices(n_rows.shape))
 
@@ -134,6 +137,8 @@ def a_year(world, seed):
         rows = table[table["t"] == month]
         counts, loss = month_of(model, rows)
         real_losses.append(loss)
+        if month >= N_MONTHS - 3:
+            counts |= {f"{name}, last quarter": counts[name] for name in ("all rows", "new ids")}
         if careless is not None:
             bound = careless.certificate_(DELTA, about="next_period")
             counts["broken 2: late as on time, next period"] = (loss > bound, 1)
@@ -206,9 +211,9 @@ if __name__ == "__main__":
                 remembered(args, f"operation {world} {seed}", lambda: trial(seed))  # noqa: B023
                 for seed in seeds(args)
             ]
-        names = dict.fromkeys(name for each in trials for name in each)
+        names = {name for each in trials for name in each}
         table[world] = {
             name: share_and_error([each[name] for each in trials if name in each]) for name in names
         }
     print(f"Each claim may fail, or miss, {DELTA:.0%} of the time. {args.seeds} fits a world.")
-    print(pd.DataFrame(table).fillna("").to_string())
+    print(pd.DataFrame(table).sort_index().fillna("").to_string())
