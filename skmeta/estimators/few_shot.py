@@ -92,10 +92,8 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
     ) -> np.ndarray:
         adapted = adapted_of(self)
         thresholds = adapted.thresholds(n_candidates, elementary)
-        predicted, n_support = (
-            adapted.predict(adapted.source.read_rows(X)),
-            adapted.adaptation.n_support,
-        )
+        predicted = adapted.predict(adapted.source.read_rows(X))
+        n_support = adapted.adaptation.n_support
         return rule(thresholds, adapted.source.fitted.as_calibrated(predicted, n_support))
 
     def _source(self) -> MetaTrained:

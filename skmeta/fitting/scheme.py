@@ -65,9 +65,10 @@ class Trained:
     def with_confidence_levels(self, kept: KeptOutcomes) -> KeptOutcomes:
         """Add the levels for abstention, which must owe nothing to the bound's tasks."""
         _, known = self._rehearsal
-        chunks = self._predict_known(1 + len(known) // _TASKS_FOR_LEVELS) if len(known) else []
+        step = 1 + len(known) // _TASKS_FOR_LEVELS
+        chunks = self._predict_known(step) if len(known) else []
         if (scale := self.support_scale) is not None:
-            sizes = self.data.summary.n_support[known[:: 1 + len(known) // _TASKS_FOR_LEVELS]]
+            sizes = self.data.summary.n_support[known[::step]]
             ends = np.cumsum([len(chunk.sizes) for chunk in chunks])
             chunks = list(map(scale.applied_to, chunks, np.split(sizes, ends[:-1])))
         return replace(kept, confidence_levels=abstention_levels(chunks))

@@ -26,7 +26,7 @@ from .later_new_ids import scales_by_size, starting_scores
 from .naive import SimpleRule
 from .next_period import next_period_certificate
 from .predictors import IdModel
-from .record import UNLABELLED, PeriodRecord
+from .record import PeriodRecord, forecast_key
 from .recording import Addition, Recorder
 from .support_certificates import CertificatesBySupport, IdOutcomes
 from .thresholds import Matches, ThresholdChooser
@@ -181,8 +181,7 @@ class TableModel:
         latest = (record.fitted_clock if model.has_trained else record.clock).latest
         ahead = positions[record.calendar.period_of(table.times[positions]) > latest]
         keys = [table.ids.keys[place] for place in np.unique(table.ids.of_row[ahead]).tolist()]
-        hashes = (hash_name(key) if key in model.history.by_key else UNLABELLED for key in keys)
-        record.forecast_at.update(dict.fromkeys(hashes, latest))
+        record.forecast_at.update({forecast_key(key, model.history): latest for key in keys})
 
     def predict(self, table: Table) -> tuple[Predicted, np.ndarray]:
         """Predict each row as of its time. Also return how many labelled rows each had."""

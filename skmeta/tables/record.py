@@ -2,18 +2,19 @@
 
 import math
 import threading
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..bounds.tracking import Tracker, next_loss_bound, spaced
-from ..data.fingerprints import looked_up
+from ..data.fingerprints import hash_name, looked_up
 from .arrivals import Clock, LateLabels
+from .history import History
 from .periods import Calendar, long_gaps, stray_rows_error
 from .recorded_rows import RecordedRows
 
-UNLABELLED = 0  # One hash for all ids without a label, whose names are not kept.
 _PERIODS_FOR_USUAL_SIZE = 39
 # In seconds. After a longer pause, the year of a few rows, or of any, is taken to be mistyped.
 _PAUSE_FOR_FEW_ROWS, _LONGEST_PAUSE = 300 * 86_400, 5 * 365 * 86_400
@@ -55,7 +56,7 @@ class PeriodRecord:
     fitted_clock: Clock  # Of the fitted ids' labels.
     rows: list[dict[int, RecordedRows]]  # For each horizon, from 1, and then by period.
     late_labels: LateLabels = field(default_factory=LateLabels)
-    # By an id's hash: where its clock stood when it was last asked about a later period.
+    # By an id's `forecast_key`: where its clock stood when it was last asked about a later period.
     forecast_at: dict[int, int] = field(default_factory=dict)
     starting_scores: StartingScores | None = None
     # Periods up to this were forecast by a weaker model, as a reserve for bounds that need them.
@@ -249,6 +250,11 @@ def _without_names(rows: Any, stays: np.ndarray) -> Any:
     return rows._replace(
         id_hashes=np.where(stays, rows.id_hashes, 0), classes=np.where(stays, rows.classes, -1)
     )
+
+
+def forecast_key(key: Hashable, history: History) -> int:
+    """Return an id's hash. All ids without a label share 0, as their names are not kept."""
+    return hash_name(key) if key in history.by_key else 0
 
 
 def holiday_among(periods: np.ndarray) -> int:

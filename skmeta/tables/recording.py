@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.fingerprints import hash_name
 from .arrivals import Clock, LateLabels, LateRows, as_known_at
 from .delivery import Delivery
 from .history import HistoryRows, Panel
 from .naive import SimpleRule
-from .record import UNLABELLED, PeriodRecord, holiday_among
+from .record import PeriodRecord, forecast_key, holiday_among
 from .recorded_rows import RecordedRows
 
 _ROWS_PER_PASS = 2**18
@@ -94,10 +93,8 @@ class Recorder:
 
         additions: list[Addition] = []
         for each in deliveries:
-            clock, rows_to_score = (
-                clocks[each.model.has_trained],
-                self._rows_to_score(each, forgives, replaces),
-            )
+            clock = clocks[each.model.has_trained]
+            rows_to_score = self._rows_to_score(each, forgives, replaces)
             additions += self.as_due(each, rows_to_score, clock, late_labels, record.horizon)
         later = np.append(record.clock.latest, periods[periods > record.clock.latest])
         return RecordChange(
@@ -165,9 +162,8 @@ class Recorder:
 
     def _arrivals(self, delivery: Delivery, panel: Panel, clock: Clock) -> np.ndarray:
         """Return the period at which each row's label counts as known."""
-        held, forecast_at = delivery.model.history.by_key, self.record.forecast_at
-        hashes = (hash_name(key) if key in held else UNLABELLED for key in panel.keys)
-        clocks = np.array([forecast_at.get(each, clock.previous) for each in hashes])
+        keys = (forecast_key(key, delivery.model.history) for key in panel.keys)
+        clocks = np.array([self.record.forecast_at.get(key, clock.previous) for key in keys])
         return clock.arrivals(self._periods(panel), clocks[panel.owners])
 
     def _late_rows(self, delivery: Delivery, clock: Clock) -> LateRows:

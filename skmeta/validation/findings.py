@@ -13,6 +13,7 @@ from ..bounds import Certificate
 from ..bounds.wording import as_measured, rounded_up
 from ..certification.selection import get_certificate, selected_evidence
 from ..evidence.evidence import Refusal
+from ..evidence.fixed_threshold import Threshold
 from ..evidence.of_losses import Question
 from ..evidence.scoring import KeptOutcomes
 from ..plot.canvas import BLUE, capitalized, escaped, shortened
@@ -23,6 +24,7 @@ from .page import Html, facts, paragraph, picture
 
 MOST_COLUMNS = 100  # More are pixels or embeddings, whose single columns mean nothing.
 N_WORST = 10
+ROWS_FOR_IMPORTANCE = 3000
 NEEDS_NEW_DATA = "This needs data that the model has not seen, and none was given to the report."
 _COLUMNS_SHOWN = 15
 _SHUFFLES = 3
@@ -125,6 +127,12 @@ def error_name(are_classes: bool) -> str:
     return "Share of wrong answers" if are_classes else "Mean absolute error"
 
 
+def errors_of(rows: Outcomes, threshold: Threshold | None) -> np.ndarray:
+    """Return whether each row's class is wrong, under any threshold, or its absolute error."""
+    answers = rows.answers if threshold is None else threshold.applied_to(rows).answers
+    return np.abs(answers - rows.truth) if rows.labels is None else answers != rows.truth
+
+
 def promises_on_two_classes(
     model: Any, classes: np.ndarray | None, pos_label: Any, **options: Any
 ) -> list[Promise]:
@@ -199,16 +207,24 @@ def calibration_of(rows: Outcomes, where: str, is_shown: Any = slice(None)) -> l
 
 
 def importance_of(
-    loss_with: Callable[[np.ndarray], float], n_rows: int, names: list[str], are_classes: bool
+    outcomes_with: Callable[[np.ndarray], Outcomes],
+    n_rows: int,
+    names: list[str],
+    are_classes: bool,
 ) -> list[Html]:
     """Return the picture of how much worse the loss is with each column shuffled.
 
-    ``loss_with(sources)`` takes each cell from the row that ``sources``, (rows, columns), names.
+    ``outcomes_with`` takes each cell from the row that its argument, (rows, columns), names.
     """
     if not names:
         return [paragraph("There are no columns but the id and the time.")]
     if len(names) > MOST_COLUMNS:
         return [paragraph(f"Each row has {len(names):,} values, which are too many to list.")]
+
+    def loss_with(sources: np.ndarray) -> float:
+        rows = outcomes_with(sources)
+        return float(np.mean(errors_of(rows, None) if rows.brier is None else rows.brier))
+
     found = permutation_importance(
         DummyRegressor(),  # Only the scorer predicts.
         np.repeat(np.arange(n_rows)[:, None], len(names), axis=1),

@@ -27,7 +27,6 @@ from .findings import Findings, Promise, as_error, error_name, listed
 from .page import Html, facts, grid, paragraph, picture
 
 _ALPHA = 0.1
-_ROWS_FOR_IMPORTANCE = 3000
 
 
 def findings_of_table(
@@ -169,8 +168,7 @@ def _add_new_rows(
         estimator = adopt_table_model(clone(estimator), table)
     ids = labelled.table.ids
     rows = _outcomes(table, labelled)
-    answers = rows.answers if threshold is None else threshold.applied_to(rows).answers
-    errors = (answers != rows.truth) if are_classes else np.abs(answers - rows.truth)
+    errors = findings.errors_of(rows, threshold)
     is_new = ~table.is_fitted_id(ids)[ids.first_rows()]
     n_new = int(is_new.sum())
     if n_new:
@@ -251,7 +249,8 @@ def _coverage(estimator: Any, X: Any, y: np.ndarray) -> dict[str, str]:
 
 
 def _importance(table: TableModel, X: Any, labelled: LabelledTable) -> list[Html]:
-    chosen = np.sort(np.random.default_rng(0).permutation(len(labelled.y))[:_ROWS_FOR_IMPORTANCE])
+    order = np.random.default_rng(0).permutation(len(labelled.y))
+    chosen = np.sort(order[: findings.ROWS_FOR_IMPORTANCE])
     labelled = labelled.take(chosen)
     raw = table.raw(take_rows(X, labelled.positions))
     names = [
@@ -260,18 +259,15 @@ def _importance(table: TableModel, X: Any, labelled: LabelledTable) -> list[Html
         if name not in (*table.schema.id_columns, table.schema.order_column)
     ]
 
-    def loss_with(sources: np.ndarray) -> float:
+    def outcomes_with(sources: np.ndarray) -> Outcomes:
         shuffled = {
             name: raw.columns[name].iloc[rows].set_axis(raw.columns[name].index)
             for name, rows in zip(names, sources.T, strict=True)
         }
         read = table.read_raw(RawTable(raw.columns | shuffled, raw.has_names))
-        rows = _outcomes(table, replace(labelled, table=read))
-        return float(
-            np.mean(np.abs(rows.answers - rows.truth) if rows.brier is None else rows.brier)
-        )
+        return _outcomes(table, replace(labelled, table=read))
 
-    return findings.importance_of(loss_with, len(chosen), names, table.classes is not None)
+    return findings.importance_of(outcomes_with, len(chosen), names, table.classes is not None)
 
 
 def _worst_ids(

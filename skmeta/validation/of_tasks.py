@@ -32,7 +32,6 @@ from .findings import Findings, Promise, as_error, error_name, listed
 from .page import Html, facts, grid, paragraph, picture
 
 _TASKS_FOR_IMPORTANCE = 100
-_ROWS_FOR_IMPORTANCE = 3000
 
 
 def findings_of_tasks(
@@ -114,8 +113,7 @@ def _add_new_rows(
         raise ValueError(
             "The model has seen these rows, which would flatter it. Pass others, or none."
         )
-    answered = rows if threshold is None else threshold.applied_to(rows)
-    errors = (answered.answers != rows.truth) if are_classes else np.abs(rows.answers - rows.truth)
+    errors = findings.errors_of(rows, threshold)
     found.on_new_data = {
         "Data": f"{count_rows(X):,} rows",
         error_name(are_classes): as_error(errors.mean(), are_classes),
@@ -125,7 +123,7 @@ def _add_new_rows(
     found.verdicts = [main.verdict(where, main.capped(errors), are_classes)]
     found.calibration = findings.calibration_of(rows, "the new rows")
 
-    chosen = np.random.default_rng(0).permutation(count_rows(X))[:_ROWS_FOR_IMPORTANCE]
+    chosen = np.random.default_rng(0).permutation(count_rows(X))[: findings.ROWS_FOR_IMPORTANCE]
     X, y = take_rows(X, chosen), to_numpy(y)[chosen]
     found.importance = _importance(X, lambda mixed: outcomes(mixed, y), are_classes)
 
@@ -225,7 +223,7 @@ def _importance(X: Any, outcomes: Callable[[Any], Outcomes], are_classes: bool) 
         ]
     names = list(map(str, column_names(X))) or [f"column {j}" for j in range(np.shape(X)[1])]
 
-    def loss_with(sources: np.ndarray) -> float:
+    def outcomes_with(sources: np.ndarray) -> Outcomes:
         if is_table(X):
             frame = nw.from_native(X, eager_only=True)
             columns = [
@@ -235,9 +233,6 @@ def _importance(X: Any, outcomes: Callable[[Any], Outcomes], are_classes: bool) 
             mixed = nw.maybe_reset_index(frame).with_columns(*columns).to_native()
         else:
             mixed = np.take_along_axis(to_numpy(X), sources, axis=0)
-        rows = outcomes(mixed)
-        return float(
-            np.mean(np.abs(rows.answers - rows.truth) if rows.brier is None else rows.brier)
-        )
+        return outcomes(mixed)
 
-    return findings.importance_of(loss_with, count_rows(X), names, are_classes)
+    return findings.importance_of(outcomes_with, count_rows(X), names, are_classes)
