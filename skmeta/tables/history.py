@@ -236,6 +236,11 @@ class History:
         latest = slice(-MAX_ROWS_PER_ID, None)
         return replace(self, by_key={key: rows.take(latest).copy() for key, rows in merged.items()})
 
+    def as_trained(self, keys: list[Hashable]) -> Self:
+        """Return a history of just these ids, without their extra rows."""
+        held = {key: self.by_key[key] for key in keys if key in self.by_key}
+        return replace(self, by_key={key: rows.take(~rows.is_extra) for key, rows in held.items()})
+
     def replaced_hashes(self, new: HistoryRows) -> np.ndarray:
         """Return the hashes of the rows that the new ones correct. Stored models may differ."""
         return new.row_hashes

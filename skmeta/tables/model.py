@@ -241,9 +241,11 @@ class TableModel:
         self.check_no_leak()
         all_positions, results = [], []
         for model, positions in self._passes(table):
+            own = table.take(positions)
             chooser = ThresholdChooser(
                 model,
-                model.with_history(table.take(positions)),
+                model.with_history(own),
+                own.ids,
                 record=self.record,
                 held_out_rows=self.held_out_rows,
                 certificates=self.certificates,

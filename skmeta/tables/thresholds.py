@@ -12,17 +12,18 @@ Every row is predicted from all of its labels, as `predict` does.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from ..bounds.claim import Claim, RowsOfFittedIds
+from ..data.ids import Ids
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
 from ..evidence.thresholds import GroupThresholds, Thresholds, Unbounded
-from ..tasks.predictions import Predicted
+from ..tasks.predictions import Predicted, deviations_of
 from .history import RowsWithHistory
 from .later_new_ids import LaterNewIdThresholds
 from .predictors import IdModel
@@ -55,6 +56,7 @@ class ThresholdChooser:
 
     model: IdModel
     rows: RowsWithHistory
+    ids: Ids
     # The sources of thresholds:
     record: PeriodRecord | None
     held_out_rows: IdOutcomes | None
@@ -112,13 +114,27 @@ class ThresholdChooser:
         """Predict matched rows. For sets, a class gets its highest possible probability."""
         predictor, rows = self.model.predictor, self.rows.take(places)
         if predictor.classes is None or self.abstains:
-            return predictor.predict(rows)
+            return self._no_narrower_than_calibrated(predictor.predict(rows), places)
         possible = list(predictor.possible_values(rows))
         if self.record is not None and isinstance(
             thresholds, PeriodThresholds | LaterNewIdThresholds
         ):
             possible = list(map(self.record.for_sets, possible))
         return Predicted.of_rows(reduce(np.maximum, possible), predictor.classes)
+
+    def _no_narrower_than_calibrated(self, predicted: Predicted, places: np.ndarray) -> Predicted:
+        """Keep at least the deviations that held-out rows had, given their ids' training rows.
+
+        Further labels can shrink an id's deviation faster than its error.
+        """
+        if self.record is not None or not self.model.has_trained or predicted.deviations is None:
+            return predicted
+        keys, rows, predictor = self.ids.keys, self.rows.take(places), self.model.predictor
+        as_trained = self.model.history.as_trained(keys).as_history_of(
+            keys, self.ids.of_row[places], rows.features, rows.times, predictor.window
+        )
+        calibrated = deviations_of(predictor.predict(as_trained))
+        return replace(predicted, deviations=np.maximum(predicted.deviations, calibrated))
 
     def _from_certified_ids(self, size: int, lacks_certificate: bool) -> Thresholds:
         if lacks_certificate:

@@ -250,6 +250,8 @@ def test_without_an_order_intervals_follow_update_and_cover_the_small_ids():
     assert 0.86 < is_covered(before, y).mean() < 0.96
     after = model.update(*draw(30, shift=5)).predict_interval(rows)
     assert np.median(after.mean(1) - before.mean(1)) > 3
+    # No held-out row was predicted from so many labels, so none vouches for a narrower interval.
+    assert np.min(np.diff(after) / np.diff(before)) > 0.99
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
