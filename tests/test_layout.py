@@ -15,6 +15,7 @@ WITHOUT_TORCH = [
     "_warnings",
     "_pickling",
     "_files",
+    "_sharing",
     "bounds",
     "data",
     "tasks",

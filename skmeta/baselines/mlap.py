@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..bounds import mlap_bound
 from ..estimators.params import fixed
@@ -14,7 +13,6 @@ from ..fitting.plan import Plan
 from ..fitting.scheme import Measured, Scheme, Trained
 from ..learners.predictor import Predictor
 from ..networks.batch import Stage
-from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from .simple import VariationalClassifier, published_terms
 
@@ -70,7 +68,7 @@ def _support_errors_and_kls(
     """Return each posterior's error on its support and its KL to the prior, as (2, tasks)."""
     results = np.zeros((2, len(packed)))
     likelihood = predictor.model.network.likelihood
-    with autograd_enabled(), torch.no_grad():
+    with predictor.answering(packed.rows, len(packed.index)):
         for adapted_batch in predictor.adapted_batches(packed, stage, seeds):
             outputs = predictor.support_outputs(adapted_batch)
             outputs = replace(outputs, values=outputs.values.cpu().double())

@@ -5,11 +5,14 @@ quantile tracking (Angelopoulos, Candès and Tibshirani 2023).
 """
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+
+from .._sharing import cached_property
 
 WINDOW = 24  # The latest steps, whose scores give a threshold.
 _FEWEST_ROWS_PER_STEP = 10.0  # Fewer rows than this move a threshold by less than a full step.
@@ -28,7 +31,10 @@ class Scored(NamedTuple):
     periods: np.ndarray
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
+    """Where a tracker stood once the targets of one period had come."""
+
+    clock: float
     excess: float  # The rows missed so far, beyond the share that was allowed.
     most_rows: float  # That any step has brought.
     threshold: float
@@ -49,19 +55,19 @@ class Tracker:
     horizon: int  # How many periods ahead a threshold is issued.
     is_signed: bool = False
     start: Scored | None = None  # Scores from elsewhere, which stay in every quantile.
-    clocks: list[int] = field(default_factory=list)  # The period at which each step was taken.
-    _steps: list[_Step] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self._first = _Step(0.0, _FEWEST_ROWS_PER_STEP, self._threshold([], 0.0))
+    @cached_property
+    def _first(self) -> Step:
+        return Step(-math.inf, 0.0, _FEWEST_ROWS_PER_STEP, self._threshold([], 0.0))
 
     def threshold(self, period: int) -> float:
         """Return a period's threshold as it was issued, ``horizon`` periods before.
 
         It is infinite if there were too few scores by then.
         """
-        n_steps = bisect_right(self.clocks, period - self.horizon)
-        return self._steps[n_steps - 1].threshold if n_steps else self._first.threshold
+        n_steps = steps_until(self.steps, period - self.horizon)
+        return self.steps[n_steps - 1].threshold if n_steps else self._first.threshold
 
     def step(self, clock: int, window: list[Scored]) -> None:
         """Judge the rows whose targets came at this period, each by its own period's threshold.
@@ -71,18 +77,12 @@ class Tracker:
         scores, weights, periods = window[-1]
         distinct, places = np.unique(periods, return_inverse=True)
         issued = np.array([self.threshold(period) for period in distinct.tolist()])[places]
-        last = self._steps[-1] if self._steps else self._first
+        last = self.steps[-1] if self.steps else self._first
         excess = last.excess + weights @ (((scores > issued) - self.alpha) * (issued < math.inf))
         excess = self._kept(float(excess))
         most_rows = max(last.most_rows, float(weights.sum()))
         threshold = self._threshold(window, excess / (self.horizon * most_rows))
-        self.clocks.append(clock)
-        self._steps.append(_Step(excess, most_rows, threshold))
-
-    def rewind(self, clock: int) -> None:
-        """Forget the step at this period, and all later ones."""
-        kept = bisect_left(self.clocks, clock)
-        del self.clocks[kept:], self._steps[kept:]
+        self.steps.append(Step(clock, excess, most_rows, threshold))
 
     def _kept(self, excess: float) -> float:
         return excess if self.is_signed else max(0.0, excess)
@@ -106,6 +106,11 @@ class MedianTracker(Tracker):
 
     def _threshold(self, window: list[Scored], theta: float) -> float:
         return _MEDIAN_RATE * theta
+
+
+def steps_until(steps: list[Step], clock: float) -> int:
+    """Return how many of the steps were taken at or before this period."""
+    return bisect_right(steps, clock, key=attrgetter("clock"))
 
 
 def _quantile(parts: list[Scored], alpha: float) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from .._pickling import Versioned
+from .._sharing import lock_of, shallow_copy
 from ..bounds.base import check_count, check_delta
 from ..bounds.certificate import Certificate
 from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
@@ -110,12 +111,19 @@ class Monitor(Versioned):
         to its own ``update``. They are predicted as ``predict`` would now. If it was fitted with
         ``sample_weight``, its certificate is about weighted rows, so pass theirs too.
         """
+        with lock_of(self):
+            draft = shallow_copy(self)
+            draft._update(tasks, y, sample_weight)
+            self.__dict__ = vars(draft)
+        return self
+
+    def _update(self, tasks: Any, y: Any, sample_weight: Any) -> None:
         follow_refit(self)
         self._check_weights(y, sample_weight)
         if y is None and isinstance(self._watch, TaskWatch):
             tasks = as_sequence(tasks)
             self._follow_tasks(on_tasks(self.model, tasks, self.loss, takes_known_groups=True))
-            return self
+            return
 
         if not isinstance(self._fit, TableModel):
             raise TypeError(
@@ -132,7 +140,6 @@ class Monitor(Versioned):
                 self._fit, labelled, self.loss, self.horizon, self.delta
             )
             self.level_ = watch.level
-        return self
 
     def certificate_(self) -> Certificate:
         """Bound the loss from the stream so far. It holds however often you look.
@@ -204,7 +211,7 @@ class Monitor(Versioned):
         return PeriodWatch.start(table, self.delta, self.loss, self._given_level, first_period)
 
     def _follow_tasks(self, scorable: ModelOnTasks) -> None:
-        """Score tasks and add them to the watch. All that can fail comes before any change."""
+        """Score tasks and add them to the watch."""
         watch, summary = self._watch, scorable.summary
         assert isinstance(watch, TaskWatch)
         seen = self._fit.fitted.seen if isinstance(self._fit, FitRecord) else None
@@ -291,20 +298,25 @@ def current_fit(model: Any) -> FitRecord | TableModel | None:
 
 def follows_current_fit(monitor: Monitor) -> bool:
     """Return whether the model is the one that the monitor started with, or a refit of that."""
-    fit: Any = monitor._fit
-    return current_fit(monitor.model) is (fit.newest if isinstance(fit, TableModel) else fit)
+    fit, current = monitor._fit, current_fit(monitor.model)
+    if isinstance(fit, TableModel) and isinstance(current, TableModel):
+        return current.lineage is fit.lineage
+    return current is fit
 
 
 def follow_refit(monitor: Monitor) -> None:
-    """Move the monitor on to the model's latest refit, or raise if it was fitted afresh."""
-    if not follows_current_fit(monitor):
-        raise ValueError("The model was fitted again. Start a new Monitor for it.")
-    if (fit := current_fit(monitor.model)) is monitor._fit:
-        return
-    if isinstance(monitor._watch, TaskWatch):
-        # New ids are held to the new certificates, and the stream is no longer of one model.
-        monitor.level_ = monitor._first_level(monitor._watch)
-        monitor._levels_by_support = {}
-        if monitor._watch.count:
-            monitor._watch = replace(monitor._watch, group_names=None)
-    monitor._fit = fit
+    """Move the monitor on to the model as it is now, or raise if that was fitted afresh."""
+    with lock_of(monitor):
+        if not follows_current_fit(monitor):
+            raise ValueError("The model was fitted again. Start a new Monitor for it.")
+        old, new, watch = monitor._fit, current_fit(monitor.model), monitor._watch
+        if not (isinstance(old, TableModel) and isinstance(new, TableModel)):
+            return
+        changes: dict[str, Any] = {"_fit": new}
+        is_refitted = new.for_new_ids.predictor is not old.for_new_ids.predictor
+        if is_refitted and isinstance(watch, TaskWatch):
+            # New ids are held to the new certificates, and the stream is no longer of one model.
+            changes |= {"level_": monitor._first_level(watch), "_levels_by_support": {}}
+            if watch.count:
+                changes["_watch"] = replace(watch, group_names=None)
+        vars(monitor).update(changes)

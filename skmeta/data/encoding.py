@@ -11,11 +11,11 @@ a ``width``, and an ``encode(values, folds)`` that returns an array of shape (ro
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from .._sharing import cached_property
 from .fields import EQUIVALENT_LEVELS, GAP, Values, level_key
 from .forecast_columns import Code, Phases, Workdays, cycles_of, with_id_parts
 from .month_days import repeats_monthly

@@ -6,6 +6,7 @@ into sorted keys, because a table's model stores them.
 """
 
 from collections.abc import Hashable, Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -183,6 +184,12 @@ class Spellings:
             if first != key:
                 raise ambiguous_ids(first, key)
         return ids
+
+    def copy(self) -> "Spellings":
+        """Return spellings that can change without these."""
+        twin = copy(self)
+        twin.by_canonical = dict(self.by_canonical)
+        return twin
 
     def add(self, keys: Iterable[Hashable]) -> None:
         """Note how these ids are written."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import cached_property
 from itertools import compress
 from numbers import Integral
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 
+from .._sharing import cached_property
 from .containers import (
     are_default_names,
     as_pandas,

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 from torch import Tensor
 
+from .._sharing import cached_property
 from ..bounds.base import check_count
 from ..data.containers import stack_rows
 from ..data.labels import join_labels

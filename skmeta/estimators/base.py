@@ -12,6 +12,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._pickling import Versioned
+from .._sharing import lock_of
 from ..bounds.certificate import Certificate
 from ..evidence.evidence import Refusal
 from ..evidence.of_losses import Question
@@ -423,10 +424,11 @@ def adopt_fit(
 
 
 def replace_fit(estimator: BaseEstimator, attributes: dict[str, Any]) -> None:
-    """Set the attributes of a new fit in place of all that an earlier one left."""
-    for name in fitted_attributes(estimator):
-        delattr(estimator, name)
-    vars(estimator).update(attributes)
+    """Set the attributes of a new fit in place of all that an earlier one left, in one step."""
+    with lock_of(estimator):
+        old = dict(vars(estimator))
+        kept = {name: value for name, value in old.items() if not _is_fitted_attribute(name)}
+        estimator.__dict__ = kept | attributes
 
 
 def fitted_attributes(estimator: BaseEstimator) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._files import write_whole
 from ..fitting.building import probe_rows
-from ..networks.runtime import autograd_enabled
+from ..networks.runtime import torch_settings
 from .adapted import AdaptedModel
 from .few_shot import FewShotClassifier, adapted_of
 
@@ -79,7 +79,7 @@ def export_onnx(
         )
     metadata = _metadata(classifier)
     rows = _rows_to_check(adapted)
-    with autograd_enabled():
+    with torch_settings():
         predictor = RowPredictor(adapted)
         X = predictor.as_input(rows)
         model = onnx_model(predictor, X[0], classifier.classes_, thresholds)

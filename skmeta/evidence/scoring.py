@@ -84,16 +84,21 @@ class KeptOutcomes:
         return np.bincount(self.row_groups, self.row_shares * values)
 
     def erased(self, tasks: np.ndarray) -> Self:
-        """Return a copy without the targets of the tasks in this mask. Their errors stay.
+        """Return a copy without the targets of the tasks in this mask, and their errors rounded up.
 
         To drop those tasks would void every bound, as they may have been picked for their errors.
         """
         rows = self.outcomes
-        blanks: dict[str, Any] = {"truth": 0, "answers": rows.answers - rows.truth}
+        blanks: dict[str, Any] = {"truth": 0, "answers": rounded_up(rows.answers - rows.truth)}
         if rows.labels is not None:
             blanks["answers"] = rows.answers != rows.truth
         if rows.medians is not None:
-            blanks["medians"] = rows.medians - rows.truth
+            blanks["medians"] = rounded_up(rows.medians - rows.truth)
+        if rows.deviations is not None:
+            blanks["deviations"] = _rounded(rows.deviations, np.floor)
+        if rows.surprise is not None and rows.brier is not None:
+            blanks["surprise"] = rounded_up(rows.surprise)
+            blanks["brier"] = np.minimum(rounded_up(rows.brier), 1)
         if rows.second is not None:
             blanks |= {"second": 0, "is_second": False}
         is_gone = tasks[rows.task_of_row]
@@ -102,6 +107,19 @@ class KeptOutcomes:
         }
         is_erased = tasks if self.is_erased is None else tasks | self.is_erased
         return replace(self, outcomes=replace(rows, **columns), is_erased=is_erased)
+
+
+def rounded_up(errors: np.ndarray) -> np.ndarray:
+    """Round errors away from 0 to three binary digits, which adds less than a quarter.
+
+    An exact error would give its target to anyone who repeats the prediction.
+    """
+    return _rounded(errors, np.ceil)
+
+
+def _rounded(values: np.ndarray, direction: np.ufunc) -> np.ndarray:
+    fractions, exponents = np.frexp(np.abs(values))
+    return np.copysign(np.ldexp(direction(8 * fractions) / 8, exponents), values)
 
 
 @dataclass(frozen=True, eq=False)

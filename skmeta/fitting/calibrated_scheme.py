@@ -18,7 +18,7 @@ from ..learners.predictor import Predictor
 from ..learners.remembering import RELEVANCE
 from ..learners.variational import is_worth_splitting
 from ..networks.batch import Stage
-from ..networks.runtime import SeedUse, autograd_enabled, derive_seed
+from ..networks.runtime import SeedUse, derive_seed
 from ..tasks.packed import PackedTasks
 from .scheme import Measured, Scheme, Trained
 
@@ -131,7 +131,7 @@ def _difficulties(
     predictor: Predictor, packed: PackedTasks, stage: Stage, seeds: Any
 ) -> np.ndarray:
     values = np.zeros(len(packed))
-    with autograd_enabled(), torch.no_grad():
+    with predictor.answering(packed.rows, len(packed.index)):
         for part in predictor.adapted_batches(packed, stage, seeds):
             values[part.batch.tasks] = difficulty(part.adapted.report)
     return values

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from skorch import NeuralNet
 from torch import Tensor
 
+from .._sharing import cached_property
 from ..learners.bayes import LONGEST_TRAINED, PREFIX, BayesLearner
 from ..learners.function_prior import SCALE_SPEED
 from ..learners.model import MetaModel

@@ -15,12 +15,11 @@ from ..learners.remembering import MemoryLearner
 from ..learners.runner import EncodedTasks, Runner
 from ..networks.runtime import (
     SeedUse,
-    autograd_enabled,
     derive_seed,
     fitting_device,
     full_precision,
     is_available,
-    torch_threads,
+    torch_settings,
 )
 from ..tasks.packing import EMPTY_SUPPORT
 from ..tasks.seen import SeenData
@@ -49,35 +48,34 @@ def run_fit(plan: Plan, X: Any, y: np.ndarray | None = None) -> Fitted:
     rng = np.random.default_rng(split_seed)
     if not is_available(device, needs_float64=True):
         plan = replace(plan, may_remember=False)
-    with autograd_enabled():
-        with torch_threads(is_small=plan.network.module is None):
-            # 1. Read
-            module = users_module(plan, seed)
-            if y is not None:
-                plan, X = _as_tasks(plan, X, y, rng)
-            X = as_sequence(X)
-            plan, price_of_split = _with_split_of_kl_weight(plan, X)
-            tasks, frames = read_tasks(plan, X, module, split_seed)
-            # 2. Divide
-            data = plan.scheme.divide(tasks, plan.prior_size, plan.label_space == "shared", rng)
-            # 3. Build
-            plan, model, module, blueprint = _build(plan, module, data, seed)
-            blueprint = replace(blueprint, frames=frames)
-            _check_supports(model, data)
+    with torch_settings(is_small=plan.network.module is None):
+        # 1. Read
+        module = users_module(plan, seed)
+        if y is not None:
+            plan, X = _as_tasks(plan, X, y, rng)
+        X = as_sequence(X)
+        plan, price_of_split = _with_split_of_kl_weight(plan, X)
+        tasks, frames = read_tasks(plan, X, module, split_seed)
+        # 2. Divide
+        data = plan.scheme.divide(tasks, plan.prior_size, plan.label_space == "shared", rng)
+        # 3. Build
+        plan, model, module, blueprint = _build(plan, module, data, seed)
+        blueprint = replace(blueprint, frames=frames)
+        _check_supports(model, data)
 
-        rows_per_step = plan.training.batch_size * int(np.median(data.summary.sizes))
-        with torch_threads(model.is_small_work(data.row_format.shape, rows_per_step)):
-            # 4. Train
-            encoded = EncodedTasks(data.store, model.to(device))
-            trainer_class = trainer_of(model)
-            trainer = trainer_class(plan, model, encoded, data, seed, processes)
-            nets = trainer.train()
-            # 5. Measure
-            trained = _fix_predictor(trainer, "posterior" in nets, price_of_split)
-            with full_precision(device):
-                measured = plan.scheme.measure(trained)
-            predictor = _on_cpu(trained.runner.predictor, nets)
-            choices = _choices(model, blueprint, data, nets)
+    rows_per_step = plan.training.batch_size * int(np.median(data.summary.sizes))
+    with torch_settings(is_small=model.is_small_work(data.row_format.shape, rows_per_step)):
+        # 4. Train
+        encoded = EncodedTasks(data.store, model.to(device))
+        trainer_class = trainer_of(model)
+        trainer = trainer_class(plan, model, encoded, data, seed, processes)
+        nets = trainer.train()
+        # 5. Measure
+        trained = _fix_predictor(trainer, "posterior" in nets, price_of_split)
+        with full_precision(device):
+            measured = plan.scheme.measure(trained)
+        predictor = _on_cpu(trained.runner.predictor, nets)
+        choices = _choices(model, blueprint, data, nets)
 
     plan = replace(plan, scheme=Scheme())  # A scheme may hold rows, which a fitted model must not.
     seen = SeenData.of(data.summary)

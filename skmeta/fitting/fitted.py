@@ -18,7 +18,6 @@ from ..evidence.of_losses import DefaultLoss, Question, evidence_of_kept
 from ..evidence.thresholds import GroupThresholds
 from ..learners.predictor import Predictor
 from ..learners.runner import EncodedTasks, Runner
-from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import NOT_FINITE, Packer, Purpose, TaskStore
 from ..tasks.predictions import Predicted
@@ -117,8 +116,7 @@ class Fitted:
         """Return a runner for tasks that have been read, given the rows and classes of each."""
         self.check_labels(store.labels)
         predictor = self.predictor.on(device)
-        with autograd_enabled():
-            encoded = EncodedTasks(store, predictor.model)
+        encoded = EncodedTasks(store, predictor.model)
         return Runner(predictor, encoded, sizes, int(n_classes.max()), n_jobs)
 
     def read_rows(self, X: Any) -> Any:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._sharing import cached_property
 from ..learners.bayes import count_latents, latent_likelihood
 from ..learners.model import MetaModel
 from ..learners.remembering import LONGEST_TRAINING_SUPPORT, memory_of

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
+from .._sharing import cached_property
 from ..evidence.claims import frozen_part, tasks_as_samples
 from ..evidence.designs import Design, DrawPerTask
 from ..evidence.evidence import CalibratedEvidence, CertifiedSamples, Evidence, Refusal

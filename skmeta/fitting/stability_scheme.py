@@ -14,7 +14,6 @@ from ..evidence.of_losses import DefaultLoss
 from ..learners.predictor import Predictor
 from ..learners.projected import ProjectedLearner
 from ..networks.batch import PADDING, UNKNOWN, Stage
-from ..networks.runtime import autograd_enabled
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Purpose
 from .scheme import NOTHING_KEPT, Scheme, Trained
@@ -63,7 +62,7 @@ def _scaled_losses(
         losses = learner.scaled_loss(entropy).nan_to_num(1).clamp(0, 1).numpy()
         return (np.where(labels == UNKNOWN, 1.0, losses) * (labels != PADDING)).sum(1)
 
-    with autograd_enabled(), torch.no_grad():
+    with predictor.answering(packed.rows, len(packed.index)):
         for part in predictor.adapted_batches(packed, stage, seeds):
             batch = part.batch
             logits = predictor.support_outputs(part).values

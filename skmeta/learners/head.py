@@ -15,7 +15,7 @@ from ..networks.batch import Support
 from ..networks.body import Weights
 from ..networks.likelihoods import Outputs
 from ..networks.network import Network
-from ..networks.runtime import PrivateRandomness, autograd_enabled
+from ..networks.runtime import PrivateRandomness, torch_settings
 from .base import Adapted, Learner
 
 _PARAMETER = "learner."
@@ -121,7 +121,7 @@ def check_learner(learner: HeadLearner, *, target: str = "per_task", n_features:
         raise TypeError(f"check_learner takes an instance of a HeadLearner; got {learner!r}.")
     if target not in _N_OUTPUTS_BY_TARGET:
         raise ValueError(f"target must be one of {list(_N_OUTPUTS_BY_TARGET)}; got {target!r}.")
-    with autograd_enabled(), PrivateRandomness(0):
+    with torch_settings(), PrivateRandomness(0):
         _LearnerCheck(deepcopy(learner), target, n_features).run()
 
 

@@ -26,15 +26,13 @@ from ..networks.batch import (
 from ..networks.body import Weights
 from ..networks.likelihoods import Outputs
 from ..networks.runtime import (
-    autograd_enabled,
     derive_seed,
-    full_precision,
     is_available,
     normal,
     resolve_device,
     rows_per_pass_factor,
     to_host,
-    torch_threads,
+    torch_settings,
 )
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import Packer
@@ -83,7 +81,7 @@ class Predictor:
         if device == self.model.network.like.device:
             return self
         if device not in self._copies:
-            with autograd_enabled():
+            with torch_settings():
                 weights = None if self.weights is None else self.weights.to(device)
                 model = deepcopy(self.model).to(device)
                 self._copies[device] = replace(self, model=model, weights=weights)
@@ -93,7 +91,7 @@ class Predictor:
         """Adapt to each encoded task and predict its queries. ``seeds`` fix each task's draw."""
         first_rows = np.cumsum(packed.n_query) - packed.n_query
         parts = []
-        with self._answering(packed.rows, len(packed.index)):
+        with self.answering(packed.rows, len(packed.index)):
             for part in self.adapted_batches(packed, stage, seeds):
                 index = part.batch.query.index
                 places = first_rows[part.batch.tasks, None] + np.arange(index.shape[1])
@@ -114,7 +112,7 @@ class Predictor:
 
     def adapt_one(self, packed: PackedTasks) -> Adapted:
         """Adapt to one encoded task, and return on the CPU what it adds to the shared weights."""
-        with self._answering(packed.rows, len(packed.index)):
+        with self.answering(packed.rows, len(packed.index)):
             (part,) = self.adapted_batches(packed, Stage.RAW)
             shared = {} if self.weights is None else part.weights
             changed = {
@@ -141,7 +139,7 @@ class Predictor:
         queries = PaddedRows(index, index)
         one = np.zeros(1, int)
         batch = Batch(rows, Stage.RAW, one, queries, queries, one, one)
-        with self._answering(rows, rows.shape[0]):
+        with self.answering(rows, rows.shape[0]):
             weights = self.all_weights(adapted)
             outputs = self._outputs(batch, weights, weights)
             parts = [(index[:, columns], part) for columns, part in outputs]
@@ -155,7 +153,7 @@ class Predictor:
     def adapted_batches(
         self, packed: PackedTasks, stage: Stage, seeds: Any = None
     ) -> Iterator[AdaptedBatch]:
-        """Adapt to the tasks, a batch at a time. Call under `autograd_enabled` and ``no_grad``."""
+        """Adapt to the tasks, a batch at a time. Call this under `answering`."""
         model = self.model
         network = model.network
         shared = None if self.weights is None else model.gaussian.named(self.weights)
@@ -217,11 +215,10 @@ class Predictor:
             yield columns, self.model.learner.predict(network, adapted, inputs)
 
     @contextmanager
-    def _answering(self, rows: Any, n_rows: int) -> Iterator[None]:
+    def answering(self, rows: Any, n_rows: int) -> Iterator[None]:
         """Set torch's gradients, threads and precision for predicting, and restore them after."""
         is_small = self.model.is_small_work(rows.shape[1:], min(n_rows, _ROWS_PER_PASS))
-        device = self.model.network.like.device
-        with autograd_enabled(), torch.no_grad(), torch_threads(is_small), full_precision(device):
+        with torch_settings(self.model.network.like.device, is_small), torch.no_grad():
             yield
 
     def _answers(

@@ -9,7 +9,7 @@ import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
 
 from ..networks.batch import Stage, rows_as_tensor
-from ..networks.runtime import full_precision
+from ..networks.runtime import torch_settings
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import TaskStore
 from ..tasks.predictions import Predicted
@@ -30,10 +30,13 @@ class EncodedTasks:
         self._model = model
         self.stage = Stage.RAW
         self._packed = None if store.packed is None else model.target.encode(store.packed)
-        if self._packed is not None and _can_keep_encoded_rows(model, self._packed):
-            with full_precision(model.network.like.device):
+        if self._packed is None or not model.network.body.has_encoder:
+            return
+        is_small = model.is_small_work(self._packed.rows.shape[1:], len(self._packed.index))
+        with torch_settings(model.network.like.device, is_small):
+            if _can_keep_encoded_rows(model, self._packed):
                 self._packed = model.advance(self._packed, Stage.RAW, None)
-            self.stage = Stage.ENCODED
+                self.stage = Stage.ENCODED
 
     @classmethod
     def holding(cls, packed: PackedTasks, stage: Stage, model: MetaModel) -> "EncodedTasks":
@@ -65,10 +68,8 @@ class EncodedTasks:
 
 
 def _can_keep_encoded_rows(model: MetaModel, packed: PackedTasks) -> bool:
-    """Return whether the model has frozen layers, and their outputs for all rows fit in memory."""
+    """Return whether the frozen layers' outputs for all rows fit in memory."""
     body = model.network.body
-    if not body.has_encoder:
-        return False
     first_row = rows_as_tensor(packed.rows, np.zeros(1, int), model.network.like.device)
     n_rows = min(packed.rows.shape[0], len(packed.index))
     return n_rows * body.encode(first_row).numel() <= _KEPT_VALUES

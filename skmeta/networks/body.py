@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.overrides import BaseTorchFunctionMode
 
+from .._sharing import lock_of
 from .copying import picklable, unwrapped
 from .runtime import PrivateRandomness
 from .stacks import Stack, is_customized
@@ -24,7 +25,6 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 PREFIX = "module."  # Starts the name of each of the body's weights.
 
 # The choice of kernels is global to the process.
-_KERNEL_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,15 @@ class Body(nn.Module):
         self.is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
         self._training_seed: int | None = None
         self._slots: _WeightSlots | None = None
-        self._lock = threading.RLock()  # Calls swap the module's weights in place.
         self.requires_grad_(False).eval()
 
     def __getstate__(self) -> Any:
-        with self._lock:
-            state = {k: value for k, value in vars(self).items() if k not in ("_lock", "_slots")}
+        with lock_of(self):
+            state = {k: value for k, value in vars(self).items() if k != "_slots"}
             return picklable(state, self.encoder, self.module)
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__({**unwrapped(state), "_lock": threading.RLock(), "_slots": None})
+        super().__setstate__({**unwrapped(state), "_slots": None})
 
     def train(self, mode: bool = True) -> "Body":
         """Stay in evaluation mode, where rows do not mix. Only `in_training` leaves it."""
@@ -152,7 +151,7 @@ class Body(nn.Module):
             if arguments and name not in inputs and threading.get_ident() == thread:
                 inputs[name] = arguments[0].clone()  # A later layer may work in place.
 
-        with self._lock, ExitStack() as hooks:
+        with lock_of(self), ExitStack() as hooks:
             for name in layers:
                 layer = self.module.get_submodule(name)
                 hooks.enter_context(layer.register_forward_pre_hook(partial(keep, name)))
@@ -189,7 +188,7 @@ class Body(nn.Module):
         # cuDNN's recurrent layers have no derivative in eval mode, and never a second one.
         is_plain = self.plain_kernels or (self.is_recurrent and rows.is_cuda)
         kernels = _plain_kernels(rows.is_cuda) if is_plain else nullcontext()
-        with self._lock, kernels:
+        with lock_of(self), kernels:  # Calls swap the module's weights in place.
             if self._slots is None:
                 self._slots = _WeightSlots(self.module, self.names)
             with self._slots.holding(parameters):
@@ -206,7 +205,7 @@ def _plain_kernels(on_gpu: bool) -> Iterator[None]:
     """Make torch use unfused kernels, which can be differentiated twice."""
     # Any function mode turns off the fused transformer layer, which has no derivative at all.
     no_cudnn = _without_cudnn() if on_gpu else nullcontext()
-    with _KERNEL_LOCK, sdpa_kernel(SDPBackend.MATH), no_cudnn, BaseTorchFunctionMode():
+    with lock_of(_plain_kernels), sdpa_kernel(SDPBackend.MATH), no_cudnn, BaseTorchFunctionMode():
         yield
 
 

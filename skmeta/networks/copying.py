@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import threading
 from collections.abc import Iterator
 from copy import deepcopy
 from types import CellType, FunctionType
@@ -13,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._sharing import lock_of
+
 # The switches of transformers and timm. They trade time for memory and change no answer.
 _CHECKPOINTING_SWITCHES = ("gradient_checkpointing", "grad_checkpointing")
-# Fits in threads may share one module, which each of them copies and briefly borrows.
-ORIGINAL_LOCK = threading.RLock()
 
 
 class WrapperStandIn(nn.Module):
@@ -37,7 +36,7 @@ def copy_module(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Mod
     It also takes what `deepcopy` refuses, or would leave tied to the original.
     """
     memo = {} if memo is None else memo
-    with ORIGINAL_LOCK:
+    with lock_of(copy_module):  # Fits in threads may share a module, which each briefly borrows.
         for layer in module.modules():
             for key, tensor in _copies_that_deepcopy_refuses(layer).items():
                 memo.setdefault(key, tensor)

@@ -14,9 +14,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
+from .._sharing import lock_of
 from .._warnings import warn
 from .body import BATCH_NORMS, PREFIX, Body, InputForm
-from .copying import ORIGINAL_LOCK, copy_module, switch_off_checkpointing
+from .copying import copy_module, switch_off_checkpointing
 from .runtime import PrivateRandomness
 from .stacks import is_customized
 
@@ -286,7 +287,7 @@ def _check_copy(original: nn.Module, body: Body, rows: Tensor) -> None:
         return
     like = next((tensor for tensor in tensors if tensor.is_floating_point()), rows.float())
     inputs = body.form.apply(rows, like.dtype).to(like.device)
-    with ORIGINAL_LOCK, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with lock_of(copy_module), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         duplicate = copy_module(original).eval()
         with _left_as_found(original), PrivateRandomness(0):
             original.eval()

@@ -2,11 +2,9 @@
 
 import math
 import os
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._sharing import cached_property, lock_of
+from .threads import limited_threads
+
 _MOST_NOISE_FROM_HOST = 2**16
-_PRECISION_LOCK = threading.RLock()  # The setting is global to the process.
 
 
 class SeedUse(IntEnum):
@@ -60,27 +60,15 @@ def training_noise(seed: int, *shape: int, like: Tensor) -> Tensor:
 
 
 @contextmanager
-def autograd_enabled() -> Iterator[None]:
-    """Switch gradients on, as adaptation needs them even if the caller has switched them off."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+def torch_settings(device: torch.device | None = None, is_small: bool = True) -> Iterator[None]:
+    """Set torch up for our work in this thread, and restore it after. All calls of torch need it.
 
-
-@contextmanager
-def torch_threads(is_small: bool = True) -> Iterator[None]:
-    """Run small work on one thread, and then restore the caller's setting.
-
-    Idle threads spin, so that beside one busy core a small fit would take 40 times as long.
+    Gradients are on, as adapting needs them even if the caller has switched them off. Small work
+    gets one thread. Work on a ``device`` has full precision.
     """
-    before = torch.get_num_threads()
-    if not is_small or before == 1:
+    precision = nullcontext() if device is None else full_precision(device)
+    with torch.inference_mode(False), torch.enable_grad(), limited_threads(is_small), precision:
         yield
-        return
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @contextmanager
@@ -91,7 +79,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
         return
     cudnn: Any = torch.backends.cudnn
     backends: list[Any] = [cudnn.conv, torch.backends.cuda.matmul]
-    with _PRECISION_LOCK:
+    with lock_of(full_precision):  # The setting is global to the process.
         before = [backend.fp32_precision for backend in backends]
         try:
             for backend in backends:

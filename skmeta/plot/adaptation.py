@@ -15,6 +15,7 @@ from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegress
 from ..estimators.wrappers import unwrap_fitted
 from ..learners.gd import GradientLearner
 from ..networks.batch import Stage
+from ..networks.runtime import torch_settings
 from ..tasks.predictions import Predicted
 from ..tasks.task import Task, as_task
 from .canvas import (
@@ -151,7 +152,7 @@ def _predict_unadapted(adapted: BaseFewShot, X: Any) -> Predicted | None:
         return predictor.predict(packed, Stage.RAW)
     if model.has_per_task_labels or not model.learner.has_linear_head:
         return None
-    with torch.no_grad():
+    with torch_settings(), torch.no_grad():
         flat_weights = predictor.weights
         if flat_weights is None:  # Each task has its own draw, so take the posterior's mean.
             flat_weights = model.gaussian.draw(torch.zeros_like(model.gaussian.prior_mean))

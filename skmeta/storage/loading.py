@@ -30,7 +30,7 @@ from ..fitting.fitted import Fitted
 from ..fitting.plan import Plan
 from ..learners.head import HeadLearner
 from ..networks.probing import cast_floats, make_body
-from ..networks.runtime import PrivateRandomness, autograd_enabled
+from ..networks.runtime import PrivateRandomness, torch_settings
 from ..tables.base import adopt_table_model
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
 from . import container, own_code
@@ -83,7 +83,7 @@ def load(
     document = container.read(path, max_bytes)
     builder = _ModelBuilder(module, base_learner, trusted)
     try:
-        with autograd_enabled():
+        with torch_settings():
             model = CODEC.decode(_migrated(document)["model"], builder.from_stand_in)
         if not isinstance(model, Monitor | FewShotClassifier | FewShotRegressor):
             unwrap_fitted(model, "load")

@@ -16,7 +16,7 @@ from ..fitting.building import built_in_module
 from ..networks.body import Body
 from ..networks.copying import picklable, unwrapped
 from ..networks.probing import dtype_of
-from ..networks.runtime import autograd_enabled
+from ..networks.runtime import torch_settings
 from ..tables.base import BaseGrouped, attributes_of_table_model
 from ..tables.estimators import GroupedRegressor
 from ..tasks.steps import TaskTransformer
@@ -33,11 +33,13 @@ _ENCODED = ("_model", "_adapted", "_layout", "_claim", "_bound")
 
 
 def _encode(value: Any) -> Any:
-    return CODEC.encode(value, part_to_stand_in)
+    with torch_settings():
+        return CODEC.encode(value, part_to_stand_in)
 
 
 def _decode(data: Any) -> Any:
-    return CODEC.decode(data, part_from_stand_in)
+    with torch_settings():
+        return CODEC.decode(data, part_from_stand_in)
 
 
 def _check_version(version: int) -> None:
@@ -83,7 +85,7 @@ def restore(version: int, recipe: Any, document: Document, module: Any) -> FitRe
     module = unwrapped(module)
     blueprint, facts = stored.blueprint, document["body"]
     plan = blueprint.completing(plan_of(recipe))
-    with autograd_enabled():
+    with torch_settings():
         if module is None:
             shape = blueprint.row_format.shape
             module = built_in_module(plan, shape, blueprint.seed, blueprint.memory)
@@ -166,14 +168,6 @@ def _unpack_task_estimator(owner: BaseMetaEstimator, stored: State) -> State:
         return stored
     record = _record_of_format_1(*(stored.pop(name) for name in ("_fitted", "prior_net_", "net_")))
     return attributes_of_fit(record) | stored | {"_record": record}
-
-
-@pack_state.register
-def _pack_grouped(owner: BaseGrouped, attributes: State) -> State:
-    if "_model" not in attributes:
-        return _pack(owner, attributes)
-    with attributes["_model"].lock:  # Another thread may be in `update`.
-        return _pack(owner, attributes)
 
 
 @unpack_state.register

@@ -1,7 +1,6 @@
 """`save`: from a fitted model to the stand-ins that the codec writes."""
 
 import os
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,8 @@ from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
 from ..estimators.few_shot import BaseFewShot, adapted_of
 from ..estimators.wrappers import is_search, unwrap_fitted
 from ..learners.head import HeadLearner
-from ..networks.runtime import autograd_enabled
+from ..networks.runtime import torch_settings
 from ..tables.base import BaseGrouped, table_model_of
-from ..tables.model import TableModel
 from . import container, own_code
 from .sklearn_state import ATTRIBUTES, requests_of
 from .stand_ins import (
@@ -46,9 +44,7 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     that a grouped model or an adapted "bayes" model predicts from. Callbacks and optimizer state
     are left out.
     """
-    fit = current_fit(estimator.model if isinstance(estimator, Monitor) else estimator)
-    # Another thread may be in a table's `update`.
-    with fit.lock if isinstance(fit, TableModel) else nullcontext():
+    with torch_settings():
         model = CODEC.encode(_saved(estimator), _to_stand_in)
     container.write(Path(os.path.realpath(path)), {"format": FORMAT, "model": model})
 
@@ -171,20 +167,19 @@ def _saved_estimator(record: FitRecord, estimator: BaseMetaEstimator) -> SavedEs
     if module and not container.can_hold(recipe.module_params):
         module["is_instance"] = True  # It cannot be built from its class and what is saved.
 
-    with autograd_enabled():
-        fit = StoredFit.of(fitted)
-        histories = {phase: _plain_epochs(epochs) for phase, epochs in fit.histories.items()}
-        return SavedEstimator(
-            kind=type(recipe).__name__,
-            params=_plain_params(estimator),
-            fit_params=_plain_params(recipe),
-            module=module,
-            learner=_described_learner(record),
-            check=own_code.features_of_probe(fitted.predictor.model, fitted.blueprint),
-            attributes=_attributes(estimator),
-            requests=requests_of(estimator),
-            fit=replace(fit, histories=histories),
-        )
+    fit = StoredFit.of(fitted)
+    histories = {phase: _plain_epochs(epochs) for phase, epochs in fit.histories.items()}
+    return SavedEstimator(
+        kind=type(recipe).__name__,
+        params=_plain_params(estimator),
+        fit_params=_plain_params(recipe),
+        module=module,
+        learner=_described_learner(record),
+        check=own_code.features_of_probe(fitted.predictor.model, fitted.blueprint),
+        attributes=_attributes(estimator),
+        requests=requests_of(estimator),
+        fit=replace(fit, histories=histories),
+    )
 
 
 def _described_learner(record: FitRecord) -> dict[str, Any] | None:

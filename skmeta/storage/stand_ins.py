@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..bounds.tracking import Step
 from ..certification.monitor import Monitor, current_fit, follow_refit, follows_current_fit
 from ..certification.watches import PeriodWatch, TaskWatch
 from ..estimators.adapted import Adaptation
@@ -23,7 +24,7 @@ from ..tables.forecasting.process import TimeProcess
 from ..tables.history import History, HistoryRows, Panel
 from ..tables.model import TableModel
 from ..tables.periods import Calendar
-from ..tables.record import PeriodRecord, StartingScores
+from ..tables.record import PeriodRecord, StartingScores, TrackerKey
 from ..tables.recorded_rows import RecordedRows
 from ..tasks.seen import SeenData
 from .legacy import EncodedHistory, StagedPredictor
@@ -104,7 +105,7 @@ class StoredHistory(StoredPart):
 
 @dataclass(frozen=True)
 class StoredRecord(StoredPart):
-    """A `PeriodRecord`, with each horizon's rows end to end. Its trackers are replayed."""
+    """A `PeriodRecord`, with each horizon's rows end to end."""
 
     calendar: Calendar
     horizon: int
@@ -123,6 +124,9 @@ class StoredRecord(StoredPart):
     n_forgiven: int = 0
     has_medians: bool = False
     sets_hold_answer: bool = False
+    dropped_until: float = -math.inf
+    # Each tracker's key and steps. Until periods are dropped, a replay gives them again.
+    trackers: list[tuple[TrackerKey, np.ndarray]] = field(default_factory=list)
 
     @classmethod
     def of(cls, record: PeriodRecord) -> "StoredRecord":
@@ -132,18 +136,28 @@ class StoredRecord(StoredPart):
             "forecast_at": (np.fromiter(clocks, np.uint64), np.fromiter(clocks.values(), np.int64)),
             "rows": [_end_to_end(record.by_period(h + 1)) for h in range(record.horizon)],
             "late_labels": record.late_labels.end_to_end(),
+            "trackers": [
+                (key, np.array(steps, np.float64))
+                for each in record.steps
+                for key, steps in dict(each).items()
+                if record.dropped_until > -math.inf
+            ],
         }
-        return cls(**{part.name: getattr(record, part.name) for part in fields(cls)} | gathered)
+        names = [part.name for part in fields(cls) if part.name not in gathered]
+        return cls(**{name: getattr(record, name) for name in names}, **gathered)
 
     def restored(self) -> PeriodRecord:
         late = LateLabels().with_rows(self.late_labels) if self.late_labels else LateLabels()
         parts: dict[str, Any] = {"rows": [{} for _ in self.rows], "late_labels": late}
         columns = (each.tolist() for each in self.forecast_at or ())
         parts["forecast_at"] = dict(zip(*columns, strict=True))
-        record = PeriodRecord(**vars(self) | parts)
+        plain = {name: value for name, value in vars(self).items() if name != "trackers"}
+        record = PeriodRecord(**plain | parts)
         for horizon, stored in enumerate(self.rows, start=1):
             if stored is not None:
                 record.add(horizon, *stored)
+        for key, steps in self.trackers:
+            record.steps[key.horizon - 1][key] = [Step(*step) for step in steps.tolist()]
         return record
 
 

@@ -61,7 +61,7 @@ from ..tables.model import TableModel
 from ..tables.naive import SimpleRule
 from ..tables.periods import Calendar
 from ..tables.predictors import AdaptingPredictor, ForecastingPredictor, IdModel
-from ..tables.record import StartingScores
+from ..tables.record import StartingScores, TrackerKey
 from ..tables.recorded_rows import RecordedRows
 from ..tables.support_certificates import (
     CertificatesBySupport,
@@ -176,6 +176,7 @@ STORED_CLASSES: dict[str, type] = {
     "period record": stand_ins.StoredRecord,
     "recorded rows": RecordedRows,
     "starting scores": StartingScores,
+    "tracker key": TrackerKey,
     "clock": Clock,
     "late rows": LateRows,
     "era": Era,

@@ -69,6 +69,11 @@ class LateLabels:
         gone = set(id_hashes.tolist())
         return LateLabels({id: rows for id, rows in self.by_id.items() if id not in gone})
 
+    def after(self, clock: int) -> "LateLabels":
+        """Return only the late labels that came after this period."""
+        kept = {id: rows.take(rows.arrivals > clock) for id, rows in self.by_id.items()}
+        return LateLabels({id: rows for id, rows in kept.items() if len(rows.arrivals)})
+
     def end_to_end(self) -> LateRows | None:
         """Return all late labels, or None if there are none."""
         columns = zip(*self.by_id.values(), strict=True)

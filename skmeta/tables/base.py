@@ -1,7 +1,5 @@
 """What the estimators of a flat table with an id column share."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -12,6 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._sharing import lock_of
 from .._warnings import warn
 from ..bounds.certificate import Certificate, CertificateWarning
 from ..data.containers import is_table, take_rows
@@ -94,7 +93,8 @@ class BaseGrouped(CertifiedEstimator):
         `Monitor` goes on. On an error nothing changes.
         """
         check_params(self, self._rules)
-        with self._latest_model() as old:
+        with lock_of(self):
+            old = table_model_of(self)
             raw = old.raw(X)
             raw.check_lacks_target(y)
             check_can_refit(old, Schema.of(raw, self.group, self.order, self.period), self)
@@ -104,7 +104,7 @@ class BaseGrouped(CertifiedEstimator):
             plan, labelled = self._planned(old.schema, labelled)
             model = refit_table(old, plan, raw, labelled, old.read_labelled(X, y, sample_weight))
             model.learning_step = old.learning_step or learning_step_around()
-            old.successor = model
+            model.lineage = old.lineage
             return adopt_table_model(self, model)
 
     def _planned(self, schema: Schema, labelled: LabelledTable) -> tuple[TablePlan, LabelledTable]:
@@ -116,16 +116,6 @@ class BaseGrouped(CertifiedEstimator):
             labelled = replace(labelled, y=class_codes(labelled.y, classes).astype(np.float64))
         self._check_targets(labelled.y)
         return table_plan(self, self._default_estimator, schema, classes), labelled
-
-    @contextmanager
-    def _latest_model(self) -> Iterator[TableModel]:
-        """Hold the model's lock. A change that has waited for a `refit` goes to the new model."""
-        while True:
-            model = table_model_of(self)
-            with model.lock:
-                if model is self._model:
-                    yield model
-                    return
 
     def update(
         self, X: Any, y: Any, sample_weight: Any = None, *, replace: bool | None = None
@@ -146,25 +136,28 @@ class BaseGrouped(CertifiedEstimator):
         """
         if replace is not None and not FLAG.accepts(replace):
             raise ValueError(f"replace must be True, False or None; got {replace!r}.")
-        with self._latest_model() as model:
+        with lock_of(self):
+            model = table_model_of(self)
             labelled = model.read_labelled(
                 X, y, sample_weight, takes_new_classes=False, may_be_empty=True
             )
             self._check_targets(labelled.y)
             if len(labelled.y):
-                model.update(labelled, replace)
+                self._model = model.updated(labelled, replace)
         return self
 
     def forget(self, ids: Any) -> Self:
         """Drop these ids' names, rows and targets. They are then predicted like new ids.
 
         ``ids`` is one id or a list of them; an id of several columns is a tuple. Unknown ones get a
-        warning. The weights that an id helped to train stay, and so do the sizes of its errors,
-        without its name, behind the certificates.
+        warning. The weights that an id helped to train stay, and so do its errors, rounded up
+        and without its name. Certificates rest on those, and may rise a little.
         """
-        with self._latest_model() as model:
-            unknown = model.forget(listed_ids(ids, model.schema.id_columns))
-        if unknown:
+        with lock_of(self):
+            model = table_model_of(self)
+            keys = model.spellings.resolve(listed_ids(ids, model.schema.id_columns)).keys
+            self._model = model.without(set(keys))
+        if unknown := [key for key in keys if not model.count(key)]:
             warn(f"The model holds no rows of the ids {unknown[:5]}.")
         return self
 

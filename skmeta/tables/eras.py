@@ -49,6 +49,14 @@ class Era:
         )
         return replace(self, for_fitted_ids=fitted, for_new_ids=new)
 
+    def drop_rows(self, time: float, n_kept: int) -> None:
+        """Drop each id's rows before this time, but for the latest that a prediction may read."""
+        for model in (self.for_fitted_ids, self.for_new_ids):
+            by_key, window = model.history.by_key, max(n_kept, model.predictor.window)
+            for key, rows in by_key.items():
+                if (first := rows.times.searchsorted(time) - window) > 0:
+                    by_key[key] = rows.take(slice(first, None)).copy()
+
     def forget(self, keys: set[Hashable]) -> None:
         """Drop these ids' rows."""
         for model in (self.for_fitted_ids, self.for_new_ids):

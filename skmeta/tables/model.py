@@ -1,15 +1,14 @@
 """All that a fitted grouped estimator holds: two models, their ids' rows, and the evidence."""
 
 import math
-import threading
 from collections.abc import Hashable, Iterator
-from copy import deepcopy
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from .._sharing import cached_property
 from ..bounds.certificate import Certificate
 from ..data.fingerprints import hash_name, hash_names, mix
 from ..data.ids import Ids, Spellings
@@ -36,7 +35,10 @@ _ROWS_PER_PASS = 2**18
 
 @dataclass(eq=False)
 class TableModel:
-    """A model for new ids, which is certified, beside one for the ids of the fitted table."""
+    """A model for new ids, which is certified, beside one for the ids of the fitted table.
+
+    Once an estimator holds it, it does not change: `updated` and `without` return new ones.
+    """
 
     schema: Schema
     spellings: Spellings
@@ -56,9 +58,9 @@ class TableModel:
     clocks_by_id: ClocksById = field(default_factory=dict)  # As the rows of `update` showed them.
     has_repeats: bool | None = None  # Of id, time and features, at fit. None: find that out.
     earlier_eras: list[Era] = field(default_factory=list)  # Oldest first.
-    # The model that `refit` made of this one, so that a monitor can follow.
-    successor: "TableModel | None" = field(default=None, init=False)
-    lock: Any = field(default_factory=threading.RLock, init=False)
+    # All models that `update`, `forget` and `refit` make of one fit share this, so that a monitor
+    # can follow.
+    lineage: object = field(default_factory=object, init=False)
     is_weighted: bool = field(default=False, init=False)  # The fitted ids' rows differ in weight.
 
     def __post_init__(self) -> None:
@@ -84,14 +86,6 @@ class TableModel:
             return Era(-math.inf, self.for_fitted_ids, self.for_new_ids, {})
         last = self.record.last_fitted
         return Era(last, self.for_fitted_ids, self.for_new_ids, self.scales_by_size)
-
-    @property
-    def newest(self) -> "TableModel":
-        """This model, or the latest that `refit` has made of it."""
-        model = self
-        while model.successor is not None:
-            model = model.successor
-        return model
 
     # Reading the user's tables
 
@@ -282,40 +276,54 @@ class TableModel:
         given = mix(rows.labelled_hashes() + ids.of_row.astype(np.uint64))
         is_held = np.isin(given, np.concatenate(held))
         if self.record is not None:
-            is_held &= self.record.calendar.period_of(rows.times) <= self.record.last_fitted
+            periods = self.record.calendar.period_of(rows.times)
+            is_held |= self.is_fitted_id(ids) & (periods <= self.record.dropped_until)
+            is_held &= periods <= self.record.last_fitted
         return float(is_held.mean())
 
     # Changing
 
     def copy(self) -> "TableModel":
-        """Return a model that can be updated without changing this one."""
-        with self.lock:
-            era = self.era.copy()
-            return replace(
-                self,
-                spellings=deepcopy(self.spellings),
-                for_new_ids=era.for_new_ids,
-                for_fitted_ids=era.for_fitted_ids,
-                record=self.record and self.record.copy(),
-                clocks_by_id=dict(self.clocks_by_id),
-                earlier_eras=[each.copy() for each in self.earlier_eras],
-            )
+        """Return a model that can be changed without this one. Their arrays are shared."""
+        twin, era = copy(self), self.era.copy()
+        twin.for_fitted_ids, twin.for_new_ids = era.for_fitted_ids, era.for_new_ids
+        twin.earlier_eras = [each.copy() for each in self.earlier_eras]
+        twin.spellings, twin.clocks_by_id = self.spellings.copy(), dict(self.clocks_by_id)
+        twin.record = self.record and self.record.copy()
+        return twin
 
-    def update(self, labelled: LabelledTable, replaces: bool | None = None) -> None:
-        """Add labelled rows. All that can fail comes before the first change."""
-        with self.lock:
-            labelled = replace(labelled, table=self._with_known_spellings(labelled.table))
-            replaces = self.takes_repeats_as_corrections if replaces is None else replaces
-            deliveries = self._deliveries(labelled, replaces)
-            change = None if self.record is None else self._recorder().change(deliveries, replaces)
-            for delivery in deliveries:
-                delivery.apply()
-            self.spellings.add(labelled.table.ids.keys)
-            self.clocks_by_id.update(labelled.table.own_clocks())
-            self.has_negatives |= bool((labelled.y < 0).any())
-            if change is not None:
-                change.apply_to(self.period_record())
-                self.drop_finished_eras()
+    def detached(self) -> "TableModel":
+        """Return a copy for trials, whose predictions do not count as forecasts of this model."""
+        twin = self.copy()
+        if twin.record is not None:
+            twin.record.forecast_at = dict(twin.record.forecast_at)
+        return twin
+
+    def updated(self, labelled: LabelledTable, replaces: bool | None = None) -> "TableModel":
+        """Return the model that has these labelled rows too."""
+        new = self.copy()
+        labelled = replace(labelled, table=new._with_known_spellings(labelled.table))
+        replaces = new.takes_repeats_as_corrections if replaces is None else replaces
+        deliveries = new._deliveries(labelled, replaces)
+        if new.record is not None:
+            new._recorder().change(deliveries, replaces).apply_to(new.record)
+        for delivery in deliveries:
+            delivery.apply()
+        new.spellings.add(labelled.table.ids.keys)
+        new.clocks_by_id.update(labelled.table.own_clocks())
+        new.has_negatives |= bool((labelled.y < 0).any())
+        new.drop_finished_eras()
+        new._drop_old_periods()
+        return new
+
+    def _drop_old_periods(self) -> None:
+        """Keep of a long record its latest periods, and the labels that their forecasts read."""
+        record = self.record
+        if record is None or self.naive is None or not record.drop_old_periods():
+            return
+        (time,) = record.calendar.start_of(np.array([record.dropped_until - record.horizon], int))
+        for era in (*self.earlier_eras, self.era):
+            era.drop_rows(time, max(self.naive.window, *self.certificates.sizes))
 
     def drop_finished_eras(self) -> None:
         """Keep only the earlier models whose forecasts may still get their targets."""
@@ -357,26 +365,22 @@ class TableModel:
         assert self.naive is not None
         return Recorder(self.period_record(), self.naive)
 
-    def forget(self, ids: Ids) -> list[Hashable]:
-        """Drop the ids' names, rows and targets. Return those of them that were not held."""
-        with self.lock:
-            keys = set(self.spellings.resolve(ids).keys)
-            unknown = sorted((key for key in keys if not self.count(key)), key=str)
-            fitted = keys & self.for_fitted_ids.history.by_key.keys()
-            for era in (*self.earlier_eras, self.era):
-                era.forget(keys)
-            self.spellings.forget(keys)
-            for key in keys:
-                self.clocks_by_id.pop(hash_name(key), None)
+    def without(self, keys: set[Hashable]) -> "TableModel":
+        """Return the model without these ids' names, rows and targets."""
+        new = self.copy()
+        for era in (*new.earlier_eras, new.era):
+            era.forget(keys)
+        new.spellings.forget(keys)
+        for key in keys:
+            new.clocks_by_id.pop(hash_name(key), None)
+        if new.record is not None:
+            new.record.forget(hash_names(keys))
 
-            if fitted:
-                self.has_forgotten = True
-                self.certificates = self.certificates.without(fitted)
-                if self.held_out_rows is not None:
-                    self.held_out_rows = self.held_out_rows.without(fitted)
-            if self.record is not None:
-                self.record.forget(hash_names(keys))
-            return unknown
+        if fitted := keys & self.for_fitted_ids.history.by_key.keys():
+            new.has_forgotten = True
+            new.certificates = self.certificates.without(fitted)
+            new.held_out_rows = self.held_out_rows and self.held_out_rows.without(fitted)
+        return new
 
 
 def _checked_codes(y: np.ndarray, classes: np.ndarray, takes_new_classes: bool) -> np.ndarray:

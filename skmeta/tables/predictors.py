@@ -12,7 +12,7 @@ from ..data.schema import Table
 from ..estimators.base import BaseMetaEstimator, fitted_of
 from ..evidence.claims import frozen_part
 from ..networks.body import Weights
-from ..networks.runtime import torch_threads
+from ..networks.runtime import torch_settings
 from ..tasks.packed import PackedTasks
 from ..tasks.packing import TaskStore
 from ..tasks.predictions import Predicted
@@ -86,7 +86,7 @@ class ForecastingPredictor:
         return predicted, blank, others
 
     def _predict(self, rows: RowsWithHistory) -> Predicted:
-        with torch_threads():
+        with torch_settings():
             if isinstance(self.target, Classes):
                 return self._predict_classes(rows, self.target)
             return self._predict_numbers(rows, self.target)

@@ -1,24 +1,37 @@
 """The record: how a table's model did in each period, before it was given that period's labels."""
 
 import math
-import threading
-from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable
+from copy import copy
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..bounds.tracking import Tracker, next_loss_bound, spaced
+from ..bounds.tracking import Step, next_loss_bound, spaced, steps_until
 from ..data.fingerprints import hash_name, looked_up
 from .arrivals import Clock, LateLabels
 from .history import History
 from .periods import Calendar, long_gaps, stray_rows_error
-from .recorded_rows import RecordedRows
+from .recorded_rows import RecordedRows, rough_scores
 
 _PERIODS_FOR_USUAL_SIZE = 39
 # In seconds. After a longer pause, the year of a few rows, or of any, is taken to be mistyped.
 _PAUSE_FOR_FEW_ROWS, _LONGEST_PAUSE = 300 * 86_400, 5 * 365 * 86_400
 _LONGEST_HOLIDAY = 4  # In periods.
+# The record keeps at least so many periods, or horizons if that is more, and at most twice that.
+_KEPT_PERIODS, _KEPT_HORIZONS = 500, 40
+ALL_CLASSES = -1
+
+
+class TrackerKey(NamedTuple):
+    """Which scores one tracker follows, and which share of them it may miss."""
+
+    alpha: float
+    horizon: int
+    side: int = 0  # 0 follows the scores' size; 1 or -1 follows the scores times that.
+    label: int = ALL_CLASSES  # Or the place of the one class whose rows count.
+    of_new_ids: bool = False
 
 
 class StartingScores(NamedTuple):
@@ -44,7 +57,11 @@ class PeriodLosses(NamedTuple):
 
 @dataclass(eq=False)
 class PeriodRecord:
-    """The recorded rows of each period, and when their labels came. It outlives a `refit`."""
+    """The recorded rows of each period, and when their labels came. It outlives a `refit`.
+
+    Only a `copy` that no other thread has yet may be changed. Predicting does fill `forecast_at`
+    and `steps`, each in single assignments.
+    """
 
     calendar: Calendar
     horizon: int
@@ -65,34 +82,45 @@ class PeriodRecord:
     n_forgiven: int = 0  # The wrong targets whose forecasts were recorded anew.
     has_medians: bool = False  # Else the mean stands in for each row's median.
     sets_hold_answer: bool = False  # Else a set may be empty.
-    # A cache, which `tracked.py` fills by replaying the rows.
-    trackers: dict[Any, Tracker] = field(default_factory=dict, init=False)
-    lock: Any = field(default_factory=threading.RLock, init=False)
+    dropped_until: float = -math.inf  # Periods up to this have left the record.
+    # For each horizon, the steps of each tracker in use. They spare a replay of the rows, and carry
+    # the misses of the periods that were dropped.
+    steps: list[dict[TrackerKey, list[Step]]] = field(default_factory=list, init=False)
     # For each horizon: by the period at which targets came, the periods that they are of.
-    _arrivals: list[dict[int, set[int]]] = field(default_factory=list, init=False)
+    _arrivals: list[dict[int, frozenset[int]]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
+        self.steps = [{} for _ in self.rows]
         self._arrivals = [{} for _ in self.rows]
         for horizon, by_period in enumerate(self.rows, start=1):
             for period, rows in by_period.items():
                 self._note_arrivals(horizon, period, rows)
 
-    def copy(self, **changes: Any) -> "PeriodRecord":
-        """Return a record that can change without this one."""
-        with self.lock:
-            rows, forecast_at = [dict(each) for each in self.rows], dict(self.forecast_at)
-            return replace(self, rows=rows, forecast_at=forecast_at, **changes)
+    def copy(self) -> "PeriodRecord":
+        """Return a record that can change without this one.
+
+        They share `forecast_at`, so that a forecast which is made during an update is not lost.
+        """
+        twin = copy(self)
+        twin.rows = [dict(each) for each in self.rows]
+        twin.steps = [dict(each) for each in self.steps]
+        twin._arrivals = [dict(each) for each in self._arrivals]
+        return twin
 
     # Reading
 
     def by_period(self, horizon: int = 1) -> dict[int, RecordedRows]:
         """Return the rows that were predicted so far ahead, in order of their periods."""
-        with self.lock:
-            return dict(sorted(self.rows[horizon - 1].items()))
+        return dict(sorted(self.rows[horizon - 1].items()))
 
-    def clocks_after(self, horizon: int, clock: float) -> list[int]:
-        """Return the periods after this one at which targets came, in order."""
-        return sorted(each for each in self._arrivals[horizon - 1] if each > clock)
+    def clocks(self, horizon: int) -> list[int]:
+        """Return the periods at which targets came, in order."""
+        return sorted(self._arrivals[horizon - 1])
+
+    @property
+    def closed_until(self) -> float:
+        """The latest period whose rows `update` does not record."""
+        return max(self.began_after, self.dropped_until)
 
     @property
     def longest_delay(self) -> int:
@@ -137,10 +165,8 @@ class PeriodRecord:
 
     def losses_as_they_came(self, horizon: int, loss: Any) -> PeriodLosses:
         """Return the losses of the rows whose targets came together, ``horizon`` periods apart."""
-        with self.lock:
-            begun = [c for c in self.clocks_after(horizon, -math.inf) if c <= self.clock.latest]
-            clocks = spaced(begun, horizon)
-            return self._losses({each: self.arrived_at(horizon, each)[1] for each in clocks}, loss)
+        clocks = spaced([c for c in self.clocks(horizon) if c <= self.clock.latest], horizon)
+        return self._losses({each: self.arrived_at(horizon, each)[1] for each in clocks}, loss)
 
     def _losses(self, parts: dict[int, RecordedRows], loss: Any) -> PeriodLosses:
         name = self.loss_named(loss)
@@ -198,58 +224,89 @@ class PeriodRecord:
         by_period = self.rows[horizon - 1]
         order = np.argsort(periods, kind="stable")
         distinct, starts = np.unique(periods[order], return_index=True)
-        with self.lock:
-            for period, own in zip(distinct.tolist(), np.split(order, starts[1:]), strict=False):
-                rows = new.take(own)
-                old = by_period.get(period, rows.take(own[:0]))
-                if replaces:
-                    is_replaced = np.isin(old.row_hashes, rows.row_hashes)
-                    gone, old = old.take(is_replaced), old.take(~is_replaced)
-                    arrivals = looked_up(
-                        rows.row_hashes, gone.row_hashes, gone.arrivals, rows.arrivals
-                    )
-                    rows = rows._replace(arrivals=arrivals)
-                by_period[period] = RecordedRows.join([old, rows])
-                self._note_arrivals(horizon, period, rows)
+        for period, own in zip(distinct.tolist(), np.split(order, starts[1:]), strict=False):
+            rows = new.take(own)
+            old = by_period.get(period, rows.take(own[:0]))
+            if replaces and old.size:
+                is_replaced = np.isin(old.row_hashes, rows.row_hashes)
+                gone, old = old.take(is_replaced), old.take(~is_replaced)
+                arrivals = looked_up(rows.row_hashes, gone.row_hashes, gone.arrivals, rows.arrivals)
+                rows = rows._replace(arrivals=arrivals)
+            by_period[period] = RecordedRows.join([old, rows]) if old.size else rows
+            self._note_arrivals(horizon, period, rows)
 
     def shift_targets(self, periods: np.ndarray, hashes: np.ndarray, shifts: np.ndarray) -> None:
         """Correct numeric targets by so much, in rows that keep their predictions."""
-        with self.lock:
-            for horizon, by_period in enumerate(self.rows, start=1):
-                for period in by_period.keys() & set(periods.tolist()):
-                    rows = by_period[period]
-                    own_shifts = looked_up(rows.row_hashes, hashes, shifts, 0.0)
-                    by_period[period] = rows.shifted(own_shifts)
-                    self._note_arrivals(horizon, period, rows.take(own_shifts != 0))
+        for horizon, by_period in enumerate(self.rows, start=1):
+            for period in by_period.keys() & set(periods.tolist()):
+                rows = by_period[period]
+                own_shifts = looked_up(rows.row_hashes, hashes, shifts, 0.0)
+                by_period[period] = rows.shifted(own_shifts)
+                self._note_arrivals(horizon, period, rows.take(own_shifts != 0))
 
     def _note_arrivals(self, horizon: int, period: int, rows: RecordedRows) -> None:
         """Index rows that are new or changed, and rewind the trackers to before they came."""
-        for clock in np.unique(rows.arrivals).tolist():
-            self._arrivals[horizon - 1].setdefault(clock, set()).add(period)
-            for tracker in self.trackers.values():
-                if tracker.horizon == horizon:
-                    tracker.rewind(clock)
+        index, clocks = self._arrivals[horizon - 1], set(rows.arrivals.tolist())
+        for clock in clocks:
+            index[clock] = index.get(clock, frozenset()) | {period}
+        if clocks:
+            self._rewind(horizon, min(clocks) - 1)
+
+    def _rewind(self, horizon: int, clock: float) -> None:
+        known = self.steps[horizon - 1]
+        for key, steps in known.items():
+            if steps and steps[-1].clock > clock:
+                known[key] = steps[: steps_until(steps, clock)]
+
+    def drop_trackers(self, is_void: Callable[[TrackerKey], bool]) -> None:
+        """Let some trackers start afresh."""
+        self.steps = [{k: v for k, v in each.items() if not is_void(k)} for each in self.steps]
+
+    def drop_old_periods(self) -> bool:
+        """Drop the older half of the periods if the record is full, and return whether it was."""
+        n_kept = max(_KEPT_PERIODS, _KEPT_HORIZONS * self.horizon)
+        if len(self.rows[0]) <= 2 * n_kept:
+            return False
+        self.n_forgiven = self.n_forgiven * n_kept // len(self.rows[0])
+        self.dropped_until = last = sorted(self.rows[0])[-n_kept - 1]
+        self.rows = [{p: rows for p, rows in each.items() if p > last} for each in self.rows]
+        self._arrivals = [
+            {
+                clock: kept
+                for clock, periods in each.items()
+                if (kept := frozenset(period for period in periods if period > last))
+            }
+            for each in self._arrivals
+        ]
+        self.late_labels = self.late_labels.after(last - self.horizon)
+        self.steps = [
+            {
+                key: steps[max(0, steps_until(steps, last - key.horizon) - 1) :]
+                for key, steps in each.items()
+                if steps and steps[-1].clock >= last
+            }
+            for each in self.steps
+        ]
+        return True
 
     def forget(self, id_hashes: np.ndarray) -> None:
-        """Erase the ids and classes of these ids' rows. Errors stay: the promise covers all."""
-        with self.lock:
-            for by_period in self.rows:
-                for period, rows in by_period.items():
-                    stays = ~np.isin(rows.id_hashes, id_hashes)
-                    rows = rows._replace(row_hashes=np.where(stays, rows.row_hashes, 0))
-                    by_period[period] = _without_names(rows, stays)
-            if (start := self.starting_scores) is not None:
-                self.starting_scores = _without_names(start, ~np.isin(start.id_hashes, id_hashes))
-            self.late_labels = self.late_labels.without(id_hashes)
-            for id_hash in id_hashes.tolist():
-                self.forecast_at.pop(id_hash, None)
-            self.trackers.clear()
-
-
-def _without_names(rows: Any, stays: np.ndarray) -> Any:
-    return rows._replace(
-        id_hashes=np.where(stays, rows.id_hashes, 0), classes=np.where(stays, rows.classes, -1)
-    )
+        """Leave of these ids' rows only the rough sizes of their errors: the promise covers all."""
+        for horizon, by_period in enumerate(self.rows, start=1):
+            for period, rows in by_period.items():
+                if (is_gone := np.isin(rows.id_hashes, id_hashes)).any():
+                    by_period[period] = rows.forgetting(is_gone)
+            self._rewind(horizon, self.dropped_until)
+        if (start := self.starting_scores) is not None:
+            is_gone = np.isin(start.id_hashes, id_hashes)
+            self.starting_scores = StartingScores(
+                np.where(is_gone, 0, start.id_hashes),
+                np.where(is_gone, -1, start.classes),
+                np.where(is_gone, rough_scores(start.scores, self.are_classes), start.scores),
+            )
+        self.late_labels = self.late_labels.without(id_hashes)
+        self.forecast_at = dict(self.forecast_at)
+        for id_hash in id_hashes.tolist():
+            self.forecast_at.pop(id_hash, None)
 
 
 def forecast_key(key: Hashable, history: History) -> int:

@@ -1,13 +1,14 @@
 """How rows turned out, in the few numbers that the record keeps of each."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data.fingerprints import mix
+from ..evidence.scoring import rounded_up
 from ..evidence.thresholds import confidence_of
-from ..tasks.predictions import Predicted, deviations_of
+from ..tasks.predictions import Predicted, deviations_of, surprise_of
 from .history import HistoryRows
 
 
@@ -103,6 +104,34 @@ class RecordedRows(NamedTuple):
             naive_errors=self.naive_errors + shifts,
             scores=self.scores + shifts / self.deviations,
         )
+
+    def forgetting(self, is_gone: np.ndarray) -> "RecordedRows":
+        """Return the rows with those in the mask nameless, and their errors rounded up.
+
+        The simple rule's errors would give a series back, so it is charged the model's.
+        """
+        errors = rounded_up(self.errors)
+        rough: dict[str, Any] = {
+            "row_hashes": 0,
+            "id_hashes": 0,
+            "classes": -1,
+            "errors": errors,
+            "naive_errors": errors,
+            "doubts": rounded_up(self.doubts),
+            "deviations": 1,
+            "scores": rough_scores(self.scores, are_classes=self.briers.shape[1] > 0),
+        }
+        columns = {name: np.where(is_gone, new, getattr(self, name)) for name, new in rough.items()}
+        briers = np.minimum(rounded_up(self.briers[:, :1]), 1)
+        return self._replace(**columns, briers=np.where(is_gone[:, None], briers, self.briers))
+
+
+def rough_scores(scores: np.ndarray, are_classes: bool) -> np.ndarray:
+    """Round scores up. For classes that is done to the surprise, which is what is tracked."""
+    if not are_classes:
+        return rounded_up(scores)
+    rough = -np.expm1(-rounded_up(surprise_of(1 - scores)))
+    return np.where(scores == 0.5, scores, rough)  # That stands for any right answer.
 
 
 def recorded_hashes(row_hashes: np.ndarray, id_hashes: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ class Shifts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RecordChange:
-    """All that one `update` does to the record. To apply it cannot fail."""
+    """All that one `update` does to the record."""
 
     clock: Clock
     fitted_clock: Clock
@@ -49,15 +49,14 @@ class RecordChange:
 
     def apply_to(self, record: PeriodRecord) -> None:
         """Change the record."""
-        with record.lock:
-            for addition in self.additions:
-                record.add(*addition, replaces=self.replaces)
-            for shifts in self.shifts:
-                record.shift_targets(*shifts)
-            record.clock, record.fitted_clock = self.clock, self.fitted_clock
-            record.late_labels = self.late_labels
-            record.longest_holiday = max(record.longest_holiday, self.holiday)
-            record.n_forgiven += self.n_forgiven
+        for addition in self.additions:
+            record.add(*addition, replaces=self.replaces)
+        for shifts in self.shifts:
+            record.shift_targets(*shifts)
+        record.clock, record.fitted_clock = self.clock, self.fitted_clock
+        record.late_labels = self.late_labels
+        record.longest_holiday = max(record.longest_holiday, self.holiday)
+        record.n_forgiven += self.n_forgiven
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +147,7 @@ class Recorder:
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield rows beside rising horizons, a pass at a time, if the origin is in this range."""
         # The first fit trained on the earlier periods, so its answers there would flatter it.
-        later = np.flatnonzero(periods > self.record.began_after)
+        later = np.flatnonzero(periods > self.record.closed_until)
         step = max(1, _ROWS_PER_PASS // max(1, len(later)))
         for first in range(1, n_horizons + 1, step):
             horizons = np.arange(first, min(first + step, n_horizons + 1))
@@ -178,6 +177,7 @@ class Recorder:
         arrivals = np.where(brings_past[panel.owners], periods + delays, arrivals)
 
         is_late = arrivals > np.maximum(periods, self.record.began_after)
+        is_late &= periods > self.record.dropped_until
         rows = LateRows(panel.id_hashes, panel.rows.row_hashes, arrivals, delivery.earlier_y)
         return rows.take(is_late & (delivery.earlier_y != panel.rows.y))
 

@@ -16,7 +16,7 @@ from .labelled import LabelledTable
 from .model import TableModel
 from .periods import Calendar
 from .plan import TablePlan
-from .record import PeriodRecord
+from .record import ALL_CLASSES, PeriodRecord
 from .training import TrainedOnTable, with_deviations_of
 
 _ENOUGH_PERIODS = 24
@@ -55,14 +55,14 @@ def refit_table(
     has_new_ids = any(
         not rows.is_known.all() for p, rows in record.by_period().items() if p > record.began_after
     )
-    record = record.copy(
-        usual_size=fresh.usual_size,
-        last_fitted=last,
-        clock=clock,
-        fitted_clock=clock if clock.latest == last else record.fitted_clock.after(np.array([last])),
-        # A tracker that has issued thresholds must keep its start, to be replayed as it ran.
-        starting_scores=record.starting_scores if has_new_ids else None,
+    record = record.copy()
+    record.usual_size, record.last_fitted, record.clock = fresh.usual_size, last, clock
+    record.fitted_clock = (
+        clock if clock.latest == last else record.fitted_clock.after(np.array([last]))
     )
+    if not has_new_ids:  # A tracker that has issued thresholds must keep its start.
+        record.starting_scores = None
+        record.drop_trackers(lambda key: key.of_new_ids)
     eras, naive = [*old.earlier_eras, old.era], old.naive
     if not np.array_equal(old.classes, new.classes):  # type: ignore[arg-type]
         assert old.classes is not None and new.classes is not None
@@ -93,9 +93,12 @@ def _after_unseen_rows(old: TableModel, labelled: LabelledTable) -> TableModel:
     _check_is_whole(old, labelled.table.times)
     if not old.is_weighted:  # Its unit of weight says nothing of these.
         labelled = replace(labelled, weights=labelled.weights / labelled.weights.mean())
-    for is_given, replaces in zip(_added_and_corrected(old, labelled), (False, True), strict=True):
+    record = old.period_record()
+    masks = _added_and_corrected(old, labelled)
+    masks &= record.calendar.period_of(labelled.table.times) > record.dropped_until
+    for is_given, replaces in zip(masks, (False, True), strict=True):
         if is_given.any():
-            old.update(labelled.take(np.flatnonzero(is_given)), replaces)
+            old = old.updated(labelled.take(np.flatnonzero(is_given)), replaces)
     return old
 
 
@@ -178,6 +181,7 @@ def _numbered(hashes: np.ndarray) -> np.ndarray:
 def _renumber_classes(record: PeriodRecord, places: np.ndarray) -> None:
     """Give each recorded class its place among the new ones."""
     places = np.append(places, -1).astype(np.int16)
+    record.drop_trackers(lambda key: key.label != ALL_CLASSES)
     for by_period in record.rows:
         for period, rows in by_period.items():
             by_period[period] = rows._replace(classes=places[rows.classes])

@@ -9,7 +9,7 @@ import numpy as np
 from ..bounds.claim import NewId, SupportSizes
 from ..evidence.evidence import CertifiedSamples, Evidence, Refusal, required
 from ..evidence.of_losses import Question, check_losses_are_exact, evidence_of_kept
-from ..evidence.scoring import KeptOutcomes
+from ..evidence.scoring import KeptOutcomes, rounded_up
 from ..evidence.thresholds import GroupThresholds
 from ..tasks.predictions import join_outcomes
 from .history import Panel, RowsWithHistory
@@ -61,7 +61,14 @@ class Scenario:
         """Return the scenario without the names and targets of some ids."""
         if isinstance(self.kept, Refusal):
             return self
-        return Scenario(self.evidence, self.kept.without(keys))
+        evidence, kept = self.evidence, self.kept.without(keys)
+        if isinstance(evidence, Refusal) or kept.is_erased is None or kept.outcomes.labels:
+            return Scenario(evidence, kept)
+        # The mean error of an id that had one row is that row's.
+        is_gone = kept.is_erased if len(kept.is_erased) == evidence.losses.shape[1] else True
+        totals = 1.0 if evidence.totals is None else evidence.totals
+        losses = np.where(is_gone, np.minimum(rounded_up(evidence.losses), totals), evidence.losses)
+        return Scenario(replace(evidence, losses=losses), kept)
 
 
 @dataclass(frozen=True, eq=False)

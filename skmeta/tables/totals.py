@@ -18,10 +18,10 @@ from ..data.schema import RawTable
 from ..evidence.thresholds import check_promise
 from ..tasks.predictions import deviations_of
 from .model import TableModel
-from .record import PeriodRecord
+from .record import PeriodRecord, TrackerKey
 from .recorded_rows import RecordedRows
 from .thresholds import RowsAhead, past_horizon
-from .tracked import TrackerKey, tracker_of
+from .tracked import tracker_of
 
 _WINDOWS_TO_REPLAY = 3
 _RATE = 0.25  # Slower than a loss's, as the deviations already follow a drift.

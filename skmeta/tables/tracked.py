@@ -5,8 +5,8 @@ in which the targets came.
 """
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,44 +15,36 @@ from .._warnings import warn
 from ..bounds.certificate import CertificateWarning
 from ..bounds.tracking import WINDOW, MedianTracker, Scored, Tracker, fewest_samples
 from ..evidence.thresholds import Unbounded, check_promise
-from .record import PeriodRecord
+from .record import ALL_CLASSES, PeriodRecord, TrackerKey
 from .recorded_rows import RecordedRows
 
-ALL_CLASSES = -1
 NO_ABSTENTION = Unbounded("can_answer is certified only for new ids. Use sets or intervals.")
-_MOST_TRACKERS = 4096
+_MOST_TRACKERS = 1024  # For each horizon.
 _WEIGHT_OF_START = 30.0  # In rows.
 _ROUNDING = 1e-9  # A row whose score ties with the threshold must be covered.
 
 
-class TrackerKey(NamedTuple):
-    """Which scores one tracker follows, and which share of them it may miss."""
-
-    alpha: float
-    horizon: int
-    side: int = 0  # 0 follows the scores' size; 1 or -1 follows the scores times that.
-    label: int = ALL_CLASSES  # Or the place of the one class whose rows count.
-    of_new_ids: bool = False
-
-
 def tracker_of(record: PeriodRecord, key: TrackerKey) -> Tracker:
     """Return a tracker that has seen every target. For a new key, the record is replayed."""
-    with record.lock:
-        if key not in record.trackers:
-            if len(record.trackers) == _MOST_TRACKERS:
-                record.trackers.clear()
-            record.trackers[key] = _new_tracker(record, key)
-        tracker = record.trackers[key]
-
-        def arrived_at(clock: int) -> Scored:
-            return _followed(record, key, *record.arrived_at(key.horizon, clock))
-
-        if clocks := record.clocks_after(key.horizon, max(tracker.clocks[-1:], default=-math.inf)):
-            window = [arrived_at(clock) for clock in tracker.clocks[1 - WINDOW :]]
-            for clock in clocks:
-                window = [*window[1 - WINDOW :], arrived_at(clock)]
-                tracker.step(clock, window)
+    known = record.steps[key.horizon - 1]
+    tracker = _new_tracker(record, key)
+    tracker.steps = list(known.get(key, ()))
+    clocks = record.clocks(key.horizon)
+    n_done = bisect_right(clocks, tracker.steps[-1].clock) if tracker.steps else 0
+    if n_done == len(clocks):
         return tracker
+
+    def arrived_at(clock: int) -> Scored:
+        return _followed(record, key, *record.arrived_at(key.horizon, clock))
+
+    window = [arrived_at(clock) for clock in clocks[:n_done][1 - WINDOW :]]
+    for clock in clocks[n_done:]:
+        window = [*window[1 - WINDOW :], arrived_at(clock)]
+        tracker.step(clock, window)
+    known[key] = tracker.steps
+    for oldest in list(known)[:-_MOST_TRACKERS]:
+        known.pop(oldest, None)
+    return tracker
 
 
 def _new_tracker(record: PeriodRecord, key: TrackerKey) -> Tracker:
@@ -91,15 +83,14 @@ def backtest_table(record: PeriodRecord, alpha: float, loss: str | None) -> pd.D
     check_promise(alpha, None)
     name = record.loss_named(loss)
     lines = []
-    with record.lock:
-        for horizon in range(1, record.horizon + 1):
-            keys = [TrackerKey(alpha, horizon, of_new_ids=are_new) for are_new in (False, True)]
-            trackers = {key: tracker_of(record, key) for key in keys}
-            for period, rows in record.by_period(horizon).items():
-                if period <= record.reserve_until:
-                    continue
-                covered = _share_covered(record, trackers, period, rows)
-                lines.append((period, horizon, rows.size, *rows.mean_losses(name), covered))
+    for horizon in range(1, record.horizon + 1):
+        keys = [TrackerKey(alpha, horizon, of_new_ids=are_new) for are_new in (False, True)]
+        trackers = {key: tracker_of(record, key) for key in keys}
+        for period, rows in record.by_period(horizon).items():
+            if period <= record.reserve_until:
+                continue
+            covered = _share_covered(record, trackers, period, rows)
+            lines.append((period, horizon, rows.size, *rows.mean_losses(name), covered))
     names = ["period", "horizon", "rows", "loss", "naive_loss", "covered"]
     table = pd.DataFrame(sorted(lines), columns=names)
     return table.assign(period=record.calendar.names(table["period"].to_numpy(np.int64)))
@@ -166,8 +157,7 @@ class PeriodThresholds:
                 f"{unit}s, or give the next {unit}'s targets to update."
             )
         key = TrackerKey(alpha, self.horizon, side, label, self.of_new_ids)
-        with self.record.lock:
-            threshold = self.scale * tracker_of(self.record, key).threshold(self.period)
+        threshold = self.scale * tracker_of(self.record, key).threshold(self.period)
         if threshold == math.inf:
             rows = "rows" if label == ALL_CLASSES else "rows of some class"
             warn(

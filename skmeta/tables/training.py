@@ -13,7 +13,7 @@ from ..fitting.fit import run_fit
 from ..fitting.fitted import Fitted
 from ..fitting.plan import Plan, PosteriorPlan
 from ..fitting.scheme import MarkedScheme, Measured
-from ..networks.runtime import autograd_enabled, torch_threads
+from ..networks.runtime import torch_settings
 from ..tasks.predictions import deviations_of
 from ..tasks.seen import SeenData
 from ..tasks.targets import Amounts, Classes, Numbers, Target
@@ -185,7 +185,7 @@ def _train_forecaster(
         device=plan.tasks.device,
         rng=np.random.default_rng(plan.seed),
     )
-    with autograd_enabled(), torch_threads():
+    with torch_settings():
         forecaster, target = (
             _fit_numbers(plan, job)
             if plan.classes is None

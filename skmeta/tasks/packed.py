@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from .._sharing import cached_property
 from ..data.containers import stack_rows
 from ..data.fingerprints import hash_names, mix, segment_sums
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from inspect import signature
 from typing import Any, Self
 
 import numpy as np
 
+from .._sharing import cached_property
 from ..data.fingerprints import mix
 from ..data.labels import join_labels, read_weights
 

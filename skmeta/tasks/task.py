@@ -7,13 +7,13 @@ An `Episode` and a `TableTask` are tasks that hold no rows until asked: one deal
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from hashlib import blake2b
 from typing import Any, NoReturn
 
 import numpy as np
 from scipy.sparse import issparse
 
+from .._sharing import cached_property
 from ..data.containers import is_groupby, is_table, take_rows
 
 

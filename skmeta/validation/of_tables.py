@@ -163,8 +163,7 @@ def _add_new_rows(
     source = "the labels that the model holds"
     if table.schema.order is not None:  # As in use, where each outcome comes before the next row.
         source = "the outcomes that its id had before that row's time"
-        table = table.copy()
-        table.update(labelled, replaces=True)
+        table = table.detached().updated(labelled, replaces=True)
         estimator = adopt_table_model(clone(estimator), table)
     ids = labelled.table.ids
     rows = _outcomes(table, labelled)

@@ -266,7 +266,7 @@ def test_the_share_of_rows_missed_obeys_its_bound_under_any_drift(seed, horizon,
         )
         tracker.step(period, came[-24:])
     missed = np.concatenate(missed)
-    excess = tracker._steps[-1].excess / len(missed)
+    excess = tracker.steps[-1].excess / len(missed)
     assert missed.mean() <= 0.1 + excess + 1e-12
     assert excess < 0.2
 

@@ -84,7 +84,7 @@ def boost(problem: Problem, lone_column: int | None) -> Trees | None:
     final = _Boosting(problem, settings, problem.weights * says, says)
     for _ in range(round(_MORE_ROWS * int(np.argmin(losses)))):
         final.grow()
-    return Trees(final.booster.model_to_string())
+    return Trees.of(final.booster, problem.inputs)
 
 
 class _Boosting:
@@ -127,9 +127,12 @@ class LinearEffects:
         columns = np.flatnonzero(is_used & (lows < highs))[:_MOST_LINEAR_COLUMNS]
         if len(columns) == 0:
             return None
-        blank = cls(
-            columns, lows[columns], (highs - lows)[columns], np.zeros((n_phases, 1 + len(columns)))
-        )
+        lows, highs = lows[columns], highs[columns]
+        steps = 2 ** np.floor(
+            np.log2(highs - lows) - 3
+        )  # Round ends, as each may be an id's value.
+        lows, highs = np.floor(lows / steps) * steps, np.ceil(highs / steps) * steps
+        blank = cls(columns, lows, highs - lows, np.zeros((n_phases, 1 + len(columns))))
         zeros = np.zeros(len(problem.inputs))
         before = problem.errors(zeros, zeros + 1)
 

@@ -1,11 +1,11 @@
 """What a forecaster is to be trained for."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ..._sharing import cached_property
 from ...fitting.plan import TrainingPlan
 from ..history import Panel
 from ..periods import Calendar

@@ -1,10 +1,12 @@
 """Boosted trees, kept as LightGBM's text."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+from ..._sharing import cached_property
+from .tree_text import Forest
 
 _MOST_TREES = 400
 _PATIENCE = 20
@@ -27,6 +29,14 @@ class Trees:
     """Boosted trees, which follow sharp rules and heavy tails."""
 
     text: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", Forest.read(self.text).text())
+
+    @classmethod
+    def of(cls, booster: Any, features: np.ndarray) -> "Trees":
+        """Keep the trees of a booster that trained on these rows, without any of their values."""
+        return cls(Forest.read(booster.model_to_string()).with_round_thresholds(features).text())
 
     @classmethod
     def fit(
@@ -62,7 +72,7 @@ class Trees:
                 callbacks=[lightgbm.early_stopping(patience, verbose=False)],
             )
             n_trees = trial.best_iteration
-        return cls(lightgbm.train(settings, data, max(1, n_trees)).model_to_string())
+        return cls.of(lightgbm.train(settings, data, max(1, n_trees)), features)
 
     @property
     def count(self) -> int:
@@ -73,6 +83,8 @@ class Trees:
         """Return the steps (rows, outputs) to add to the starting values."""
         if len(features) == 0:
             return np.zeros((0, 1))
+        if features.shape[1] != self._booster.num_feature():
+            raise ValueError("The model's trees do not match its columns, so its file is damaged.")
         steps = self._booster.predict(features, raw_score=True, num_threads=1)
         return steps.reshape(len(features), -1)
 
