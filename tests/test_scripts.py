@@ -24,6 +24,7 @@ PAGES = [
 NEED_DATA = (
     "cifar",
     "clinc",
+    "clinc_alone",
     "clinc_deployed",
     "clinc_words",
     "competitions",
@@ -69,6 +70,7 @@ FIGURES = {
     "cifar": [(r"CIFAR-FS \d+-shot: accuracy ([\d.]+)", 0.28, 1)],
     "circles": [(r"Circles (?:gibbs|no-queries): error ([\d.]+)", 0.05, 0.35)],
     "clinc": [(r"-shot: accuracy ([\d.]+)", 0.9, 1), (r"; certificate ([\d.]+)", 0.1, 0.55)],
+    "clinc_alone": [(r": accuracy ([\d.]+)", 80, 100), (r"by score_samples ([\d.]+)", 15, 100)],
     "clinc_deployed": [
         (r"; (?:PACBUSMeta|MetaAdapt)Classifier ([\d.]+)", 0.6, 1),
         (r"calibrated: .*; certificate ([\d.]+)", 0.02, 0.15),

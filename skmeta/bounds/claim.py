@@ -49,7 +49,7 @@ class CalibratedRow:
     """A new row that is drawn as the rows given to ``calibrate`` were."""
 
     n_rows: int
-    n_classes: int
+    n_classes: int  # 0 for numbers.
     n_missing_classes: int  # Those that no calibration row had.
     is_multilabel: bool
 

@@ -178,10 +178,11 @@ def _assumptions_of_scope(claim: Claim) -> list[str]:
                 "alike.",
                 *assumptions(others),
             ]
-        case CalibratedRow():
+        case CalibratedRow() as scope:
+            mix = ", and so with one mix of classes" if scope.n_classes else ""
             return [
                 "The calibration rows and future ones are drawn independently from one "
-                "distribution, and so with one mix of classes.",
+                f"distribution{mix}.",
                 "Nothing that made the features, the support or the model was chosen by the "
                 "calibration rows.",
             ]

@@ -193,8 +193,9 @@ def _scope_clauses(claim: Claim) -> list[str]:
         case TaskLikeOthers():
             return ["new rows of this task"]
         case CalibratedRow() as scope:
+            among = f"{scope.n_classes} {classes_or_labels(scope)}" if scope.n_classes else "task"
             return [
-                f"a new row of this model's {scope.n_classes} {classes_or_labels(scope)}",
+                f"a new row of this model's {among}",
                 f"drawn as its {scope.n_rows:,} calibration rows were",
             ]
         case NewId() as scope:

@@ -57,7 +57,7 @@ class ForeignOnTasks(ModelOnTasks):
     ) -> "ForeignOnTasks":
         """Check the tasks, whatever their rows hold, and split those that are pairs."""
         for part in parts_of(model):
-            if isinstance(part, BaseFewShot):
+            if isinstance(part, BaseFewShot) and part.estimator is not None:
                 # Its clones keep a fit, so this refuses tasks which that fit has seen.
                 EstimatorOnTasks.of(part.estimator, tasks, support_size, n_jobs, takes_known_groups)
 

@@ -12,7 +12,7 @@ from .._sharing import lock_of, shallow_copy
 from ..bounds.base import check_count, check_delta
 from ..bounds.certificate import Certificate
 from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
-from ..estimators.few_shot import BaseFewShot
+from ..estimators.few_shot import BaseFewShot, source_estimator
 from ..estimators.wrappers import is_ours, unwrap
 from ..losses.base import Loss
 from ..losses.names import needs_cap
@@ -78,7 +78,7 @@ class Monitor(Versioned):
         check_delta(delta)
         check_count(1, horizon=horizon)
         # An adapted model stands for the estimator that it came from, which can score any task.
-        self.model = model.estimator if isinstance(model, BaseFewShot) else model
+        self.model = source_estimator(model) if isinstance(model, BaseFewShot) else model
         self.delta = float(delta)
         self.horizon = int(horizon)
         self.loss = loss  # The first update of tasks turns these two into one `Loss`.

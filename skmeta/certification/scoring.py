@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..estimators.base import fitted_of, predict_plain_rows, runner_for
-from ..estimators.few_shot import BaseFewShot, adapted_of
+from ..estimators.few_shot import BaseFewShot, adapted_of, source_estimator
 from ..estimators.wrappers import is_ours, split_off_threshold, unwrap, unwrap_fitted
 from ..evidence.scoring import AlreadyPredicted, Scores, score_predictions
 from ..fitting import auto
@@ -45,7 +45,7 @@ def on_tasks(
     """Set a model beside the tasks. ``target`` is what a plain function is taken to predict."""
     check_support_size(support_size)
     if isinstance(model, BaseFewShot):
-        model = model.estimator
+        model = source_estimator(model)
     if split_off_threshold(model)[1] is not None:
         raise TypeError(
             "Only get_certificate, certify and validation_report follow a "

@@ -29,6 +29,10 @@ from .containers import (
 MAX_ROW_SIZE = 2**26
 
 
+class TextError(ValueError):
+    """Rows hold text where numbers are needed."""
+
+
 @dataclass(frozen=True)
 class RowFormat:
     """A RowFormat holds the shape and column names that all rows of a model must have.
@@ -125,7 +129,7 @@ class RowFormat:
         if len(shape) == len(self.shape) == 1:
             raise ValueError(
                 f"X has {shape[0]} features, but {self.shape[0]} are expected. "
-                "Give all tasks the same features."
+                "Give all rows the same features."
             )
         remedy = (
             "For a single row, pass X[None]." if len(shape) < len(self.shape) else "Resize them."
@@ -161,9 +165,10 @@ def _as_numeric_rows(X: Any, times: tuple[int, ...]) -> Any:
     if rows.dtype.kind == "O":
         rows = _objects_as_numbers(rows, column_names(X))
     if rows.dtype.kind not in "biuf":
-        raise ValueError(
-            f"X holds {'text' if rows.dtype.kind in 'UST' else rows.dtype}, not real numbers. Put "
-            "an encoder in front with skmeta.make_task_pipeline."
+        is_text = rows.dtype.kind in "UST"
+        raise (TextError if is_text else ValueError)(
+            f"X holds {'text' if is_text else rows.dtype}, not real numbers. Put an encoder in "
+            "front with skmeta.make_task_pipeline."
         )
     if rows.ndim < 2:
         raise ValueError(
@@ -188,7 +193,7 @@ def _objects_as_numbers(rows: np.ndarray, names: tuple[Any, ...]) -> np.ndarray:
         if not names:
             return rows.astype(str)
         with_text = [name for name, text in zip(names, is_text.any(0), strict=True) if text]
-        raise ValueError(
+        raise TextError(
             f"Columns {with_text} hold text. Encode them, for example with a ColumnTransformer in "
             "skmeta.make_task_pipeline."
         )

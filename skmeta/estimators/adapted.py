@@ -1,10 +1,10 @@
 """A model that has been adapted to one task: what it holds, and how it predicts."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.special import expit
 from torch import Tensor
 
@@ -14,16 +14,12 @@ from ..data.containers import stack_rows
 from ..data.labels import join_labels
 from ..evidence.evidence import CalibratedEvidence, Evidence, Refusal, required
 from ..evidence.thresholds import Thresholds
-from ..fitting.fitted import FIT_ON_THAT_SIZE, Fitted
-from ..learners.predictor import Predictor
 from ..networks.body import Weights
-from ..tasks.packed import PackedTasks
 from ..tasks.predictions import Predicted
-from ..tasks.transforming import RowStep, transform_rows
-from .base import FitRecord
-from .familiarity import Familiarity, features_of
-from .held_out_rows import HeldOutRows, RowThresholds
+from .familiarity import Familiarity
+from .held_out_rows import HeldOutNumbers, HeldOutRows, RowThresholds
 from .multilabel import LabelHeads
+from .sources import Source
 
 CALL_CALIBRATE = (
     "For claims about this very model, call its calibrate(X, y) with labelled rows that it was not "
@@ -32,6 +28,9 @@ CALL_CALIBRATE = (
 _HASHES_WERE_NOT_SAVED = Refusal(
     "This model was saved without the fingerprints of its labelled rows, which calibrate needs. "
     "They would give sparse rows away. Calibrate before saving, or call its fit with those rows."
+)
+SUPPORT_WAS_NOT_KEPT = Refusal(
+    "This stored model kept nothing of its labelled rows. Call its fit with those rows."
 )
 
 
@@ -47,56 +46,17 @@ class LabelledRows:
         y = join_labels([self.y, more.y]) if self.y.ndim == 1 else np.vstack([self.y, more.y])
         return LabelledRows(stack_rows([self.rows, more.rows]), y)
 
-    def by_class(self) -> tuple[Any, np.ndarray]:
+    def by_class(self, are_classes: bool) -> tuple[Any, np.ndarray]:
         """Return each row once for each of its labels, and the numbers of those labels.
 
-        Rows that have no label at all form one more class.
+        Rows that have no label at all form one more class, and numbers form one in all.
         """
+        if not are_classes:
+            return self.rows, np.zeros(len(self.y), int)
         if self.y.ndim == 1:
             return self.rows, np.unique(self.y, return_inverse=True)[1]
         positions, classes = np.nonzero(np.column_stack([self.y, ~self.y.any(1)]))
         return self.rows[positions], classes
-
-
-@dataclass(frozen=True, eq=False)
-class MetaTrained:
-    """What a model is adapted from: a fit, its device, and any steps in front of it."""
-
-    record: FitRecord
-    device: Any
-    steps: list[RowStep]
-
-    @property
-    def fitted(self) -> Fitted:
-        """The result of meta-training."""
-        return self.record.fitted
-
-    @property
-    def predictor(self) -> Predictor:
-        """The fit's predictor, on the device."""
-        return self.fitted.predictor.on(self.device)
-
-    def transform(self, X: Any) -> Any:
-        """Pass the user's rows through the steps, and through any encoder of frames."""
-        frames = self.fitted.blueprint.frames
-        X = transform_rows(self.steps, X)
-        return X if frames is None else frames.encode(X)
-
-    def read_rows(self, X: Any) -> Any:
-        """Return the user's rows as the network takes them."""
-        return self.fitted.read_rows(self.transform(X))
-
-    def pack(self, rows: Any, y: np.ndarray) -> PackedTasks:
-        """Pack rows that have passed the steps as the support of one task."""
-        return self.fitted.predictor.pack_support(self.fitted.blueprint.row_format, rows, y)
-
-    def from_features(
-        self, weights: Weights, function: Callable[[Tensor], Tensor], rows: Any
-    ) -> np.ndarray:
-        """Apply a function to the network's features of the rows, under a task's weights."""
-        predictor = self.predictor
-        parts = features_of(predictor.model.network, predictor.all_weights(weights), rows)
-        return np.concatenate([function(features).numpy() for _, features in parts])
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,11 +69,13 @@ class Adaptation:
     # For classes:
     outputs: np.ndarray | None = None  # The labels of the adapted outputs.
     classes: np.ndarray | None = None  # Those, and any others of the support.
+    heads: LabelHeads | None = None  # If rows may have several labels.
+    # For any target:
     support_hashes: np.ndarray | Refusal | None = None  # Of the labelled rows.
     familiarity: Familiarity | Refusal | None = None  # None until it is first needed.
-    heads: LabelHeads | None = None  # If rows may have several labels.
-    held_out: HeldOutRows | None = None  # After `calibrate`.
-    n_support: int | None = None  # For any target. None if a stored model did not keep it.
+    held_out: HeldOutRows | HeldOutNumbers | None = None  # After `calibrate`.
+    n_support: int | None = None  # None if a stored model did not keep it.
+    is_double: bool = False  # The labelled rows came as float64.
     # The candidates of any search that chose the fit, or why the fit's tasks prove nothing.
     n_searched: int | Refusal = 1
 
@@ -122,9 +84,9 @@ class Adaptation:
 class AdaptedModel:
     """An adaptation beside its source. Its methods take rows from the source's `read_rows`."""
 
-    source: MetaTrained
+    source: Source
     adaptation: Adaptation
-    labelled: LabelledRows | None = None  # A classifier's support, unless it came from a file.
+    labelled: LabelledRows | None = None  # The support, unless it came from a file.
 
     @property
     def is_multilabel(self) -> bool:
@@ -149,28 +111,33 @@ class AdaptedModel:
         """Return a multi-label model's log odds, of shape (rows, labels)."""
         heads = self.adaptation.heads
         assert heads is not None
-        return self.source.from_features(self.adaptation.weights, heads.logits, rows)
+        return self.source.from_features(
+            self.adaptation.weights, lambda f, _: heads.logits(f), rows
+        )
 
     def familiarity_of(self, rows: Any) -> np.ndarray:
         """Return how much each row looks like the labelled ones."""
-        familiarity = required(self.whole_adaptation.familiarity)
-        assert familiarity is not None
-        return self.source.from_features(self.adaptation.weights, familiarity.of_features, rows)
+        familiarity = required(self.whole_adaptation.familiarity or SUPPORT_WAS_NOT_KEPT)
+        probabilities = self.predict(rows).values if familiarity.usual_lead else None
+
+        def score(features: Tensor, places: np.ndarray) -> Tensor:
+            own = None if probabilities is None else torch.from_numpy(probabilities[places])
+            return familiarity.score(features, own)
+
+        return self.source.from_features(self.adaptation.weights, score, rows)
 
     @cached_property
     def whole_adaptation(self) -> Adaptation:
         """The adaptation with its familiarity, which takes a pass over the labelled rows."""
-        if self.adaptation.familiarity is not None or self.labelled is None:
-            return self.adaptation
-        predictor = self.source.predictor
-        rows, codes = self.labelled.by_class()
-        familiarity = Familiarity.of(
-            predictor.model.network,
-            predictor.all_weights(self.adaptation.weights),
-            self.source.fitted.read_rows(rows),
-            codes,
-        )
-        return replace(self.adaptation, familiarity=familiarity)
+        adaptation = self.adaptation
+        if adaptation.familiarity is not None or self.labelled is None:
+            return adaptation
+        are_classes = adaptation.classes is not None
+        rows, codes = self.labelled.by_class(are_classes)
+        rows = self.source.fitted.read_rows(rows)
+        own = self.predict(rows).values if are_classes and not self.is_multilabel else None
+        familiarity = Familiarity.of(self.source.predictor, adaptation.weights, rows, codes, own)
+        return replace(adaptation, familiarity=familiarity)
 
     def adaptation_to_save(self) -> Adaptation:
         """Return the whole adaptation, less any hashes that would undo the noise on its heads."""
@@ -182,6 +149,12 @@ class AdaptedModel:
         """Return this model, knowing how many fits its source was chosen among."""
         return replace(self, adaptation=replace(self.adaptation, n_searched=n_searched))
 
+    def as_calibrated(self, predicted: Predicted) -> Predicted:
+        """Return predictions with the deviations that `thresholds` are in."""
+        if self.adaptation.held_out is not None:
+            return predicted
+        return self.source.fitted.as_calibrated(predicted, self.adaptation.n_support)
+
     def evidence(self, n_candidates: int) -> tuple[Evidence | CalibratedEvidence, int]:
         """Return the evidence about this task, and how many candidates it must pay for."""
         check_count(1, n_candidates=n_candidates)
@@ -191,7 +164,7 @@ class AdaptedModel:
         return evidence, n_candidates
 
     def row_thresholds(self, n_candidates: int) -> RowThresholds:
-        """Return the thresholds from this classifier's own calibration rows."""
+        """Return the thresholds from this model's own calibration rows."""
         if self.adaptation.held_out is None:
             raise ValueError(f"This model is not calibrated. {CALL_CALIBRATE}")
         required(self.adaptation.evidence).doubts.warn()
@@ -211,12 +184,10 @@ class AdaptedModel:
                 n_candidates * required(adaptation.n_searched), elementary
             )
         except ValueError as refusal:
-            if classes is None:  # A regressor has no `calibrate` to point to.
-                raise
             raise ValueError(f"{refusal} {CALL_CALIBRATE}") from None
 
         n_support = np.array([] if adaptation.n_support is None else [adaptation.n_support])
         n_classes = np.array([1 if classes is None else len(classes)])
         if problem := fitted.size_mismatch(n_support, n_classes, is_one_task=True):
-            raise ValueError(f"{problem} {FIT_ON_THAT_SIZE if classes is None else CALL_CALIBRATE}")
+            raise ValueError(f"{problem} {CALL_CALIBRATE}")
         return thresholds

@@ -12,21 +12,26 @@ from ..data.fingerprints import hash_rows
 from ..data.labels import are_renumbered, check_known_labels, join_labels
 from ..data.schema import check_targets_beside
 from ..evidence.claims import frozen_part
-from ..evidence.evidence import Refusal, required
+from ..evidence.evidence import CalibratedEvidence, Evidence, Refusal, required
+from ..fitting.untrained import NO_EARLIER_TASKS
 from ..learners.blurring import Blur, Kept
 from ..learners.family import FamilyLearner
+from ..learners.linear import SCALES
+from ..learners.linear_heads import column_scalings
 from ..networks.modules import WIDE
+from ..networks.runtime import torch_settings
 from ..tasks.packed import PackedTasks
 from ..tasks.targets import Classes, Target
 from .adapted import (
+    SUPPORT_WAS_NOT_KEPT,
     Adaptation,
     AdaptedModel,
     LabelledRows,
-    MetaTrained,
 )
-from .held_out_rows import HeldOutRows, check_held_out
+from .held_out_rows import HeldOutNumbers, HeldOutRows, check_held_out, numbers_evidence
 from .multilabel import LabelHeads, is_multilabel, label_names, read_indicators
 from .one_task import one_task_evidence
+from .sources import Source, Untrained
 
 _MULTILABEL = Refusal("fit certified tasks with one label to a row.")
 _NEW_WORDS = (
@@ -35,16 +40,12 @@ _NEW_WORDS = (
 )
 
 
-def adapt_to_numbers(source: MetaTrained, X: Any, y: Any) -> AdaptedModel:
+def adapt_to_numbers(source: Source, X: Any, y: Any) -> AdaptedModel:
     """Adapt a regressor to the user's labelled rows."""
-    check_targets_beside(X, y)
-    target = source.fitted.blueprint.target
-    y = target.read(y, count_rows(X))
-    support = source.pack(source.transform(X), y)
-    return AdaptedModel(source, _adapt(source, support, y, target, outputs=None))
+    return _with_numbers(source, _read_labelled(source, X, y, None))
 
 
-def adapt_to_classes(source: MetaTrained, X: Any, y: Any, may_be_renumbered: bool) -> AdaptedModel:
+def adapt_to_classes(source: Source, X: Any, y: Any, may_be_renumbered: bool) -> AdaptedModel:
     """Adapt a classifier to the user's labelled rows.
 
     With ``may_be_renumbered``, the labels 0 to k - 1 stand for those of a shared head with k.
@@ -60,7 +61,7 @@ def adapt_to_classes(source: MetaTrained, X: Any, y: Any, may_be_renumbered: boo
 
 
 def adapt_again(model: AdaptedModel, X: Any, y: Any) -> AdaptedModel:
-    """Adapt a classifier anew, to its labelled rows together with these."""
+    """Adapt a model anew, to its labelled rows together with these."""
     if model.labelled is None:
         raise ValueError(
             "This model was loaded without its labelled rows, which partial_fit needs. Call "
@@ -69,6 +70,8 @@ def adapt_again(model: AdaptedModel, X: Any, y: Any) -> AdaptedModel:
     source, adaptation = model.source, model.adaptation
     names = adaptation.classes if model.is_multilabel else None
     labelled = model.labelled.followed_by(_read_labelled(source, X, y, names))
+    if adaptation.classes is None:
+        return _with_numbers(source, labelled)
     if names is not None:
         return _with_several_labels(source, labelled, names)
     head = None if source.fitted.shared_labels is None else adaptation.outputs
@@ -76,25 +79,33 @@ def adapt_again(model: AdaptedModel, X: Any, y: Any) -> AdaptedModel:
 
 
 def calibrated(model: AdaptedModel, X: Any, y: Any) -> AdaptedModel:
-    """Return the classifier with the evidence and thresholds that these held-out rows give."""
-    source, fitted = model.source, model.source.fitted
-    support_hashes = required(model.adaptation.support_hashes)
-    classes = model.adaptation.classes
-    assert support_hashes is not None and classes is not None
+    """Return the model with the evidence and thresholds that these held-out rows give."""
+    source, fitted, classes = model.source, model.source.fitted, model.adaptation.classes
+    known_hashes = model.adaptation.support_hashes
+    support_hashes = required(SUPPORT_WAS_NOT_KEPT if known_hashes is None else known_hashes)
 
     labelled = _read_labelled(source, X, y, classes if model.is_multilabel else None)
-    truth = labelled.y if model.is_multilabel else _class_mask(labelled.y, classes)
+    truth = labelled.y
+    if classes is not None and not model.is_multilabel:
+        truth = _class_mask(labelled.y, classes)
     rows = fitted.read_rows(labelled.rows)
     packed = source.pack(labelled.rows, truth.argmax(1) if model.is_multilabel else labelled.y)
     doubts = check_held_out(fitted, support_hashes, packed)
 
-    held_out = HeldOutRows.of(model.predict(rows), truth, model.familiarity_of(rows))
-    evidence = held_out.evidence(truth, doubts).with_proviso(frozen_part(fitted.predictor.model))
+    held_out: HeldOutRows | HeldOutNumbers
+    predicted, familiarity = model.predict(rows), model.familiarity_of(rows)
+    if classes is None:
+        held_out = HeldOutNumbers.of(predicted, truth, familiarity)
+        evidence = numbers_evidence(predicted, truth, fitted.default_loss, doubts)
+    else:
+        held_out = HeldOutRows.of(predicted, truth, familiarity)
+        evidence = held_out.evidence(truth, doubts)
+    evidence = evidence.with_proviso(frozen_part(fitted.predictor.model))
     adaptation = replace(model.whole_adaptation, evidence=evidence, held_out=held_out)
     return replace(model, adaptation=adaptation)
 
 
-def _read_labelled(source: MetaTrained, X: Any, y: Any, names: np.ndarray | None) -> LabelledRows:
+def _read_labelled(source: Source, X: Any, y: Any, names: np.ndarray | None) -> LabelledRows:
     """Return a copy of the rows after the steps. ``names`` are a multi-label target's columns."""
     check_targets_beside(X, y)
     blueprint = source.fitted.blueprint
@@ -107,7 +118,7 @@ def _read_labelled(source: MetaTrained, X: Any, y: Any, names: np.ndarray | None
 
 
 def _adapt(
-    source: MetaTrained,
+    source: Source,
     support: PackedTasks,
     y: np.ndarray,
     target: Target,
@@ -116,7 +127,9 @@ def _adapt(
     """Run the base learner on one support, and gather the evidence about that task."""
     predictor = source.predictor
     adapted = predictor.adapt_one(target.encode(support))
-    evidence = one_task_evidence(source.fitted, predictor, support, y, adapted, outputs)
+    evidence: Evidence | CalibratedEvidence | Refusal = NO_EARLIER_TASKS
+    if not isinstance(source, Untrained):
+        evidence = one_task_evidence(source.fitted, predictor, support, y, adapted, outputs)
     report: dict[str, Any] = {
         name: value[0].numpy() if value.ndim > 1 else value.item()
         for name, value in adapted.report.items()
@@ -128,7 +141,7 @@ def _adapt(
 
 
 def _with_one_label(
-    source: MetaTrained, labelled: LabelledRows, head: np.ndarray | None
+    source: Source, labelled: LabelledRows, head: np.ndarray | None
 ) -> AdaptedModel:
     """Adapt to rows of one class each. ``head`` has the labels of a shared head, if any."""
     support = source.pack(labelled.rows, labelled.y)
@@ -143,15 +156,23 @@ def _with_one_label(
             target = Classes(head)
 
     adaptation = _adapt(source, support, labelled.y, target, outputs)
+    return _beside_rows(source, replace(adaptation, classes=classes), labelled)
+
+
+def _with_numbers(source: Source, labelled: LabelledRows) -> AdaptedModel:
+    source = source.for_targets(labelled.y)
+    support, target = source.pack(labelled.rows, labelled.y), source.fitted.blueprint.target
+    return _beside_rows(source, _adapt(source, support, labelled.y, target, None), labelled)
+
+
+def _beside_rows(source: Source, adaptation: Adaptation, labelled: LabelledRows) -> AdaptedModel:
     hashes = hash_rows(source.fitted.read_rows(labelled.rows))
-    return AdaptedModel(
-        source, replace(adaptation, classes=classes, support_hashes=hashes), labelled
-    )
+    is_double = labelled.rows.dtype == np.float64
+    adaptation = replace(adaptation, support_hashes=hashes, is_double=is_double)
+    return AdaptedModel(source, adaptation, labelled)
 
 
-def _with_several_labels(
-    source: MetaTrained, labelled: LabelledRows, names: np.ndarray
-) -> AdaptedModel:
+def _with_several_labels(source: Source, labelled: LabelledRows, names: np.ndarray) -> AdaptedModel:
     """Fit a head for each label on the network's features. The base learner has no part in it."""
     rows = source.fitted.read_rows(labelled.rows)
     has_row = labelled.y.any(0)
@@ -166,15 +187,18 @@ def _with_several_labels(
     weights = {}
     if predictor.weights is None:  # Other tasks draw theirs. Any will do, as nothing is claimed.
         gaussian = predictor.model.gaussian
-        weights = gaussian.named(gaussian.prior_mean.detach().clone())
-    features = source.from_features(weights, torch.clone, rows)
-    heads = LabelHeads.of(features, labelled.y)
+        weights = gaussian.named(gaussian.prior_mean.detach())
+    features = source.from_features(weights, lambda features, _: features, rows)
+    scales = np.ones(features.shape[1])
+    if source.fitted.blueprint.is_linear:  # No network has put the columns on one footing.
+        scales = next(column_scalings(features))
+        weights[SCALES] = torch.from_numpy(scales)[None]
+    heads = LabelHeads.of(features * scales, labelled.y)
+    heads = replace(heads, slopes=heads.slopes * scales[:, None], centre=features.mean(0))
     if predictor.model.network.blurs:
-        heads = heads.blurred(features, Blur.of_one(rows, Kept.LABEL_HEADS))
-    adaptation = Adaptation(
-        weights, _MULTILABEL, {}, names, names, support_hashes=hash_rows(rows), heads=heads
-    )
-    return AdaptedModel(source, adaptation, labelled)
+        with torch_settings():
+            heads = heads.blurred(features, Blur.of_one(rows, Kept.LABEL_HEADS))
+    return _beside_rows(source, Adaptation(weights, _MULTILABEL, {}, names, names, heads), labelled)
 
 
 def _check_informative(support: PackedTasks, y: np.ndarray) -> None:

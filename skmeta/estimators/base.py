@@ -445,6 +445,8 @@ def attributes_of_fit(record: FitRecord) -> dict[str, Any]:
     choices["base_learner"] = getattr(recipe, "base_learner", None)
     if choices["base_learner"] == "auto":
         choices["base_learner"] = "gd" if fitted.blueprint.memory is None else "memory"
+    if fitted.blueprint.is_linear:
+        choices["base_learner"] = "linear"
     attributes = {
         f"{name}_": choices[name]
         for name in recipe.get_params(deep=False)

@@ -1,4 +1,4 @@
-"""A meta-trained model as an ordinary classifier or regressor of one task's rows."""
+"""An ordinary classifier or regressor of one task's rows, with or without meta-training."""
 
 from abc import ABC, abstractmethod
 from copy import deepcopy
@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._pickling import Versioned
+from .._sharing import lock_of
 from ..bounds.base import check_count, check_delta
 from ..bounds.certificate import Certificate
 from ..data.containers import count_rows
@@ -19,13 +20,15 @@ from ..evidence.evidence import Refusal
 from ..evidence.thresholds import ThresholdRule
 from ..learners.remembering import RELEVANCE
 from ..tasks.steps import row_step
-from .adapted import CALL_CALIBRATE, AdaptedModel, MetaTrained
+from ..tasks.targets import Classes, Numbers
+from .adapted import CALL_CALIBRATE, AdaptedModel
 from .adapting import adapt_again, adapt_to_classes, adapt_to_numbers, calibrated
-from .base import BaseMetaEstimator, record_of, replace_fit
+from .base import BaseMetaEstimator, fitted_attributes, record_of, replace_fit
 from .multilabel import read_indicators
 from .related import related_tasks
 from .searches import count_candidates
 from .sets import IntervalsMixin, SetsMixin
+from .sources import MetaTrained, Source, Untrained
 from .wrappers import Unwrapped, unwrap_fitted
 
 FewShot = TypeVar("FewShot", bound="BaseFewShot")
@@ -37,22 +40,82 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
 
     _adapted: AdaptedModel
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Any = None) -> None:
         self.estimator = estimator
 
     def fit(self, X: Any, y: Any) -> Self:
         """Adapt to the labelled rows, all of which are the task's support."""
-        return self._start_with(self._adapt(self._source(), X, y), count_rows(X))
+        if self.estimator is not None:
+            return self._start_with(self._adapt(self._source(), X, y), count_rows(X))
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        source = Untrained.of(X, Classes() if is_classifier(self) else Numbers())
+        attributes: dict[str, Any] = {"n_features_in_": source.row_format.shape[0]}
+        if source.row_format.columns:
+            attributes["feature_names_in_"] = np.array(source.row_format.columns, dtype=object)
+        return adopt_adapted(self, self._adapt(source, X, y), attributes)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """Add labelled rows, of new classes too. The result is that of adapting to all at once.
+
+        It voids any calibration. ``classes`` is ignored, since classes may come at any time.
+        """
+        with lock_of(self):
+            if not hasattr(self, "_adapted"):
+                return self.fit(X, y)
+            n_searched = self._adapted.adaptation.n_searched
+            return adopt_adapted(self, adapt_again(self._adapted, X, y).after_search(n_searched))
+
+    def calibrate(self, X: Any, y: Any) -> Self:
+        """Measure this model on labelled rows of its task that it was not adapted to.
+
+        Its predictions stay as they are. Its certificate, sets, intervals, `can_answer` and
+        `is_known` are then about new rows that are drawn as these were, so take them at random from
+        real traffic. A few hundred serve, however many classes there are. Another call replaces
+        this one. If you choose among several models by these rows, pass ``n_candidates`` to those
+        methods.
+        """
+        with lock_of(self):
+            return adopt_adapted(self, calibrated(adapted_of(self), X, y))
 
     def certificate_(self, delta: float = 0.05, *, n_candidates: int = 1) -> Certificate:
-        """Bound this model's error on new rows of its task, from its support alone.
+        """Bound this model's error on new rows of its task.
 
-        Needs a `MetaAdaptClassifier` or `MetaAdaptRegressor`, or the MLAP or variational baseline.
-        If you chose this model among several by how they did on these rows, pass their number as
-        ``n_candidates``.
+        After `calibrate` the bound comes from those rows. Before, it comes from the support, which
+        needs a ``MetaAdapt`` estimator, or the MLAP or variational baseline. If you chose this
+        model among several by how they did on the same rows, pass their number as ``n_candidates``.
         """
-        evidence, n_candidates = adapted_of(self).evidence(n_candidates)
-        return evidence.certificate(delta, n_candidates)
+        check_is_fitted(self)
+        check_delta(delta)
+        check_count(1, n_candidates=n_candidates)
+        try:
+            evidence, n_candidates = adapted_of(self).evidence(n_candidates)
+            return evidence.certificate(delta, n_candidates)
+        except ValueError as refusal:
+            raise ValueError(f"{refusal} {CALL_CALIBRATE}") from None
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Return how much each row looks like the labelled ones; lower is stranger.
+
+        That is minus its distance from the nearest small cluster of labelled rows, among the
+        network's features. With three classes or more, a clear lead of one class adds to it.
+        """
+        adapted = adapted_of(self)
+        return adapted.familiarity_of(adapted.source.read_rows(X))
+
+    def is_known(
+        self, X: Any, alpha: float = 0.05, delta: float | None = None, *, n_candidates: int = 1
+    ) -> np.ndarray:
+        """Return a mask that is False for rows unlike the labelled ones. It needs `calibrate`.
+
+        A row like the calibration rows is marked False with probability at most ``alpha``. Nothing
+        is promised of how many strangers are caught, or of the error among rows marked True.
+        ``delta`` and ``n_candidates`` are as in `predict_set`.
+        """
+        adapted = adapted_of(self)
+        least = adapted.row_thresholds(n_candidates).least_familiarity(alpha, delta)
+        return adapted.familiarity_of(adapted.source.read_rows(X)) >= least
 
     def related_tasks(self) -> pd.DataFrame:
         """Return the earlier tasks that this model draws on, as the estimator's method does."""
@@ -81,11 +144,11 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.input_tags.sparse, tags.input_tags.three_d_array = True, self.estimator is not None
         return tags
 
     @abstractmethod
-    def _adapt(self, source: MetaTrained, X: Any, y: Any) -> AdaptedModel: ...
+    def _adapt(self, source: Source, X: Any, y: Any) -> AdaptedModel: ...
 
     def _apply_thresholds(
         self, X: Any, rule: ThresholdRule, n_candidates: int, elementary: bool, abstains: bool
@@ -93,8 +156,7 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
         adapted = adapted_of(self)
         thresholds = adapted.thresholds(n_candidates, elementary)
         predicted = adapted.predict(adapted.source.read_rows(X))
-        n_support = adapted.adaptation.n_support
-        return rule(thresholds, adapted.source.fitted.as_calibrated(predicted, n_support))
+        return rule(thresholds, adapted.as_calibrated(predicted))
 
     def _source(self) -> MetaTrained:
         """Return what ``estimator`` has meta-learned, after checking that it suits this class."""
@@ -113,12 +175,15 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
         adapted.source.fitted.warn_if_uncertified(n_rows, 1 if outputs is None else len(outputs))
         parts = unwrap_fitted(self.estimator, type(self).__name__)
         adapted = adapted.after_search(_searched_candidates(parts))
-        replace_fit(self, _input_attributes(adapted.source, parts.estimator))
-        return adopt_adapted(self, adapted)
+        assert isinstance(adapted.source, MetaTrained)
+        return adopt_adapted(self, adapted, _input_attributes(adapted.source, parts.estimator))
 
 
 class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
-    """A classifier whose `fit` adapts a meta-trained model to one task.
+    """A classifier of one task, which can be calibrated, certified and exported.
+
+    Its `fit` adapts a meta-trained ``estimator``. Without one, it is logistic regression whose
+    penalty, scaling and confidence are chosen by cross-validation.
 
     It works wherever scikit-learn takes a classifier, and its clones keep the meta-training. A
     refit of ``estimator`` leaves it as it is. It holds the task's weights and, for `partial_fit`,
@@ -137,7 +202,7 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
 
     Parameters
     ----------
-    estimator : fitted skmeta classifier, or a pipeline or search that ends in one
+    estimator : fitted skmeta classifier, or a pipeline or search that ends in one, optional
 
     Attributes
     ----------
@@ -156,43 +221,6 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
 
     classes_: np.ndarray
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Add labelled rows, of new classes too. The result is that of adapting to all at once.
-
-        It voids any calibration. ``classes`` is ignored, since classes may come at any time.
-        """
-        if not hasattr(self, "_adapted"):
-            return self.fit(X, y)
-        n_searched = self._adapted.adaptation.n_searched
-        return adopt_adapted(self, adapt_again(self._adapted, X, y).after_search(n_searched))
-
-    def calibrate(self, X: Any, y: Any) -> Self:
-        """Measure this model on labelled rows of its classes that it was not adapted to.
-
-        Its predictions stay as they are. `certificate_`, `predict_set`, `can_answer` and `is_known`
-        are then about new rows that are drawn as these were, so take them at random from real
-        traffic. A few hundred serve, however many classes there are. Another call replaces this
-        one. If you choose among several models by these rows, pass ``n_candidates`` to those
-        methods.
-        """
-        self._adapted = calibrated(adapted_of(self), X, y)
-        return self
-
-    def certificate_(self, delta: float = 0.05, *, n_candidates: int = 1) -> Certificate:
-        """Bound this model's error on new rows of its task.
-
-        After `calibrate` the bound comes from those rows. Before, it comes from the support, which
-        needs a `MetaAdaptClassifier`, or the MLAP or variational baseline. If you chose this model
-        among several by how they did on the same rows, pass their number as ``n_candidates``.
-        """
-        check_is_fitted(self)
-        check_delta(delta)
-        check_count(1, n_candidates=n_candidates)
-        try:
-            return super().certificate_(delta, n_candidates=n_candidates)
-        except ValueError as refusal:
-            raise ValueError(f"{refusal} {CALL_CALIBRATE}") from None
-
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return probabilities of shape (rows, classes), in the order of ``classes_``."""
         adapted = adapted_of(self)
@@ -200,40 +228,20 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's most probable label. If multi-label, 0 or 1 for each row and label."""
-        probabilities = self.predict_proba(X)
-        if self._adapted.is_multilabel:
-            return (probabilities > 0.5).astype(np.int64)
-        return self.classes_[probabilities.argmax(1)]
+        adapted = adapted_of(self)
+        predicted = adapted.predict(adapted.source.read_rows(X))
+        if adapted.is_multilabel:
+            return (predicted.values > 0.5).astype(np.int64)
+        return predicted.classes[predicted.values.argmax(1)]
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return log probabilities; or log odds for the second of two classes, or of each label."""
         adapted = adapted_of(self)
+        rows = adapted.source.read_rows(X)
         if adapted.is_multilabel:
-            return adapted.label_logits(adapted.source.read_rows(X))
-        logs = np.log(self.predict_proba(X) + _LEAST_PROBABILITY)
-        return logs[:, 1] - logs[:, 0] if len(self.classes_) == 2 else logs
-
-    def score_samples(self, X: Any) -> np.ndarray:
-        """Return how much each row looks like the labelled ones; lower is stranger.
-
-        Among the network's features, that is the largest cosine to a class's mean; with fewer than
-        128 features, minus the distance to the nearest mean. A model with a memory of sparse rows
-        adds noise to those means, so its scores may pass 1.
-        """
-        adapted = adapted_of(self)
-        return adapted.familiarity_of(adapted.source.read_rows(X))
-
-    def is_known(
-        self, X: Any, alpha: float = 0.05, delta: float | None = None, *, n_candidates: int = 1
-    ) -> np.ndarray:
-        """Return a mask that is False for rows of none of the classes. It needs `calibrate`.
-
-        A row of a known class is wrongly marked False with probability at most ``alpha``. Nothing
-        is promised of how many strangers are caught, or of the error among rows marked True.
-        ``delta`` and ``n_candidates`` are as in `predict_set`.
-        """
-        least = adapted_of(self).row_thresholds(n_candidates).least_familiarity(alpha, delta)
-        return self.score_samples(X) >= least
+            return adapted.label_logits(rows)
+        logs = np.log(adapted.predict(rows).values + _LEAST_PROBABILITY)
+        return logs[:, 1] - logs[:, 0] if logs.shape[1] == 2 else logs
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy on these rows. If multi-label, a row needs all its labels right."""
@@ -248,16 +256,19 @@ class FewShotClassifier(SetsMixin, ClassifierMixin, BaseFewShot):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _adapt(self, source: MetaTrained, X: Any, y: Any) -> AdaptedModel:
+    def _adapt(self, source: Source, X: Any, y: Any) -> AdaptedModel:
         return adapt_to_classes(source, X, y, may_be_renumbered=True)
 
 
 class FewShotRegressor(IntervalsMixin, RegressorMixin, BaseFewShot):
-    """A regressor whose `fit` adapts a meta-trained model to one task, as `FewShotClassifier`.
+    """A regressor of one task, as `FewShotClassifier`. Without an estimator it is ridge regression.
+
+    Its certificate caps each error at the estimator's cap, or without one at three standard
+    deviations of the labelled targets.
 
     Parameters
     ----------
-    estimator : fitted skmeta regressor, or a pipeline or search that ends in one
+    estimator : fitted skmeta regressor, or a pipeline or search that ends in one, optional
 
     Attributes
     ----------
@@ -270,7 +281,7 @@ class FewShotRegressor(IntervalsMixin, RegressorMixin, BaseFewShot):
         adapted = adapted_of(self)
         return adapted.predict(adapted.source.read_rows(X)).values
 
-    def _adapt(self, source: MetaTrained, X: Any, y: Any) -> AdaptedModel:
+    def _adapt(self, source: Source, X: Any, y: Any) -> AdaptedModel:
         return adapt_to_numbers(source, X, y)
 
 
@@ -297,13 +308,24 @@ def adapted_of(model: BaseFewShot) -> AdaptedModel:
     return model._adapted
 
 
-def adopt_adapted(model: FewShot, adapted: AdaptedModel) -> FewShot:
-    """Put this adapted model inside, set the attributes that describe it, and return ``model``."""
-    model._adapted = adapted
-    model.adaptation_ = adapted.adaptation.report
+def adopt_adapted(
+    model: FewShot, adapted: AdaptedModel, of_columns: dict[str, Any] | None = None
+) -> FewShot:
+    """Put this adapted model inside, with the attributes that describe it, and return ``model``.
+
+    ``of_columns`` are attributes such as ``n_features_in_``. By default they stay.
+    """
+    attributes = fitted_attributes(model) if of_columns is None else dict(of_columns)
+    attributes |= {"_adapted": adapted, "adaptation_": adapted.adaptation.report}
     if adapted.adaptation.classes is not None:
-        model.classes_ = adapted.adaptation.classes
+        attributes["classes_"] = adapted.adaptation.classes
+    replace_fit(model, attributes)
     return model
+
+
+def source_estimator(model: BaseFewShot) -> Any:
+    """Return what stands for the model on other tasks: its estimator, or else a blank twin."""
+    return type(model)() if model.estimator is None else model.estimator
 
 
 def _searched_candidates(parts: Unwrapped) -> int | Refusal:

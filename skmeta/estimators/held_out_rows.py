@@ -1,4 +1,4 @@
-"""Calibrating one adapted classifier on labelled rows of its own classes.
+"""Calibrating one adapted model on further labelled rows of its task.
 
 Each row is a sample. The model never adapted to them, so a new row is exchangeable with them.
 """
@@ -18,12 +18,14 @@ from ..bounds.kl import binomial_bound
 from ..bounds.thresholds import ANSWERED_SHARES, confidence_levels
 from ..evidence.claims import doubts_of_copied_rows
 from ..evidence.designs import HeldOut
-from ..evidence.evidence import Doubts, Evidence
+from ..evidence.evidence import CertifiedSamples, Doubts, Evidence
+from ..evidence.of_losses import DefaultLoss
+from ..evidence.scoring import AlreadyPredicted, measure
 from ..evidence.thresholds import MARGIN, check_promise, confidence_of, least_covering_score
 from ..fitting.fitted import Fitted
 from ..losses.base import Guess
 from ..tasks.packed import PackedTasks
-from ..tasks.predictions import Predicted, surprise_of
+from ..tasks.predictions import Predicted, deviations_of, surprise_of
 from ..tasks.summary import rows_are_distinctive
 
 _SHARE_FOR_LEVELS = 0.1  # Of the rows. They fix the levels of confidence that the others test.
@@ -122,10 +124,45 @@ class HeldOutRows:
 
 
 @dataclass(frozen=True, eq=False)
-class RowThresholds:
-    """`Thresholds` from a classifier's calibration rows, and one more for strangers."""
+class HeldOutNumbers:
+    """How a regressor's calibration rows turned out, in random order."""
 
-    held_out: HeldOutRows
+    errors: np.ndarray  # Their sizes.
+    deviations: np.ndarray
+    familiarity: np.ndarray
+
+    @classmethod
+    def of(cls, predicted: Predicted, y: np.ndarray, familiarity: np.ndarray) -> "HeldOutNumbers":
+        """Score the rows."""
+        order = np.random.default_rng(0).permutation(len(y))
+        errors = np.abs(y - predicted.values)
+        return cls(errors[order], deviations_of(predicted)[order], familiarity[order])
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """As `confidence_of` gives it."""
+        return -self.deviations
+
+
+def numbers_evidence(
+    predicted: Predicted, y: np.ndarray, loss: DefaultLoss, doubts: tuple[str, ...]
+) -> Evidence:
+    """Return the evidence about a new row's error, under a cap that these rows did not choose."""
+    samples = CertifiedSamples(
+        claim=Claim(CalibratedRow(len(y), 0, 0, False)),
+        design=HeldOut(per_row=True),
+        groups=np.arange(len(y)),
+        doubts=Doubts(doubts),
+    )
+    measured = measure(AlreadyPredicted(predicted.row_by_row(y)), loss.measures())
+    return loss.evidence(samples, measured[None])
+
+
+@dataclass(frozen=True, eq=False)
+class RowThresholds:
+    """`Thresholds` from a model's own calibration rows, and one more for strangers."""
+
+    held_out: HeldOutRows | HeldOutNumbers
     n_candidates: int = 1
 
     def __post_init__(self) -> None:
@@ -135,6 +172,7 @@ class RowThresholds:
         self, classes: np.ndarray, alpha: float, delta: float | None, by_class: bool
     ) -> np.ndarray:
         held = self.held_out
+        assert isinstance(held, HeldOutRows)
         if by_class:
             parts = [held.surprise[held.classes == number] for number in range(len(classes))]
         else:  # A set must hold every label of its row, so a row's least likely one counts.
@@ -153,17 +191,26 @@ class RowThresholds:
         return np.broadcast_to(np.exp(-(surprises + MARGIN)), len(classes))
 
     def half_width(self, alpha: float, delta: float | None) -> float:
-        raise TypeError("Rows of classes calibrate no intervals.")
+        held = self.held_out
+        assert isinstance(held, HeldOutNumbers)
+        width = self._largest_score(held.errors / held.deviations, alpha, delta)
+        if width == math.inf:
+            warn(
+                f"{len(held.errors)} calibration rows cannot show a coverage of {1 - alpha:.4g}, "
+                "so the intervals are unbounded. Raise alpha, or calibrate on more rows.",
+                CertificateWarning,
+            )
+        return (1 + MARGIN) * width
 
     def quantile_steps(self, levels: np.ndarray) -> np.ndarray:
-        raise TypeError("Rows of classes calibrate no quantiles.")
+        raise TypeError("A model of one task gives no quantiles.")
 
     def least_confidence(self, max_error: float, delta: float, tolerance: float | None) -> float:
         check_promise(max_error, delta, "max_error")
-        level = self._certified_level(max_error, delta / self.n_candidates)
+        level = self._certified_level(max_error, delta / self.n_candidates, tolerance)
         if level == math.inf:
             warn(
-                f"No row is answered: {len(self.held_out.is_wrong)} calibration rows cannot "
+                f"No row is answered: {len(self.held_out.familiarity)} calibration rows cannot "
                 f"certify an error of {max_error:g} even for the surer ones. Raise max_error, or "
                 "calibrate on more rows.",
                 CertificateWarning,
@@ -175,19 +222,20 @@ class RowThresholds:
         least = -self._largest_score(-self.held_out.familiarity, alpha, delta)
         if least == -math.inf:
             warn(
-                f"{len(self.held_out.is_wrong)} calibration rows cannot show that only {alpha:g} "
-                "of known rows are turned away, so none is. Raise alpha, or calibrate on more "
-                "rows.",
+                f"{len(self.held_out.familiarity)} calibration rows cannot show that only "
+                f"{alpha:g} of known rows are turned away, so none is. Raise alpha, or calibrate "
+                "on more rows.",
                 CertificateWarning,
             )
         return least - MARGIN * max(1.0, abs(least))
 
-    def _certified_level(self, max_error: float, delta: float) -> float:
+    def _certified_level(self, max_error: float, delta: float, tolerance: float | None) -> float:
         """Test ever lower levels in turn. A bad one passes only if the first bad one does."""
         held = self.held_out
-        n_first = math.ceil(_SHARE_FOR_LEVELS * len(held.is_wrong))
+        is_wrong = held.is_wrong if isinstance(held, HeldOutRows) else held.errors > tolerance
+        n_first = math.ceil(_SHARE_FOR_LEVELS * len(is_wrong))
         levels = confidence_levels(held.confidence[:n_first], np.arange(n_first))
-        confidence, is_wrong = held.confidence[n_first:], held.is_wrong[n_first:]
+        confidence, is_wrong = held.confidence[n_first:], is_wrong[n_first:]
 
         # A level with too few rows to pass would end the tests. The count of all rows tells which.
         fewest = 2 * math.log(delta) / math.log1p(-max_error)

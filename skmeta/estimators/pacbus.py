@@ -27,6 +27,19 @@ _HEAD_LEARNERS = {
 }
 # To set one of these is to ask for gradient descent.
 _OF_DESCENT = (*OF_NETWORK, "inner_steps", "inner_lr", "first_order", "stability_penalty")
+# To set one of these is to ask for a trained network, also on plain rows.
+_OF_TRAINING = (
+    *("kl_weight", "stability_weight", "predictor", "prior_std", "support_size", "max_epochs"),
+    *(
+        "batch_size",
+        "max_queries",
+        "lr",
+        "optimizer",
+        "optimizer_params",
+        "callbacks",
+        "distributed",
+    ),
+)
 _BY_DESCENT = ("auto", "gd")
 _USERS_LEARNER = of_type("an instance of a skmeta.learners.HeadLearner", HeadLearner)
 _MEAN_IS_NOT_COVERED = Refusal(
@@ -77,6 +90,7 @@ class PACBUSSettings(BaseMetaEstimator):
             return self._plan_with(
                 learner=self._learner(),
                 may_remember=may_remember,
+                may_be_linear=may_remember and self._has_defaults(*_OF_TRAINING),
                 posterior=posterior,
                 split_weight=split_weight,
                 refusal=refusal,
@@ -237,7 +251,7 @@ class PACBUSMetaClassifier(TaskClassifier, PACBUSSettings):
     prior_net_, net_ : skorch.NeuralNet
         The nets, with their ``history``, of the prior's phase and of the last phase.
     base_learner_ : str or HeadLearner
-        The learner in use.
+        The learner in use. It is "linear" if ``fit(X, y)`` found no network clearly better.
     label_space_, head_init_, kl_weight_, inner_lr_, prior_size_, prior_std_, max_epochs_
         What each parameter that can be "auto" came to. ``inner_lr_`` is None unless the step is a
         fixed number, ``prior_std_`` is the mean width, and ``max_epochs_`` maps each phase to the

@@ -15,6 +15,7 @@ import numpy as np
 from .._warnings import warn
 from ..bounds.base import Inequality, check_count, check_delta
 from ..bounds.certificate import CertificateWarning
+from ..bounds.claim import NewRow
 from ..bounds.thresholds import (
     certified_level_count,
     confidence_levels,
@@ -261,8 +262,8 @@ class _Search:
             self._warned_of.add(key)
             warn(
                 f"On {rows_covered(self.samples.claim)}, no row is answered: {self.kept.n_groups} "
-                f"groups cannot certify an error of {max_error:g} even for the surer half. Raise "
-                "max_error, or fit on more groups.",
+                f"{self._noun} cannot certify an error of {max_error:g} even for the surer half. "
+                f"Raise max_error, or fit on more {self._noun}.",
                 CertificateWarning,
             )
         return level
@@ -327,6 +328,10 @@ class _Search:
         n_passed = certified_level_count(wrong, answered, max_error, delta, self._inequality)
         return float(kept.confidence_levels[n_passed - 1]) if n_passed else math.inf
 
+    @property
+    def _noun(self) -> str:
+        return "rows" if isinstance(self.samples.claim.scope, NewRow) else "groups"
+
     def _why_unbounded(self, alpha: float, label: Any) -> str:
         rows = rows_covered(self.samples.claim)
         if label is not None:
@@ -335,8 +340,9 @@ class _Search:
                 f"{1 - alpha:.4g}, so on {rows} every set holds it."
             )
         text = (
-            f"{self.kept.n_groups} certified groups cannot show a coverage of {1 - alpha:.4g}, so "
-            f"on {rows} every answer is returned. Raise alpha, or fit on more groups."
+            f"{self.kept.n_groups} certified {self._noun} cannot show a coverage of "
+            f"{1 - alpha:.4g}, so on {rows} every answer is returned. Raise alpha, or fit on more "
+            f"{self._noun}."
         )
         unknown = self.kept.group_means(np.isinf(_scores(self.kept.outcomes))).mean()
         if unknown:

@@ -13,6 +13,7 @@ from ..learners.base import Context
 from ..learners.bayes import BayesLearner, count_latents
 from ..learners.family import MOST_FEATURES, FamilyLearner
 from ..learners.head import UsersLearner, check_learner
+from ..learners.linear import LinearLearner
 from ..learners.model import MetaModel
 from ..learners.partnered import PartneredLearner
 from ..learners.remembering import MemoryLearner
@@ -59,9 +60,12 @@ class Blueprint:
     frames: FrameEncoder | None = None  # Turns the user's rows into those of `row_format`.
     limits_steps: bool = False  # Formats 1 to 3 lack this, and were certified without the limit.
     blurs: bool = False  # Likewise, without noise on their heads.
+    is_linear: bool = False  # The head reads the columns themselves.
 
     def completing(self, plan: Plan) -> Plan:
         """Return an estimator's plan with the learner that its fit chose."""
+        if self.is_linear:
+            return plan.as_linear()
         return plan if self.memory is None else plan.with_memory()
 
 
@@ -77,6 +81,8 @@ def built_in_module(
     plan: Plan, shape: tuple[int, ...], seed: int, memory: MemoryShape | None
 ) -> nn.Module:
     """Return a new perceptron or CNN for rows of this shape, with weights drawn from the seed."""
+    if isinstance(plan.learner, LinearLearner):
+        return nn.Identity()
     if isinstance(plan.learner, MemoryLearner) and memory is not None and memory.reads_sets:
         return UnitRows(shape[0]).eval()
     with PrivateRandomness(derive_seed(seed, SeedUse.INIT)):
@@ -142,6 +148,7 @@ def build(
         memory=memory,
         limits_steps=True,
         blurs=blurs,
+        is_linear=isinstance(plan.learner, LinearLearner),
     )
     partner = None
     if isinstance(plan.learner, PartneredLearner):

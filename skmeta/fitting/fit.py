@@ -35,6 +35,7 @@ from .plan import Plan
 from .processes import Processes
 from .reading import read_tasks
 from .row_scheme import RowScheme
+from .row_trial import after_trial
 from .scheme import MarkedScheme, Scheme, Trained
 from .training_set import TrainingSet
 
@@ -117,9 +118,14 @@ def _build(
     """Choose the target and any memory, and return the plan with them beside what `build` gives."""
     target = _learn_target(plan, data)
     rows = sample_rows(data)
+    if plan.may_be_linear and isinstance(plan.scheme, RowScheme) and rows.ndim == 2:
+        plan = after_trial(replace(plan, random_state=seed), data, target, run_fit)
     memory = choose_memory(plan, data, rows, target)
     plan = plan if memory is None else plan.with_memory()
-    return plan, *build(plan, module, data, rows, target, seed, memory)
+    model, module, blueprint = build(plan, module, data, rows, target, seed, memory)
+    if isinstance(plan.scheme, RowScheme) and plan.scheme.head is not None:
+        model.gaussian.prior_mean.detach().copy_(torch.from_numpy(plan.scheme.head).flatten())
+    return plan, model, module, blueprint
 
 
 def _check_supports(model: MetaModel, data: TrainingSet) -> None:

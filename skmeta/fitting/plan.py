@@ -7,6 +7,7 @@ from typing import Any
 from ..evidence.evidence import Refusal
 from ..learners.base import Learner
 from ..learners.family import FamilyLearner
+from ..learners.linear import LinearLearner
 from ..learners.partnered import PartneredLearner
 from ..learners.remembering import MemoryLearner
 from ..tasks.targets import Target
@@ -18,24 +19,24 @@ from .scheme import Scheme
 class NetworkPlan:
     """A NetworkPlan names the module, and the weights that adapt to a task."""
 
-    module: Any
-    module_params: dict[str, Any]
-    adapt_params: str | list[str]
-    head_init: str
+    module: Any = None
+    module_params: dict[str, Any] = field(default_factory=dict)
+    adapt_params: str | list[str] = "head"
+    head_init: str = "learned"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TrainingPlan:
     """A TrainingPlan holds the settings of descent, which the prior and the posterior share."""
 
-    max_epochs: int | str
-    batch_size: int
-    max_queries: int | None
-    lr: float
-    optimizer: Any
-    optimizer_params: dict[str, Any]
-    callbacks: list[Any]
-    verbose: int
+    max_epochs: int | str = 0
+    batch_size: int = 1
+    max_queries: int | None = None
+    lr: float = 0.0
+    optimizer: Any = None
+    optimizer_params: dict[str, Any] = field(default_factory=dict)
+    callbacks: list[Any] = field(default_factory=list)
+    verbose: int = 0
     has_auto_queries: bool = False  # `max_queries` was left at "auto".
 
     def for_memory(self) -> "TrainingPlan":
@@ -69,6 +70,7 @@ class Plan:
     network: NetworkPlan
     learner: Learner
     may_remember: bool = False  # If the tasks suit a memory, the learner gets one.
+    may_be_linear: bool = False  # On plain rows, a linear model may take the network's place.
     may_blur: bool = True  # If rows are sparse, what is kept of a support gets noise.
     training: TrainingPlan
     task_loss: TaskLoss = field(default_factory=TaskLoss)
@@ -96,6 +98,15 @@ class Plan:
         if isinstance(self.learner, FamilyLearner):
             return replace(self, learner=PartneredLearner(self.learner.recipe, is_optional=False))
         return replace(self, learner=MemoryLearner(), training=self.training.for_memory())
+
+    def as_linear(self) -> "Plan":
+        """Return the plan of a linear model on the columns, which no descent trains."""
+        return replace(
+            self,
+            learner=LinearLearner(),
+            training=replace(self.training, max_epochs=0),
+            posterior=replace(self.posterior, kl_weight=math.inf),
+        )
 
     def for_partner(self) -> "Plan":
         """Return the plan of the model with a memory that joins this plan's family of priors."""

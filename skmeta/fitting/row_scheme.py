@@ -12,6 +12,8 @@ from ..evidence.claims import doubts_of_copied_rows, frozen_part, rows_as_sample
 from ..evidence.evidence import Doubts
 from ..evidence.of_losses import with_best_guess
 from ..evidence.scoring import AlreadyPredicted, measure_and_keep
+from ..networks.network import HEAD
+from ..tasks.predictions import Predicted
 from ..tasks.splitting import support_count
 from ..tasks.targets import Classes
 from ..tasks.task import Episode, Pool, Task
@@ -53,6 +55,10 @@ class RowScheme(MarkedScheme):
     support: np.ndarray  # Among the prior's rows; what `predict` adapts to.
     bound_rows: np.ndarray
     seed: int
+    # From any trial on the prior's rows:
+    head: np.ndarray | None = None  # A linear model of them all, which needs no support.
+    sharpness: float = 1.0  # The factor that makes the network as sure as it is right.
+    rehearsal: Predicted | None = None  # For those that were left out of it.
 
     @classmethod
     def of(
@@ -106,8 +112,14 @@ class RowScheme(MarkedScheme):
         target = predictor.model.target
         row_format = trained.data.row_format
         X, y = self.pool.X, self.pool.y
-        support = predictor.pack_support(row_format, take_rows(X, self.support), y[self.support])
-        weights = predictor.adapt_one(target.encode(support)).weights
+        weights = {}
+        if self.head is None:
+            support = predictor.pack_support(
+                row_format, take_rows(X, self.support), y[self.support]
+            )
+            weights = predictor.adapt_one(target.encode(support)).weights
+        if self.sharpness != 1:
+            weights[HEAD] = self.sharpness * weights[HEAD]
 
         rows = row_format.read(X)
         labels = target.labels if isinstance(target, Classes) else None
@@ -120,7 +132,7 @@ class RowScheme(MarkedScheme):
             Claim(NewRow()), trained.design, len(self.bound_rows), len(np.unique(y)), doubts
         ).with_proviso(frozen_part(predictor.model))
 
-        default_loss = trained.default_loss()
+        default_loss = trained.default_loss(self.rehearsal)
         measured, kept = measure_and_keep(
             AlreadyPredicted(predicted),
             default_loss.measures(),
@@ -128,6 +140,6 @@ class RowScheme(MarkedScheme):
             n_labels=np.ones(len(self.bound_rows), np.int64),
             seed=self.seed,
         )
-        kept = trained.with_confidence_levels(kept)
+        kept = trained.with_confidence_levels(kept, self.rehearsal)
         evidence = with_best_guess(default_loss.evidence(samples, measured[None]), kept)
         return Measured(trained.refusal or evidence, default_loss.cap, kept, row_weights=weights)

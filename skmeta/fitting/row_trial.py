@@ -12,10 +12,8 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ..data.containers import take_rows
-from ..learners.linear import LinearLearner
-from ..learners.linear_heads import best_sharpness, fit_linear, have_one_length
+from ..learners.linear_heads import are_unit_rows, best_sharpness, fit_linear
 from ..networks.modules import WIDE
-from ..tasks.packing import NOT_FINITE
 from ..tasks.predictions import Predicted
 from ..tasks.targets import Classes, Numbers, Target
 from .fitted import Fitted
@@ -24,6 +22,7 @@ from .row_scheme import RowScheme
 from .training_set import TrainingSet
 
 _FEWEST_ROWS_FOR_NETWORK = 50
+_CLEAR_GAIN = 1.5  # In standard errors.
 _LEAST_PROBABILITY = 1e-30
 
 RunFit = Callable[[Plan, Any, np.ndarray], Fitted]
@@ -42,7 +41,7 @@ def after_trial(plan: Plan, data: TrainingSet, target: Target, run_fit: RunFit) 
     linear = fit_linear(rows, targets, isinstance(target, Classes))
 
     # Embeddings and words have been made for a linear model.
-    suits_lines = rows.shape[1] >= WIDE and (hasattr(rows, "nnz") or have_one_length(rows))
+    suits_lines = rows.shape[1] >= WIDE and (hasattr(rows, "nnz") or are_unit_rows(rows))
     if len(y) >= _FEWEST_ROWS_FOR_NETWORK and len(linear.left_out) and not suits_lines:
         # These are the rows of one fold, which hold each class in its share.
         places = linear.left_out[: linear.first_fold_size]
@@ -56,7 +55,7 @@ def after_trial(plan: Plan, data: TrainingSet, target: Target, run_fit: RunFit) 
         outputs = sharpness * outputs
         both = (linear.outputs[: len(places)], outputs)
         gains = np.subtract(*(_losses(each, targets[places], target) for each in both))
-        if gains.mean() > gains.std() / math.sqrt(len(gains)):
+        if gains.mean() > _CLEAR_GAIN * gains.std() / math.sqrt(len(gains)):
             rehearsal = _predicted(outputs, y[places], target)
             return replace(plan, scheme=replace(scheme, sharpness=sharpness, rehearsal=rehearsal))
 
@@ -68,7 +67,9 @@ def _outputs(fitted: Fitted, X: Any, target: Target) -> np.ndarray:
     """Return a fit's predictions as log probabilities, or as standardised numbers."""
     weights = fitted.measured.row_weights
     assert weights is not None
-    values = fitted.predictor.predict_rows(weights, fitted.shared_labels, fitted.read_rows(X)).values
+    values = fitted.predictor.predict_rows(
+        weights, fitted.shared_labels, fitted.read_rows(X)
+    ).values
     if isinstance(target, Numbers):
         return ((values - target.centre) / target.scale)[:, None]
     return np.log(values + _LEAST_PROBABILITY)

@@ -53,17 +53,21 @@ class Trained:
     data: TrainingSet
     refusal: Refusal | None  # Why the fit's settings allow no certificate.
 
-    def default_loss(self) -> DefaultLoss:
+    def default_loss(self, known: Predicted | None = None) -> DefaultLoss:
         """Return the loss to certify. A regressor's cap follows its errors on the known tasks."""
         target = self.runner.predictor.model.target
         if not isinstance(target, Numbers):
             return DefaultLoss(target)
-        chunks = self._predict_known(step=1)
+        chunks = self._predict_known(step=1) if known is None else [known]
         errors = np.concatenate([chunk.errors(chunk.y_true) for chunk in chunks])
         return DefaultLoss(target, auto.error_cap(errors, target.scale))
 
-    def with_confidence_levels(self, kept: KeptOutcomes) -> KeptOutcomes:
+    def with_confidence_levels(
+        self, kept: KeptOutcomes, predicted: Predicted | None = None
+    ) -> KeptOutcomes:
         """Add the levels for abstention, which must owe nothing to the bound's tasks."""
+        if predicted is not None:
+            return replace(kept, confidence_levels=abstention_levels([predicted]))
         _, known = self._rehearsal
         step = 1 + len(known) // _TASKS_FOR_LEVELS
         chunks = self._predict_known(step) if len(known) else []

@@ -47,6 +47,8 @@ class Learner(ABC):
     takes_sparse_features: ClassVar[bool] = False  # `SparseFeatures` may stand in for a tensor.
     needs_float64: ClassVar[bool] = True  # Some of its work is in float64, which a device may lack.
     reads_rows: ClassVar[bool] = False  # Outside training it gets rows, and runs the body itself.
+    # In place of a tensor it gets a list, with each support's rows as an array or a CSR matrix.
+    takes_stored_rows: ClassVar[bool] = False
     # By name, the weights whose posterior moves so many times faster than the others'.
     shift_units: ClassVar[dict[str, float]] = {}
 

@@ -38,4 +38,6 @@ class LinearLearner(Learner):
                 head += fit.head
                 scales[task] = fit.scales
         found = {HEAD: heads, SCALES: scales}
-        return Adapted(weights | {k: torch.from_numpy(v).to(network.like) for k, v in found.items()})
+        return Adapted(
+            weights | {k: torch.from_numpy(v).to(network.like) for k, v in found.items()}
+        )

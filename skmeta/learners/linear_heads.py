@@ -60,64 +60,65 @@ class _Coordinates:
         return np.column_stack([slopes.T, bias - self.centre @ slopes])
 
 
+class LinearFit(NamedTuple):
+    """A linear model, beside how it did on rows that it had not seen."""
+
+    head: np.ndarray  # (outputs, columns + 1); the last column is the bias.
+    scales: np.ndarray  # The factors that put the columns on one footing.
+    left_out: np.ndarray  # The places of those rows, fold after fold.
+    outputs: np.ndarray
+    first_fold_size: int
+
+
 class _Choice(NamedTuple):
     loss: float  # On left-out rows.
     penalty: float
-    sharpness: float = 1.0
+    sharpness: float
+    outputs: np.ndarray
 
 
-def linear_head(rows: Any, targets: np.ndarray, are_classes: bool) -> np.ndarray:
-    """Return the head (outputs, columns + 1) for these rows, whose last column is the bias.
+def fit_linear(
+    rows: Any, targets: np.ndarray, are_classes: bool, starts: np.ndarray | None = None
+) -> LinearFit:
+    """Fit targets (rows, outputs), which are one-hot for classes.
 
-    ``targets`` has the shape (rows, outputs), and is one-hot for classes.
+    The head's outputs add to any ``starts``, of the same shape.
     """
     rows = rows.astype(np.float64)
-    penalties = _LOGISTIC_PENALTIES if are_classes else _RIDGE_PENALTIES
     folds = _folds(targets, are_classes)
+    left_out = np.concatenate([np.zeros(0, int), *map(np.flatnonzero, folds)])
     candidates = []
-    for scales in _scalings(rows):
+    for scales in column_scalings(rows):
         coordinates = _Coordinates.of(rows, scales)
-        choice = _Choice(0.0, _USUAL_PENALTY)
-        if folds:
-            choice = _choose(coordinates, targets, are_classes, folds, penalties)
-        candidates.append((choice, coordinates))
+        problem = _Problem(coordinates.values, coordinates.offset, targets, are_classes, starts)
+        choice = _choose(problem, folds) if folds else _Choice(0, _USUAL_PENALTY, 1, targets[:0])
+        candidates.append((choice, problem, coordinates, scales))
 
-    choice, coordinates = min(candidates, key=lambda candidate: candidate[0].loss)
-    problem = _Problem(coordinates.values, coordinates.offset, targets, are_classes)
-    slopes, bias = problem.solve(choice.penalty)
-    if are_classes:  # Sharpening is for the evidence, and must not bend the classes' shares.
-        shares = _log_shares(targets)
-        slopes, bias = choice.sharpness * slopes, choice.sharpness * (bias - shares) + shares
-    return coordinates.head(slopes, bias)
+    choice, problem, coordinates, scales = min(candidates, key=lambda each: each[0].loss)
+    solution = choice.sharpness * problem.solve(choice.penalty)
+    head = coordinates.head(solution[:-1], solution[-1] + problem.constant)
+    return LinearFit(head, scales, left_out, choice.outputs, int(np.sum(folds[:1])))
 
 
-def _choose(
-    coordinates: _Coordinates,
-    targets: np.ndarray,
-    are_classes: bool,
-    folds: list[np.ndarray],
-    penalties: np.ndarray,
-) -> _Choice:
+def _choose(whole: "_Problem", folds: list[np.ndarray]) -> _Choice:
     """Lower the penalty until the loss on left-out rows has stopped falling."""
-    values, offset = coordinates.values, coordinates.offset
-    problems = [_Problem(values[~out], offset, targets[~out], are_classes) for out in folds]
-    truth = np.concatenate([targets[out] for out in folds])
-    shares = np.concatenate([np.tile(_log_shares(targets[~out]), (out.sum(), 1)) for out in folds])
-    choices: list[_Choice] = []
+    parts = [(whole.take(~out), whole.take(out)) for out in folds]
+    truth = np.concatenate([held.targets for _, held in parts])
+    starts = np.concatenate([held.starts + fitted.constant for fitted, held in parts])
+    penalties = _LOGISTIC_PENALTIES if whole.are_classes else _RIDGE_PENALTIES
+    best, n_misses = None, 0
     for penalty in penalties.tolist():
-        parts = []
-        for problem, out in zip(problems, folds, strict=True):
-            slopes, bias = problem.solve(penalty)
-            parts.append(values[out] @ slopes - offset @ slopes + bias)
-        outputs = np.concatenate(parts)
-        if are_classes:
-            loss, sharpness = best_sharpness(outputs - shares, truth, shares)
-        else:
-            loss, sharpness = float(np.mean((outputs - truth) ** 2)), 1.0
-        choices.append(_Choice(loss, penalty, sharpness))
-        if min(choices) not in choices[-_PATIENCE:] and min(choices).loss < 0.99 * choices[0].loss:
+        moves = np.concatenate([held.moves(fitted.solve(penalty)) for fitted, held in parts])
+        loss, sharpness = float(np.mean((starts + moves - truth) ** 2)), 1.0
+        if whole.are_classes:
+            loss, sharpness = best_sharpness(moves, truth, starts)
+        n_misses += 1
+        if best is None or loss < best.loss:
+            best, n_misses = _Choice(loss, penalty, sharpness, starts + sharpness * moves), 0
+        if n_misses >= _PATIENCE:
             break
-    return min(choices)
+    assert best is not None
+    return best
 
 
 def best_sharpness(
@@ -142,35 +143,53 @@ def best_sharpness(
 class _Problem:
     """One set of rows to fit, under ever lower penalties. Each solution starts from the last."""
 
-    def __init__(self, values: Any, offset: np.ndarray, targets: np.ndarray, are_classes: bool):
+    def __init__(
+        self,
+        values: Any,
+        offset: np.ndarray,
+        targets: np.ndarray,
+        are_classes: bool,
+        starts: np.ndarray | None,
+    ) -> None:
         self.values, self.offset, self.targets = values, offset, targets
-        self.are_classes = are_classes
-        self.sums_of_squares = len(targets) * _variances(values)
-        self.start = _log_shares(targets) if are_classes else targets.mean(0)
-        self.solution = np.zeros((values.shape[1] + 1, targets.shape[1]))
+        self.are_classes, self._given_starts = are_classes, starts
+        self.starts = np.zeros_like(targets) if starts is None else starts
+        self.constant = np.zeros(targets.shape[1])  # The best one, which is not penalised.
+        if starts is None:
+            self.constant = _log_shares(targets) if are_classes else targets.mean(0)
+        self._sums_of_squares = len(targets) * np.append(_variances(values), 1)
+        self._solution = np.zeros((values.shape[1] + 1, targets.shape[1]))
 
-    def solve(self, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return the slopes (coordinates, outputs) and the bias."""
-        n_rows, n_outputs = self.targets.shape
+    def take(self, mask: np.ndarray) -> "_Problem":
+        """Return the problem of these rows alone."""
+        starts = None if self._given_starts is None else self.starts[mask]
+        values, targets = self.values[mask], self.targets[mask]
+        return _Problem(values, self.offset, targets, self.are_classes, starts)
+
+    def moves(self, solution: np.ndarray) -> np.ndarray:
+        """Return what a solution adds to the rows' outputs."""
+        return self.values @ solution[:-1] + (solution[-1] - self.offset @ solution[:-1])
+
+    def solve(self, penalty: float) -> np.ndarray:
+        """Return the slopes (coordinates, outputs), and below them the bias."""
+        n_outputs, starts = self.targets.shape[1], self.starts + self.constant
         curvature = min(1, 10 * penalty**0.5) / (4 * n_outputs) if self.are_classes else 1
         # In these units, the loss bends about alike in all directions.
-        units = (curvature * np.append(self.sums_of_squares, n_rows) + penalty)[:, None] ** -0.5
+        units = (curvature * self._sums_of_squares + penalty)[:, None] ** -0.5
 
         def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            solution = units * flat.reshape(self.solution.shape)
-            slopes, bias = solution[:-1], solution[-1]
-            outputs = self.values @ slopes + (self.start + bias - self.offset @ slopes)
-            loss, residuals = self._loss(outputs)
+            solution = units * flat.reshape(-1, n_outputs)
+            loss, residuals = self._loss(starts + self.moves(solution))
             total = residuals.sum(0)
             gradient = np.vstack([self.values.T @ residuals - np.outer(self.offset, total), total])
             loss += penalty * np.square(solution).sum() / 2
             return loss, (units * (gradient + penalty * solution)).ravel()
 
         options = {"maxiter": _MOST_STEPS, "ftol": 1e-5 if self.are_classes else 1e-10, "maxcor": 5}
-        start = (self.solution / units).ravel()
+        start = (self._solution / units).ravel()
         best = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
-        self.solution = units * best.x.reshape(self.solution.shape)
-        return self.solution[:-1], self.start + self.solution[-1]
+        self._solution = units * best.x.reshape(-1, n_outputs)
+        return self._solution
 
     def _loss(self, outputs: np.ndarray) -> tuple[float, np.ndarray]:
         if not self.are_classes:
@@ -190,17 +209,21 @@ def _folds(targets: np.ndarray, are_classes: bool) -> list[np.ndarray]:
     return [mask for mask in masks[:n_folds] if mask.any()]
 
 
-def _scalings(rows: Any) -> Iterator[np.ndarray]:
+def column_scalings(rows: Any) -> Iterator[np.ndarray]:
     """Yield factors for the columns: each its own, and one for all, which keeps their angles.
 
-    Rows of one length, such as embeddings, get only the latter.
+    Rows of length 1, such as embeddings, get only the latter.
     """
     variances = _variances(rows)
     varies = variances > 1e-14 * np.square(_column_means(rows))
-    lengths = np.asarray(_squared(rows).sum(1)).ravel()
-    if np.mean(np.abs(lengths - np.median(lengths)) < 0.02 * np.median(lengths)) < 0.9:
+    if not are_unit_rows(rows):
         yield varies / np.sqrt(np.where(varies, variances, 1) * max(1, varies.sum()))
     yield varies / np.sqrt(variances.sum() or 1.0)
+
+
+def are_unit_rows(rows: Any) -> bool:
+    """Return whether nearly all rows have length 1."""
+    return bool(np.mean(np.abs(np.asarray(_squared(rows).sum(1)) - 1) < 0.02) > 0.9)
 
 
 def _main_axes(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

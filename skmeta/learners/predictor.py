@@ -167,7 +167,11 @@ class Predictor:
         batches = cut_batches(packed, stage, costs, model.has_per_task_labels)
         for batch, is_empty in _apart_by_emptiness(batches):
             weights = self._draws(batch, seeds) if shared is None else shared
-            (inputs,) = network.inputs(weights, batch, batch.support.index, as_rows=as_rows)
+            inputs: Any
+            if model.learner.takes_stored_rows:
+                inputs = [batch.rows[index[index != PADDING]] for index in batch.support.index]
+            else:
+                (inputs,) = network.inputs(weights, batch, batch.support.index, as_rows=as_rows)
             support = Support.of(batch, inputs, network.like)
             if is_empty:
                 adapted = model.learner.without_support(network, weights, support)

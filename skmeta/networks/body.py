@@ -24,8 +24,6 @@ Weights = dict[str, Tensor]
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 PREFIX = "module."  # Starts the name of each of the body's weights.
 
-# The choice of kernels is global to the process.
-
 
 @dataclass(frozen=True)
 class InputForm:
@@ -205,6 +203,7 @@ def _plain_kernels(on_gpu: bool) -> Iterator[None]:
     """Make torch use unfused kernels, which can be differentiated twice."""
     # Any function mode turns off the fused transformer layer, which has no derivative at all.
     no_cudnn = _without_cudnn() if on_gpu else nullcontext()
+    # The choice of kernels is global to the process, hence the lock.
     with lock_of(_plain_kernels), sdpa_kernel(SDPBackend.MATH), no_cudnn, BaseTorchFunctionMode():
         yield
 

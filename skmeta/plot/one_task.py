@@ -152,9 +152,9 @@ def plot_kl_traces(classifier: Any, *, label: str | None = None, ax: Any = None)
             "it, record KL traces."
         )
     traces = {key: classifier.adaptation_[key].copy() for key in _TRACE_TITLES}
-    recipe = adapted_of(classifier).source.record.recipe
+    settings = adapted_of(classifier).source.fitted.plan.settings
     steps = np.arange(1, len(traces["loss"]) + 1)
-    moves_prior = steps <= recipe.meta_steps * recipe.inner_steps
+    moves_prior = steps <= settings["meta_steps"] * settings["inner_steps"]
 
     axes = get_axes(ax, 3, (9.6, 3.2))
     for panel, (key, values) in zip(axes, traces.items(), strict=True):

@@ -342,10 +342,13 @@ def adaptation(old: Document, attributes: Document) -> Document:
     )
     deployment = old.get("deployment", {})
     if "hashes" in deployment:
+        by_cosine = deployment["familiarity"]["by_cosine"]
         return new | {
             "support_hashes": deployment["hashes"],
             "n_support": len(deployment["hashes"]),
-            "familiarity": tagged("familiarity", deployment["familiarity"]),
+            "familiarity": tagged(
+                "cosine to means" if by_cosine else "familiarity", deployment["familiarity"]
+            ),
             "heads": _optional(lambda heads: tagged("label heads", heads), deployment["heads"]),
             "held_out": _optional(
                 lambda rows: tagged("held-out rows", rows), deployment["held_out"]

@@ -23,6 +23,7 @@ from ..data.fields import Field
 from ..data.fingerprints import canonical_id, hash_rows, mix
 from ..data.ids import Ids, Spellings
 from ..data.row_format import RowFormat
+from ..estimators.familiarity import Familiarity
 from ..evidence.designs import Design, HeldOut, MeanBound, OneDraw
 from ..evidence.evidence import Evidence
 from ..evidence.of_losses import Question
@@ -235,6 +236,17 @@ class SingleModelTable(TableModel):
         if lacks_classes and (loss == "1-auc" or isinstance(loss, Cost)):
             raise ValueError("This stored model lacks some classes. For this loss, fit it again.")
         return super().evidence(support_size, question)
+
+
+# Format 3: a classifier of wide rows
+
+
+@dataclass(frozen=True, eq=False)
+class CosineToMeans(Familiarity):
+    """It was calibrated on a row's largest cosine to a class's mean."""
+
+    def score(self, features: Tensor, probabilities: Tensor | None) -> Tensor:
+        return (self.points(features) @ features.new_tensor(self.means).T).amax(1)
 
 
 # Format 3: a table whose certified rows were sampled without regard to class or weight

@@ -20,10 +20,10 @@ from ..estimators.base import (
     adopt_fit,
     checked_recipe,
     plan_of,
-    replace_fit,
     unfitted_copy,
 )
 from ..estimators.few_shot import FewShotClassifier, FewShotRegressor, adopt_adapted, meta_trained
+from ..estimators.sources import Untrained
 from ..estimators.wrappers import unwrap_fitted
 from ..fitting.building import built_in_module, probe_rows, try_out, users_module
 from ..fitting.fitted import Fitted
@@ -233,11 +233,11 @@ def _grouped_estimator_of_format_2(saved: SavedTableOfFormat2) -> Any:
 
 
 def _adapted(saved: SavedAdapted) -> Any:
-    source = meta_trained(saved.source)
-    kind = FewShotClassifier if is_classifier(source.record.recipe) else FewShotRegressor
-    model = kind(saved.source)
-    replace_fit(model, _known_attributes(saved.attributes))
-    return adopt_adapted(model, AdaptedModel(source, saved.adaptation))
+    estimator = None if isinstance(saved.source, Untrained) else saved.source
+    source = saved.source if estimator is None else meta_trained(estimator)
+    kind = FewShotRegressor if saved.adaptation.classes is None else FewShotClassifier
+    adapted = AdaptedModel(source, saved.adaptation)
+    return adopt_adapted(kind(estimator), adapted, _known_attributes(saved.attributes))
 
 
 def _known_attributes(attributes: dict[str, Any]) -> dict[str, Any]:

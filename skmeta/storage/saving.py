@@ -14,6 +14,7 @@ from .._warnings import warn
 from ..certification.monitor import Monitor, current_fit, follow_refit
 from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
 from ..estimators.few_shot import BaseFewShot, adapted_of
+from ..estimators.sources import MetaTrained
 from ..estimators.wrappers import is_search, unwrap_fitted
 from ..learners.head import HeadLearner
 from ..networks.runtime import torch_settings
@@ -91,6 +92,9 @@ def _saved_monitor(monitor: Monitor) -> SavedMonitor:
 
 def _saved_adapted(model: BaseFewShot) -> SavedAdapted:
     adapted = adapted_of(model)
+    attributes = {name: value for name, value in _attributes(model).items() if name != "classes_"}
+    if not isinstance(adapted.source, MetaTrained):
+        return SavedAdapted(adapted.source, adapted.adaptation_to_save(), attributes)
     record = adapted.source.record
     if type(record.recipe) not in TASK_ESTIMATORS.values():
         raise TypeError("This model was adapted from a subclass. Use joblib.dump.")
@@ -109,7 +113,6 @@ def _saved_adapted(model: BaseFewShot) -> SavedAdapted:
             "This model's pipeline was fitted again since it was adapted. Adapt it again, or use "
             "joblib.dump."
         )
-    attributes = {name: value for name, value in _attributes(model).items() if name != "classes_"}
     return SavedAdapted(source, adapted.adaptation_to_save(), attributes)
 
 

@@ -361,7 +361,7 @@ class SavedWrapper:
 class SavedAdapted:
     """A model that was adapted to one task."""
 
-    source: Any  # The estimator, or the pipeline, that it was adapted from.
+    source: Any  # The estimator or pipeline that it was adapted from, or an `Untrained`.
     adaptation: Adaptation
     attributes: dict[str, Any]
 

@@ -16,12 +16,13 @@ from ..data.ids import Spellings
 from ..data.row_format import RowFormat
 from ..data.schema import Schema
 from ..data.target_encoding import Words
-from ..estimators.adapted import Adaptation, AdaptedModel, LabelledRows, MetaTrained
+from ..estimators.adapted import Adaptation, AdaptedModel, LabelledRows
 from ..estimators.familiarity import Familiarity
-from ..estimators.held_out_rows import HeldOutRows
+from ..estimators.held_out_rows import HeldOutNumbers, HeldOutRows
 from ..estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from ..estimators.multilabel import LabelHeads
 from ..estimators.pacbus import PACBUSMetaClassifier, PACBUSMetaRegressor
+from ..estimators.sources import MetaTrained, Untrained
 from ..evidence import designs
 from ..evidence.evidence import CalibratedEvidence, Doubts, Evidence, Refusal
 from ..evidence.scoring import KeptOutcomes
@@ -142,6 +143,7 @@ STORED_CLASSES: dict[str, type] = {
     # A model adapted to one task
     "adapted model": AdaptedModel,
     "meta-trained": MetaTrained,
+    "untrained": Untrained,
     "row step": RowStep,
     "table layout": TableLayout,
     "adaptation": Adaptation,
@@ -149,6 +151,7 @@ STORED_CLASSES: dict[str, type] = {
     "familiarity": Familiarity,
     "label heads": LabelHeads,
     "held-out rows": HeldOutRows,
+    "held-out numbers": HeldOutNumbers,
     # A frame's schema and encoding
     "schema": Schema,
     "field": Field,
@@ -205,6 +208,7 @@ STORED_CLASSES: dict[str, type] = {
     "held out, even bets": legacy.HeldOutWithEvenBets,
     "one draw, no bets": legacy.OneDrawWithoutBets,
     "row format in ticks": legacy.RowFormatInTicks,
+    "cosine to means": legacy.CosineToMeans,
     "stages": legacy.Stages,
     "grouped estimator of format 2": stand_ins.SavedTableOfFormat2,
     "measured by support": legacy.MeasuredBySupport,

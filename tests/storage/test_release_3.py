@@ -79,6 +79,10 @@ def allow_for_the_present_rules(found, expected):
     def both(question):
         return [each.get(question, {}).get("answer", {}) for each in (found, expected)]
 
+    now, then = both("forgotten")
+    if "squared error" in str(then):  # A forgotten id's errors are now rounded up.
+        assert then["value"] * (1 - 1e-6) <= now["value"] < 1.25**2 * then["value"]
+        del found["forgotten"], expected["forgotten"]
     both("report")[0].pop("capped_loss", None)
     now, then = (np.array(each.pop("covered", [0]), float) for each in both("backtest"))
     assert np.nanmean(now) == pytest.approx(np.nanmean(then), abs=0.03)

@@ -90,7 +90,7 @@ def test_a_report_gives_ids_as_the_table_has_them(model):
 
 
 @pytest.mark.parametrize("order", ["day", None])
-def test_nothing_of_a_forgotten_id_stays_and_the_certificate_does(order, tmp_path):
+def test_nothing_of_a_forgotten_id_stays_and_the_certificate_rises_little(order, tmp_path):
     rows = X.assign(email=X["id"] + "@example.org", salary=X["id"].factorize()[0] * 1000.37 + 5e4)
     y = 50_000 + 1000 * Y
     is_past = DAYS < 18
@@ -110,10 +110,10 @@ def test_nothing_of_a_forgotten_id_stays_and_the_certificate_does(order, tmp_pat
         assert not any(
             f"{name}{end}".encode() in content for name in gone[10:] for end in ("", "@")
         )
-    assert [model.certificate_(loss=loss) for loss in (None, "squared_error")] == pytest.approx(
-        before
-    )
-    np.testing.assert_allclose(model.predict_interval(new, 0.2), interval)
+    for power, (loss, bound) in enumerate(zip((None, "squared_error"), before, strict=True), 1):
+        assert bound < model.certificate_(loss=loss) < 1.25**power * bound
+    widening = np.diff(model.predict_interval(new, 0.2)) / np.diff(interval)
+    assert (widening >= 1).all() and (widening < 1.25**2).all()
     assert "an id that it has since forgotten" in str(skmeta.certify(model, tasks))
 
 

@@ -301,4 +301,4 @@ def test_a_new_ids_first_label_is_late_also_if_it_is_sent_before_todays(fitted):
 
 def test_a_file_keeps_every_part_of_the_record():
     stored = {part.name for part in fields(StoredRecord)}
-    assert stored == {part.name for part in fields(PeriodRecord) if part.init}
+    assert stored - {"trackers"} == {part.name for part in fields(PeriodRecord) if part.init}
