@@ -61,6 +61,7 @@ NEED_NONE = (
     "paper_circles",
     "preparing",
     "scale",
+    "serving",
     "speed",
 )
 # For each benchmark, figures that even a quick run must get right: a pattern, and the range of all
@@ -138,6 +139,7 @@ FIGURES = {
         (r"episodes, .*error certificate ([\d.]+)", 0.02, 0.3),
         (r"lazy, .*error certificate ([\d.]+)", 0.2, 0.6),
     ],
+    "serving": [(r"largest MB ([\d.]+)", 1, 4)],
     "sets_on_tables": [(r"Coverage with .*: ([\d.]+)", 0.8, 1)],
     "speed": [(r"(?:circles|mlp|linear), .*accuracy ([\d.]+)", 0.65, 1)],
     "task_lists": [(r"tuning: ratio ([\d.]+)", 0.8, 0.95)],

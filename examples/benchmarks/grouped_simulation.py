@@ -12,10 +12,6 @@ import numpy as np
 import pandas as pd
 from common import coverage, in_own_process, options, remembered, report
 from scipy.special import expit, softmax
-from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OrdinalEncoder
 
 from skmeta import GroupedClassifier, GroupedRegressor, PACBUSMetaClassifier, PACBUSMetaRegressor
 from skmeta.datasets import make_orders, make_sales
@@ -124,11 +120,10 @@ def show_coverage(args):
                 print(f"{name}, {size} rows: fails (slack) {coverage(pairs, 0.05)['text']}")
 
 
-def cpu_seconds(function, *arguments, repeats=1):
+def cpu_seconds(function, *arguments):
     start = time.process_time()
-    for _ in range(repeats):
-        function(*arguments)
-    return (time.process_time() - start) / repeats
+    function(*arguments)
+    return time.process_time() - start
 
 
 def size_and_speed(seed, quick):
@@ -142,42 +137,18 @@ def size_and_speed(seed, quick):
         seconds = cpu_seconds(lambda m, *data: m.fit(*data).certificate_(), model, table, y)
         result[f"CPU seconds for {round(len(y), -4):,} rows"] = seconds
     result["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-    queries = table[table["customer"].isin(table["customer"].unique()[:10_000])]
-    queries = queries.groupby("customer").head(10)
-    encoder = make_column_transformer(
-        (OrdinalEncoder(), ["category"]), ("drop", ["customer"]), remainder="passthrough"
-    )
-    boosting = make_pipeline(encoder, HistGradientBoostingClassifier(early_stopping=False))
-    boosting.fit(table[:100_000], y[:100_000])
-    for name, rows, repeats in (("100,000 rows", queries, 1), ("one row", queries[:1], 20)):
-        own, rival = (
-            cpu_seconds(m.predict_proba, rows, repeats=repeats) for m in (model, boosting)
-        )
-        result[f"times boosting's predict_proba, {name}"] = own / rival
     return result
 
 
 def size_in_time(seed, quick):
-    """A million rows; then a month's update and predict, beside those of a short history."""
+    """A million rows."""
     n_shops, n_months = (20, 12) if quick else (10_000, 100)
     sales, units = make_sales(n_shops, n_months + 1, random_state=seed)
     estimator = PACBUSMetaRegressor(max_epochs=1) if quick else None
     model = GroupedRegressor("shop", estimator, order="month", random_state=seed)
     result = {"CPU seconds to fit": cpu_seconds(model.fit, sales[:-n_shops], units[:-n_shops])}
     result["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-    sales, units = make_sales(10 if quick else 100, 70 if quick else 1200, random_state=seed)
-    months = [rows for _, rows in sales.groupby("month")]
-    model.fit(rows := pd.concat(months[:60]), units[rows.index])
-    seconds = []
-    for between, timed in ((months[60:61], months[61:64]), (months[64:-3], months[-3:])):
-        rows = pd.concat(between)
-        model.update(rows, units[rows.index])
-        updates = sum(cpu_seconds(model.update, rows, units[rows.index]) for rows in timed)
-        seconds.append((updates, cpu_seconds(model.predict, timed[-1], repeats=10)))
-    ratios = np.divide(seconds[1], seconds[0])
-    return result | {"update, long over short": ratios[0], "predict, long over short": ratios[1]}
+    return result
 
 
 def cost_of_horizon(seed, quick):

@@ -169,6 +169,7 @@ class Spellings:
 
     is_exact: bool  # Ids that look alike are then different ids, and no cause for an error.
     by_canonical: dict[Hashable, Hashable] = field(default_factory=dict, init=False)
+    canonical_of: dict[Hashable, Hashable] = field(default_factory=dict, init=False)  # For speed.
 
     def resolve(self, ids: Ids) -> Ids:
         """Return the ids unchanged, or refuse one that only looks like another.
@@ -179,7 +180,7 @@ class Spellings:
             return ids
         met: dict[Hashable, Hashable] = {}
         for key in ids.keys:
-            canonical = canonical_id(key)
+            canonical = self.canonical_of.get(key) or canonical_id(key)
             first = self.by_canonical.get(canonical) or met.setdefault(canonical, key)
             if first != key:
                 raise ambiguous_ids(first, key)
@@ -188,18 +189,21 @@ class Spellings:
     def copy(self) -> "Spellings":
         """Return spellings that can change without these."""
         twin = copy(self)
-        twin.by_canonical = dict(self.by_canonical)
+        twin.by_canonical, twin.canonical_of = dict(self.by_canonical), dict(self.canonical_of)
         return twin
 
     def add(self, keys: Iterable[Hashable]) -> None:
         """Note how these ids are written."""
         if not self.is_exact:
-            self.by_canonical.update((canonical_id(key), key) for key in keys)
+            added = {key: canonical_id(key) for key in keys}
+            self.canonical_of |= added
+            self.by_canonical.update(zip(added.values(), added, strict=True))
 
     def forget(self, keys: Iterable[Hashable]) -> None:
         """Drop these ids' names."""
         for key in keys:
             self.by_canonical.pop(canonical_id(key), None)
+            self.canonical_of.pop(key, None)
 
 
 def is_nan(value: Any) -> bool:

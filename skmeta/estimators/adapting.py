@@ -193,7 +193,8 @@ def _with_several_labels(source: Source, labelled: LabelledRows, names: np.ndarr
     if source.fitted.blueprint.is_linear:  # No network has put the columns on one footing.
         scales = next(column_scalings(features))
         weights[SCALES] = torch.from_numpy(scales)[None]
-    heads = LabelHeads.of(features * scales, labelled.y)
+    with torch_settings():
+        heads = LabelHeads.of(features * scales, labelled.y)
     heads = replace(heads, slopes=heads.slopes * scales[:, None], centre=features.mean(0))
     if predictor.model.network.blurs:
         with torch_settings():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._sharing import cached_property
 from ..data.containers import count_rows, is_table
-from ..data.row_format import MAX_ROW_SIZE, RowFormat, TextError
+from ..data.row_format import MAX_ROW_SIZE, RowFormat, TextError, first_non_finite_row
 from ..fitting.fitted import Fitted
 from ..fitting.untrained import untrained_fit
 from ..learners.predictor import Predictor
@@ -131,14 +131,16 @@ class Untrained(Source):
 def _checked(X: Any) -> Any:
     """Return a table as it is and other rows as an array, or refuse them as scikit-learn would."""
     try:
-        RowFormat.of(X)
+        numbers = RowFormat.of(X).numbers(X)
     except TextError:
         raise ValueError(
             "X holds text. Turn it into numbers first: sentences with a sentence encoder or a "
             "TfidfVectorizer, and categories with a OneHotEncoder."
         ) from None
     except ValueError:
-        X = check_array(X, accept_sparse="csr", allow_nd=True)
+        numbers = X = check_array(X, accept_sparse="csr", allow_nd=True)
     if count_rows(X) == 0:
         raise ValueError("X has no rows. Pass at least one.")
+    if (row := first_non_finite_row(numbers)) is not None:
+        raise ValueError(f"Row {row} of X contains NaN or infinity. Drop it, or impute its gaps.")
     return X if is_table(X) or hasattr(X, "ndim") else np.asarray(X)

@@ -60,6 +60,7 @@ class Blueprint:
     frames: FrameEncoder | None = None  # Turns the user's rows into those of `row_format`.
     limits_steps: bool = False  # Formats 1 to 3 lack this, and were certified without the limit.
     blurs: bool = False  # Likewise, without noise on their heads.
+    pools_classes: bool = False  # Likewise, with a function for each of many classes.
     is_linear: bool = False  # The head reads the columns themselves.
 
     def completing(self, plan: Plan) -> Plan:
@@ -148,6 +149,7 @@ def build(
         memory=memory,
         limits_steps=True,
         blurs=blurs,
+        pools_classes=True,
         is_linear=isinstance(plan.learner, LinearLearner),
     )
     partner = None
@@ -203,6 +205,7 @@ def assemble(
         blueprint.typical_support,
         blueprint.layers,
         blueprint.limits_steps,
+        blueprint.pools_classes,
     )
     learner = auto.with_inner_lr(plan.learner.prepared(context), blueprint.smallest_task)
     with PrivateRandomness(derive_seed(blueprint.seed, SeedUse.LEARNER)):

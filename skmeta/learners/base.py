@@ -35,6 +35,7 @@ class Context:
     typical_support: float | None  # None: steps take no notice of a support's size.
     layers: tuple[str, ...] = ()  # The body's layers whose inputs a learner may look at.
     limits_steps: bool = False  # Whether gradient descent shortens a step that would diverge.
+    pools_classes: bool = False  # Whether the Gaussian head pools the classes that a support lacks.
 
 
 class Learner(ABC):

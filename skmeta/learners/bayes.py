@@ -14,8 +14,15 @@ from ..networks.likelihoods import Likelihood, Outputs
 from ..networks.memory import N_FOLDS
 from ..networks.network import Network
 from .base import Adapted, Context, Learner
-from .function_posterior import MOST_ANCHORS, Observations, infer
-from .function_prior import HIDDEN, FunctionPrior, RowDescriptions, initial_parameters, scale_sizes
+from .function_posterior import MOST_ANCHORS, Observations, infer, with_absent_classes_pooled
+from .function_prior import (
+    HIDDEN,
+    MOST_CORRELATED_CLASSES,
+    FunctionPrior,
+    RowDescriptions,
+    initial_parameters,
+    scale_sizes,
+)
 
 N_MEMBERS = N_FOLDS  # Each is validated on a fold of its own.
 LONGEST_TRAINED = 4  # Training supports are at most so many times as long as a typical one.
@@ -32,6 +39,7 @@ class BayesLearner(Learner):
     width: int = 0
     typical_support: float = 1.0
     least_gain: float = 0.0  # In nats. To early stopping, an epoch that gains no more is a miss.
+    pools_absent_classes: bool = False  # Those that a support lacks share one function.
     trained_by: ClassVar[str] = "ensemble"
     has_linear_head: ClassVar[bool] = False
     takes_empty_support: ClassVar[bool] = True
@@ -44,8 +52,13 @@ class BayesLearner(Learner):
         # Members that shared a body would train it on each other's validation tasks.
         n_members = 1 if context.network.body.names else self.n_members
         typical_support = max(1.0, context.typical_support or 1.0)
+        has_many_classes = (context.network.n_outputs or 0) > MOST_CORRELATED_CLASSES
         return replace(
-            self, n_members=n_members, width=context.network.width, typical_support=typical_support
+            self,
+            n_members=n_members,
+            width=context.network.width,
+            typical_support=typical_support,
+            pools_absent_classes=context.pools_classes and has_many_classes,
         )
 
     def initial_weights(self, network: Network, feature_norm: float) -> dict[str, Tensor]:
@@ -125,8 +138,13 @@ class BayesLearner(Learner):
         n_latents = np.full(len(is_real), observed.targets.shape[3])
         if support.class_mask is not None:
             n_latents = support.labels.max(1) + 1
+        pooled = None
+        if self.pools_absent_classes:
+            observed, n_latents, pooled = with_absent_classes_pooled(observed, support.labels)
         anchors, mode = infer(prior.kernel, rows.views, observed, is_real, n_latents, train)
         state = {**anchors, "coefficients": mode.coefficients}
+        if pooled is not None:
+            state["coefficients"] = mode.coefficients.take_along_dim(pooled, 3)
         if mode.explained is not None:
             state["explained"] = mode.explained
         if context is not None:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..networks.batch import MASKED_LOGIT
 from ..networks.likelihoods import Likelihood, Noise, NumericLikelihood
 from .base import identity_like
 from .function_prior import Kernel, Views
@@ -102,6 +103,27 @@ def infer(
         )
         modes.append((small, exact_mode(among_anchors[:, small, :size, :size], at_anchors, train)))
     return anchors, _joined(modes, among_anchors)
+
+
+def with_absent_classes_pooled(
+    observed: Observations, labels: np.ndarray
+) -> tuple[Observations, np.ndarray, Tensor]:
+    """Join the classes that each support lacks into one, so that many classes cost as a few do.
+
+    Also return each task's count of classes, and (1, tasks, 1, classes) where each now stands.
+    """
+    is_present = (labels[..., None] == np.arange(observed.targets.shape[3])).any(1)
+    counts = is_present.sum(1)
+    chosen = np.argsort(~is_present, axis=1, kind="stable")[:, : max(1, counts.max())]
+    columns, is_present_at, places = (
+        torch.from_numpy(each).to(observed.mean.device)[None, :, None]
+        for each in (chosen, is_present, is_present.cumsum(1) * is_present)
+    )
+    of_absent = observed.mean.masked_fill(is_present_at, MASKED_LOGIT).logsumexp(3, keepdim=True)
+    of_present = observed.mean.masked_fill(~is_present_at, MASKED_LOGIT).take_along_dim(columns, 3)
+    targets = torch.nn.functional.pad(observed.targets.take_along_dim(columns, 3), (1, 0))
+    pooled = replace(observed, targets=targets, mean=torch.cat([of_absent, of_present], dim=3))
+    return pooled, counts + 1, places
 
 
 def _at_anchors(observed: Observations, anchor_index: Tensor, anchor_mask: Tensor) -> Observations:
@@ -226,11 +248,18 @@ def _reweighted_mode(
 _NEWTON_STEPS = 5
 _STEPS_IN_TRAINING = 3
 _MOST_NEWTON_STEPS = 15
+_LONGEST_LOGIT_MOVE = 3
 _MOST_INNER_STEPS = 40
+# Where an inner loop ends: its squared residual over that at its start. Only the last is fine.
+_ROUGH_RESIDUAL, _FINE_RESIDUAL = 1e-2, 1e-8
+_MANY_SYSTEMS = 512
 
 
 def _newton_exact_mode(covariance: Tensor, observed: Observations, train: bool) -> Mode:
     """Return the mode for classes, with every row as an anchor. It is cubic in rows x latents."""
+    is_many = covariance.is_cpu and covariance.shape[:2].numel() >= _MANY_SYSTEMS
+    if is_many and observed.targets.shape[3] == 1 and not torch.is_grad_enabled():
+        return _newton_binary_modes(covariance, observed, train)
 
     def newton_step(slopes: Tensor) -> Tensor:
         new_slopes, probabilities = _slopes_and_probabilities(
@@ -249,6 +278,40 @@ def _newton_exact_mode(covariance: Tensor, observed: Observations, train: bool) 
     return Mode(_times_class_covariance(observed, slopes + newton_step(slopes)))
 
 
+def _newton_binary_modes(covariance: Tensor, observed: Observations, train: bool) -> Mode:
+    """Take the steps of `_newton_exact_mode` for two classes, with the tasks along the last axis.
+
+    LAPACK solves small systems one by one. Eliminating in all at once is five times as fast, and
+    needs no pivots, as each matrix is a rescaled positive definite one.
+    """
+    shape, size = (*covariance.shape[:3], 1), covariance.shape[2]
+    kernel = covariance.flatten(0, 1).permute(1, 2, 0).contiguous()
+    targets, weights, latents = (
+        each.expand(shape).reshape(-1, size).T.clone(memory_format=torch.contiguous_format)
+        for each in (observed.targets, observed.weights, observed.mean)
+    )
+    slopes, system = torch.zeros_like(latents), torch.empty_like(kernel)
+    for n_left in reversed(range(_STEPS_IN_TRAINING if train else _NEWTON_STEPS)):
+        probabilities = latents.sigmoid()
+        step = (targets - probabilities) * weights - slopes
+        torch.mul((weights * probabilities * (1 - probabilities)).unsqueeze(1), kernel, out=system)
+        system.diagonal().add_(1)
+        for row in range(size - 1):
+            factors = system[row + 1 :, row] / system[row, row]
+            rest = system[row + 1 :, row + 1 :]
+            rest.addcmul_(factors.unsqueeze(1), system[row, row + 1 :], value=-1)
+            step[row + 1 :].addcmul_(factors, step[row], value=-1)
+        for row in reversed(range(size)):
+            step[:row].addcmul_(system[:row, row], step[row].div_(system[row, row]), value=-1)
+        if n_left:
+            move = torch.mul(kernel, step, out=system).sum(1)
+            share = torch.clamp_max(_LONGEST_LOGIT_MOVE / (move * (weights > 0)).abs().amax(0), 1)
+            step *= share
+            latents.addcmul_(move, share)
+        slopes += step
+    return Mode(slopes.T.reshape(shape))
+
+
 def _newton_whitened_mode(features: Tensor, observed: Observations) -> Mode:
     """Return the mode for classes, as weights on features under a standard normal prior."""
     problem = _WhitenedClassification(features * (observed.weights > 0), observed)
@@ -257,12 +320,12 @@ def _newton_whitened_mode(features: Tensor, observed: Observations) -> Mode:
     may_stop = features.is_cpu or weights.shape[3] > 1
     with torch.no_grad():
         for _ in range(_MOST_NEWTON_STEPS):
-            step = problem.newton_step(weights)
+            step = problem.newton_step(weights, _ROUGH_RESIDUAL)
             move = problem.offsets(step)
             weights = weights + _shortened(step, move)
             if may_stop and move.abs().max() < 1e-2:  # The last step squares what is left.
                 break
-    return Mode(problem.by_class(weights + problem.newton_step(weights)))
+    return Mode(problem.by_class(weights + problem.newton_step(weights, _FINE_RESIDUAL)))
 
 
 def _slopes_and_probabilities(observed: Observations, offsets: Tensor) -> tuple[Tensor, Tensor]:
@@ -278,9 +341,9 @@ def _times_class_covariance(observed: Observations, values: Tensor) -> Tensor:
 
 
 def _shortened(step: Tensor, move: Tensor) -> Tensor:
-    """Shorten a Newton step so that it moves no logit by more than 3. A full one may overshoot."""
+    """Shorten a Newton step so that it moves no logit far. A full one may overshoot."""
     longest = move.abs().amax((2, 3), keepdim=True)
-    return step * torch.clamp_max(3 / longest, 1)
+    return step * torch.clamp_max(_LONGEST_LOGIT_MOVE / longest, 1)
 
 
 def _newton_system(covariance: Tensor, probabilities: Tensor, observed: Observations) -> Tensor:
@@ -329,14 +392,14 @@ class _WhitenedClassification:
         factor = self.observed.class_factor
         return self.features.mT @ (slopes if factor is None else slopes @ factor)
 
-    def newton_step(self, weights: Tensor) -> Tensor:
+    def newton_step(self, weights: Tensor, tolerance: float) -> Tensor:
         """Return Newton's step from these weights. Its Hessian counts as a constant."""
         slopes, probabilities = _slopes_and_probabilities(self.observed, self.offsets(weights))
         with torch.no_grad():
-            solve = self._solver(probabilities.detach())
+            solve = self._solver(probabilities.detach(), tolerance)
         return _SymmetricSolve.apply(self.pulled_back(slopes) - weights, solve)
 
-    def _solver(self, probabilities: Tensor) -> Callable[[Tensor], Tensor]:
+    def _solver(self, probabilities: Tensor, tolerance: float) -> Callable[[Tensor], Tensor]:
         """Return a function that multiplies by the inverse of the Hessian."""
         weighted = probabilities * self.observed.weights
         n_classes = (probabilities > 0).sum(3, keepdim=True).clamp_min(1)
@@ -352,33 +415,36 @@ class _WhitenedClassification:
             centred = moves - (probabilities * moves).sum(3, keepdim=True)
             return values + self.pulled_back(weighted * centred)
 
-        return partial(_conjugate_gradients, hessian, guess)
+        return partial(_conjugate_gradients, hessian, guess, tolerance)
 
 
 def _conjugate_gradients(
-    matrix: Callable[[Tensor], Tensor], guess: Tensor, right: Tensor
+    matrix: Callable[[Tensor], Tensor],
+    guess: Tensor,
+    tolerance: float,
+    right: Tensor,
 ) -> Tensor:
     """Solve ``matrix(x) = right`` for each member and task. ``guess`` is roughly its inverse."""
 
     def inner(first: Tensor, second: Tensor) -> Tensor:
-        return (first * second).sum((2, 3), keepdim=True)
+        return first.flatten(2).unsqueeze(2) @ second.flatten(2).unsqueeze(3)
 
     solution = torch.zeros_like(right)
     residual = right
     direction = guess @ right
     size = inner(residual, direction)
-    enough = 1e-8 * size
+    enough = tolerance * size
     for _ in range(_MOST_INNER_STEPS):
         if (size <= enough).all():
             break
         image = matrix(direction)
         length = size / (inner(direction, image) + 1e-300)
-        solution = solution + length * direction
-        residual = residual - length * image
+        solution = torch.addcmul(solution, length, direction)
+        residual = torch.addcmul(residual, length, image, value=-1)
         preconditioned = guess @ residual
         previous_size = size
         size = inner(residual, preconditioned)
-        direction = preconditioned + size / (previous_size + 1e-300) * direction
+        direction = torch.addcmul(preconditioned, size / (previous_size + 1e-300), direction)
     return solution
 
 

@@ -25,7 +25,7 @@ HIDDEN = 32
 _CORRECTION_WIDTH = 16
 _SUMMARY_WIDTH = 8
 _N_DIRECTIONS = 8
-_MOST_CORRELATED_CLASSES = 12
+MOST_CORRELATED_CLASSES = 12
 # Scales are stored as logarithms divided by this, so that they learn faster than the weights.
 SCALE_SPEED = 5.0
 
@@ -170,7 +170,7 @@ def initial_parameters(
     add_layer("residual", n_latents, _OutputGroup(_SUMMARY_WIDTH, 0.5, 0.0))
     add_layer("context", _SUMMARY_WIDTH + 1, _OutputGroup(_CORRECTION_WIDTH, 0.3, 0.0))
     add_layer("correction", _CORRECTION_WIDTH, base)
-    if 1 < n_latents <= _MOST_CORRELATED_CLASSES:
+    if 1 < n_latents <= MOST_CORRELATED_CLASSES:
         parameters["class_factor"] = torch.eye(n_latents).repeat(n_members, 1, 1)
     return parameters
 

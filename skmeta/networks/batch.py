@@ -22,7 +22,7 @@ UNKNOWN = -1  # A label that the head has no output for. It counts as an error.
 VALUES_PER_BATCH = 2**24
 _MOST_TASKS_PER_BATCH = 1024
 _FREE_PADDING = 1024  # Padded rows that a batch may always have, however few its real rows.
-_MASKED_LOGIT = -1e30
+MASKED_LOGIT = -1e30
 
 
 class Stage(IntEnum):
@@ -225,7 +225,7 @@ class Support:
         is_padded_class = np.arange(n_outputs) >= batch.n_classes[:, None, None]
         class_mask = None
         if is_padded_class.any():
-            class_mask = torch.from_numpy(is_padded_class).to(like) * _MASKED_LOGIT
+            class_mask = torch.from_numpy(is_padded_class).to(like) * MASKED_LOGIT
         labels = torch.as_tensor(rows.labels).to(like.device)
         targets = targets_of(rows, labels, n_outputs, like)
         is_labelled, row_weights, sizes = _count_rows(labels, like)

@@ -99,7 +99,8 @@ def restore(version: int, recipe: Any, document: Document, module: Any) -> FitRe
 
     for phase, state in document["nets"].items():
         net = fitted.nets[phase]
-        net.optimizer_.load_state_dict(state["optimizer"])
+        with torch_settings():
+            net.optimizer_.load_state_dict(state["optimizer"])
         net.callbacks_ = [(name, state["callbacks"].get(name, new)) for name, new in net.callbacks_]
     return FitRecord(recipe, fitted)
 

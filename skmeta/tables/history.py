@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -276,26 +276,27 @@ class History:
         time. Without one, all count.
         """
         cutoffs = times if cutoffs is None else cutoffs
-        counts = np.zeros(len(owners), np.int64)
-        ends = np.zeros(len(owners), np.int64)
-        gathered = [HistoryRows.none(self.width)]
-        n_gathered = 0
-
         order = np.argsort(owners, kind="stable")
         edges = owners[order].searchsorted(np.arange(len(keys) + 1)).tolist()
-        for key, first, last in zip(keys, edges, edges[1:], strict=False):
-            labelled = self.by_key.get(key)
+        held = [self.by_key.get(key) for key in keys]
+        counts = np.array([0 if rows is None else len(rows.y) for rows in held], np.int64)[owners]
+        shifts = np.zeros(len(keys), np.int64)  # From a place among an id's rows to one among all.
+        gathered = [HistoryRows.none(self.width)]
+        n_gathered = 0
+        for owner, (labelled, first, last) in enumerate(zip(held, edges, edges[1:], strict=False)):
             if labelled is None or first == last:
                 continue
-            rows = order[first:last]
-            usable: Any = len(labelled.y)
+            least = end = len(labelled.y)
             if self.is_in_time:
-                usable = labelled.times.searchsorted(cutoffs[rows])
-            counts[rows] = usable
-            start, end = max(0, int(counts[rows].min()) - window), int(counts[rows].max())
-            ends[rows] = usable + (n_gathered - start)
-            gathered.append(labelled.take(slice(start, end)))
+                rows = order[first:last]
+                counts[rows] = usable = labelled.times.searchsorted(cutoffs[rows])
+                least, end = int(usable.min()), int(usable.max())
+            start = max(0, least - window)
+            is_whole = end - start == len(labelled.y)
+            gathered.append(labelled if is_whole else labelled.take(slice(start, end)))
+            shifts[owner] = n_gathered - start
             n_gathered += end - start
+        ends = counts + shifts[owners]
         past_owners = np.repeat(np.arange(len(gathered)), [len(part.y) for part in gathered])
         return RowsWithHistory(
             features, times, HistoryRows.join(gathered), past_owners, ends, counts

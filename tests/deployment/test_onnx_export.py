@@ -8,7 +8,7 @@ import pytest
 import torch
 from sklearn.preprocessing import StandardScaler
 from torch import nn
-from toys import blob_tasks, line_pairs, quick
+from toys import blob_tasks, line_pairs, number_pairs, quick
 
 import skmeta
 from skmeta import FewShotClassifier, MetaAdaptClassifier, Task, export_onnx
@@ -136,3 +136,42 @@ def test_what_cannot_be_exported_is_refused_with_a_remedy(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ImportError, match=r"\[onnx\]"):
         export_onnx(pipeline[-1].adapt(*support), tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("labels", "refused"),
+    [(list("abc"), ""), ([0, 1, 2], -1), ([-1, 0, 1], -2), (np.eye(3, dtype=int), [-1, -1, -1])],
+)
+def test_it_takes_its_own_rows_and_none_and_labels_no_gap(labels, refused, tmp_path, capfd):
+    (task,) = blob_tasks(1, queries=20)
+    X, y = task.X_query.astype(np.float64), np.array(labels)[task.y_query]
+    classifier = FewShotClassifier().fit(X[:30], y[:30]).calibrate(X[30:], y[30:])
+    outputs, _ = served(classifier, X, tmp_path)
+    assert capfd.readouterr() == ("", "")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    shapes = [each.shape for each in session.run(None, {"X": X[:0]})]
+    assert shapes == [each[:0].shape for each in outputs.values()]
+
+    X[:3, 0] = np.nan, np.inf, 1e300
+    label, probabilities, _, sets, is_known = session.run(None, {"X": X[:4]})
+    assert label[:3].tolist() == 3 * [refused] and np.all(label[3] == outputs["label"][3])
+    assert np.isnan(probabilities[:3]).all() and not sets[:3].any() and not is_known[:3].any()
+
+
+@pytest.mark.parametrize("learner", [None, "bayes"])
+def test_a_regressor_brings_its_intervals_in_the_type_asked_for(learner, tmp_path):
+    *tasks, (X, y) = number_pairs(6, rows=60)
+    estimator = learner and quick(skmeta.PACBUSMetaRegressor, base_learner=learner).fit(tasks)
+    model = skmeta.FewShotRegressor(estimator).fit(X[:20].astype(float), y[:20])
+    export_onnx(
+        model.calibrate(X[20:], y[20:]), tmp_path / "model.onnx", alpha=0.2, dtype="float32"
+    )
+    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": X})
+    expected = (
+        model.predict(X),
+        model.predict_interval(X, 0.2),
+        model.score_samples(X),
+        model.is_known(X),
+    )
+    for own, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(own, wanted, atol=1e-3)
