@@ -2,9 +2,9 @@
 
 Usage: python examples/intents.py FILE.csv OUT.onnx [PICTURE.png]
 
-The file has the columns "text" and "intent", as CLINC150 has, with at least 30 intents and 20
-sentences of each. Two thirds of the intents stand for earlier products. Most of the others are the
-new product's, with five examples each, and the rest stand for strangers.
+The file has the columns "text" and "intent", as CLINC150 has, with at least 10 intents and 20
+sentences of each. Four fifths of the intents, and at most 40, get five examples each. Some of the
+others stand for strangers.
 """
 
 import sys
@@ -19,18 +19,17 @@ if len(sys.argv) not in (3, 4):
     sys.exit(__doc__)
 table = pd.read_csv(sys.argv[1]).dropna(subset=["text", "intent"]).sample(frac=1, random_state=0)
 table = table.groupby("intent").head(50).sample(frac=1, random_state=0)
+intents = np.random.default_rng(0).permutation(table["intent"].unique().tolist())[:50]
+table = table[table["intent"].isin(intents)]
 X, y = SentenceEncoder()(table["text"]), table["intent"].to_numpy(str)
-intents = np.random.default_rng(0).permutation(np.unique(y))
-parts = np.split(intents, [len(intents) * 10 // 15, len(intents) * 14 // 15])
-is_earlier, is_own, is_stranger = (np.isin(y, part) for part in parts)
-
-tasks = skmeta.sample_tasks(X[is_earlier], y[is_earlier], 200, holdout=0, random_state=0)
-model = skmeta.PACBUSMetaClassifier(random_state=0).fit(tasks)
+is_own = np.isin(y, intents[: len(intents) * 4 // 5])
+is_stranger = ~is_own
 
 is_example = is_own & (table.groupby("intent").cumcount() < 5).to_numpy()
 others = np.random.default_rng(0).permutation(np.flatnonzero(is_own & ~is_example))
 held_out, new = np.split(others, [min(500, len(others) // 2)])
-classifier = model.adapt(X[is_example], y[is_example]).calibrate(X[held_out], y[held_out])
+classifier = skmeta.FewShotClassifier().fit(X[is_example], y[is_example])
+classifier.calibrate(X[held_out], y[held_out])
 print(classifier.certificate_(0.05))
 print(f"Error on {len(new):,} new sentences: {1 - classifier.score(X[new], y[new]):.1%}")
 kept, caught = classifier.is_known(X[new]).mean(), 1 - classifier.is_known(X[is_stranger]).mean()
@@ -44,12 +43,12 @@ if len(sys.argv) == 4:
 
     figure, axes = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
     groups = {f"The {len(classifier.classes_)} intents": X[new], "Other intents": X[is_stranger]}
+    bins = np.histogram_bin_edges(classifier.score_samples(X[~is_example]), 40)
     for name, rows in groups.items():
-        scores = classifier.score_samples(rows)
-        axes.hist(scores, np.linspace(0, 1, 41), density=True, alpha=0.6, label=name)
+        axes.hist(classifier.score_samples(rows), bins, density=True, alpha=0.6, label=name)
     least = classifier.score_samples(X[new])[classifier.is_known(X[new])].min()
     axes.axvline(least, color="black", linestyle="--", label="Least score that is known")
-    axes.set(xlabel="score_samples", ylabel="Density of sentences", xlim=(0, 1))
+    axes.set(xlabel="score_samples", ylabel="Density of sentences")
     axes.set_title(f"is_known keeps {kept:.0%} of known sentences and stops {caught:.0%} of others")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
