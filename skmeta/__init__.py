@@ -6,7 +6,14 @@ from .bounds import Certificate, CertificateWarning, kl_inverse
 from .certification.estimate import cross_val_estimate
 from .certification.held_out import certify, compare
 from .certification.monitor import Monitor
-from .certification.selection import can_answer, get_certificate, predict_interval, predict_set
+from .certification.selection import (
+    calibrate,
+    can_answer,
+    get_certificate,
+    is_known,
+    predict_interval,
+    predict_set,
+)
 from .estimators.few_shot import FewShotClassifier, FewShotRegressor
 from .estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from .estimators.onnx_export import export_onnx
@@ -37,6 +44,7 @@ __all__ = [
     "__version__",
     "baselines",
     "bounds",
+    "calibrate",
     "can_answer",
     "certify",
     "compare",
@@ -44,6 +52,7 @@ __all__ = [
     "datasets",
     "export_onnx",
     "get_certificate",
+    "is_known",
     "kl_inverse",
     "learners",
     "load",

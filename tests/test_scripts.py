@@ -71,7 +71,10 @@ FIGURES = {
     "cifar": [(r"CIFAR-FS \d+-shot: accuracy ([\d.]+)", 0.28, 1)],
     "circles": [(r"Circles (?:gibbs|no-queries): error ([\d.]+)", 0.05, 0.35)],
     "clinc": [(r"-shot: accuracy ([\d.]+)", 0.9, 1), (r"; certificate ([\d.]+)", 0.1, 0.55)],
-    "clinc_alone": [(r": accuracy ([\d.]+)", 80, 100), (r"by score_samples ([\d.]+)", 15, 100)],
+    "clinc_alone": [
+        (r": FewShotClassifier ([\d.]+)", 80, 100),
+        (r"by score_samples ([\d.]+)", 15, 100),
+    ],
     "clinc_deployed": [
         (r"; (?:PACBUSMeta|MetaAdapt)Classifier ([\d.]+)", 0.6, 1),
         (r"calibrated: .*; certificate ([\d.]+)", 0.02, 0.15),
@@ -139,7 +142,7 @@ FIGURES = {
         (r"episodes, .*error certificate ([\d.]+)", 0.02, 0.3),
         (r"lazy, .*error certificate ([\d.]+)", 0.2, 0.6),
     ],
-    "serving": [(r"largest MB ([\d.]+)", 1, 4)],
+    "serving": [(r"largest MB ([\d.]+)", 0.3, 2)],
     "sets_on_tables": [(r"Coverage with .*: ([\d.]+)", 0.8, 1)],
     "speed": [(r"(?:circles|mlp|linear), .*accuracy ([\d.]+)", 0.65, 1)],
     "task_lists": [(r"tuning: ratio ([\d.]+)", 0.8, 0.95)],
@@ -228,3 +231,13 @@ def test_every_benchmark_is_run_and_has_a_figure():
         path.stem for path in BENCHMARKS.glob("*.py") if "options(__doc__" in path.read_text()
     }
     assert scripts == {*NEED_NONE, *NEED_DATA} == {name for name in FIGURES if FIGURES[name]}
+
+
+def test_a_downloaded_panel_with_other_targets_is_refused(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    sources = importlib.import_module("data_sources")
+    panel = pd.DataFrame({"step": [0, 0, 1], "y": [1.5, 2, 3]})
+    monkeypatch.setitem(sources.DIGESTS, "corn", sources.digest(panel))
+    sources.check("corn", panel[::-1])
+    with pytest.raises(OSError, match="not those"):
+        sources.check("corn", panel.assign(y=[1.5, 2, 3.01]))

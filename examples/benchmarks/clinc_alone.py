@@ -51,9 +51,9 @@ def one_draw(rng, shots, after_episodes):
 
     ours, rival = FewShotClassifier().fit(*labelled), logistic(*labelled)
     result = {
-        "accuracy": accuracy_of(ours, *scored),
+        "FewShotClassifier": accuracy_of(ours, *scored),
         "logistic": accuracy_of(rival, *scored),
-        "logistic by accuracy": accuracy_of(logistic(*labelled, "accuracy"), *scored),
+        "logistic tuned for hits": accuracy_of(logistic(*labelled, "accuracy"), *scored),
         "log-loss": log_loss(y[tests], ours.predict_proba(X[tests])),
         "logistic's log-loss": log_loss(y[tests], rival.predict_proba(X[tests])),
     }
@@ -64,8 +64,7 @@ def one_draw(rng, shots, after_episodes):
     result |= {
         "fit(X, y)": accuracy,
         "logistic on its rows": accuracy_of(logistic(X[trained], y[trained]), *scored),
-        "its confidence less accuracy": 100 * plain.predict_proba(X[tests]).max(1).mean()
-        - accuracy,
+        "its overconfidence": 100 * plain.predict_proba(X[tests]).max(1).mean() - accuracy,
     }
 
     means = normalize([X[own][y[own] == name].mean(0) for name in np.unique(y[own])])

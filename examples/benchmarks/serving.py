@@ -79,7 +79,7 @@ def megabytes(model):
 
 def age(seed):
     """20 ids are fitted on 100 days, and then updated and asked every 100 days."""
-    n_days = 1300 if args.quick else 10_000
+    n_days = 300 if args.quick else 10_000
     X, y = days(20, n_days + 1, np.random.default_rng(seed))
     young = forecaster(seed).fit(X[:2000], y[:2000])
     old, sizes = copy.deepcopy(young), []

@@ -2,21 +2,31 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 from ..bounds.base import check_count
 from ..bounds.certificate import Certificate, make_certificate
 from ..estimators.base import fitted_of
+from ..estimators.few_shot import adapted_of, ends_in_one_task
 from ..estimators.searches import count_candidates
-from ..estimators.wrappers import check_fitted_and_ours, split_off_threshold, unwrap, unwrap_fitted
+from ..estimators.wrappers import (
+    Unwrapped,
+    check_fitted_and_ours,
+    split_off_threshold,
+    unwrap,
+    unwrap_fitted,
+)
 from ..evidence.evidence import Evidence
 from ..evidence.of_losses import Question
 from ..tables.base import BaseGrouped, table_model_of
 from ..tasks.task import holds_tasks
 from .model_on_tasks import frozen_steps
 from .tables import check_takes_tasks
+
+Model = TypeVar("Model")
 
 
 def get_certificate(
@@ -52,6 +62,17 @@ def get_certificate(
         How many such fitted objects you chose among, on top of any search inside.
     """
     check_count(1, n_candidates=n_candidates)
+    if ends_in_one_task(fitted):
+        others = (loss, pos_label, support_size, error_above)
+        if (about, horizon, pooled, elementary, *others) != (
+            "new_id",
+            1,
+            False,
+            False,
+            *[None] * 4,
+        ):
+            raise ValueError("A model of one task takes only delta and n_candidates.")
+        return _calibrated_parts(fitted).estimator.certificate_(delta, n_candidates=n_candidates)
     if about != "new_id" or horizon != 1:
         if split_off_threshold(fitted)[1] is not None:
             raise ValueError(
@@ -133,11 +154,54 @@ def can_answer(
     return _call(fitted, "can_answer", X, max_error, delta, **options)
 
 
+def calibrate(fitted: Model, X: Any, y: Any) -> Model:
+    """Calibrate the `FewShotClassifier` or `FewShotRegressor` at the end of a pipeline or search.
+
+    The rows pass its steps first, and no step may have learned from them. Returns ``fitted``.
+    """
+    parts = _one_task_parts(fitted, "calibrate")
+    parts.estimator.calibrate(parts.transform(X), y)
+    return fitted
+
+
+def is_known(
+    fitted: Any, X: Any, alpha: float = 0.05, delta: float | None = None, **options: Any
+) -> np.ndarray:
+    """Call the ``is_known`` of the calibrated model at the end of a pipeline or search."""
+    parts = _one_task_parts(fitted, "is_known")
+    return parts.estimator.is_known(parts.transform(X), alpha, delta, **options)
+
+
+def _one_task_parts(fitted: Any, caller: str) -> Unwrapped:
+    parts = unwrap(fitted)
+    if not ends_in_one_task(fitted):
+        raise TypeError(
+            f"{caller} needs a fitted FewShotClassifier or FewShotRegressor, or a pipeline or "
+            f"search that ends in one; got {type(parts.estimator).__name__}."
+        )
+    check_is_fitted(parts.estimator)
+    return parts
+
+
+def _calibrated_parts(fitted: Any) -> Unwrapped:
+    """Take apart what ends in a model of one task. Only calibration rows are new to its steps."""
+    parts = unwrap(fitted)
+    if (parts.steps or parts.searches) and adapted_of(parts.estimator).adaptation.held_out is None:
+        raise ValueError(
+            "The pipeline or search has learned from this model's labelled rows, so only other "
+            "rows can certify it. Pass those to skmeta.calibrate(fitted, X, y)."
+        )
+    return parts
+
+
 def _call(
     fitted: Any, name: str, X: Any, *arguments: Any, n_candidates: int = 1, **options: Any
 ) -> np.ndarray:
-    parts = unwrap_fitted(fitted, name)
-    n_searched = count_candidates(parts)
+    if ends_in_one_task(fitted):
+        parts, n_searched = _calibrated_parts(fitted), 1
+    else:
+        parts = unwrap_fitted(fitted, name)
+        n_searched = count_candidates(parts)
     if not hasattr(parts.estimator, name):
         raise TypeError(
             f"{type(parts.estimator).__name__} has no {name}: a classifier has sets, and a "

@@ -29,7 +29,7 @@ from .related import related_tasks
 from .searches import count_candidates
 from .sets import IntervalsMixin, SetsMixin
 from .sources import MetaTrained, Source, Untrained
-from .wrappers import Unwrapped, unwrap_fitted
+from .wrappers import Unwrapped, unwrap, unwrap_fitted
 
 FewShot = TypeVar("FewShot", bound="BaseFewShot")
 _LEAST_PROBABILITY = 1e-300
@@ -321,6 +321,11 @@ def adopt_adapted(
         attributes["classes_"] = adapted.adaptation.classes
     replace_fit(model, attributes)
     return model
+
+
+def ends_in_one_task(model: Any) -> bool:
+    """Return whether the model is a model of one task, or a pipeline or search that ends in one."""
+    return isinstance(unwrap(model).estimator, BaseFewShot)
 
 
 def source_estimator(model: BaseFewShot) -> Any:

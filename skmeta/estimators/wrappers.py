@@ -80,8 +80,8 @@ def check_fitted_and_ours(parts: Unwrapped, caller: str) -> None:
         )
     if not isinstance(parts.estimator, CertifiedEstimator):
         raise TypeError(
-            f"{caller} needs a fitted skmeta estimator, or a pipeline or search that ends in one; "
-            f"got {type(parts.estimator).__name__}."
+            f"{caller} needs a fitted skmeta estimator of tasks or of a table, or a pipeline or "
+            f"search that ends in one; got {type(parts.estimator).__name__}."
         )
     check_is_fitted(parts.estimator)
 

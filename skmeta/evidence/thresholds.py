@@ -344,6 +344,8 @@ class _Search:
             f"{1 - alpha:.4g}, so on {rows} every answer is returned. Raise alpha, or fit on more "
             f"{self._noun}."
         )
+        if self.samples.design.divergence:
+            text += " A posterior has trained on them, so with kl_weight=np.inf far fewer suffice."
         unknown = self.kept.group_means(np.isinf(_scores(self.kept.outcomes))).mean()
         if unknown:
             text += f" Even that misses the {unknown:.1%} of rows whose class the model lacks."

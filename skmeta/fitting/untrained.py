@@ -16,7 +16,7 @@ from .fitted import Fitted
 from .plan import NetworkPlan, Plan, TrainingPlan
 from .scheme import Measured
 
-NO_EARLIER_TASKS = Refusal("This model had no earlier tasks, so nothing has been measured yet.")
+NO_EARLIER_TASKS = Refusal("Nothing was measured since this model last learned from rows.")
 _CAP_IN_DEVIATIONS = 3
 
 

@@ -22,7 +22,13 @@ from ..estimators.base import (
     plan_of,
     unfitted_copy,
 )
-from ..estimators.few_shot import FewShotClassifier, FewShotRegressor, adopt_adapted, meta_trained
+from ..estimators.few_shot import (
+    FewShotClassifier,
+    FewShotRegressor,
+    adopt_adapted,
+    ends_in_one_task,
+    meta_trained,
+)
 from ..estimators.sources import Untrained
 from ..estimators.wrappers import unwrap_fitted
 from ..fitting.building import built_in_module, probe_rows, try_out, users_module
@@ -85,7 +91,7 @@ def load(
     try:
         with torch_settings():
             model = CODEC.decode(_migrated(document)["model"], builder.from_stand_in)
-        if not isinstance(model, Monitor | FewShotClassifier | FewShotRegressor):
+        if not (isinstance(model, Monitor) or ends_in_one_task(model)):
             unwrap_fitted(model, "load")
         return model
     except WrongModelError as error:

@@ -9,13 +9,14 @@ import joblib
 import torch
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
 
 from .._warnings import warn
 from ..certification.monitor import Monitor, current_fit, follow_refit
 from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
-from ..estimators.few_shot import BaseFewShot, adapted_of
+from ..estimators.few_shot import BaseFewShot, adapted_of, ends_in_one_task
 from ..estimators.sources import MetaTrained
-from ..estimators.wrappers import is_search, unwrap_fitted
+from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
 from ..learners.head import HeadLearner
 from ..networks.runtime import torch_settings
 from ..tables.base import BaseGrouped, table_model_of
@@ -117,12 +118,15 @@ def _saved_adapted(model: BaseFewShot) -> SavedAdapted:
 
 
 def _saved_wrapper(wrapper: Any) -> SavedWrapper:
-    unwrap_fitted(wrapper, "save")
+    if ends_in_one_task(wrapper):
+        check_is_fitted(unwrap(wrapper).estimator)
+    else:
+        unwrap_fitted(wrapper, "save")
     archive, estimators = write_wrapper(wrapper)
     # Besides its final fit, a search holds the unfitted estimators that it began with.
     parts, before, after = [], set(), set()
     for estimator in estimators:
-        if current_fit(estimator) is not None:
+        if isinstance(estimator, BaseFewShot) or current_fit(estimator) is not None:
             parts.append(_saved(estimator))
             continue
         parts.append(_unfitted(estimator))

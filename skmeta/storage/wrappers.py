@@ -26,6 +26,7 @@ from sklearn.pipeline import Pipeline
 from .. import losses, metrics
 from .._pickling import Versioned, unpack_state
 from ..estimators.base import BaseMetaEstimator
+from ..estimators.few_shot import BaseFewShot, FewShotClassifier, FewShotRegressor
 from ..tables.base import BaseGrouped
 from ..tables.estimators import GroupedClassifier, GroupedRegressor
 from ..tasks.splitting import TaskKFold
@@ -38,6 +39,8 @@ _TAG = "$skmeta"
 _SKMETA_CLASSES: dict[str, type] = {
     "unfitted grouped classifier": GroupedClassifier,
     "unfitted grouped regressor": GroupedRegressor,
+    "unfitted few-shot classifier": FewShotClassifier,
+    "unfitted few-shot regressor": FewShotRegressor,
     "task step": TaskTransformer,
     "table layout": TableLayout,
     "task folds": TaskKFold,
@@ -161,7 +164,8 @@ class _Tagger(_SwappingCopier):
 
     def swap(self, value: Any) -> Any:
         is_fitted_table = isinstance(value, BaseGrouped) and hasattr(value, "schema_")
-        if is_fitted_table or isinstance(value, BaseMetaEstimator):
+        is_adapted = isinstance(value, BaseFewShot) and hasattr(value, "adaptation_")
+        if is_fitted_table or is_adapted or isinstance(value, BaseMetaEstimator):
             self.estimators.append(value)
             return {_TAG: "estimator", "number": len(self.estimators) - 1}
         for key, kind in _SKMETA_CLASSES.items():

@@ -12,7 +12,9 @@ from scipy import sparse, stats
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
-from sklearn.preprocessing import normalize
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from toys import blob_tasks
 
@@ -94,7 +96,7 @@ def classifier():
 
 
 def test_its_claims_rest_on_the_calibration_rows(classifier):
-    with pytest.raises(ValueError, match=r"no earlier tasks.*calibrate\(X, y\)"):
+    with pytest.raises(ValueError, match=r"Nothing was measured.*calibrate\(X, y\)"):
         FewShotClassifier().fit(*sentences(60, 1)).certificate_()
     X, y = sentences(400, 2)
     n_wrong = int(np.sum(classifier.predict(X) != y))
@@ -235,3 +237,24 @@ def test_fit_takes_the_network_where_no_line_serves_or_it_is_asked_for(kind):
     model = kind(random_state=0).fit(X[:600], y[:600])
     assert model.base_learner_ == "gd" and model.score(X[600:], y[600:]) > 0.85
     assert kind(max_epochs=1).fit(X[:40], y[:40]).base_learner_ == "gd"
+
+
+@pytest.mark.parametrize("is_searched", [False, True])
+def test_a_stock_pipeline_is_calibrated_asked_and_saved_whole(is_searched, tmp_path):
+    X, y = line(400, 0)
+    model = make_pipeline(StandardScaler(), FewShotRegressor())
+    if is_searched:
+        model = GridSearchCV(model, {"standardscaler__with_std": [True, False]}, cv=2)
+    with pytest.raises(ValueError, match=r"skmeta\.calibrate"):
+        skmeta.get_certificate(model.fit(X[:100], y[:100]))
+    with pytest.raises(ValueError, match="cannot calibrate"):
+        skmeta.calibrate(model, X[:100], y[:100])
+    skmeta.save(skmeta.calibrate(model, X[100:], y[100:]), tmp_path / "model")
+    loaded = skmeta.load(tmp_path / "model")
+    errors = np.abs(loaded.predict(X[100:]) - y[100:])
+    assert skmeta.get_certificate(loaded).empirical == pytest.approx(errors.mean())
+    widths = np.diff(skmeta.predict_interval(loaded, X, 0.2)) / 2
+    assert widths == pytest.approx(np.sort(errors)[240], rel=1e-3)
+    assert skmeta.is_known(loaded, X[100:], 0.2).mean() == pytest.approx(0.8, abs=0.01)
+    with pytest.raises(ValueError, match="only delta"):
+        skmeta.get_certificate(loaded, loss="squared_error")
