@@ -21,6 +21,8 @@ from ..tasks.predictions import (
 MOST_ROWS = 2**17  # In equal parts for the groups. Each class of a kept task has one in any case.
 MOST_GROUPS = 2**14
 
+MOST_ROUNDING = 1.25  # The most that `rounded_up` multiplies an error by.
+
 Measure = Callable[[Predicted], np.ndarray]  # Gives a number for each task, as a `Loss` does.
 
 
@@ -78,6 +80,12 @@ class KeptOutcomes:
     def row_shares(self) -> np.ndarray:
         """The share of its group that each row stands for."""
         return self.outcomes.weights * task_weights(self.groups)[self.outcomes.task_of_row]
+
+    @property
+    def is_row_erased(self) -> np.ndarray:
+        """A mask of the rows whose errors were rounded up, and whose deviations down."""
+        tasks = np.zeros(len(self.groups), bool) if self.is_erased is None else self.is_erased
+        return tasks[self.outcomes.task_of_row]
 
     def group_means(self, values: np.ndarray) -> np.ndarray:
         """Average a value of each row within each group."""

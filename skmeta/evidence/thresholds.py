@@ -27,7 +27,7 @@ from ..losses.classes import ErrorRate
 from ..losses.numbers import Tolerance
 from ..tasks.predictions import Outcomes, Predicted, deviations_of, join_outcomes, outcomes_of
 from .evidence import CertifiedSamples, Refusal, required
-from .scoring import KeptOutcomes
+from .scoring import MOST_ROUNDING, KeptOutcomes
 
 # With few distinct rows, many share one score but for rounding. They must fall on one side.
 MARGIN = 1e-4
@@ -283,6 +283,10 @@ class _Search:
         rows = self.kept.outcomes
         steps = (rows.truth - rows.centres) / deviations_of(rows)
         side = 1 if level >= 0.5 else -1
+        # An erased row counts as far to this side as it may have lain.
+        steps = np.where(
+            self.kept.is_row_erased & (side * steps < 0), steps / MOST_ROUNDING**2, steps
+        )
         return side * self._threshold(side * steps, min(level, 1 - level), None)
 
     def _threshold(
@@ -293,9 +297,8 @@ class _Search:
         if label is not None:
             is_of_class = kept.outcomes.truth == kept.outcomes.place_of(label)
             if kept.is_erased is not None:  # Any erased row may have been of this class.
-                is_erased = kept.is_erased[kept.outcomes.task_of_row]
-                is_of_class = is_of_class | is_erased
-                scores = np.where(is_erased, math.inf, scores)
+                is_of_class = is_of_class | kept.is_row_erased
+                scores = np.where(kept.is_row_erased, math.inf, scores)
             if not is_of_class.any():
                 return math.inf
             present, groups = np.unique(groups[is_of_class], return_inverse=True)
@@ -319,7 +322,10 @@ class _Search:
         assert kept.confidence_levels is not None
         loss = ErrorRate() if tolerance is None else Tolerance(tolerance)
         is_wrong = loss.of_rows(kept.outcomes)
-        answered_at_levels = confidence_of(kept.outcomes) >= kept.confidence_levels[:, None]
+        confidence = confidence_of(kept.outcomes)
+        if kept.outcomes.deviations is not None:  # An erased row helps only where it surely did.
+            confidence = np.where(kept.is_row_erased & ~is_wrong, MOST_ROUNDING, 1) * confidence
+        answered_at_levels = confidence >= kept.confidence_levels[:, None]
         wrong = np.minimum([kept.group_means(mask & is_wrong) for mask in answered_at_levels], 1)
         answered = np.minimum([kept.group_means(mask) for mask in answered_at_levels], 1)
         if kept.pooling_weights is not None:

@@ -112,7 +112,9 @@ def square_root_term(kl: Tensor, n: int) -> Tensor:
     return ((kl + math.log(2 * math.sqrt(n) / NOMINAL_DELTA)) / (2 * n)).sqrt()
 
 
-def perceptron_decay(model: MetaModel, n_rows: int, same_classes: bool) -> Tensor | None:
+def perceptron_decay(
+    model: MetaModel, n_rows: int, same_classes: bool, is_one_task: bool = False
+) -> Tensor | None:
     """Return each weight's decay, or None if the module is not the built-in perceptron.
 
     The decay shrinks it towards a linear model, the more the fewer rows there are.
@@ -123,8 +125,8 @@ def perceptron_decay(model: MetaModel, n_rows: int, same_classes: bool) -> Tenso
         return None
     if same_classes:  # Future tasks have these very classes, so learning them is no overfitting.
         strength = 0.7
-    elif n_classes:
-        strength = 20 / max(1, n_classes - 1)
+    elif n_classes:  # The rows of one task are all independent, and so each teaches more.
+        strength = min(20 / max(1, n_classes - 1), 3 if is_one_task else math.inf)
     elif module.reads_embeddings and model.network.by_cosine:
         strength = 200  # What a few dozen classes can add to embeddings is mostly noise.
     else:

@@ -31,6 +31,7 @@ from .objectives import PosteriorObjective, PriorObjective, TaskLoss, perceptron
 from .plan import Plan, TrainingPlan
 from .processes import Processes
 from .remembering import Remembering
+from .row_scheme import RowScheme
 from .training_set import TrainingSet
 
 # A trial run ends when it gains less than this share in so many epochs, and so many steps.
@@ -194,7 +195,8 @@ class Trainer:
         n_rows = max(1, data.n_prior_rows())
         decay = None
         if self.plan.network.module is None and len(data.prior):
-            decay = perceptron_decay(self.model, n_rows, data.has_same_classes())
+            is_one_task = isinstance(self.plan.scheme, RowScheme)
+            decay = perceptron_decay(self.model, n_rows, data.has_same_classes(), is_one_task)
         return self.prior_objective(task_loss, self.model, data.n_samples, n_rows, decay)
 
     def _set_prior_width(self) -> None:

@@ -35,6 +35,7 @@ def scales_by_size(certificates: CertificatesBySupport) -> dict[int, float]:
     for size, kept in _kept_by_size(certificates).items():
         sizes = np.abs(_signed_scores(kept))
         top = np.quantile(sizes, _LEVEL_OF_SCALES, weights=kept.row_shares, method="inverted_cdf")
+        top = float(f"{top:.3g}")  # It is one id's score, and would outlive `forget`.
         least = math.log(2) if kept.outcomes.labels else _LEAST_SCALE
         scales[size] = float(np.clip(top, least, _MOST_SURPRISE if kept.outcomes.labels else None))
     return scales

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from .._sharing import cached_property
 from ..bounds.certificate import Certificate
 from ..data.fingerprints import hash_name, hash_names, mix
 from ..data.ids import Ids, Spellings
@@ -58,6 +57,8 @@ class TableModel:
     clocks_by_id: ClocksById = field(default_factory=dict)  # As the rows of `update` showed them.
     has_repeats: bool | None = None  # Of id, time and features, at fit. None: find that out.
     earlier_eras: list[Era] = field(default_factory=list)  # Oldest first.
+    # What a new id's score is divided by on record, for each certified size. It stays as at fit.
+    scales_by_size: dict[int, float] = field(default_factory=dict)
     # All models that `update`, `forget` and `refit` make of one fit share this, so that a monitor
     # can follow.
     lineage: object = field(default_factory=object, init=False)
@@ -69,15 +70,12 @@ class TableModel:
         self.is_weighted = bool(weights and np.ptp(np.concatenate(weights)) > 0)
         if self.has_repeats is None:
             self.has_repeats = self.for_fitted_ids.history.has_repeats()
+        if self.record is not None and not self.scales_by_size:
+            self.scales_by_size = scales_by_size(self.certificates)
         if self.record is not None and self.record.starting_scores is None:
             self.record.starting_scores = starting_scores(
                 self.certificates, self.classes, self.record.sets_hold_answer
             )
-
-    @cached_property
-    def scales_by_size(self) -> dict[int, float]:
-        """What a new id's score is divided by on record, for each certified size."""
-        return scales_by_size(self.certificates)
 
     @property
     def era(self) -> Era:

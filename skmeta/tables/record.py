@@ -292,9 +292,10 @@ class PeriodRecord:
     def forget(self, id_hashes: np.ndarray) -> None:
         """Leave of these ids' rows only the rough sizes of their errors: the promise covers all."""
         for horizon, by_period in enumerate(self.rows, start=1):
-            for period, rows in by_period.items():
-                if (is_gone := np.isin(rows.id_hashes, id_hashes)).any():
-                    by_period[period] = rows.forgetting(is_gone)
+            masks = {p: np.isin(rows.id_hashes, id_hashes) for p, rows in by_period.items()}
+            if masks := {period: mask for period, mask in masks.items() if mask.any()}:
+                gone = RecordedRows.join(by_period[p].take(mask) for p, mask in masks.items())
+                by_period |= {p: by_period[p].forgetting(mask, gone) for p, mask in masks.items()}
             self._rewind(horizon, self.dropped_until)
         if (start := self.starting_scores) is not None:
             is_gone = np.isin(start.id_hashes, id_hashes)

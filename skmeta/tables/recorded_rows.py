@@ -105,24 +105,26 @@ class RecordedRows(NamedTuple):
             scores=self.scores + shifts / self.deviations,
         )
 
-    def forgetting(self, is_gone: np.ndarray) -> "RecordedRows":
+    def forgetting(self, is_gone: np.ndarray, all_gone: "RecordedRows") -> "RecordedRows":
         """Return the rows with those in the mask nameless, and their errors rounded up.
 
-        The simple rule's errors would give a series back, so it is charged the model's.
+        The simple rule's errors would give a series back, so each becomes the mean of ``all_gone``.
         """
-        errors = rounded_up(self.errors)
+        naive_error = rounded_up(np.abs(all_gone.naive_errors).mean())
         rough: dict[str, Any] = {
             "row_hashes": 0,
             "id_hashes": 0,
             "classes": -1,
-            "errors": errors,
-            "naive_errors": errors,
+            "errors": rounded_up(self.errors),
+            "naive_errors": naive_error,
             "doubts": rounded_up(self.doubts),
             "deviations": 1,
             "scores": rough_scores(self.scores, are_classes=self.briers.shape[1] > 0),
         }
         columns = {name: np.where(is_gone, new, getattr(self, name)) for name, new in rough.items()}
-        briers = np.minimum(rounded_up(self.briers[:, :1]), 1)
+        briers = self.briers.copy()
+        briers[:, 1:] = all_gone.briers[:, 1:].mean(0)
+        briers = np.minimum(rounded_up(briers), 1)
         return self._replace(**columns, briers=np.where(is_gone[:, None], briers, self.briers))
 
 

@@ -14,8 +14,9 @@ import pandas as pd
 from .._warnings import warn
 from ..bounds.certificate import CertificateWarning
 from ..bounds.tracking import WINDOW, MedianTracker, Scored, Tracker, fewest_samples
+from ..evidence.scoring import MOST_ROUNDING
 from ..evidence.thresholds import Unbounded, check_promise
-from .record import ALL_CLASSES, PeriodRecord, TrackerKey
+from .record import ALL_CLASSES, PeriodRecord, StartingScores, TrackerKey
 from .recorded_rows import RecordedRows
 
 NO_ABSTENTION = Unbounded("can_answer is certified only for new ids. Use sets or intervals.")
@@ -50,8 +51,8 @@ def tracker_of(record: PeriodRecord, key: TrackerKey) -> Tracker:
 def _new_tracker(record: PeriodRecord, key: TrackerKey) -> Tracker:
     start = None
     if key.of_new_ids and (rows := record.starting_scores) is not None:
-        is_followed = (rows.classes == key.label) | (key.label == ALL_CLASSES)
-        scores = _as_tracked(record, key, rows.scores[is_followed])
+        scores, is_followed = _as_tracked(record, key, rows)
+        scores = scores[is_followed]
         weights = np.full(len(scores), min(1.0, _WEIGHT_OF_START / len(rows.scores)))
         start = Scored(scores, weights, np.zeros(len(scores), np.int64))
     is_median = record.has_medians and key.side != 0 and key.alpha == 0.5
@@ -66,16 +67,25 @@ def _followed(
     is_followed = rows.is_known
     if key.of_new_ids:  # In the backtest of `fit`, another model predicted the new ids.
         is_followed = ~rows.is_known & (periods > record.began_after)
-    if key.label != ALL_CLASSES:
-        is_followed = is_followed & (rows.classes == key.label)
-    scores = _as_tracked(record, key, rows.scores[is_followed])
-    return Scored(scores, rows.weights[is_followed], periods[is_followed])
+    scores, is_of_label = _as_tracked(record, key, rows)
+    is_followed = is_followed & is_of_label
+    return Scored(scores[is_followed], rows.weights[is_followed], periods[is_followed])
 
 
-def _as_tracked(record: PeriodRecord, key: TrackerKey, scores: np.ndarray) -> np.ndarray:
+def _as_tracked(
+    record: PeriodRecord, key: TrackerKey, rows: RecordedRows | StartingScores
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scores as a tracker takes them, and a mask of the rows of its class.
+
+    A forgotten row counts as badly as it may have been: if it was wrong, against every class.
+    """
+    scores, is_forgotten = rows.scores, rows.id_hashes == 0
+    is_of_label = (rows.classes == key.label) | (key.label == ALL_CLASSES)
     if record.are_classes:  # A logarithm, so that a stretch is as gentle on a rare class as on any.
-        return -np.log(np.maximum(1 - scores, _ROUNDING))
-    return key.side * scores if key.side else np.abs(scores)
+        is_of_label |= is_forgotten & (scores > 0.5)
+        return -np.log(np.maximum(1 - scores, _ROUNDING)), is_of_label
+    scores = key.side * scores if key.side else np.abs(scores)
+    return np.where(is_forgotten & (scores < 0), scores / MOST_ROUNDING, scores), is_of_label
 
 
 def backtest_table(record: PeriodRecord, alpha: float, loss: str | None) -> pd.DataFrame:

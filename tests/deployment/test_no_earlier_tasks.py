@@ -232,10 +232,10 @@ def test_fit_on_embeddings_is_linear_and_learns_nothing_from_the_certified_rows(
 
 @pytest.mark.parametrize("kind", [PACBUSMetaClassifier, PACBUSMetaRegressor])
 def test_fit_takes_the_network_where_no_line_serves_or_it_is_asked_for(kind):
-    X = np.random.default_rng(0).normal(size=(2600, 2))
+    X = np.random.default_rng(0).normal(size=(2300, 4))
     y = X[:, 0] * X[:, 1] if kind is PACBUSMetaRegressor else X[:, 0] * X[:, 1] > 0
-    model = kind(random_state=0).fit(X[:600], y[:600])
-    assert model.base_learner_ == "gd" and model.score(X[600:], y[600:]) > 0.85
+    model = kind(random_state=0).fit(X[:300], y[:300])
+    assert model.base_learner_ == "gd" and model.score(X[300:], y[300:]) > 0.85
     assert kind(max_epochs=1).fit(X[:40], y[:40]).base_learner_ == "gd"
 
 

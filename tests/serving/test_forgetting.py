@@ -106,3 +106,33 @@ def test_rounding_adds_less_than_a_quarter_and_only_once(error):
     rounded = rounded_up(np.array(error))
     assert abs(error) <= abs(rounded) <= 1.25 * abs(error) and np.sign(rounded) == np.sign(error)
     assert rounded_up(rounded) == rounded and (np.frexp(rounded)[0] * 8).is_integer()
+
+
+@pytest.mark.parametrize("order", [None, "month"])
+def test_no_quantile_of_a_skewed_target_moves_inward_and_a_file_agrees(order, tmp_path):
+    y = X["x"].to_numpy() + 0.15 * RNG.normal(size=720) + 5 * (RNG.random(720) < 0.15) - 3
+    model = regressor(epochs=1, order=order).fit(X[["id", "month", "x"]], y)
+    rows = pd.DataFrame({"id": [23, 99, 99], "month": [30, 30, 5], "x": 0.0})
+    levels = np.array([0.2, 0.3, 0.4, 0.5, 0.6, 0.7])
+    before = model.predict_quantiles(rows, levels)
+    skmeta.save(model.forget(list(range(20))), tmp_path / "model")
+    after = model.predict_quantiles(rows, levels)
+    np.testing.assert_allclose(
+        skmeta.load(tmp_path / "model").predict_quantiles(rows, levels), after
+    )
+    outward = (after - before) * np.where(levels >= 0.5, 1, -1)
+    # A tracker settles where its misses are right, so only the certified ids' move one way alone.
+    assert outward[2 if order else slice(None)].min() > -1e-6 and outward.min() > -0.1
+
+
+def test_forgetting_the_hard_ids_neither_shrinks_sets_by_class_nor_changes_who_leads():
+    y = np.where(SHOP < 6, RNG.random(720) < 0.5, X["x"] > 0)
+    model = classifier(epochs=3, order="month").fit(X, y)
+    rows = X[(SHOP >= 6) & (MONTH == 0)].assign(month=30)
+    sizes, naive = (
+        model.predict_set(rows, 0.05, by_class=True).sum(),
+        model.backtest()["naive_loss"],
+    )
+    model.forget(list(range(6)))
+    assert model.predict_set(rows, 0.05, by_class=True).sum() >= sizes > len(rows)
+    assert model.backtest()["naive_loss"].mean() == pytest.approx(naive.mean(), rel=0.07)
