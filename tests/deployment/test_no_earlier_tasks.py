@@ -258,3 +258,14 @@ def test_a_stock_pipeline_is_calibrated_asked_and_saved_whole(is_searched, tmp_p
     assert skmeta.is_known(loaded, X[100:], 0.2).mean() == pytest.approx(0.8, abs=0.01)
     with pytest.raises(ValueError, match="only delta"):
         skmeta.get_certificate(loaded, loss="squared_error")
+
+
+def test_a_regressors_certificate_fails_as_seldom_as_it_says():
+    model, (X, y) = FewShotRegressor().fit(*line(8, 0)), line(200_000, 1)
+    errors = np.abs(model.predict(X) - y)
+    bounds = [
+        model.calibrate(X[at : at + 40], y[at : at + 40]).certificate_(0.2)
+        for at in range(0, 4000, 40)
+    ]
+    risk = np.minimum(errors, bounds[0].cap).mean()
+    assert np.mean(np.array(bounds) < risk) <= 0.2 and np.mean(bounds) < 1.6 * risk
