@@ -27,6 +27,7 @@ _MOST_CLUSTERS = 64  # Of one class.
 _MOST_CLUSTERED_VALUES = 2**22
 _SHARPNESS = 8  # The usual lead of a labelled row's class over the others, once they are rescaled.
 _SURE_LEAD = 0.5  # In such leads. Past it a row is no more familiar, so far rows stay strangers.
+_LONE_MEAN_NOISE = 3  # It has no classes to tell apart, so it bears more noise than theirs.
 _TINY = 1e-30
 
 
@@ -70,6 +71,7 @@ class Familiarity:
             spread = np.sqrt(max(0, sum(squares) / sum(counts) - middle @ middle)) or 1.0
             if network.blurs:
                 parts = torch.tensor(np.divide(sizes, counts))[:, None]
+                parts *= _LONE_MEAN_NOISE if len(classes) == 1 else 1
                 blur = Blur.of_one(rows, Kept.CLASS_MEANS)
                 centres = blur.of_sums(torch.tensor(centres)[None], parts)[0].numpy()
         if not is_sparse:

@@ -118,6 +118,17 @@ def test_the_heads_of_several_labels_give_no_row_back(fitted, tmp_path, monkeypa
     assert all((a != b).mean() > 0.9 for a, b in zip(kept, exact, strict=True))
 
 
+@pytest.mark.filterwarnings("ignore:The fitted certificate does not cover")
+@pytest.mark.parametrize("fitted", [PACBUSMetaRegressor], indirect=True)
+def test_the_mean_that_a_regressor_keeps_shows_few_of_a_rows_columns(fitted, tmp_path):
+    shares = []
+    for seed in range(10):
+        X, y = task(np.random.default_rng(seed), 1, False)
+        mean = sums_in_file(fitted[0], X, y, tmp_path / "model")[-1][0]
+        shares.append(X[0][np.argsort(-mean)[: int(X.sum())]].mean())
+    assert 0.1 < np.mean(shares) < 0.3  # Guessing finds 0.08, and the noise of a class's mean 0.45.
+
+
 @pytest.mark.parametrize("n_heads", [1, 2, 20, 100])
 def test_more_labels_or_classes_do_not_raise_the_noise(n_heads):
     def deviations(parts):
