@@ -128,9 +128,8 @@ class LinearEffects:
         if len(columns) == 0:
             return None
         lows, highs = lows[columns], highs[columns]
-        steps = 2 ** np.floor(
-            np.log2(highs - lows) - 3
-        )  # Round ends, as each may be an id's value.
+        # The ends are rounded, as each may be an id's value.
+        steps = 2 ** np.floor(np.log2(highs - lows) - 3)
         lows, highs = np.floor(lows / steps) * steps, np.ceil(highs / steps) * steps
         blank = cls(columns, lows, highs - lows, np.zeros((n_phases, 1 + len(columns))))
         zeros = np.zeros(len(problem.inputs))
