@@ -82,7 +82,9 @@ def test_the_top_of_the_page_says_whether_new_data_keep_the_promises(forecaster)
 
     (rows, y), model = line_pairs(1, rows=800)[0], quick(max_epochs=10)
     model.fit(rows[:400], y[:400])
-    assert "than chance may explain" in top(model, rows[400:], y[400:])  # 13 of 400, for 2.5%.
+    a_little_worse, n_wrong = model.predict(rows[400:]), int(400 * model.certificate_()) + 3
+    a_little_worse[:n_wrong] = 1 - a_little_worse[:n_wrong]
+    assert "than chance may explain" in top(model, rows[400:], a_little_worse)
     assert "breaks the bound" in top(model, rows[400:], 1 - y[400:])
 
 

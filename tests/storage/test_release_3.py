@@ -47,6 +47,8 @@ def assert_close(found, expected, place):
         (words, _, now), (same, _, then) = (text[:-1].rpartition(" ") for text in (found, expected))
         figure = float(now[:-1]) / 100 if now.endswith("%") else float(now)
         assert words == same and figure == pytest.approx(float(then), abs=1.1e-3), place
+    elif place.endswith("/warnings") and isinstance(expected, str):  # It may add a remedy.
+        assert found.startswith(expected), place
     else:
         assert found == expected, place
 
