@@ -63,14 +63,8 @@ def get_certificate(
     """
     check_count(1, n_candidates=n_candidates)
     if ends_in_one_task(fitted):
-        others = (loss, pos_label, support_size, error_above)
-        if (about, horizon, pooled, elementary, *others) != (
-            "new_id",
-            1,
-            False,
-            False,
-            *[None] * 4,
-        ):
+        names_more = any(x is not None for x in (loss, pos_label, support_size, error_above))
+        if names_more or about != "new_id" or horizon != 1 or pooled or elementary:
             raise ValueError("A model of one task takes only delta and n_candidates.")
         return _calibrated_parts(fitted).estimator.certificate_(delta, n_candidates=n_candidates)
     if about != "new_id" or horizon != 1:

@@ -195,9 +195,8 @@ def _with_several_labels(source: Source, labelled: LabelledRows, names: np.ndarr
         weights[SCALES] = torch.from_numpy(scales)[None]
     with torch_settings():
         heads = LabelHeads.of(features * scales, labelled.y)
-    heads = replace(heads, slopes=heads.slopes * scales[:, None], centre=features.mean(0))
-    if predictor.model.network.blurs:
-        with torch_settings():
+        heads = replace(heads, slopes=heads.slopes * scales[:, None], centre=features.mean(0))
+        if predictor.model.network.blurs:
             heads = heads.blurred(features, Blur.of_one(rows, Kept.LABEL_HEADS))
     return _beside_rows(source, Adaptation(weights, _MULTILABEL, {}, names, names, heads), labelled)
 

@@ -29,16 +29,19 @@ _HEAD_LEARNERS = {
 _OF_DESCENT = (*OF_NETWORK, "inner_steps", "inner_lr", "first_order", "stability_penalty")
 # To set one of these is to ask for a trained network, also on plain rows.
 _OF_TRAINING = (
-    *("kl_weight", "stability_weight", "predictor", "prior_std", "support_size", "max_epochs"),
-    *(
-        "batch_size",
-        "max_queries",
-        "lr",
-        "optimizer",
-        "optimizer_params",
-        "callbacks",
-        "distributed",
-    ),
+    "kl_weight",
+    "stability_weight",
+    "predictor",
+    "prior_std",
+    "support_size",
+    "max_epochs",
+    "batch_size",
+    "max_queries",
+    "lr",
+    "optimizer",
+    "optimizer_params",
+    "callbacks",
+    "distributed",
 )
 _BY_DESCENT = ("auto", "gd")
 _USERS_LEARNER = of_type("an instance of a skmeta.learners.HeadLearner", HeadLearner)
