@@ -28,6 +28,7 @@ from .record import PeriodRecord, forecast_key
 from .recording import Addition, Recorder
 from .support_certificates import CertificatesBySupport, IdOutcomes
 from .thresholds import Matches, ThresholdChooser
+from .tracked import catch_up_trackers
 
 _ROWS_PER_PASS = 2**18
 
@@ -317,8 +318,10 @@ class TableModel:
     def _drop_old_periods(self) -> None:
         """Keep of a long record its latest periods, and the labels that their forecasts read."""
         record = self.record
-        if record is None or self.naive is None or not record.drop_old_periods():
+        if record is None or self.naive is None or not record.is_full:
             return
+        catch_up_trackers(record)
+        record.drop_old_periods()
         (time,) = record.calendar.start_of(np.array([record.dropped_until - record.horizon], int))
         for era in (*self.earlier_eras, self.era):
             era.drop_rows(time, max(self.naive.window, *self.certificates.sizes))

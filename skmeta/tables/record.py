@@ -123,6 +123,15 @@ class PeriodRecord:
         return max(self.began_after, self.dropped_until)
 
     @property
+    def is_full(self) -> bool:
+        """Whether it is time to drop the older periods."""
+        return len(self.rows[0]) > 2 * self._n_kept
+
+    @property
+    def _n_kept(self) -> int:
+        return max(_KEPT_PERIODS, _KEPT_HORIZONS * self.horizon)
+
+    @property
     def longest_delay(self) -> int:
         """The most periods by which a recorded target came late."""
         return max(
@@ -262,11 +271,9 @@ class PeriodRecord:
         """Let some trackers start afresh."""
         self.steps = [{k: v for k, v in each.items() if not is_void(k)} for each in self.steps]
 
-    def drop_old_periods(self) -> bool:
-        """Drop the older half of the periods if the record is full, and return whether it was."""
-        n_kept = max(_KEPT_PERIODS, _KEPT_HORIZONS * self.horizon)
-        if len(self.rows[0]) <= 2 * n_kept:
-            return False
+    def drop_old_periods(self) -> None:
+        """Drop the older half of a full record. Trackers that have not got past it are lost."""
+        n_kept = self._n_kept
         self.n_forgiven = self.n_forgiven * n_kept // len(self.rows[0])
         self.dropped_until = last = sorted(self.rows[0])[-n_kept - 1]
         self.rows = [{p: rows for p, rows in each.items() if p > last} for each in self.rows]
@@ -287,7 +294,6 @@ class PeriodRecord:
             }
             for each in self.steps
         ]
-        return True
 
     def forget(self, id_hashes: np.ndarray) -> None:
         """Leave of these ids' rows only the rough sizes of their errors: the promise covers all."""

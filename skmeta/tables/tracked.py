@@ -20,6 +20,7 @@ from .record import ALL_CLASSES, PeriodRecord, StartingScores, TrackerKey
 from .recorded_rows import RecordedRows
 
 NO_ABSTENTION = Unbounded("can_answer is certified only for new ids. Use sets or intervals.")
+_DEFAULT_ALPHA = 0.1
 _MOST_TRACKERS = 1024  # For each horizon.
 _WEIGHT_OF_START = 30.0  # In rows.
 _ROUNDING = 1e-9  # A row whose score ties with the threshold must be covered.
@@ -46,6 +47,17 @@ def tracker_of(record: PeriodRecord, key: TrackerKey) -> Tracker:
     for oldest in list(known)[:-_MOST_TRACKERS]:
         known.pop(oldest, None)
     return tracker
+
+
+def catch_up_trackers(record: PeriodRecord) -> None:
+    """Let the trackers in use see every target, so that their misses outlast the dropped rows.
+
+    Those of the default alpha count as in use, since another process may be the one that predicts.
+    """
+    for horizon, known in enumerate(record.steps, start=1):
+        usual = [TrackerKey(_DEFAULT_ALPHA, horizon, of_new_ids=new) for new in (False, True)]
+        for key in dict.fromkeys([*known, *usual]):
+            tracker_of(record, key)
 
 
 def _new_tracker(record: PeriodRecord, key: TrackerKey) -> Tracker:

@@ -55,6 +55,23 @@ def test_answers_stay_the_same_through_files_and_the_file_stops_growing(fitted, 
     assert model.explain(X[-1:])["labelled_rows"].item() < 500
 
 
+@pytest.mark.parametrize("alpha", [0.1, 0.3])
+def test_a_model_that_only_updates_remembers_the_dropped_misses(fitted, alpha):
+    def latest_lines():
+        model = twin(fitted)
+        if alpha != 0.1:  # Any other alpha must have been asked once, however long ago.
+            model.predict_interval(X[np.isin(DAYS, [30, 31])], alpha)
+        for start in range(30, 660, 210):
+            is_due = (start <= DAYS) & (start + 210 > DAYS)
+            model.update(X[is_due], Y[is_due])
+        return model.backtest(alpha)[-200:].reset_index(drop=True)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(record, "_KEPT_PERIODS", 9999)
+        expected = latest_lines()
+    pd.testing.assert_frame_equal(latest_lines(), expected)
+
+
 def test_dropped_rows_are_not_recorded_again_nor_taken_for_unseen(fitted):
     is_known = DAYS < 600
     model = twin(fitted).update(X[is_known], Y[is_known])
