@@ -116,9 +116,8 @@ def after_listed_breaks(name, released):
 def is_compatible(then, now):
     """Whether every call that was written for the first signature means the same to the second."""
     n_positions = then.index("*")
-    now = [
-        name if (name := each.partition("=")[0]) in then else each for each in now
-    ]  # A new default.
+    # A required argument may gain a default.
+    now = [name if (name := each.partition("=")[0]) in then else each for each in now]
     return (
         now[:n_positions] == then[:n_positions]
         and set(then) <= set(now)
