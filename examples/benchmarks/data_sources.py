@@ -18,7 +18,7 @@ REVISIONS = {
     "Lahman/Salaries": "1c33d6651186a5673fe87d1ca83d1341ff397be9",
     "agridat/nass.corn": "15b1df32c909334abf6df5e5cb1758e82fbf37cc",
     "bayesrules/bird_counts": "6980762a8b695923bddbd89edf35378e2b985e3f",
-    "tsibble/tourism": "master",
+    "tsibble/tourism": "fdf6d1b2c6a62b1be95635f1f7af28c169da424b",
 }
 # The `digest` of each panel that is built from one of those.
 DIGESTS = {
