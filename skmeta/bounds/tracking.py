@@ -29,6 +29,8 @@ class Scored(NamedTuple):
     scores: np.ndarray
     weights: np.ndarray
     periods: np.ndarray
+    # A mask of the rows that may not belong here. They count only where a threshold misses them.
+    is_unsure: np.ndarray | bool = False
 
 
 class Step(NamedTuple):
@@ -74,11 +76,13 @@ class Tracker:
 
         ``window`` has the rows of the latest `WINDOW` steps, and these are its last.
         """
-        scores, weights, periods = window[-1]
+        scores, weights, periods, is_unsure = window[-1]
         distinct, places = np.unique(periods, return_inverse=True)
         issued = np.array([self.threshold(period) for period in distinct.tolist()])[places]
         last = self.steps[-1] if self.steps else self._first
-        excess = last.excess + weights @ (((scores > issued) - self.alpha) * (issued < math.inf))
+        is_missed = scores > issued
+        is_judged = np.where(is_unsure, is_missed, issued < math.inf)
+        excess = last.excess + weights @ ((is_missed - self.alpha) * is_judged)
         excess = self._kept(float(excess))
         most_rows = max(last.most_rows, float(weights.sum()))
         threshold = self._threshold(window, excess / (self.horizon * most_rows))
@@ -114,11 +118,25 @@ def steps_until(steps: list[Step], clock: float) -> int:
 
 
 def _quantile(parts: list[Scored], alpha: float) -> float:
+    """Return the scores' conformal quantile, as high as any choice among the unsure makes it."""
+    if not parts:
+        return math.inf
+    scores = np.concatenate([part.scores for part in parts])
+    weights = np.concatenate([part.weights for part in parts])
+    if all(part.is_unsure is False for part in parts):
+        return _conformal_quantile(scores, weights, alpha)
+    is_sure = ~np.concatenate([np.broadcast_to(p.is_unsure, len(p.scores)) for p in parts])
+    quantile, counts = -math.inf, is_sure
+    while (higher := _conformal_quantile(scores[counts], weights[counts], alpha)) > quantile:
+        quantile, counts = higher, is_sure | (scores > higher)
+    return quantile
+
+
+def _conformal_quantile(scores: np.ndarray, weights: np.ndarray, alpha: float) -> float:
     """Return the weighted conformal quantile of the scores, or infinity if they are too few."""
-    count = sum(len(part.scores) for part in parts)
+    count = len(scores)
     if count < max(1, fewest_samples(alpha)):
         return math.inf
-    scores, weights, _ = map(np.concatenate, zip(*parts, strict=True))
     level = min(1.0, (1 - alpha) * (count + 1) / count)
     return float(np.quantile(scores, level, weights=weights, method="inverted_cdf"))
 

@@ -125,7 +125,7 @@ class StoredRecord(StoredPart):
     has_medians: bool = False
     sets_hold_answer: bool = False
     dropped_until: float = -math.inf
-    # Each tracker's key and steps. Until periods are dropped, a replay gives them again.
+    # Each tracker's key and steps. Until periods are dropped, a replay gives the steps again.
     trackers: list[tuple[TrackerKey, np.ndarray]] = field(default_factory=list)
 
     @classmethod
@@ -137,10 +137,9 @@ class StoredRecord(StoredPart):
             "rows": [_end_to_end(record.by_period(h + 1)) for h in range(record.horizon)],
             "late_labels": record.late_labels.end_to_end(),
             "trackers": [
-                (key, np.array(steps, np.float64))
+                (key, np.array(steps if record.dropped_until > -math.inf else [], np.float64))
                 for each in record.steps
                 for key, steps in dict(each).items()
-                if record.dropped_until > -math.inf
             ],
         }
         names = [part.name for part in fields(cls) if part.name not in gathered]

@@ -15,6 +15,7 @@ from ..bounds.certificate import CertificateWarning
 from ..bounds.kl import binomial_bound
 from ..bounds.tracking import WINDOW
 from ..data.fingerprints import hash_names
+from ..evidence.scoring import MOST_ROUNDING
 from ..evidence.thresholds import Thresholds
 from ..tasks.predictions import deviations_of
 from .record import StartingScores
@@ -119,14 +120,14 @@ class LaterNewIdThresholds:
         if not latest:
             return level
         rows = RecordedRows.join(latest[-WINDOW:])
-        errors = np.abs(rows.errors[~rows.is_known & (-rows.doubts >= level)])
-        n_right = int(np.sum(errors <= (tolerance or 0)))
-        if (
-            len(errors)
-            and binomial_bound(n_right, len(errors), _CHANCE_OF_FALSE_ALARM) < 1 - max_error
-        ):
+        is_right = np.abs(rows.errors) <= (tolerance or 0)
+        # A forgotten row's doubt was rounded up, which must not take a wrong one out of the count.
+        doubts = rows.doubts / np.where((rows.id_hashes == 0) & ~is_right, MOST_ROUNDING, 1)
+        is_marked = ~rows.is_known & (-doubts >= level)
+        n_marked, n_right = int(is_marked.sum()), int(is_right[is_marked].sum())
+        if n_marked and binomial_bound(n_right, n_marked, _CHANCE_OF_FALSE_ALARM) < 1 - max_error:
             warn(
-                f"Since the fit, {1 - n_right / len(errors):.0%} of the new ids' rows that would "
+                f"Since the fit, {1 - n_right / n_marked:.0%} of the new ids' rows that would "
                 f"be marked were wrong, against max_error={max_error:g}. None is marked until you "
                 "refit.",
                 CertificateWarning,

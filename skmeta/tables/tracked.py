@@ -63,10 +63,9 @@ def catch_up_trackers(record: PeriodRecord) -> None:
 def _new_tracker(record: PeriodRecord, key: TrackerKey) -> Tracker:
     start = None
     if key.of_new_ids and (rows := record.starting_scores) is not None:
-        scores, is_followed = _as_tracked(record, key, rows)
-        scores = scores[is_followed]
-        weights = np.full(len(scores), min(1.0, _WEIGHT_OF_START / len(rows.scores)))
-        start = Scored(scores, weights, np.zeros(len(scores), np.int64))
+        count = len(rows.scores)
+        weights = np.full(count, min(1.0, _WEIGHT_OF_START / count))
+        start = _as_tracked(record, key, rows, weights, np.zeros(count, np.int64), True)
     is_median = record.has_medians and key.side != 0 and key.alpha == 0.5
     kind = MedianTracker if is_median else Tracker
     return kind(key.alpha, key.horizon, key.side != 0, start)
@@ -79,25 +78,33 @@ def _followed(
     is_followed = rows.is_known
     if key.of_new_ids:  # In the backtest of `fit`, another model predicted the new ids.
         is_followed = ~rows.is_known & (periods > record.began_after)
-    scores, is_of_label = _as_tracked(record, key, rows)
-    is_followed = is_followed & is_of_label
-    return Scored(scores[is_followed], rows.weights[is_followed], periods[is_followed])
+    return _as_tracked(record, key, rows, rows.weights, periods, is_followed)
 
 
 def _as_tracked(
-    record: PeriodRecord, key: TrackerKey, rows: RecordedRows | StartingScores
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the scores as a tracker takes them, and a mask of the rows of its class.
+    record: PeriodRecord,
+    key: TrackerKey,
+    rows: RecordedRows | StartingScores,
+    weights: np.ndarray,
+    periods: np.ndarray,
+    is_followed: np.ndarray | bool,
+) -> Scored:
+    """Return the followed rows of a tracker's class, with their scores as it takes them.
 
-    A forgotten row counts as badly as it may have been: if it was wrong, against every class.
+    A forgotten row counts as badly as it may have been, and it may have been of any class.
     """
     scores, is_forgotten = rows.scores, rows.id_hashes == 0
-    is_of_label = (rows.classes == key.label) | (key.label == ALL_CLASSES)
     if record.are_classes:  # A logarithm, so that a stretch is as gentle on a rare class as on any.
-        is_of_label |= is_forgotten & (scores > 0.5)
-        return -np.log(np.maximum(1 - scores, _ROUNDING)), is_of_label
-    scores = key.side * scores if key.side else np.abs(scores)
-    return np.where(is_forgotten & (scores < 0), scores / MOST_ROUNDING, scores), is_of_label
+        scores = -np.log(np.maximum(1 - scores, _ROUNDING))
+    else:
+        scores = key.side * scores if key.side else np.abs(scores)
+        scores = np.where(is_forgotten & (scores < 0), scores / MOST_ROUNDING, scores)
+    if key.label == ALL_CLASSES:
+        kept = np.broadcast_to(is_followed, len(scores))
+        return Scored(scores[kept], weights[kept], periods[kept])
+    is_unsure = is_forgotten & (rows.classes < 0)
+    kept = is_followed & (is_unsure | (rows.classes == key.label))
+    return Scored(scores[kept], weights[kept], periods[kept], is_unsure[kept])
 
 
 def backtest_table(record: PeriodRecord, alpha: float, loss: str | None) -> pd.DataFrame:
@@ -124,7 +131,7 @@ def _share_covered(
     """Return the share covered among a period's rows that had a finite threshold, or NaN."""
     covered = total = 0.0
     for key, tracker in trackers.items():
-        scores, weights, _ = _followed(record, key, np.full(rows.size, period), rows)
+        scores, weights, *_ = _followed(record, key, np.full(rows.size, period), rows)
         if (threshold := tracker.threshold(period)) < math.inf:
             covered += weights @ (scores <= threshold)
             total += weights.sum()

@@ -56,11 +56,13 @@ def test_answers_stay_the_same_through_files_and_the_file_stops_growing(fitted, 
 
 
 @pytest.mark.parametrize("alpha", [0.1, 0.3])
-def test_a_model_that_only_updates_remembers_the_dropped_misses(fitted, alpha):
+def test_a_model_that_only_updates_remembers_the_dropped_misses(fitted, alpha, tmp_path):
     def latest_lines():
         model = twin(fitted)
         if alpha != 0.1:  # Any other alpha must have been asked once, however long ago.
             model.predict_interval(X[np.isin(DAYS, [30, 31])], alpha)
+        skmeta.save(model, tmp_path / "model")
+        model = skmeta.load(tmp_path / "model")
         for start in range(30, 660, 210):
             is_due = (start <= DAYS) & (start + 210 > DAYS)
             model.update(X[is_due], Y[is_due])

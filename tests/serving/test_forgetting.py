@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from toy_tables import classifier, regressor
 from toys import by_descent
 
 import skmeta
+from skmeta.bounds.tracking import Scored, Tracker
 from skmeta.evidence.scoring import rounded_up
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -136,3 +138,48 @@ def test_forgetting_the_hard_ids_neither_shrinks_sets_by_class_nor_changes_who_l
     model.forget(list(range(6)))
     assert model.predict_set(rows, 0.05, by_class=True).sum() >= sizes > len(rows)
     assert model.backtest()["naive_loss"].mean() == pytest.approx(naive.mean(), rel=0.07)
+
+
+def test_forgotten_near_misses_do_not_shrink_the_sets_of_a_rare_class():
+    rng = np.random.default_rng(0)
+    ids, months = np.divmod(np.arange(200 * 16), 16)
+    rows = pd.DataFrame({"id": ids, "month": months, "x": rng.normal(size=len(ids))})
+    chances = np.column_stack([np.ones((len(ids), 2)), 0.1 * np.exp(rows["x"])])
+    chances /= chances.sum(1, keepdims=True)
+    y = (rng.random((len(ids), 1)) > chances.cumsum(1)).sum(1)
+    model = classifier(epochs=1, order="month").fit(rows[months < 6], y[months < 6])
+    model.update(rows[months >= 6], y[months >= 6]).forget(list(range(100)))
+    sets = model.predict_set(rows[ids >= 100].assign(month=16), 0.2, by_class=True)
+    assert 0.75 < np.average(sets[:, 2], weights=chances[ids >= 100, 2]) < 0.97
+
+
+@given(st.lists(st.integers(0, 9), min_size=10, max_size=10), st.sampled_from([0.2, 0.35, 0.5]))
+def test_unsure_rows_set_the_threshold_that_the_worst_choice_of_them_needs(scores, alpha):
+    scores, is_unsure = 1.0 + np.array(scores), np.arange(10) >= 5
+
+    def threshold(kept, unsure=False):
+        tracker, count = Tracker(alpha, 1), len(scores[kept])
+        tracker.step(0, [Scored(scores[kept], np.ones(count), np.zeros(count, int), unsure)])
+        return tracker.threshold(1)
+
+    choices = [np.r_[[True] * 5, choice] for choice in product([False, True], repeat=5)]
+    assert threshold(slice(None), is_unsure) == max(map(threshold, choices))
+
+
+def test_forgetting_the_new_ids_that_went_wrong_does_not_resume_answers():
+    rng = np.random.default_rng(0)
+
+    def table(ids, months):
+        rows = pd.DataFrame({"id": np.repeat(ids, len(months)), "month": np.tile(months, len(ids))})
+        rows["x"] = rng.normal(size=len(rows))
+        return rows, 1 * (rng.logistic(size=len(rows)) < 4 * rows["x"].to_numpy())
+
+    model = skmeta.GroupedClassifier("id", order="month", random_state=0)
+    model.fit(*table(np.arange(600), np.arange(12)))
+    rows, later = table(np.arange(1000, 5000), [12])[0], table(np.arange(5000, 5100), [13])[0]
+    is_marked, doubts = model.can_answer(rows, 0.1), 1 - model.predict_proba(rows).max(1)
+    is_near = is_marked & (rounded_up(doubts) > doubts[~is_marked].min())
+    assert is_near.sum() > 10
+    model.update(rows[is_near], 1 - model.predict(rows[is_near]))
+    assert not model.can_answer(later, 0.1).any()
+    assert not model.forget(rows["id"][is_near].tolist()).can_answer(later, 0.1).any()

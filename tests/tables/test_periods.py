@@ -262,7 +262,7 @@ def test_the_share_of_rows_missed_obeys_its_bound_under_any_drift(seed, horizon,
         parts = [(halves[p][half], p) for half, p in enumerate((period, period - delay)) if p >= 0]
         missed += [scores > issued[p] for scores, p in parts if issued[p] < np.inf]
         came.append(
-            Scored(*map(np.concatenate, zip(*(scored(*part) for part in parts), strict=True)))
+            Scored(*map(np.concatenate, zip(*(scored(*part)[:3] for part in parts), strict=True)))
         )
         tracker.step(period, came[-24:])
     missed = np.concatenate(missed)
