@@ -13,6 +13,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from ..data.containers import count_rows, to_numpy, unshared
 from ..data.labels import join_labels, read_labels, read_numbers, read_targets
 from ..estimators.few_shot import BaseFewShot
+from ..estimators.wrappers import frozen_estimators_in, frozen_steps, parts_of
 from ..evidence.claims import tasks_as_samples
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
@@ -23,13 +24,7 @@ from ..tasks.packing import naming_task
 from ..tasks.predictions import Predicted
 from ..tasks.targets import Classes, Numbers
 from ..tasks.task import Task, as_task
-from .model_on_tasks import (
-    EstimatorOnTasks,
-    ModelOnTasks,
-    frozen_estimators_in,
-    frozen_steps,
-    parts_of,
-)
+from .model_on_tasks import EstimatorOnTasks, ModelOnTasks
 from .stand_ins import stand_ins, with_pairs_split
 
 _TASKS_TO_TELL_TARGETS = 20

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.frozen import FrozenEstimator
 
 from ..estimators.base import fitted_of
-from ..estimators.wrappers import Unwrapped, unwrap_fitted
+from ..estimators.wrappers import Unwrapped, frozen_steps, unwrap_fitted
 from ..evidence.claims import frozen_part, tasks_as_samples
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples, Evidence
@@ -189,18 +188,3 @@ def _check_held_out(
             "skmeta.Monitor."
         )
     return is_certifiable
-
-
-def frozen_steps(steps: list[Any]) -> str | None:
-    """Name the steps for a claim's proviso, if any was fitted elsewhere."""
-    return "the frozen steps" if any(map(frozen_estimators_in, steps)) else None
-
-
-def frozen_estimators_in(model: Any) -> list[FrozenEstimator]:
-    """Return the frozen parts of a model, which may be one itself."""
-    return [part for part in (model, *parts_of(model)) if isinstance(part, FrozenEstimator)]
-
-
-def parts_of(model: Any) -> list[Any]:
-    """Return the values of a model's parameters, at any depth. A plain function has none."""
-    return list(model.get_params().values()) if hasattr(model, "get_params") else []

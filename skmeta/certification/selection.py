@@ -10,11 +10,13 @@ from sklearn.utils.validation import check_is_fitted
 from ..bounds.base import check_count
 from ..bounds.certificate import Certificate, make_certificate
 from ..estimators.base import fitted_of
-from ..estimators.few_shot import adapted_of, ends_in_one_task
+from ..estimators.few_shot import adapted_of, calibrate_last, ends_in_one_task
+from ..estimators.front_steps import digest_of
 from ..estimators.searches import count_candidates
 from ..estimators.wrappers import (
     Unwrapped,
     check_fitted_and_ours,
+    frozen_steps,
     split_off_threshold,
     unwrap,
     unwrap_fitted,
@@ -23,7 +25,6 @@ from ..evidence.evidence import Evidence
 from ..evidence.of_losses import Question
 from ..tables.base import BaseGrouped, table_model_of
 from ..tasks.task import holds_tasks
-from .model_on_tasks import frozen_steps
 from .tables import check_takes_tasks
 
 Model = TypeVar("Model")
@@ -66,7 +67,8 @@ def get_certificate(
         names_more = any(x is not None for x in (loss, pos_label, support_size, error_above))
         if names_more or about != "new_id" or horizon != 1 or pooled or elementary:
             raise ValueError("A model of one task takes only delta and n_candidates.")
-        return _calibrated_parts(fitted).estimator.certificate_(delta, n_candidates=n_candidates)
+        model = _calibrated_parts(fitted, "get_certificate").estimator
+        return model.certificate_(delta, n_candidates=n_candidates)
     if about != "new_id" or horizon != 1:
         if split_off_threshold(fitted)[1] is not None:
             raise ValueError(
@@ -153,8 +155,7 @@ def calibrate(fitted: Model, X: Any, y: Any) -> Model:
 
     The rows pass its steps first, and no step may have learned from them. Returns ``fitted``.
     """
-    parts = _one_task_parts(fitted, "calibrate")
-    parts.estimator.calibrate(parts.transform(X), y)
+    calibrate_last(_one_task_parts(fitted, "calibrate"), X, y)
     return fitted
 
 
@@ -162,7 +163,7 @@ def is_known(
     fitted: Any, X: Any, alpha: float = 0.05, delta: float | None = None, **options: Any
 ) -> np.ndarray:
     """Call the ``is_known`` of the calibrated model at the end of a pipeline or search."""
-    parts = _one_task_parts(fitted, "is_known")
+    parts = _calibrated_parts(fitted, "is_known")
     return parts.estimator.is_known(parts.transform(X), alpha, delta, **options)
 
 
@@ -177,13 +178,19 @@ def _one_task_parts(fitted: Any, caller: str) -> Unwrapped:
     return parts
 
 
-def _calibrated_parts(fitted: Any) -> Unwrapped:
+def _calibrated_parts(fitted: Any, caller: str) -> Unwrapped:
     """Take apart what ends in a model of one task. Only calibration rows are new to its steps."""
-    parts = unwrap(fitted)
-    if (parts.steps or parts.searches) and adapted_of(parts.estimator).adaptation.held_out is None:
+    parts = _one_task_parts(fitted, caller)
+    adaptation = adapted_of(parts.estimator).adaptation
+    if (parts.steps or parts.searches) and adaptation.held_out is None:
         raise ValueError(
             "The pipeline or search has learned from this model's labelled rows, so only other "
             "rows can certify it. Pass those to skmeta.calibrate(fitted, X, y)."
+        )
+    if parts.steps and adaptation.calibrated_behind != digest_of(parts.steps):
+        raise ValueError(
+            "The model was not calibrated behind these steps as they are now. Pass held-out rows "
+            "to skmeta.calibrate(fitted, X, y)."
         )
     return parts
 
@@ -192,7 +199,7 @@ def _call(
     fitted: Any, name: str, X: Any, *arguments: Any, n_candidates: int = 1, **options: Any
 ) -> np.ndarray:
     if ends_in_one_task(fitted):
-        parts, n_searched = _calibrated_parts(fitted), 1
+        parts, n_searched = _calibrated_parts(fitted, name), 1
     else:
         parts = unwrap_fitted(fitted, name)
         n_searched = count_candidates(parts)

@@ -9,7 +9,7 @@ from ..data.containers import count_rows
 from ..data.fingerprints import hash_names
 from ..data.ids import Ids
 from ..data.labels import join_labels, read_targets
-from ..estimators.wrappers import Unwrapped
+from ..estimators.wrappers import Unwrapped, frozen_steps
 from ..evidence.claims import tasks_as_samples
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
@@ -25,7 +25,7 @@ from ..tasks.predictions import Predicted, outcomes_of
 from ..tasks.summary import TaskSummary
 from ..tasks.task import Task, as_task, holds_tasks
 from ..tasks.transforming import stack_tasks
-from .model_on_tasks import ModelOnTasks, frozen_steps
+from .model_on_tasks import ModelOnTasks
 from .stand_ins import with_pairs_split
 
 _NOTABLE_SHARE = 0.01

@@ -106,8 +106,8 @@ class RowFormat:
             names = column_names(X)
             changed = [names[i] for i in differing if i < len(names)]
             raise ValueError(
-                f"Columns {changed} hold dates or durations in some tasks, and not in others. Give "
-                "each column one type."
+                f"Columns {changed} hold dates or durations either here or in the first task of "
+                "the fit, but not in both. Give each column one type."
             )
 
     def _check_zones(self, X: Any) -> None:

@@ -17,6 +17,7 @@ from ..evidence.thresholds import Thresholds
 from ..networks.body import Weights
 from ..tasks.predictions import Predicted
 from .familiarity import Familiarity
+from .front_steps import FrontSteps
 from .held_out_rows import HeldOutNumbers, HeldOutRows, RowThresholds
 from .multilabel import LabelHeads
 from .sources import Source
@@ -78,6 +79,8 @@ class Adaptation:
     is_double: bool = False  # The labelled rows came as float64.
     # The candidates of any search that chose the fit, or why the fit's tasks prove nothing.
     n_searched: int | Refusal = 1
+    front: FrontSteps | None = None  # If a stock pipeline's steps learned from the labelled rows.
+    calibrated_behind: str = ""  # The digest of the steps that the calibration rows passed.
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,11 +146,20 @@ class AdaptedModel:
         """Return the whole adaptation, less any hashes that would undo the noise on its heads."""
         if not self.source.fitted.predictor.model.network.blurs:
             return self.whole_adaptation
-        return replace(self.whole_adaptation, support_hashes=_HASHES_WERE_NOT_SAVED)
+        front = self.adaptation.front
+        front = front and replace(front, row_hashes=front.row_hashes[:0])
+        return replace(self.whole_adaptation, support_hashes=_HASHES_WERE_NOT_SAVED, front=front)
 
     def after_search(self, n_searched: int | Refusal) -> "AdaptedModel":
         """Return this model, knowing how many fits its source was chosen among."""
         return replace(self, adaptation=replace(self.adaptation, n_searched=n_searched))
+
+    def behind(self, front: FrontSteps | None) -> "AdaptedModel":
+        """Return this model, which has only `calibrate` for evidence if steps in front learned."""
+        if front is None:
+            return self
+        adaptation = replace(self.adaptation, front=front, evidence=front.refusal)
+        return replace(self, adaptation=adaptation)
 
     def as_calibrated(self, predicted: Predicted) -> Predicted:
         """Return predictions with the deviations that `thresholds` are in."""
@@ -179,6 +191,8 @@ class AdaptedModel:
         check_count(1, n_candidates=n_candidates)
         fitted, classes = self.source.fitted, adaptation.classes
         try:
+            if adaptation.front is not None:
+                required(adaptation.front.refusal)
             fitted.check_calibrated_on_tasks()
             thresholds = fitted.thresholds(
                 n_candidates * required(adaptation.n_searched), elementary

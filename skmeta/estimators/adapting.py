@@ -28,10 +28,12 @@ from .adapted import (
     AdaptedModel,
     LabelledRows,
 )
+from .front_steps import check_new_to_steps, digest_of
 from .held_out_rows import HeldOutNumbers, HeldOutRows, check_held_out, numbers_evidence
 from .multilabel import LabelHeads, is_multilabel, label_names, read_indicators
 from .one_task import one_task_evidence
 from .sources import Source, Untrained
+from .wrappers import Unwrapped, frozen_steps
 
 _MULTILABEL = Refusal("fit certified tasks with one label to a row.")
 _NEW_WORDS = (
@@ -78,13 +80,18 @@ def adapt_again(model: AdaptedModel, X: Any, y: Any) -> AdaptedModel:
     return _with_one_label(source, labelled, head)
 
 
-def calibrated(model: AdaptedModel, X: Any, y: Any) -> AdaptedModel:
-    """Return the model with the evidence and thresholds that these held-out rows give."""
+def calibrated(model: AdaptedModel, X: Any, y: Any, front: Unwrapped) -> AdaptedModel:
+    """Return the model with the evidence and thresholds that these held-out rows give.
+
+    They first pass the steps of ``front``.
+    """
     source, fitted, classes = model.source, model.source.fitted, model.adaptation.classes
     known_hashes = model.adaptation.support_hashes
     support_hashes = required(SUPPORT_WAS_NOT_KEPT if known_hashes is None else known_hashes)
 
-    labelled = _read_labelled(source, X, y, classes if model.is_multilabel else None)
+    are_new = check_new_to_steps(model.adaptation.front, front.steps, X)
+    names = classes if model.is_multilabel else None
+    labelled = _read_labelled(source, front.transform(X), y, names)
     truth = labelled.y
     if classes is not None and not model.is_multilabel:
         truth = _class_mask(labelled.y, classes)
@@ -101,8 +108,9 @@ def calibrated(model: AdaptedModel, X: Any, y: Any) -> AdaptedModel:
         held_out = HeldOutRows.of(predicted, truth, familiarity)
         evidence = held_out.evidence(truth, doubts)
     evidence = evidence.with_proviso(frozen_part(fitted.predictor.model))
+    evidence = evidence.with_proviso(frozen_steps(front.steps) if are_new else "the steps in front")
     adaptation = replace(model.whole_adaptation, evidence=evidence, held_out=held_out)
-    return replace(model, adaptation=adaptation)
+    return replace(model, adaptation=replace(adaptation, calibrated_behind=digest_of(front.steps)))
 
 
 def _read_labelled(source: Source, X: Any, y: Any, names: np.ndarray | None) -> LabelledRows:

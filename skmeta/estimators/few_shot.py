@@ -24,6 +24,7 @@ from ..tasks.targets import Classes, Numbers
 from .adapted import CALL_CALIBRATE, AdaptedModel
 from .adapting import adapt_again, adapt_to_classes, adapt_to_numbers, calibrated
 from .base import BaseMetaEstimator, fitted_attributes, record_of, replace_fit
+from .front_steps import FrontSteps
 from .multilabel import read_indicators
 from .related import related_tasks
 from .searches import count_candidates
@@ -45,8 +46,9 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Adapt to the labelled rows, all of which are the task's support."""
+        front = FrontSteps.around()
         if self.estimator is not None:
-            return self._start_with(self._adapt(self._source(), X, y), count_rows(X))
+            return self._start_with(self._adapt(self._source(), X, y).behind(front), count_rows(X))
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
@@ -54,7 +56,7 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
         attributes: dict[str, Any] = {"n_features_in_": source.row_format.shape[0]}
         if source.row_format.columns:
             attributes["feature_names_in_"] = np.array(source.row_format.columns, dtype=object)
-        return adopt_adapted(self, self._adapt(source, X, y), attributes)
+        return adopt_adapted(self, self._adapt(source, X, y).behind(front), attributes)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Add labelled rows, of new classes too. The result is that of adapting to all at once.
@@ -64,8 +66,8 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
         with lock_of(self):
             if not hasattr(self, "_adapted"):
                 return self.fit(X, y)
-            n_searched = self._adapted.adaptation.n_searched
-            return adopt_adapted(self, adapt_again(self._adapted, X, y).after_search(n_searched))
+            old, new = self._adapted.adaptation, adapt_again(self._adapted, X, y)
+            return adopt_adapted(self, new.after_search(old.n_searched).behind(old.front))
 
     def calibrate(self, X: Any, y: Any) -> Self:
         """Measure this model on labelled rows of its task that it was not adapted to.
@@ -76,8 +78,8 @@ class BaseFewShot(Versioned, BaseEstimator, ABC):
         this one. If you choose among several models by these rows, pass ``n_candidates`` to those
         methods.
         """
-        with lock_of(self):
-            return adopt_adapted(self, calibrated(adapted_of(self), X, y))
+        calibrate_last(unwrap(self), X, y)
+        return self
 
     def certificate_(self, delta: float = 0.05, *, n_candidates: int = 1) -> Certificate:
         """Bound this model's error on new rows of its task.
@@ -293,6 +295,12 @@ def adapt_classifier(estimator: BaseMetaEstimator, X: Any, y: Any) -> FewShotCla
     classifier = FewShotClassifier(estimator)
     adapted = adapt_to_classes(classifier._source(), X, y, may_be_renumbered=False)
     return classifier._start_with(adapted, count_rows(X))
+
+
+def calibrate_last(parts: Unwrapped, X: Any, y: Any) -> None:
+    """Calibrate the model of one task that these parts end in, on rows that pass their steps."""
+    with lock_of(parts.estimator):
+        adopt_adapted(parts.estimator, calibrated(adapted_of(parts.estimator), X, y, parts))
 
 
 def meta_trained(model: Any) -> MetaTrained:

@@ -40,12 +40,7 @@ def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -
     ``support`` holds the hashes of the rows that it was adapted to.
     """
     hashes = held_out.hashes
-    is_distinctive = fitted.seen.distinctive or rows_are_distinctive(held_out)
-    chance = min(
-        _chance_of_single_matches(support, hashes), _chance_of_single_matches(hashes, support)
-    )
-    is_reused = is_distinctive and chance < _PROOF
-    if is_reused or np.array_equal(np.sort(hashes), np.sort(support)):
+    if are_reused(support, hashes):
         raise ValueError(
             f"The model was adapted to {np.isin(hashes, support).sum()} of these rows, so they "
             "cannot calibrate it. Split the labelled rows, adapt to one part, and calibrate on the "
@@ -58,8 +53,17 @@ def check_held_out(fitted: Fitted, support: np.ndarray, held_out: PackedTasks) -
         )
     # In real traffic, popular rows repeat but most do not. In a copied or oversampled set, all do.
     counts = np.unique(hashes, return_counts=True)[1]
+    is_distinctive = fitted.seen.distinctive or rows_are_distinctive(held_out)
     has_copies = is_distinctive and np.mean(counts == 1) < _LEAST_SINGLE_SHARE
     return (*fitted.seen.doubts(hashes), *doubts_of_copied_rows(hashes, has_copies))
+
+
+def are_reused(seen: np.ndarray, new: np.ndarray) -> bool:
+    """Return whether two sets of row hashes share more than independent draws would."""
+    if not np.isin(new, seen).any():
+        return False
+    chance = min(_chance_of_single_matches(seen, new), _chance_of_single_matches(new, seen))
+    return chance < _PROOF or np.array_equal(np.sort(new), np.sort(seen))
 
 
 def _chance_of_single_matches(rows: np.ndarray, others: np.ndarray) -> float:

@@ -110,6 +110,21 @@ def split_off_threshold(model: Any) -> tuple[Unwrapped, Threshold | None]:
     return parts, Threshold(level, classes, is_of_second)
 
 
+def frozen_steps(steps: list[Any]) -> str | None:
+    """Name the steps for a claim's proviso, if any was fitted elsewhere."""
+    return "the frozen steps" if any(map(frozen_estimators_in, steps)) else None
+
+
+def frozen_estimators_in(model: Any) -> list[FrozenEstimator]:
+    """Return the frozen parts of a model, which may be one itself."""
+    return [part for part in (model, *parts_of(model)) if isinstance(part, FrozenEstimator)]
+
+
+def parts_of(model: Any) -> list[Any]:
+    """Return the values of a model's parameters, at any depth. A plain function has none."""
+    return list(model.get_params().values()) if hasattr(model, "get_params") else []
+
+
 def _flattened(steps: list[Any]) -> list[Any]:
     flat = []
     for step in steps:

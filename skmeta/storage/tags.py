@@ -18,6 +18,7 @@ from ..data.schema import Schema
 from ..data.target_encoding import Words
 from ..estimators.adapted import Adaptation, AdaptedModel, LabelledRows
 from ..estimators.familiarity import Familiarity
+from ..estimators.front_steps import FrontSteps
 from ..estimators.held_out_rows import HeldOutNumbers, HeldOutRows
 from ..estimators.meta_adapt import MetaAdaptClassifier, MetaAdaptRegressor
 from ..estimators.multilabel import LabelHeads
@@ -147,6 +148,7 @@ STORED_CLASSES: dict[str, type] = {
     "row step": RowStep,
     "table layout": TableLayout,
     "adaptation": Adaptation,
+    "front steps": FrontSteps,
     "labelled rows": LabelledRows,
     "familiarity": Familiarity,
     "label heads": LabelHeads,

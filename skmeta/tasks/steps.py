@@ -1,7 +1,7 @@
 """Pipelines for tasks, whose row transformers learn without voiding the certificate."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
@@ -272,7 +272,7 @@ def _task_identity(task: Any, position: int) -> int:
     digest = blake2b(digest_size=8)
     for X in (task.X_support, task.y_support, task.X_query):
         with naming_task(position):
-            arrays = _contents(X)
+            arrays = contents_of(X)
         for values in arrays:
             if values.dtype.kind in "biuf":
                 digest.update(values.astype(np.float64).tobytes())
@@ -281,7 +281,7 @@ def _task_identity(task: Any, position: int) -> int:
     return int.from_bytes(digest.digest(), "little")
 
 
-def _contents(X: Any) -> list[np.ndarray]:
+def contents_of(X: Any) -> list[np.ndarray]:
     """Return arrays that hold the values of ``X``, whatever the order of its named columns."""
     check_holds_rows(X)
     names = spelled(column_names(X))
@@ -314,7 +314,12 @@ def _first_result(transformer: Any, rows: Any, n_rows: int) -> np.ndarray:
 
 
 def learning_step_around() -> str | None:
-    """Return the name of a step that has learned from the data of the `fit` that calls this.
+    """Return the name of a step that has learned from the data of the `fit` that calls this."""
+    return next((name for name, _, _ in learning_fits_around()), None)
+
+
+def learning_fits_around() -> Iterator[tuple[str, Any, Any]]:
+    """Yield such a step's name, its wrapper and that wrapper's ``X``, from the innermost outward.
 
     scikit-learn tells an estimator nothing of what wraps it, so this looks up the stack of calls.
     Otherwise ``pipeline[-1]`` would hand out the guarantees that the pipeline is refused.
@@ -330,9 +335,9 @@ def learning_step_around() -> str | None:
             steps = [caller.transformer]
         for step in steps:
             if learns(step) and not _takes_tasks(step):  # That keeps to tasks of its own.
-                return type(step).__name__
+                yield type(step).__name__, caller, frame.f_locals.get("X")
+                break
         frame = frame.f_back
-    return None
 
 
 def refuse_stock_step_on_tasks() -> None:

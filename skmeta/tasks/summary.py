@@ -294,7 +294,17 @@ def rows_are_distinctive(packed: PackedTasks, derived_columns: tuple[int, ...] =
         rows = rows[:, fullest_columns].toarray()
     rows = np.delete(rows.reshape(len(rows), -1), list(derived_columns), axis=1)
     column_step = max(1, rows.shape[1] // 2048)
-    return _collision_bits(rows[:, ::column_step]) > _DISTINCTIVE_BITS
+    return max(_collision_bits(rows[:, ::column_step]), _pattern_bits(rows)) > _DISTINCTIVE_BITS
+
+
+def _pattern_bits(rows: np.ndarray) -> float:
+    """Return minus the log2 of the chance that another row fills a usual row's non-zero columns.
+
+    Short texts agree far less often than independent columns, which would give many empty rows.
+    """
+    is_filled = rows != 0
+    columns = np.flatnonzero(is_filled.any(axis=0))
+    return float(np.median(is_filled[:, columns] @ -np.log2(is_filled[:, columns].mean(axis=0))))
 
 
 def _collision_bits(rows: np.ndarray) -> float:
