@@ -3,20 +3,23 @@
 It sees rows only after those steps, which may change a row beyond recognition, or learn its label.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from hashlib import blake2b
+from inspect import signature
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
+from scipy.sparse import find, issparse
 
-from ..data.containers import is_table
-from ..data.fingerprints import hash_rows
+from ..data.containers import to_numpy
+from ..data.raw_rows import hash_raw_rows
 from ..evidence.evidence import Refusal
-from ..tasks.steps import contents_of, learning_fits_around, learns
+from ..tasks.steps import learning_fits_around, learns
 from .held_out_rows import are_reused
 from .wrappers import unwrap
+
+_CHANGE_NO_RESULT = {"batch_size", "copy", "device", "memory", "n_jobs", "verbose"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,7 @@ class FrontSteps:
     name: str  # Of one that learned.
     digest: str
     row_hashes: np.ndarray  # Of the rows before the steps. Empty if they are not known.
+    columns: tuple[str, ...]  # Those that the hashes are of, if the rows were a table.
 
     @classmethod
     def around(cls) -> "FrontSteps | None":
@@ -34,7 +38,7 @@ class FrontSteps:
         if not fits:
             return None
         name, outermost, X = fits[-1]
-        return cls(name, digest_of(unwrap(outermost).steps), _hash_any_rows(X))
+        return cls(name, digest_of(unwrap(outermost).steps), *hash_raw_rows(X))
 
     @property
     def refusal(self) -> Refusal:
@@ -46,7 +50,7 @@ def check_new_to_steps(front: FrontSteps | None, steps: list[Any], X: Any) -> bo
     """Refuse rows that the steps in front have learned from. Return False if that is unknown."""
     if front is None:
         return not any(map(learns, steps))
-    hashes = _hash_any_rows(X)
+    hashes, _ = hash_raw_rows(X, front.columns)
     if are_reused(front.row_hashes, hashes):
         raise ValueError(
             f"The step {front.name} learned from {np.isin(hashes, front.row_hashes).sum()} of "
@@ -57,33 +61,43 @@ def check_new_to_steps(front: FrontSteps | None, steps: list[Any], X: Any) -> bo
 
 
 def digest_of(steps: list[Any]) -> str:
-    """Return a fingerprint of the steps' kinds and learned arrays. It outlasts a file or pickle."""
-    parts = (part for step in steps for part in _learned_parts(step))
-    return blake2b(b"".join(parts), digest_size=8).hexdigest() if steps else ""
+    """Return a fingerprint of the steps' kinds, settings and learned values.
+
+    It outlasts a file or pickle. Saved models hold it, so its result may not change.
+    """
+    return blake2b(_contents(steps).encode(), digest_size=8).hexdigest() if steps else ""
 
 
-def _learned_parts(value: Any) -> Iterator[bytes]:
+def _contents(value: Any) -> str:
+    """Spell out plain data and estimators. Other objects, such as networks, give no text."""
+    if isinstance(value, str | int | float | bytes | np.generic):
+        return repr(value.item() if isinstance(value, np.generic) else value)
     if isinstance(value, list | tuple):
-        for item in value:
-            yield from _learned_parts(item)
-    elif hasattr(value, "get_params") and not isinstance(value, type):
-        yield type(value).__name__.encode()
-        for name, part in sorted(vars(value).items()):
-            if isinstance(part, np.ndarray) and part.dtype.kind in "biuf" and name.endswith("_"):
-                yield blake2b(part.tobytes()).digest()
-            else:
-                yield from _learned_parts(part)
+        return f"[{','.join(map(_contents, value))}]"
+    if callable(value) and hasattr(value, "__name__"):
+        return str(value.__name__)
+    if hasattr(value, "get_params"):
+        return f"{type(value).__name__}({','.join(_state_of(value))})"
+    if issparse(value):
+        return _contents(find(value))
+    if isinstance(value, Mapping):
+        return _contents([list(value), list(value.values())])
+    if isinstance(value, Set):
+        return _contents(sorted(map(_contents, value)))
+    if hasattr(value, "__array__"):
+        array = to_numpy(value)
+        if array.ndim and array.dtype.kind in "biuf":
+            return blake2b(array.tobytes()).hexdigest()
+        return _contents(array.tolist())
+    return ""
 
 
-def _hash_any_rows(X: Any) -> np.ndarray:
-    """Return a hash of each row, of numbers or not. A stream can be read only once, so has none."""
-    if issparse(X):
-        return hash_rows(X.tocsr())
-    if is_table(X) or hasattr(X, "ndim"):
-        (values,) = contents_of(X)
-        if values.dtype.kind in "biuf":
-            return hash_rows(values)
-        X = values.tolist()
-    texts = map(str, X if isinstance(X, list | tuple) else [])
-    digests = (blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in texts)
-    return np.frombuffer(b"".join(digests), "<u8")
+def _state_of(estimator: Any) -> Iterator[str]:
+    """Yield what may decide an estimator's results. Private counters and caches do not."""
+    settings = signature(type(estimator)).parameters.keys() - _CHANGE_NO_RESULT
+    for name, part in sorted(vars(estimator).items()):
+        is_learned = name.endswith("_") or isinstance(part, np.ndarray)
+        if (is_learned or name in settings or hasattr(part, "get_params")) and (
+            contents := _contents(part)
+        ):
+            yield f"{name}={contents}"

@@ -15,6 +15,7 @@ from ..evidence.scoring import AlreadyPredicted, measure_and_keep
 from ..networks.network import HEAD
 from ..tasks.predictions import Predicted
 from ..tasks.splitting import support_count
+from ..tasks.summary import are_like_short_texts
 from ..tasks.targets import Classes
 from ..tasks.task import Episode, Pool, Task
 from . import auto
@@ -126,8 +127,9 @@ class RowScheme(MarkedScheme):
         predicted = predictor.predict_rows(weights, labels, rows[self.bound_rows])
         predicted = predicted.row_by_row(y[self.bound_rows])
 
-        copies = doubts_of_copied_rows(hash_rows(rows), trained.data.summary.distinctive)
-        doubts = Doubts(copies)
+        hashes = hash_rows(rows)
+        are_distinctive = trained.data.summary.distinctive or are_like_short_texts(rows, hashes, y)
+        doubts = Doubts(doubts_of_copied_rows(hashes, are_distinctive))
         samples = rows_as_samples(
             Claim(NewRow()), trained.design, len(self.bound_rows), len(np.unique(y)), doubts
         ).with_proviso(frozen_part(predictor.model))

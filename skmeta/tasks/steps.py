@@ -272,7 +272,7 @@ def _task_identity(task: Any, position: int) -> int:
     digest = blake2b(digest_size=8)
     for X in (task.X_support, task.y_support, task.X_query):
         with naming_task(position):
-            arrays = contents_of(X)
+            arrays = _contents(X)
         for values in arrays:
             if values.dtype.kind in "biuf":
                 digest.update(values.astype(np.float64).tobytes())
@@ -281,7 +281,7 @@ def _task_identity(task: Any, position: int) -> int:
     return int.from_bytes(digest.digest(), "little")
 
 
-def contents_of(X: Any) -> list[np.ndarray]:
+def _contents(X: Any) -> list[np.ndarray]:
     """Return arrays that hold the values of ``X``, whatever the order of its named columns."""
     check_holds_rows(X)
     names = spelled(column_names(X))

@@ -7,10 +7,10 @@ measures how likely that is.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_matrix, issparse
+from scipy.sparse import coo_matrix, csr_matrix, issparse
 from scipy.sparse.csgraph import connected_components
 
 from ..data.fingerprints import id_fingerprint, mix
@@ -294,17 +294,23 @@ def rows_are_distinctive(packed: PackedTasks, derived_columns: tuple[int, ...] =
         rows = rows[:, fullest_columns].toarray()
     rows = np.delete(rows.reshape(len(rows), -1), list(derived_columns), axis=1)
     column_step = max(1, rows.shape[1] // 2048)
-    return max(_collision_bits(rows[:, ::column_step]), _pattern_bits(rows)) > _DISTINCTIVE_BITS
+    return _collision_bits(rows[:, ::column_step]) > _DISTINCTIVE_BITS
 
 
-def _pattern_bits(rows: np.ndarray) -> float:
-    """Return minus the log2 of the chance that another row fills a usual row's non-zero columns.
+def are_like_short_texts(rows: Any, hashes: np.ndarray, y: np.ndarray) -> bool:
+    """Return whether rows fill a few rare columns each, and equal rows share their label.
 
-    Short texts agree far less often than independent columns, which would give many empty rows.
+    Such rows agree far less often than independent columns would, which give many empty rows.
+    Categories that go together look much the same, so this can ground a warning but no refusal.
     """
-    is_filled = rows != 0
-    columns = np.flatnonzero(is_filled.any(axis=0))
-    return float(np.median(is_filled[:, columns] @ -np.log2(is_filled[:, columns].mean(axis=0))))
+    distinct = np.unique(hashes, return_index=True)[1]
+    n_labelled = len(set(zip(hashes.tolist(), y.tolist(), strict=True)))
+    if rows.ndim != 2 or n_labelled - len(distinct) > NOTABLE_SHARE * len(y):
+        return False
+    is_filled = csr_matrix(rows[distinct[:512]] != 0)
+    bits_of_column = -np.log2(np.maximum(is_filled.getnnz(axis=0), 1) / is_filled.shape[0])
+    is_one_hot = np.ptp(is_filled.getnnz(axis=1)) == 0
+    return bool(not is_one_hot and np.median(is_filled @ bits_of_column) > _DISTINCTIVE_BITS)
 
 
 def _collision_bits(rows: np.ndarray) -> float:

@@ -4,16 +4,31 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+import torch
+from PIL import Image
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
+from sklearn.impute import KNNImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, OneHotEncoder, StandardScaler, TargetEncoder
+from sklearn.preprocessing import (
+    Binarizer,
+    FunctionTransformer,
+    KBinsDiscretizer,
+    Normalizer,
+    OneHotEncoder,
+    OrdinalEncoder,
+    StandardScaler,
+    TargetEncoder,
+)
+from sklearn.random_projection import SparseRandomProjection
 
 import skmeta
 from skmeta import FewShotClassifier, MetaAdaptClassifier, Task
@@ -33,6 +48,7 @@ STEPS = {
     "sparse": (SelectKBest(k=3), sparse.csr_matrix(BITS)),
     "texts": (TfidfVectorizer(), TEXTS),
     "frame": (COLUMNS, FRAME),
+    "records": (DictVectorizer(), FRAME[["kind", "x"]].to_dict("records")),
     "nested": (make_pipeline(StandardScaler(), PCA(4)), NUMBERS),
 }
 
@@ -102,3 +118,135 @@ def test_the_last_step_has_no_claim_of_its_own_after_a_step_that_learned():
                 claim()
         last.partial_fit(X[40:42], Y[40:42])
     assert skmeta.get_certificate(skmeta.calibrate(model, NUMBERS[200:], Y[200:])) < 0.5
+
+
+LEARN_NO_PLAIN_ARRAY = {
+    "vocabulary": (CountVectorizer(max_features=50, stop_words=["w1", "w2"]), TEXTS),
+    "categories": (
+        OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1),
+        np.array([text.split() for text in TEXTS], object),
+    ),
+    "edges": (KBinsDiscretizer(strategy="uniform"), NUMBERS),
+    "sparse": (SparseRandomProjection(5, random_state=0), NUMBERS),
+    "private": (KNNImputer(), NUMBERS),
+}
+
+
+@pytest.mark.parametrize(("step", "X"), LEARN_NO_PLAIN_ARRAY.values(), ids=LEARN_NO_PLAIN_ARRAY)
+def test_a_step_is_known_again_after_a_file_and_not_after_another_fit(step, X, tmp_path):
+    model = skmeta.calibrate(fitted(step, X), X[200:], Y[200:])
+    skmeta.save(model, tmp_path / "model")
+    loaded = skmeta.load(tmp_path / "model", trusted=["scipy.sparse._csr.csr_matrix"])
+    for stored in (loaded, pickle.loads(pickle.dumps(model))):
+        stored.predict(X)
+        assert skmeta.get_certificate(stored) == skmeta.get_certificate(model)
+    if isinstance(step, SparseRandomProjection):
+        model[0].components_ = model[0].components_[::-1]
+    else:
+        model[0].fit(X[100:300])
+    with pytest.raises(ValueError, match="not calibrated behind"):
+        skmeta.get_certificate(model)
+
+
+@pytest.mark.parametrize(
+    ("step", "change"),
+    [
+        (Binarizer(), {"threshold": 1.0}),
+        (StandardScaler(), {"with_mean": False}),
+        (FunctionTransformer(np.tanh), {"func": np.sin}),
+    ],
+)
+def test_a_setting_ends_the_calibration_if_it_can_change_results(step, change):
+    model = fitted(make_column_transformer((step, slice(0, 20))))
+    certificate = skmeta.get_certificate(skmeta.calibrate(model, NUMBERS[200:], Y[200:]))
+    model[0].set_params(n_jobs=1, verbose=True).set_output(transform="default")
+    assert skmeta.get_certificate(model) == certificate
+    model[0].transformers_[0][1].set_params(**change)
+    with pytest.raises(ValueError, match="not calibrated behind"):
+        skmeta.get_certificate(model)
+
+
+SHOPS = pd.DataFrame(
+    {
+        "shop": RNG.integers(40, size=400),
+        "kind": FRAME["kind"],
+        "count": RNG.integers(1000, size=400),
+        "day": pd.date_range("2020-01-01", periods=400, unit="ns"),
+    }
+)
+RESAVED = {
+    "floats": lambda X: X.astype({"count": float}),
+    "other types": lambda X: X.astype({"count": "Int64", "kind": "category", "day": "M8[s]"}),
+    "another column": lambda X: X.assign(extra=1.5),
+    "another order": lambda X: X[X.columns[::-1]],
+    "polars": lambda X: pl.DataFrame({name: X[name].tolist() for name in X}),
+}
+
+
+def encoding_shops():
+    return make_column_transformer((TargetEncoder(), ["shop", "kind"]), ("passthrough", ["count"]))
+
+
+@pytest.mark.parametrize("resaved", RESAVED.values(), ids=RESAVED)
+def test_a_table_is_known_again_in_another_form(resaved):
+    model, X = fitted(encoding_shops(), SHOPS), resaved(SHOPS)
+    with pytest.raises(ValueError, match="learned from 150 of these rows"):
+        skmeta.calibrate(model, X[:150], Y[:150])
+    assert "provided" not in str(skmeta.get_certificate(skmeta.calibrate(model, X[200:], Y[200:])))
+
+
+def test_a_table_that_lacks_a_column_of_the_fit_cannot_be_checked():
+    model = fitted(encoding_shops(), SHOPS)
+    skmeta.calibrate(model, SHOPS.drop(columns="day")[200:], Y[200:])
+    assert "provided that the steps in front" in str(skmeta.get_certificate(model))
+
+
+def reading(read):
+    return make_pipeline(FunctionTransformer(read), StandardScaler())
+
+
+def middles(rows):
+    return np.array([np.ravel(row)[1000:1020] for row in rows], float)
+
+
+@pytest.mark.parametrize("as_row", [np.array, Image.fromarray, torch.tensor])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_large_rows_in_a_list_are_told_apart_by_all_their_values(as_row):
+    pictures = np.zeros((400, 45, 45), np.uint8)
+    pictures[:, 22] = RNG.integers(256, size=(400, 45))
+    X = [as_row(picture) for picture in pictures]
+    model = fitted(reading(middles), X)
+    with pytest.raises(ValueError, match="learned from 150 of these rows"):
+        skmeta.calibrate(model, pictures[:150], Y[:150])
+    assert "provided" not in str(skmeta.get_certificate(skmeta.calibrate(model, X[200:], Y[200:])))
+
+
+class Reading:
+    def __init__(self, values):
+        self.values = values
+
+    def __repr__(self):
+        return "Reading"
+
+
+UNREAD = {
+    "objects": (lambda X: list(map(Reading, X)), lambda X: np.array([row.values for row in X])),
+    "stream": (iter, lambda X: np.array(list(X))),
+    "lazy table": (lambda X: pl.DataFrame(X).lazy(), lambda X: X.collect().to_numpy()),
+}
+
+
+@pytest.mark.parametrize(("wrap", "read"), UNREAD.values(), ids=UNREAD)
+def test_rows_that_cannot_be_read_are_a_condition(wrap, read):
+    model = make_pipeline(reading(read), FewShotClassifier()).fit(wrap(NUMBERS[:200]), Y[:200])
+    skmeta.calibrate(model, wrap(NUMBERS[200:]), Y[200:])
+    assert "provided that the steps in front" in str(skmeta.get_certificate(model))
+
+
+def test_sparse_tensors_and_huge_values_are_read():
+    X = torch.tensor(NUMBERS * 1e60)
+    model = make_pipeline(reading(lambda X: X.to_dense().numpy()), FewShotClassifier())
+    model.fit(X[:200].to_sparse(), Y[:200])
+    assert model.score(X[200:], Y[200:]) > 0.9
+    with pytest.raises(ValueError, match="cannot calibrate"):
+        skmeta.calibrate(model, X[:200], Y[:200])

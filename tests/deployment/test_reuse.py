@@ -64,6 +64,21 @@ def test_oversampled_short_texts_warn():
         model.fit(X.repeat(3, 0), y.repeat(3)).certificate_()
 
 
+@pytest.mark.filterwarnings("error::skmeta.CertificateWarning")
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_categories_that_go_together_repeat_by_chance(has_gaps):
+    rng = np.random.default_rng(0)
+    levels = np.eye(80)[rng.integers(80, size=(60, 6))]  # Sixty products, with six properties.
+    if has_gaps:
+        levels[::7, 0] = 0
+    products = rng.integers(60, size=600)
+    X, y = levels.reshape(60, -1)[products], (products % 2) ^ (has_gaps & (rng.random(600) < 0.1))
+    assert PACBUSMetaClassifier(max_epochs=1, random_state=0).fit(X, y).certificate_() < 0.5
+    assert (
+        FewShotClassifier().fit(X[:200], y[:200]).calibrate(X[200:], y[200:]).certificate_() < 0.5
+    )
+
+
 @pytest.mark.parametrize("n_values", [5, 100, 400, 5000])
 def test_independent_draws_of_few_values_are_hardly_ever_taken_for_reuse(n_values):
     draws = np.random.default_rng(0).integers(n_values, size=(500, 300)).astype(np.uint64)
