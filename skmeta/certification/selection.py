@@ -11,8 +11,8 @@ from ..bounds.base import check_count
 from ..bounds.certificate import Certificate, make_certificate
 from ..estimators.base import fitted_of
 from ..estimators.few_shot import adapted_of, calibrate_last, ends_in_one_task
-from ..estimators.front_steps import digest_of
 from ..estimators.searches import count_candidates
+from ..estimators.step_digests import digest_of
 from ..estimators.wrappers import (
     Unwrapped,
     check_fitted_and_ours,

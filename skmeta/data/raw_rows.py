@@ -4,13 +4,13 @@ Saved models hold these values, so no function here may change its result.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from datetime import date, time, timedelta
+from collections.abc import Mapping, Set
 from decimal import Decimal
 from hashlib import blake2b
 from numbers import Real
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any
+from uuid import UUID
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -24,71 +24,88 @@ from .containers import (
     indexable,
     is_table,
     spelled,
-    stack_columns,
     to_numpy,
 )
 from .fingerprints import hash_rows
 
-_WHOLE_IN_FLOAT32 = 2**24
-
 
 def hash_raw_rows(X: Any, columns: tuple[str, ...] = ()) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Return a hash of each row's contents, in whatever container, and the columns that were read.
+    """Return a hash of each row's contents, and the name and kind of each column that was read.
 
-    Of a table only ``columns`` are read, if any are named. There are no hashes if one is missing,
+    Of a table only ``columns`` are read, if any are given. There are no hashes if one is missing,
     or if the contents cannot be read, as those of a stream or of unknown objects.
     """
     try:
-        if is_table(X):
-            X, columns = _cells_of(X, columns)
         with np.errstate(over="ignore"):
-            return _hashes_of(indexable(X)), columns
+            return _hash_table(X, columns) if is_table(X) else (_hash_others(indexable(X)), ())
     except (KeyError, OverflowError, TypeError, ValueError):
         return np.empty(0, np.uint64), ()
 
 
-def _cells_of(X: Any, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
+def _hash_table(X: Any, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
     table = nw.from_native(X, eager_only=True)
-    by_name = dict(zip(spelled(table.columns), table.iter_columns(), strict=True))
-    columns = columns or tuple(by_name)
-    arrays = [column_values(by_name[name]) for name in columns]
-    return stack_columns([as_seconds(a) if holds_times(a) else a for a in arrays]), columns
+    arrays = map(column_values, table.iter_columns())
+    by_key = {
+        f"{name}: {_kind_of(values)}": values
+        for name, values in zip(spelled(table.columns), arrays, strict=True)
+    }
+    columns = columns or tuple(by_key)
+    return hash_rows(np.column_stack([_as_numbers(by_key[key]) for key in columns])), columns
 
 
-def _hashes_of(X: Any) -> np.ndarray:
+def _kind_of(column: np.ndarray) -> str:
+    """Name what a file can change in a column, so that its rows would not be known again."""
+    if holds_times(column):
+        return "times"
+    has_text = column.dtype.kind in "OSU" and any(isinstance(cell, str) for cell in column.flat)
+    return "text" if has_text else "values"
+
+
+def _hash_others(X: Any) -> np.ndarray:
     if issparse(X):
         return hash_rows(X)
-    if not isinstance(X, list | tuple):
-        if not hasattr(X, "__array__"):
-            raise TypeError("A stream can be read only once.")
-        X = to_numpy(X)
-        if X.ndim and X.dtype.kind in "biuf":
-            return hash_rows(X)
-    # A zero at the end changes no hash, and gives an empty row one.
-    return np.concatenate([hash_rows(np.array([[*_numbers_in(row), 0.0]])) for row in X])
+    if isinstance(X, list | tuple):
+        return np.concatenate([_hash_row(row) for row in X])
+    if not hasattr(X, "__array__"):
+        raise TypeError("A stream can be read only once.")
+    values = to_numpy(X)
+    return _hash_others(list(values)) if values.dtype == object else hash_rows(_as_numbers(values))
 
 
-def _numbers_in(value: Any) -> Iterator[float]:
-    """Yield numbers that stand for a value. A number stands for itself, whatever its type."""
-    if isinstance(value, PathLike):
-        value = fspath(value)
-    if isinstance(value, str):
-        value = value.encode(errors="replace")
-    if isinstance(value, bytes):
-        yield from divmod(int.from_bytes(blake2b(value, digest_size=6).digest()), _WHOLE_IN_FLOAT32)
-    elif isinstance(value, date | time | timedelta | np.datetime64 | np.timedelta64):
-        yield as_seconds(np.array([value]))[0]
-    elif isinstance(value, Real | Decimal | np.bool_):
-        yield float(value)
-    elif value is None or value is pd.NA:
-        yield math.nan
-    elif isinstance(value, Mapping):
-        yield from _numbers_in(sorted(value.items(), key=lambda item: str(item[0])))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _numbers_in(item)
-    elif (array := to_numpy(value)).ndim:
-        cells = array.ravel()
-        yield from cells.tolist() if cells.dtype.kind in "biuf" else _numbers_in(list(cells))
+def _hash_row(row: Any) -> np.ndarray:
+    if isinstance(row, Mapping):
+        row = set(map(_number_of, row.items()))
+    if isinstance(row, Set):
+        row = sorted(map(_number_of, row))
+    if isinstance(row, list | tuple):
+        cells = np.fromiter(row, object)
     else:
-        raise TypeError(f"A {type(value).__name__} does not show its contents.")
+        cells = np.array([row], object) if _is_single(row) else to_numpy(row)
+    if cells.ndim == 0:
+        raise TypeError(f"A {type(row).__name__} does not show its contents.")
+    # A zero at the end changes no hash, and gives an empty row one.
+    return hash_rows(np.append(_as_numbers(cells), 0)[None])
+
+
+def _as_numbers(cells: np.ndarray) -> np.ndarray:
+    """Return a number for each cell. A number stands for itself, whatever its type."""
+    if holds_times(cells):
+        cells = as_seconds(cells)
+    if cells.dtype.kind in "biuf":
+        return cells
+    return np.fromiter(map(_number_of, cells.flat), np.float64).reshape(cells.shape)
+
+
+def _number_of(cell: Any) -> float:
+    if isinstance(cell, Real | Decimal | np.bool_):
+        return float(cell)
+    if cell is None or cell is pd.NA:
+        return math.nan
+    if not isinstance(cell, bytes):
+        cell = str(cell).encode(errors="replace") if _is_single(cell) else _hash_row(cell).tobytes()
+    bits = int.from_bytes(blake2b(cell, digest_size=4).digest()) >> 2  # Those of a finite float32.
+    return float(np.uint32(bits).view(np.float32))
+
+
+def _is_single(value: Any) -> bool:
+    return pd.api.types.is_scalar(value) or isinstance(value, PathLike | UUID)

@@ -28,11 +28,12 @@ from .adapted import (
     AdaptedModel,
     LabelledRows,
 )
-from .front_steps import check_new_to_steps, digest_of
+from .front_steps import check_new_to_steps
 from .held_out_rows import HeldOutNumbers, HeldOutRows, check_held_out, numbers_evidence
 from .multilabel import LabelHeads, is_multilabel, label_names, read_indicators
 from .one_task import one_task_evidence
 from .sources import Source, Untrained
+from .step_digests import digest_of
 from .wrappers import Unwrapped, frozen_steps
 
 _MULTILABEL = Refusal("fit certified tasks with one label to a row.")

@@ -55,7 +55,10 @@ def learns(step: Any) -> bool:
         return False
     if isinstance(step, Pipeline):
         return any(learns(inner) for _, inner in step.steps)
-    return not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit
+    try:
+        return not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit
+    except AttributeError:  # A mixin's tags need those of BaseEstimator.
+        return True
 
 
 class TaskTransformer(Versioned, BaseEstimator):

@@ -1,6 +1,7 @@
 """A model of one task at the end of a stock pipeline claims only what its steps leave true."""
 
 import pickle
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from scipy import sparse
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction import DictVectorizer
@@ -195,9 +196,22 @@ def test_a_table_is_known_again_in_another_form(resaved):
     assert "provided" not in str(skmeta.get_certificate(skmeta.calibrate(model, X[200:], Y[200:])))
 
 
-def test_a_table_that_lacks_a_column_of_the_fit_cannot_be_checked():
-    model = fitted(encoding_shops(), SHOPS)
-    skmeta.calibrate(model, SHOPS.drop(columns="day")[200:], Y[200:])
+def test_bins_ids_sets_and_lists_in_a_table_are_read():
+    X = SHOPS.assign(
+        bin=pd.cut(SHOPS["count"], 4),
+        key=[UUID(int=number) for number in range(400)],
+        tags=[set(text.split()) for text in TEXTS],
+        history=[list(range(number % 4)) for number in range(400)],
+    )
+    model = fitted(encoding_shops(), X)
+    with pytest.raises(ValueError, match="learned from 150 of these rows"):
+        skmeta.calibrate(model, X[:150], Y[:150])
+    assert "provided" not in str(skmeta.get_certificate(skmeta.calibrate(model, X[200:], Y[200:])))
+
+
+@pytest.mark.parametrize("X", [SHOPS.drop(columns="day"), SHOPS.astype({"day": str})])
+def test_a_table_that_lacks_a_column_as_it_was_cannot_be_checked(X):
+    model = skmeta.calibrate(fitted(encoding_shops(), SHOPS), X[200:], Y[200:])
     assert "provided that the steps in front" in str(skmeta.get_certificate(model))
 
 
@@ -218,7 +232,7 @@ def test_large_rows_in_a_list_are_told_apart_by_all_their_values(as_row):
     model = fitted(reading(middles), X)
     with pytest.raises(ValueError, match="learned from 150 of these rows"):
         skmeta.calibrate(model, pictures[:150], Y[:150])
-    assert "provided" not in str(skmeta.get_certificate(skmeta.calibrate(model, X[200:], Y[200:])))
+    assert skmeta.get_certificate(skmeta.calibrate(model, X[200:], Y[200:])) > 0.4
 
 
 class Reading:
@@ -250,3 +264,54 @@ def test_sparse_tensors_and_huge_values_are_read():
     assert model.score(X[200:], Y[200:]) > 0.9
     with pytest.raises(ValueError, match="cannot calibrate"):
         skmeta.calibrate(model, X[:200], Y[:200])
+
+
+class Remembering(TransformerMixin, BaseEstimator):
+    def __init__(self, size=3):
+        self.width = size
+
+    def fit(self, X, y=None):
+        self.means_, self.cache_ = pd.DataFrame(X).mean(), {}
+        return self
+
+    def transform(self, X):
+        self.cache_[X.tobytes()] = self.last = (X - self.means_.to_numpy())[:, : self.width]
+        return self.last
+
+
+class OnlyMixin(TransformerMixin):
+    def fit(self, X, y=None):
+        return self
+
+    def transform(self, X):
+        return X
+
+
+OWN_STEPS = {
+    "cache": Remembering,
+    "only a mixin": OnlyMixin,
+    "function": lambda: FunctionTransformer(lambda X: X),
+    "fitted elsewhere": lambda: FunctionTransformer(StandardScaler().fit(NUMBERS).transform),
+    "nested": lambda: make_column_transformer((FunctionTransformer(lambda X: X), [0, 1])),
+}
+
+
+@pytest.mark.parametrize("make", OWN_STEPS.values(), ids=OWN_STEPS)
+def test_steps_of_your_own_are_a_condition_and_may_keep_state(make):
+    model = make_pipeline(make(), FewShotClassifier()).fit(NUMBERS[:200], Y[:200])
+    certificate = skmeta.get_certificate(skmeta.calibrate(model, NUMBERS[200:], Y[200:]))
+    assert "provided that the steps in front" in str(certificate)
+    assert skmeta.predict_set(model, NUMBERS[:5] + 1).shape == (5, 2)
+    assert skmeta.get_certificate(model) == certificate
+    if make is Remembering:
+        model[0].fit(NUMBERS)
+        with pytest.raises(ValueError, match="not calibrated behind"):
+            skmeta.get_certificate(model)
+
+
+def test_a_large_vocabulary_is_told_from_one_that_has_a_further_text():
+    texts = [" ".join(f"w{word}" for word in RNG.integers(9000, size=20)) for _ in Y]
+    model = skmeta.calibrate(fitted(TfidfVectorizer(), texts), texts[200:], Y[200:])
+    model[0].fit(texts[:200] + texts[:1])
+    with pytest.raises(ValueError, match="not calibrated behind"):
+        skmeta.get_certificate(model)
