@@ -12,14 +12,14 @@ from os import PathLike
 from typing import Any
 from uuid import UUID
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 from scipy.sparse import issparse
 
 from .containers import (
     as_seconds,
-    column_values,
+    column_names,
+    columns_of,
     holds_times,
     indexable,
     is_table,
@@ -43,11 +43,10 @@ def hash_raw_rows(X: Any, columns: tuple[str, ...] = ()) -> tuple[np.ndarray, tu
 
 
 def _hash_table(X: Any, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
-    table = nw.from_native(X, eager_only=True)
-    arrays = map(column_values, table.iter_columns())
+    arrays = columns_of(X)
     by_key = {
         f"{name}: {_kind_of(values)}": values
-        for name, values in zip(spelled(table.columns), arrays, strict=True)
+        for name, values in zip(spelled(column_names(X)), arrays, strict=True)
     }
     columns = columns or tuple(by_key)
     return hash_rows(np.column_stack([_as_numbers(by_key[key]) for key in columns])), columns

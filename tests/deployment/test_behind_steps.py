@@ -33,6 +33,7 @@ from sklearn.random_projection import SparseRandomProjection
 
 import skmeta
 from skmeta import FewShotClassifier, MetaAdaptClassifier, Task
+from skmeta.data.raw_rows import hash_raw_rows
 
 RNG = np.random.default_rng(0)
 Y = RNG.integers(2, size=400)
@@ -252,6 +253,7 @@ UNREAD = {
 
 @pytest.mark.parametrize(("wrap", "read"), UNREAD.values(), ids=UNREAD)
 def test_rows_that_cannot_be_read_are_a_condition(wrap, read):
+    assert len(hash_raw_rows(wrap(NUMBERS))[0]) == 0
     model = make_pipeline(reading(read), FewShotClassifier()).fit(wrap(NUMBERS[:200]), Y[:200])
     skmeta.calibrate(model, wrap(NUMBERS[200:]), Y[200:])
     assert "provided that the steps in front" in str(skmeta.get_certificate(model))
