@@ -11,8 +11,8 @@ from ..bounds.base import check_count
 from ..bounds.certificate import Certificate, make_certificate
 from ..estimators.base import fitted_of
 from ..estimators.few_shot import adapted_of, calibrate_last, ends_in_one_task
+from ..estimators.passed_steps import check_unchanged
 from ..estimators.searches import count_candidates
-from ..estimators.step_digests import digest_of
 from ..estimators.wrappers import (
     Unwrapped,
     check_fitted_and_ours,
@@ -187,11 +187,10 @@ def _calibrated_parts(fitted: Any, caller: str) -> Unwrapped:
             "The pipeline or search has learned from this model's labelled rows, so only other "
             "rows can certify it. Pass those to skmeta.calibrate(fitted, X, y)."
         )
-    if parts.steps and adaptation.calibrated_behind != digest_of(parts.steps):
-        raise ValueError(
-            "The model was not calibrated behind these steps as they are now. Pass held-out rows "
-            "to skmeta.calibrate(fitted, X, y)."
-        )
+    remedy = "Pass held-out rows to skmeta.calibrate(fitted, X, y)."
+    if len(parts.slots) > len(adaptation.step_marks) and parts.steps:
+        raise ValueError(f"The model was not measured behind these steps. {remedy}")
+    check_unchanged(parts.slots, adaptation.step_marks, remedy)
     return parts
 
 

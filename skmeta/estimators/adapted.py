@@ -1,6 +1,6 @@
 """A model that has been adapted to one task: what it holds, and how it predicts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from .front_steps import FrontSteps
 from .held_out_rows import HeldOutNumbers, HeldOutRows, RowThresholds
 from .multilabel import LabelHeads
 from .sources import Source
+from .step_marks import Marks
 
 CALL_CALIBRATE = (
     "For claims about this very model, call its calibrate(X, y) with labelled rows that it was not "
@@ -80,7 +81,7 @@ class Adaptation:
     # The candidates of any search that chose the fit, or why the fit's tasks prove nothing.
     n_searched: int | Refusal = 1
     front: FrontSteps | None = None  # If a stock pipeline's steps learned from the labelled rows.
-    calibrated_behind: str = ""  # The digest of the steps that the calibration rows passed.
+    step_marks: list[Marks] = field(default_factory=list)  # Of the steps that `held_out` passed.
 
 
 @dataclass(frozen=True, eq=False)

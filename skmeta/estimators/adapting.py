@@ -21,6 +21,7 @@ from ..learners.linear_heads import column_scalings
 from ..networks.modules import WIDE
 from ..networks.runtime import torch_settings
 from ..tasks.packed import PackedTasks
+from ..tasks.row_wise import MIXES_ROWS
 from ..tasks.targets import Classes, Target
 from .adapted import (
     SUPPORT_WAS_NOT_KEPT,
@@ -32,8 +33,8 @@ from .front_steps import check_new_to_steps
 from .held_out_rows import HeldOutNumbers, HeldOutRows, check_held_out, numbers_evidence
 from .multilabel import LabelHeads, is_multilabel, label_names, read_indicators
 from .one_task import one_task_evidence
+from .passed_steps import sample_of, still_true, try_steps
 from .sources import Source, Untrained
-from .step_digests import digest_of
 from .wrappers import Unwrapped, frozen_steps
 
 _MULTILABEL = Refusal("fit certified tasks with one label to a row.")
@@ -91,6 +92,12 @@ def calibrated(model: AdaptedModel, X: Any, y: Any, front: Unwrapped) -> Adapted
     support_hashes = required(SUPPORT_WAS_NOT_KEPT if known_hashes is None else known_hashes)
 
     are_new = check_new_to_steps(model.adaptation.front, front.steps, X)
+    mixing_step, marks = try_steps(front.slots, sample_of(X))
+    if mixing_step:
+        raise ValueError(
+            f"The step {mixing_step} {MIXES_ROWS}, so these rows say nothing of later ones. "
+            "Learn such statistics in fit, as scalers do."
+        )
     names = classes if model.is_multilabel else None
     labelled = _read_labelled(source, front.transform(X), y, names)
     truth = labelled.y
@@ -111,7 +118,8 @@ def calibrated(model: AdaptedModel, X: Any, y: Any, front: Unwrapped) -> Adapted
     evidence = evidence.with_proviso(frozen_part(fitted.predictor.model))
     evidence = evidence.with_proviso(frozen_steps(front.steps) if are_new else "the steps in front")
     adaptation = replace(model.whole_adaptation, evidence=evidence, held_out=held_out)
-    return replace(model, adaptation=replace(adaptation, calibrated_behind=digest_of(front.steps)))
+    marks = list(map(still_true, marks, front.slots))
+    return replace(model, adaptation=replace(adaptation, step_marks=marks))
 
 
 def _read_labelled(source: Source, X: Any, y: Any, names: np.ndarray | None) -> LabelledRows:

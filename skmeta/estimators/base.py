@@ -28,10 +28,12 @@ from ..networks.copying import picklable, unwrapped
 from ..tasks.packing import Purpose
 from ..tasks.predictions import Predicted
 from ..tasks.step_layout import validate_rows
-from ..tasks.steps import learning_step_around, refuse_stock_step_on_tasks
+from ..tasks.steps import refuse_stock_step_on_tasks
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from .params import COMMON_RULES, Rule, check_params
+from .passed_steps import steps_around
+from .step_marks import Marks
 
 Estimator = TypeVar("Estimator", bound="BaseMetaEstimator")
 # The parameters that describe a network. With one of them set, no memory takes its place.
@@ -52,6 +54,9 @@ class FitRecord:
 
 class CertifiedEstimator(Versioned, BaseEstimator):
     """The base of every estimator whose `fit` trains a model and measures it for a certificate."""
+
+    def _step_marks(self) -> list[Marks]:
+        raise NotImplementedError
 
 
 @dataclass(eq=False, repr=False)
@@ -102,11 +107,11 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         recipe = checked_recipe(self)
         plan = recipe._plan()
         if holds_tasks(X):
-            return adopt_fit(self, FitRecord(recipe, _void_after_a_step(run_fit(plan, X))))
+            return adopt_fit(self, FitRecord(recipe, _behind_steps(self, run_fit(plan, X))))
 
         reader = unfitted_copy(recipe)  # Reading sets attributes, and a failed fit must set none.
         X, y = reader._read_training_rows(X, y)
-        record = FitRecord(recipe, _void_after_a_step(run_fit(plan, X, y)))
+        record = FitRecord(recipe, _behind_steps(self, run_fit(plan, X, y)))
         return adopt_fit(self, record, fitted_attributes(reader))
 
     def certificate_(
@@ -276,6 +281,9 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         """Return the parameters that a search may vary, beside these, without a wider bound."""
         return set()
 
+    def _step_marks(self) -> list[Marks]:
+        return fitted_of(self).measured.step_marks
+
     def _read_tasks(self, tasks: Any, purpose: Purpose) -> NewTasks:
         return NewTasks(tasks, fitted_of(self).packer(purpose))
 
@@ -350,11 +358,11 @@ def record_of(estimator: BaseMetaEstimator) -> FitRecord:
     return vars(estimator)["_record"]
 
 
-def _void_after_a_step(fitted: Fitted) -> Fitted:
-    """Return the fit without its evidence, if a step in front of it learned from the same data."""
-    step = learning_step_around()
+def _behind_steps(estimator: BaseMetaEstimator, fitted: Fitted) -> Fitted:
+    """Return the fit with the marks of the steps in front, or without evidence if one learned."""
+    step, marks = steps_around(estimator)
     if step is None:
-        return fitted
+        return replace(fitted, measured=replace(fitted.measured, step_marks=marks))
     refusal = Refusal(leak_message(step))
     for_one_task = fitted.measured.for_one_task and refusal
     measured = replace(fitted.measured, evidence=refusal, for_one_task=for_one_task)
@@ -373,6 +381,11 @@ def leak_message(step: str) -> str:
 def fitted_of(estimator: BaseMetaEstimator) -> Fitted:
     """Return the result of an estimator's fit, or raise NotFittedError."""
     return record_of(estimator).fitted
+
+
+def step_marks_of(estimator: CertifiedEstimator) -> list[Marks]:
+    """Return the marks of the steps in front of the estimator when it was fitted, if any."""
+    return estimator._step_marks()
 
 
 def plan_of(estimator: BaseMetaEstimator) -> Plan:

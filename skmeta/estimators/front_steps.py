@@ -12,7 +12,7 @@ from ..data.raw_rows import hash_raw_rows
 from ..evidence.evidence import Refusal
 from ..tasks.steps import learning_fits_around, learns
 from .held_out_rows import are_reused
-from .step_digests import digest_of, is_stock
+from .step_marks import Marks, changed_part, is_stock, marks_of
 from .wrappers import unwrap
 
 
@@ -21,7 +21,7 @@ class FrontSteps:
     """FrontSteps describes steps that learned from the rows to which a model was adapted."""
 
     name: str  # Of one that learned.
-    digest: str
+    marks: list[Marks]  # Only of scikit-learn's own steps.
     row_hashes: np.ndarray  # Of the rows before the steps. Empty if they are not known.
     columns: tuple[str, ...]  # Those that the hashes are of, if the rows were a table.
 
@@ -32,7 +32,8 @@ class FrontSteps:
         if not fits:
             return None
         name, outermost, X = fits[-1]
-        return cls(name, digest_of(unwrap(outermost).steps), *hash_raw_rows(X))
+        steps = unwrap(outermost).steps
+        return cls(name, list(map(marks_of, steps)) if is_stock(steps) else [], *hash_raw_rows(X))
 
     @property
     def refusal(self) -> Refusal:
@@ -52,4 +53,6 @@ def check_new_to_steps(front: FrontSteps | None, steps: list[Any], X: Any) -> bo
             "part, and calibrate on the other."
         )
     were_compared = len(hashes) > 0 and len(front.row_hashes) > 0
-    return were_compared and is_stock(steps) and front.digest == digest_of(steps)
+    if not (were_compared and is_stock(steps) and len(steps) == len(front.marks)):
+        return False
+    return all(path is None for path in map(changed_part, front.marks, steps))

@@ -11,7 +11,8 @@ from sklearn.pipeline import Pipeline
 from ..evidence.evidence import required
 from ..tasks.splitting import TaskKFold
 from ..tasks.steps import TaskTransformer, learns
-from .base import BaseMetaEstimator, fitted_of, free_params, leak_message
+from .base import BaseMetaEstimator, fitted_of, free_params, leak_message, step_marks_of
+from .passed_steps import check_unchanged
 from .wrappers import Unwrapped, is_search, unwrap
 
 # Searches that list all their candidates before they see a score.
@@ -41,9 +42,11 @@ _PROPER_SPLITTERS = (
 def count_candidates(parts: Unwrapped) -> int:
     """Return how many fits the model was chosen among.
 
-    Raise if no count would pay: they cannot be counted, or a step learned from the certified data.
+    Raise if no count would pay: they cannot be counted, or a step learned from the certified data
+    or has changed since.
     """
     _check_steps(parts)
+    check_steps_as_at_fit(parts)
     if not parts.searches:
         is_of_tasks = isinstance(parts.estimator, BaseMetaEstimator)
         return required(fitted_of(parts.estimator).measured.n_searched) if is_of_tasks else 1
@@ -52,6 +55,11 @@ def count_candidates(parts: Unwrapped) -> int:
     if len(parts.searches) > 1:
         return _reachable_fits(search)
     return _distinct_candidates(search, parts.estimator)
+
+
+def check_steps_as_at_fit(parts: Unwrapped) -> None:
+    """Refuse steps that have changed since the certified data passed them."""
+    check_unchanged(parts.slots, step_marks_of(parts.estimator), "Fit the pipeline again.")
 
 
 def _check_steps(parts: Unwrapped) -> None:

@@ -11,6 +11,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..evidence.fixed_threshold import Threshold
+from ..tasks.steps import flattened, is_skipped
 from .base import CertifiedEstimator
 
 
@@ -18,9 +19,14 @@ from .base import CertifiedEstimator
 class Unwrapped:
     """A model taken apart: the estimator at its end, and what is wrapped around that."""
 
-    steps: list[Any]  # The transformers in front, in order.
+    slots: list[Any]  # The transformers in front, in order, and any "passthrough" among them.
     searches: list[Any]  # From the outermost inward.
     estimator: Any
+
+    @property
+    def steps(self) -> list[Any]:
+        """The transformers in front, in order."""
+        return [step for step in self.slots if not is_skipped(step)]
 
     def transform(self, X: Any) -> Any:
         """Return tasks or rows as they reach the estimator."""
@@ -37,7 +43,7 @@ def unwrap(model: Any) -> Unwrapped:
         if isinstance(model, FrozenEstimator):
             model = model.estimator
         elif isinstance(model, Pipeline):
-            steps += _flattened([step for _, step in model.steps[:-1]])
+            steps += flattened([step for _, step in model.steps[:-1]])
             model = model.steps[-1][1]
         elif hasattr(model, "best_estimator_"):
             searches.append(model)
@@ -106,7 +112,7 @@ def split_off_threshold(model: Any) -> tuple[Unwrapped, Threshold | None]:
         raise ValueError(f"The threshold's pos_label must be one of {classes}.")
     level = 0.5 if wrapper.threshold == "auto" else float(wrapper.threshold)
     is_of_second = wrapper.pos_label is None or wrapper.pos_label == classes[1]
-    parts = Unwrapped(outer.steps + inner.steps, outer.searches + inner.searches, inner.estimator)
+    parts = Unwrapped(outer.slots + inner.slots, outer.searches + inner.searches, inner.estimator)
     return parts, Threshold(level, classes, is_of_second)
 
 
@@ -123,13 +129,3 @@ def frozen_estimators_in(model: Any) -> list[FrozenEstimator]:
 def parts_of(model: Any) -> list[Any]:
     """Return the values of a model's parameters, at any depth. A plain function has none."""
     return list(model.get_params().values()) if hasattr(model, "get_params") else []
-
-
-def _flattened(steps: list[Any]) -> list[Any]:
-    flat = []
-    for step in steps:
-        if isinstance(step, Pipeline):
-            flat += _flattened([inner for _, inner in step.steps])
-        elif step is not None and not isinstance(step, str):
-            flat.append(step)
-    return flat

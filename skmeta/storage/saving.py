@@ -15,6 +15,7 @@ from .._warnings import warn
 from ..certification.monitor import Monitor, current_fit, follow_refit
 from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
 from ..estimators.few_shot import BaseFewShot, adapted_of, ends_in_one_task
+from ..estimators.searches import check_steps_as_at_fit
 from ..estimators.sources import MetaTrained
 from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
 from ..learners.head import HeadLearner
@@ -108,6 +109,7 @@ def _saved_adapted(model: BaseFewShot) -> SavedAdapted:
         record = replace(record, fitted=replace(record.fitted, measured=measured))
         source = _saved_estimator(record, model.estimator if is_bare else record.recipe)
     elif is_current:
+        check_steps_as_at_fit(unwrap(model.estimator))  # The file holds those, not our copies.
         source = _saved_wrapper(model.estimator)
     else:
         raise ValueError(

@@ -13,6 +13,7 @@ from inspect import isclass, isfunction
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import sklearn.feature_selection
 import sklearn.metrics
 import sklearn.model_selection
@@ -178,8 +179,14 @@ class _Tagger(_SwappingCopier):
             name = value.dist.name
             if type(value.dist) is type(_distribution(name)):
                 return {_TAG: "distribution", "name": name, "args": value.args, "kwds": value.kwds}
-        if type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "tolist"):
-            return value.tolist()  # A choice of columns.
+        if isinstance(value, pd.Series | pd.Index):  # skops cannot write their insides.
+            cells = {"data": value.tolist(), "dtype": str(value.dtype)}
+            if isinstance(value, pd.Index):
+                return {_TAG: "index", "cells": cells, "names": list(value.names)}
+            index = self.swap(value.index)
+            return {_TAG: "series", "cells": cells, "index": index, "name": value.name}
+        if isinstance(value, pd.api.extensions.ExtensionArray):
+            return value.tolist()  # A choice of columns or levels.
         return value
 
 
@@ -198,6 +205,10 @@ class _Untagger(_SwappingCopier):
                 return _SKMETA_FUNCTIONS[name]
             case {"$skmeta": "distribution", "name": name, "args": args, "kwds": kwds}:
                 return _distribution(name)(*args, **kwds)
+            case {"$skmeta": "index", "cells": cells, "names": names}:
+                return pd.Index(cells["data"], cells["dtype"]).set_names(names)
+            case {"$skmeta": "series", "cells": cells, "index": index, "name": name}:
+                return pd.Series(cells["data"], self.swap(index), cells["dtype"], name)
             case {"$skmeta": key, "state": state}:
                 return _skmeta_instance(_SKMETA_CLASSES[key], self.copy(state))
         return value

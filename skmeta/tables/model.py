@@ -54,6 +54,7 @@ class TableModel:
     has_negatives: bool = False  # `update` had a negative target, so intervals have no floor.
     # The name of an earlier pipeline step that learned from the table, which voids all evidence.
     learning_step: str | None = None
+    step_marks: list[dict[str, int]] = field(default_factory=list)  # Of those steps, at fit.
     schema_for_new_ids: Schema | None = None  # If the ids that trained for them show other zones.
     clocks_by_id: ClocksById = field(default_factory=dict)  # As the rows of `update` showed them.
     has_repeats: bool | None = None  # Of id, time and features, at fit. None: find that out.

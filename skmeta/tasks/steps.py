@@ -27,12 +27,12 @@ from ..data.containers import (
     stack_rows,
     take_rows,
     to_numpy,
-    unshared,
 )
 from ..data.fingerprints import hash_name, id_fingerprint, possible_fingerprints
 from ..data.labels import read_targets
 from .known_transformers import dates_read_as_numbers, pin_selectors
 from .packing import naming_task
+from .row_wise import MIXES_ROWS, is_row_wise
 from .splitting import as_seed, group_name, number_tasks, reserve_groups
 from .step_layout import TableLayout
 from .task import (
@@ -49,9 +49,23 @@ from .task import (
 from .transforming import RowStep, TransformedTasks, supports_and_queries
 
 
+def is_skipped(step: Any) -> bool:
+    """Return whether a pipeline's step is only a placeholder, such as "passthrough"."""
+    return step is None or isinstance(step, str)
+
+
+def flattened(steps: list[Any]) -> list[Any]:
+    """Return the steps, with those of a pipeline among them in its place."""
+    flat = []
+    for step in steps:
+        is_nested = isinstance(step, Pipeline)
+        flat += flattened([inner for _, inner in step.steps]) if is_nested else [step]
+    return flat
+
+
 def learns(step: Any) -> bool:
     """Return whether fitting a pipeline step may take anything from the data."""
-    if step is None or isinstance(step, str | FrozenEstimator):
+    if is_skipped(step) or isinstance(step, FrozenEstimator):
         return False
     if isinstance(step, Pipeline):
         return any(learns(inner) for _, inner in step.steps)
@@ -114,7 +128,11 @@ class TaskTransformer(Versioned, BaseEstimator):
             pin_selectors(transformer, blocks[0])
         rows = stack_rows([layout.arrange(block) for block in blocks])
         transformer.fit(rows, labels)
-        _check_row_wise(transformer, rows)
+        if not is_row_wise(transformer.transform, rows):
+            raise ValueError(
+                f"{type(transformer).__name__} {MIXES_ROWS}, so tasks would leak into each other. "
+                "Learn such statistics in fit, as scalers do."
+            )
 
         learned_from = chosen if is_learning else {}
         self.transformer_ = transformer
@@ -293,29 +311,6 @@ def _contents(X: Any) -> list[np.ndarray]:
     return [X.tocsr().data, X.tocsr().indices] if issparse(X) else [to_numpy(X)]
 
 
-def _check_row_wise(transformer: Any, rows: Any) -> None:
-    """Refuse a transformer whose result for a row depends on the other rows."""
-    together = _first_result(transformer, rows, min(8, count_rows(rows)))
-    alone = _first_result(transformer, rows, 1)
-    if together.dtype.kind != "f":
-        return
-    if together.shape == alone.shape:
-        tolerance = 1e-3 * np.nan_to_num(np.abs(together)).max()
-        if np.allclose(together, alone, rtol=1e-3, atol=tolerance, equal_nan=True):
-            return
-    raise ValueError(
-        f"{type(transformer).__name__} gives a row another result alone than among others, so "
-        "tasks would leak into each other. Learn such statistics in fit, as scalers do."
-    )
-
-
-def _first_result(transformer: Any, rows: Any, n_rows: int) -> np.ndarray:
-    """Transform the first ``n_rows`` together, and return the first row of the result."""
-    transformed = transformer.transform(unshared(take_rows(rows, slice(0, n_rows))))
-    first = take_rows(transformed, slice(0, 1))
-    return first.toarray() if issparse(first) else to_numpy(first)
-
-
 def learning_step_around() -> str | None:
     """Return the name of a step that has learned from the data of the `fit` that calls this."""
     return next((name for name, _, _ in learning_fits_around()), None)
@@ -324,22 +319,30 @@ def learning_step_around() -> str | None:
 def learning_fits_around() -> Iterator[tuple[str, Any, Any]]:
     """Yield such a step's name, its wrapper and that wrapper's ``X``, from the innermost outward.
 
-    scikit-learn tells an estimator nothing of what wraps it, so this looks up the stack of calls.
-    Otherwise ``pipeline[-1]`` would hand out the guarantees that the pipeline is refused.
+    Without this, ``pipeline[-1]`` would hand out the guarantees that the pipeline is refused.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        is_fit = frame.f_code.co_name.startswith("fit")
-        caller = frame.f_locals.get("self") if is_fit else None
+    for method, caller, X in callers():
         steps = []
-        if isinstance(caller, Pipeline):
+        if isinstance(caller, Pipeline) and method != "_fit":
             steps = [step for _, step in caller.steps[:-1]]
         elif isinstance(caller, TransformedTargetRegressor):
             steps = [caller.transformer]
         for step in steps:
             if learns(step) and not _takes_tasks(step):  # That keeps to tasks of its own.
-                yield type(step).__name__, caller, frame.f_locals.get("X")
+                yield type(step).__name__, caller, X
                 break
+
+
+def callers() -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name, the ``self`` and the ``X`` of each fitting method that leads to this call.
+
+    scikit-learn tells an estimator nothing of what wraps it, so this looks up the stack of calls.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        method = frame.f_code.co_name
+        if method.startswith("fit") or method in ("_fit", "refit"):
+            yield method, frame.f_locals.get("self"), frame.f_locals.get("X")
         frame = frame.f_back
 
 

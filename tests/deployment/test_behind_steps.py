@@ -98,9 +98,9 @@ def test_a_calibration_holds_only_behind_the_steps_that_it_passed(ask):
     assert len(ask(changed, X, 0.2)) == 200
     changed[0].partial_fit(X + 1)
     for model in (changed, make_pipeline(Normalizer(), alone)):
-        with pytest.raises(ValueError, match="not calibrated behind"):
+        with pytest.raises(ValueError, match="not measured behind"):
             ask(model, X)
-        with pytest.raises(ValueError, match="not calibrated behind"):
+        with pytest.raises(ValueError, match="not measured behind"):
             skmeta.get_certificate(model)
 
 
@@ -146,7 +146,7 @@ def test_a_step_is_known_again_after_a_file_and_not_after_another_fit(step, X, t
         model[0].components_ = model[0].components_[::-1]
     else:
         model[0].fit(X[100:300])
-    with pytest.raises(ValueError, match="not calibrated behind"):
+    with pytest.raises(ValueError, match="not measured behind"):
         skmeta.get_certificate(model)
 
 
@@ -164,7 +164,7 @@ def test_a_setting_ends_the_calibration_if_it_can_change_results(step, change):
     model[0].set_params(n_jobs=1, verbose=True).set_output(transform="default")
     assert skmeta.get_certificate(model) == certificate
     model[0].transformers_[0][1].set_params(**change)
-    with pytest.raises(ValueError, match="not calibrated behind"):
+    with pytest.raises(ValueError, match="not measured behind"):
         skmeta.get_certificate(model)
 
 
@@ -307,7 +307,7 @@ def test_steps_of_your_own_are_a_condition_and_may_keep_state(make):
     assert skmeta.get_certificate(model) == certificate
     if make is Remembering:
         model[0].fit(NUMBERS)
-        with pytest.raises(ValueError, match="not calibrated behind"):
+        with pytest.raises(ValueError, match="not measured behind"):
             skmeta.get_certificate(model)
 
 
@@ -315,5 +315,5 @@ def test_a_large_vocabulary_is_told_from_one_that_has_a_further_text():
     texts = [" ".join(f"w{word}" for word in RNG.integers(9000, size=20)) for _ in Y]
     model = skmeta.calibrate(fitted(TfidfVectorizer(), texts), texts[200:], Y[200:])
     model[0].fit(texts[:200] + texts[:1])
-    with pytest.raises(ValueError, match="not calibrated behind"):
+    with pytest.raises(ValueError, match="not measured behind"):
         skmeta.get_certificate(model)

@@ -236,3 +236,20 @@ def test_steps_that_were_changed_are_refused(change, message, tmp_path):
     _container.write(path, document)
     with pytest.raises(ValueError, match=message):
         load(path)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pd.Series([5, 7], [1.0, -1.0], "float32", "means").rename_axis("sign"),
+        pd.Series(["a", "b"], pd.MultiIndex.from_tuples([(1, "x"), (2, "y")], names=["n", None])),
+        pd.Series([1, None], ["shop", "stall"], "Int64"),
+    ],
+)
+def test_a_series_in_a_step_keeps_its_index_and_type(table, tmp_path):
+    X = np.random.default_rng(0).normal(size=(40, 2))
+    step = FunctionTransformer(inv_kw_args={"table": table})
+    model = make_pipeline(step, FewShotClassifier()).fit(X, X[:, 0] > 0)
+    save(model, tmp_path / "model")
+    loaded = load(tmp_path / "model", trusted=["pandas._libs.missing.NAType"])
+    pd.testing.assert_series_equal(loaded[0].inv_kw_args["table"], table)

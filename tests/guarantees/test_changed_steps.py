@@ -1,0 +1,377 @@
+"""A claim about a pipeline lasts as long as its steps stay as they were, and no longer."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+import skorch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.compose import make_column_transformer
+from sklearn.decomposition import NMF
+from sklearn.feature_selection import SelectFromModel
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Binarizer, FunctionTransformer, StandardScaler, scale
+from sklearn.tree import DecisionTreeClassifier
+from toy_tables import regressor, walks
+from toys import blob_tasks, quick
+
+import skmeta
+from skmeta import FewShotClassifier, get_certificate
+from skmeta.estimators.step_marks import changed_part, marks_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::skmeta.CertificateWarning", "ignore:Numerical is")
+
+RNG = np.random.default_rng(0)
+Y = RNG.integers(2, size=600)
+X = (RNG.normal(size=(600, 4)) + Y[:, None]).astype(np.float32)
+CHANGED = "not measured behind these steps as they are now"
+SHIFT = 0.0
+
+
+def calibrated(step, rows=X):
+    model = make_pipeline(step, FewShotClassifier()).fit(rows[:200], Y[:200])
+    return skmeta.calibrate(model, rows[200:400], Y[200:400])
+
+
+class Own(TransformerMixin, BaseEstimator):
+    def fit(self, X, y=None):
+        self.learn(X)
+        return self
+
+    def learn(self, X):
+        pass
+
+
+class NoUnderscore(Own):
+    def learn(self, X):
+        self.mean = pd.DataFrame(X).mean()
+
+    def transform(self, X):
+        return X - self.mean.to_numpy()
+
+
+class Private(Own):
+    def learn(self, X):
+        self._mean = float(X.mean())
+
+    def transform(self, X):
+        return X - self._mean
+
+
+class InPlace(Own):
+    def learn(self, X):
+        vars(self).setdefault("means", {}).update(enumerate(X.mean(0).tolist()))
+
+    def transform(self, X):
+        return X - np.array(list(self.means.values()))
+
+
+class Slotted:
+    __slots__ = ("__dict__", "mean")
+
+    def fit(self, X, y=None):
+        self.mean = X.mean(0)
+        return self
+
+    def transform(self, X):
+        return X - self.mean
+
+
+class Network(Own):
+    def learn(self, X):
+        self.net = torch.nn.Linear(4, 4)
+
+    def transform(self, X):
+        return self.net(torch.tensor(X)).detach().numpy()
+
+
+class Skorch(Own):
+    def learn(self, X):
+        net = skorch.NeuralNetRegressor(torch.nn.Linear(4, 4), max_epochs=1, verbose=0)
+        self.net = net.fit(X, X)
+
+    def transform(self, X):
+        return self.net.predict(X)
+
+
+class Counting(Own):
+    """Its lookups add entries."""
+
+    def learn(self, X):
+        self.counts = defaultdict(int, pd.Series(X[:, 0].round(1)).value_counts().to_dict())
+
+    def transform(self, X):
+        return np.c_[X, [self.counts[value] for value in X[:, 0].round(1).tolist()]]
+
+
+class Noting(Private):
+    """It keeps notes of its calls, and shares a generator with other code."""
+
+    def learn(self, X):
+        super().learn(X)
+        self.n_calls, self.sizes, self.done, self.rng = 0, [], {}, RNG
+
+    def transform(self, X):
+        self.n_calls += 1
+        self.sizes.append(len(X))
+        self.last = self.done[X.tobytes()] = super().transform(X)
+        return self.last
+
+
+class Cached(Private):
+    def learn(self, X):
+        super().learn(X)
+        self.row_cache = {}
+
+    def transform(self, X):
+        return np.array([self.row_cache.setdefault(row.tobytes(), row - self._mean) for row in X])
+
+
+LEARNERS = [NoUnderscore, Private, InPlace, Slotted, Network, Skorch, Counting, Noting, Cached]
+
+
+@pytest.mark.parametrize("kind", LEARNERS)
+def test_a_step_of_your_own_keeps_its_claim_in_use_and_loses_it_in_a_refit(kind):
+    model = calibrated(kind())
+    certificate = get_certificate(model)
+    for each in (pickle.loads(pickle.dumps(model)), model):
+        RNG.random()
+        skmeta.predict_set(each, X[400:] * 3)
+        skmeta.predict_set(each, X[:1])
+        assert get_certificate(each) == certificate
+        each[0].fit(X + 3)
+        with pytest.raises(ValueError, match=CHANGED):
+            get_certificate(each)
+
+
+def test_a_step_is_known_again_in_another_process_and_its_refit_is_seen_there(tmp_path):
+    steps = [kind() for kind in LEARNERS] + [FunctionTransformer(shifted)]
+    (tmp_path / "models").write_bytes(pickle.dumps(list(map(calibrated, steps))))
+    script = f"""
+import pickle, pytest, skmeta, test_changed_steps as tests
+*learned, function = pickle.load(open({str(tmp_path / "models")!r}, "rb"))
+skmeta.get_certificate(function)
+for model in learned:
+    skmeta.get_certificate(model)
+    model[0].fit(tests.X + 3)
+    pytest.raises(ValueError, skmeta.get_certificate, model)
+"""
+    paths = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": paths}, check=True
+    )
+
+
+def test_a_cache_that_holds_the_calibration_rows_already_may_still_grow():
+    model = skmeta.calibrate(calibrated(Cached()), X[200:400], Y[200:400])
+    certificate = get_certificate(model)
+    model.predict(X[400:])
+    assert get_certificate(model) == certificate
+
+
+def test_a_step_that_cannot_be_pickled_is_read_too():
+    step = Private()
+    step.lock = threading.Lock()
+    model = calibrated(step)
+    assert get_certificate(model) < 0.3
+    step.fit(X + 3)
+    with pytest.raises(ValueError, match="the _mean in Private has changed"):
+        get_certificate(model)
+
+
+def shifted(X):
+    return X + SHIFT
+
+
+def test_a_function_counts_with_its_code_and_all_that_it_reads(monkeypatch):
+    offset, scaler = np.zeros(4), StandardScaler().fit(X[400:])
+    changes = {
+        (lambda X: X): lambda model: model[0].set_params(func=lambda X: -X),
+        (lambda X: X.clip(-9)): lambda model: model[0].set_params(func=lambda X: X.clip(1)),
+        (lambda X: X + offset): lambda _: offset.fill(3),
+        (lambda X: shifted(X)): lambda _: monkeypatch.setitem(globals(), "SHIFT", 3.0),
+        partial(np.add, 1): lambda model: model[0].set_params(func=partial(np.add, 3)),
+        scaler.transform: lambda _: scaler.fit(X + 3),
+    }
+    for function, change in changes.items():
+        model = calibrated(FunctionTransformer(function))
+        assert get_certificate(model) < 0.3
+        change(model)
+        with pytest.raises(ValueError, match=CHANGED):
+            get_certificate(model)
+
+
+def test_a_refit_of_a_tree_is_seen():
+    model = calibrated(SelectFromModel(DecisionTreeClassifier(random_state=0)))
+    model[0].fit(X[:200, ::-1], Y[:200])
+    with pytest.raises(ValueError, match=CHANGED):
+        get_certificate(model)
+
+
+def test_a_step_that_is_switched_off_is_seen():
+    model = calibrated(StandardScaler()).set_params(standardscaler="passthrough")
+    with pytest.raises(ValueError, match="a whole step has changed"):
+        get_certificate(model)
+
+
+def test_a_part_that_two_places_shared_is_seen_to_be_replaced_in_one():
+    step = Private().fit(X)
+    step.first = step.second = Private().fit(X)
+    step.first.owner = step
+    marks = marks_of(step)
+    step.second = Private().fit(X + 3)
+    assert changed_part(marks, step) == ".second._mean"
+
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text(max_size=3) | st.frozensets(st.integers(), max_size=2),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.integers(), inner, max_size=3),
+)
+
+
+@given(VALUES, VALUES)
+def test_marks_tell_plain_values_apart_as_equality_does(first, second):
+    marks = marks_of(first)
+    assert changed_part(marks, pickle.loads(pickle.dumps(first))) is None
+    assert first == second or changed_part(marks, second) is not None
+
+
+# Claims that rest on the data of `fit`
+
+
+def frozen_scaler():
+    return FrozenEstimator(StandardScaler().fit(X[400:]))
+
+
+def test_a_task_pipeline_loses_its_claims_with_a_refit_of_its_step(tmp_path):
+    tasks = blob_tasks(60)
+    model = skmeta.make_task_pipeline(StandardScaler(), quick()).fit(tasks)
+    adapted = FewShotClassifier(model).fit(tasks[0].X_support, tasks[0].y_support)
+    skmeta.save(model, tmp_path / "model")
+    for each in (skmeta.load(tmp_path / "model"), model):
+        assert get_certificate(each) == get_certificate(model)
+        each[0].transformer_.fit(X)
+        for claim in (get_certificate, partial(skmeta.predict_set, X=tasks)):
+            with pytest.raises(ValueError, match=f"{CHANGED}.*Fit the pipeline again"):
+                claim(each)
+    with pytest.raises(ValueError, match=CHANGED):
+        skmeta.save(adapted, tmp_path / "adapted")
+    assert get_certificate(model.fit(tasks)) == get_certificate(skmeta.load(tmp_path / "model"))
+
+
+WRAPPED = {
+    "plain": lambda: quick(),
+    "nested": lambda: make_pipeline(FunctionTransformer(), quick()),
+    "search": lambda: GridSearchCV(quick(), {"lr": [0.01, 0.02]}, cv=2),
+    "threshold": lambda: FixedThresholdClassifier(quick(), threshold=0.4),
+}
+
+
+@pytest.mark.parametrize("last", WRAPPED.values(), ids=WRAPPED)
+def test_a_fit_on_rows_loses_its_claim_with_a_refit_of_a_frozen_step(last):
+    model = make_pipeline(frozen_scaler(), last()).fit(X[:400], Y[:400])
+    assert get_certificate(model) < 1
+    model[0].estimator.fit(X + 3)
+    with pytest.raises(ValueError, match=CHANGED):
+        get_certificate(model)
+
+
+def test_a_pipeline_that_is_joined_or_cut_speaks_of_the_rows_that_reach_it():
+    step = frozen_scaler()
+    whole = make_pipeline(step, Binarizer(), quick()).fit(X[:400], Y[:400])
+    joined = make_pipeline(step, quick().fit(Binarizer().transform(X[:400]), Y[:400]))
+    assert get_certificate(whole[1:]) == get_certificate(whole)
+    assert "frozen steps" in str(get_certificate(joined))
+
+
+def doubled(table, factor=2):
+    return table.assign(x=table["x"] * factor)
+
+
+def test_a_table_keeps_its_claims_through_changes_of_the_model_and_not_of_a_step():
+    table, y, days = walks()
+    past = days < 19
+    model = make_pipeline(FunctionTransformer(doubled), regressor(order="day"))
+    model.fit(table[past], y[past])
+    model[-1].update(doubled(table[~past]), y[~past]).refit(doubled(table), y)
+    model[-1].forget(table["id"][:1])
+    claims = [get_certificate, partial(get_certificate, delta=0.2, about="next_period")]
+    assert all(claim(model) > 0 for claim in claims)
+    model[0].set_params(kw_args={"factor": 9})
+    for claim in claims:
+        with pytest.raises(ValueError, match="the kw_args in FunctionTransformer has changed"):
+            claim(model)
+
+
+# Steps that mix rows
+
+
+class Refitting(Own):
+    def transform(self, X):
+        self.scaler = StandardScaler()
+        return self.scaler.fit_transform(X)
+
+
+MIXING = {
+    "scale": lambda: FunctionTransformer(scale),
+    "running sum": lambda: FunctionTransformer(partial(np.cumsum, axis=0)),
+    "beside a large column": lambda: make_column_transformer(
+        (FunctionTransformer(scale), [0]), (FunctionTransformer(lambda X: X + 1e9), [1])
+    ),
+    "refits": Refitting,
+}
+
+
+@pytest.mark.parametrize("make", MIXING.values(), ids=MIXING)
+def test_calibrate_refuses_a_step_that_mixes_rows(make):
+    with pytest.raises(ValueError, match="another result alone than among others"):
+        calibrated(make())
+
+
+def test_a_fit_behind_a_function_that_mixes_rows_predicts_and_claims_nothing():
+    table, y, _ = walks()
+    centre = FunctionTransformer(lambda table: table.assign(x=table["x"] - table["x"].mean()))
+    for step, last, rows, targets in (
+        (FunctionTransformer(scale), quick(), X, Y),
+        (centre, regressor(), table, y),
+    ):
+        model = make_pipeline(step, last).fit(rows, targets)
+        assert len(model.predict(rows)) == len(rows)
+        for claim in (partial(get_certificate, model), last.certificate_):
+            with pytest.raises(ValueError, match="FunctionTransformer, which gives a row another"):
+                claim()
+
+
+def by_position(table):
+    return pd.concat([table, pd.DataFrame({"twice": table["a"].to_numpy() * 2})], axis=1)
+
+
+ROW_WISE = {
+    "solver": (NMF(2, max_iter=2000, random_state=0), np.abs(X)),
+    "rounding": (FunctionTransformer(lambda X: X * (1 + 1e-3 * (len(X) % 2))), X),
+    "squeezes": (FunctionTransformer(np.squeeze), X),
+    "in place": (StandardScaler(copy=False), X.copy()),
+}
+
+
+@pytest.mark.parametrize(("step", "rows"), ROW_WISE.values(), ids=ROW_WISE)
+def test_steps_that_only_seem_to_mix_rows_are_taken(step, rows):
+    assert get_certificate(calibrated(step, rows)) < 0.6
+
+
+def test_a_step_that_joins_by_position_is_taken():
+    rows = pd.DataFrame(X, columns=list("abcd"))
+    model = make_pipeline(FunctionTransformer(by_position), quick()).fit(rows, Y)
+    assert get_certificate(model) < 1
