@@ -34,7 +34,7 @@ _CHANGE_NO_RESULT = {"batch_size", "copy", "device", "n_jobs", "verbose", "_skle
 _CHANGE_IN_USE = (np.random.RandomState, np.random.Generator, torch.Generator, BallTree, KDTree)
 # Only these places of a large part are read, as each call for sets asks for marks.
 _PLACES = np.r_[:100, (100 * 1.05 ** np.arange(400)).astype(np.int64)]
-_MOST_OPENINGS = 4  # Of a part that is held in several places, or that holds itself.
+_MOST_OPENINGS = 4  # Of a part that is held in several places.
 # Code, its variables and our own models are rebuilt in another process, and then look different.
 # Their paths end in this, so that no other process finds them.
 _THIS_PROCESS = f"@{uuid4().hex[:8]}"
@@ -56,7 +56,7 @@ def is_stock(value: Any) -> bool:
 def marks_of(step: Any) -> Marks:
     """Return a mark for each part of a step, at any depth."""
     marks = {}
-    openings = defaultdict[int, list[Any]](list)  # Holding each part keeps its id from another.
+    opened: dict[int, tuple[Any, tuple[str, ...]]] = {}  # Holding a part keeps its id from another.
     lasting, of_process = deque([("", step)]), deque[tuple[str, Any]]()
     while queue := lasting or of_process:
         path, value = queue.popleft()
@@ -65,8 +65,10 @@ def marks_of(step: Any) -> Marks:
             marks[path] = crc32(text.encode(errors="replace"))
         else:  # Python salts this hash, so that a file cannot give away a password.
             marks[path + _THIS_PROCESS] = hash(text)
-        if parts and len(openings[id(value)]) < _MOST_OPENINGS:
-            openings[id(value)].append(value)
+        _, paths = opened.get(id(value), (value, ()))
+        is_inside_itself = any(path.startswith((f"{outer}.", f"{outer}[")) for outer in paths)
+        if parts and not is_inside_itself and len(paths) < _MOST_OPENINGS:
+            opened[id(value)] = value, (*paths, path)
             is_ours = _package_of(value) == "skmeta" and not isinstance(value, TaskTransformer)
             inner = of_process if is_ours or inspect.isfunction(value) else queue
             inner.extend((path + name, part) for name, part in parts)
@@ -139,7 +141,7 @@ def _held_by(value: Any) -> Parts:
     reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):  # A name, as that of a compiled function.
         return [(".name", reduced)]
-    _, arguments, state, *_ = (*reduced, None)
+    arguments, state = reduced[1], reduced[2] if len(reduced) > 2 else None
     if isinstance(state, dict) and any(isinstance(part, bytes) for part in state.values()):
         state = getattr(value, "__dict__", state)  # Packed bytes, as skorch's, vary with each load.
     parts = _named(state) if isinstance(state, dict) else [(".state", state)]
