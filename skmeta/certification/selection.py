@@ -188,8 +188,6 @@ def _calibrated_parts(fitted: Any, caller: str) -> Unwrapped:
             "rows can certify it. Pass those to skmeta.calibrate(fitted, X, y)."
         )
     remedy = "Pass held-out rows to skmeta.calibrate(fitted, X, y)."
-    if len(parts.slots) > len(adaptation.step_marks) and parts.steps:
-        raise ValueError(f"The model was not measured behind these steps. {remedy}")
     check_unchanged(parts.slots, adaptation.step_marks, remedy)
     return parts
 

@@ -21,7 +21,6 @@ from ..learners.linear_heads import column_scalings
 from ..networks.modules import WIDE
 from ..networks.runtime import torch_settings
 from ..tasks.packed import PackedTasks
-from ..tasks.row_wise import MIXES_ROWS
 from ..tasks.targets import Classes, Target
 from .adapted import (
     SUPPORT_WAS_NOT_KEPT,
@@ -33,8 +32,9 @@ from .front_steps import check_new_to_steps
 from .held_out_rows import HeldOutNumbers, HeldOutRows, check_held_out, numbers_evidence
 from .multilabel import LabelHeads, is_multilabel, label_names, read_indicators
 from .one_task import one_task_evidence
-from .passed_steps import sample_of, still_true, try_steps
+from .passed_steps import STEP_MIXES_ROWS, try_steps
 from .sources import Source, Untrained
+from .step_marks import still_true
 from .wrappers import Unwrapped, frozen_steps
 
 _MULTILABEL = Refusal("fit certified tasks with one label to a row.")
@@ -92,12 +92,9 @@ def calibrated(model: AdaptedModel, X: Any, y: Any, front: Unwrapped) -> Adapted
     support_hashes = required(SUPPORT_WAS_NOT_KEPT if known_hashes is None else known_hashes)
 
     are_new = check_new_to_steps(model.adaptation.front, front.steps, X)
-    mixing_step, marks = try_steps(front.slots, sample_of(X))
-    if mixing_step:
-        raise ValueError(
-            f"The step {mixing_step} {MIXES_ROWS}, so these rows say nothing of later ones. "
-            "Learn such statistics in fit, as scalers do."
-        )
+    marks = try_steps(front.slots, X)
+    if marks is None:
+        raise ValueError(STEP_MIXES_ROWS)
     names = classes if model.is_multilabel else None
     labelled = _read_labelled(source, front.transform(X), y, names)
     truth = labelled.y

@@ -28,11 +28,11 @@ from ..networks.copying import picklable, unwrapped
 from ..tasks.packing import Purpose
 from ..tasks.predictions import Predicted
 from ..tasks.step_layout import validate_rows
-from ..tasks.steps import refuse_stock_step_on_tasks
+from ..tasks.steps import learning_step_around, refuse_stock_step_on_tasks
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from .params import COMMON_RULES, Rule, check_params
-from .passed_steps import steps_around
+from .passed_steps import STEP_MIXES_ROWS, try_steps_around
 from .step_marks import Marks
 
 Estimator = TypeVar("Estimator", bound="BaseMetaEstimator")
@@ -359,11 +359,12 @@ def record_of(estimator: BaseMetaEstimator) -> FitRecord:
 
 
 def _behind_steps(estimator: BaseMetaEstimator, fitted: Fitted) -> Fitted:
-    """Return the fit with the marks of the steps in front, or without evidence if one learned."""
-    step, marks = steps_around(estimator)
-    if step is None:
+    """Return the fit with the marks of the steps in front, or without evidence if they void it."""
+    step = learning_step_around()
+    marks = None if step else try_steps_around(estimator)
+    if marks is not None:
         return replace(fitted, measured=replace(fitted.measured, step_marks=marks))
-    refusal = Refusal(leak_message(step))
+    refusal = Refusal(leak_message(step) if step else STEP_MIXES_ROWS)
     for_one_task = fitted.measured.for_one_task and refusal
     measured = replace(fitted.measured, evidence=refusal, for_one_task=for_one_task)
     return replace(fitted, measured=measured)

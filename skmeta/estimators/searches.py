@@ -59,7 +59,8 @@ def count_candidates(parts: Unwrapped) -> int:
 
 def check_steps_as_at_fit(parts: Unwrapped) -> None:
     """Refuse steps that have changed since the certified data passed them."""
-    check_unchanged(parts.slots, step_marks_of(parts.estimator), "Fit the pipeline again.")
+    if marks := step_marks_of(parts.estimator):  # A model that was fitted alone has none.
+        check_unchanged(parts.slots, marks, "Fit the pipeline again.")
 
 
 def _check_steps(parts: Unwrapped) -> None:

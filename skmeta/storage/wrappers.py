@@ -180,7 +180,8 @@ class _Tagger(_SwappingCopier):
             if type(value.dist) is type(_distribution(name)):
                 return {_TAG: "distribution", "name": name, "args": value.args, "kwds": value.kwds}
         if isinstance(value, pd.Series | pd.Index):  # skops cannot write their insides.
-            cells = {"data": value.tolist(), "dtype": str(value.dtype)}
+            plain = value.astype(str) if value.dtype.kind in "mM" else value
+            cells = {"data": plain.tolist(), "dtype": str(value.dtype)}
             if isinstance(value, pd.Index):
                 return {_TAG: "index", "cells": cells, "names": list(value.names)}
             index = self.swap(value.index)

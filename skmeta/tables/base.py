@@ -20,10 +20,11 @@ from ..data.schema import RawTable, Schema
 from ..data.target_encoding import Words
 from ..estimators.base import BaseMetaEstimator, CertifiedEstimator, replace_fit
 from ..estimators.params import AUTO, FLAG, POSITIVE, Rule, check_params, integer, one_of
-from ..estimators.passed_steps import steps_around
+from ..estimators.passed_steps import try_steps_around
 from ..evidence.of_losses import Question
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted, task_weights
+from ..tasks.steps import learning_step_around
 from ..tasks.task import Task
 from .cutting import raw_tasks
 from .fit import fit_table
@@ -82,7 +83,10 @@ class BaseGrouped(CertifiedEstimator):
         labelled = LabelledTable.read(schema, raw, X, y, sample_weight, is_classifier(self))
         plan, labelled = self._planned(schema, labelled)
         model = fit_table(plan, raw, labelled)
-        model.learning_step, model.step_marks = steps_around(self)
+        model.learning_step = learning_step_around()
+        codes = labelled.table.ids.of_row
+        of_one_id = labelled.positions[codes == np.bincount(codes).argmax()][:4]
+        model.step_marks = [] if model.learning_step else try_steps_around(self, of_one_id)
         return adopt_table_model(self, model)
 
     def refit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -103,13 +107,13 @@ class BaseGrouped(CertifiedEstimator):
             )
             plan, labelled = self._planned(old.schema, labelled)
             model = refit_table(old, plan, raw, labelled, old.read_labelled(X, y, sample_weight))
-            model.learning_step = old.learning_step or steps_around(self)[0]
+            model.learning_step = old.learning_step or learning_step_around()
             model.step_marks = old.step_marks
             model.lineage = old.lineage
             return adopt_table_model(self, model)
 
     def _step_marks(self) -> list[dict[str, int]]:
-        return table_model_of(self).step_marks
+        return table_model_of(self).step_marks or []
 
     def _planned(self, schema: Schema, labelled: LabelledTable) -> tuple[TablePlan, LabelledTable]:
         """Check the targets, and return the plan of a fit and the rows with any classes coded."""

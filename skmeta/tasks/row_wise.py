@@ -1,37 +1,88 @@
-"""Telling whether a fitted step treats each row on its own."""
+"""Telling whether fitted steps treat each row on its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import issparse
+from sklearn.preprocessing import FunctionTransformer
 
-from ..data.containers import columns_of, count_rows, is_table, take_rows, to_numpy, unshared
+from ..data.containers import (
+    column_names,
+    columns_of,
+    count_rows,
+    is_table,
+    take_rows,
+    to_numpy,
+    unshared,
+)
 
-N_TRIED = 8
 MIXES_ROWS = "gives a row another result alone than among others"
-_TOLERANCE = 0.05  # Of a column's largest value. Solvers and half precision stay well below it.
+
+
+def needs_trying(step: Any) -> bool:
+    """Return whether a step runs a function, or a transformer that is not scikit-learn's own."""
+    if isinstance(step, list | tuple):
+        return any(map(needs_trying, step))
+    if not type(step).__module__.startswith("sklearn."):
+        return hasattr(type(step), "transform")
+    settings = step.get_params(deep=False) if hasattr(step, "get_params") else {}
+    return isinstance(step, FunctionTransformer) or needs_trying(list(settings.values()))
+
+
+def rows_to_try(X: Any, related: Iterable[int] = ()) -> Any:
+    """Return a copy of the first rows, of the first with a gap, and of the ``related`` ones."""
+    places = [*range(min(6, count_rows(X))), *related]
+    if isinstance(X, pd.DataFrame | np.ndarray):
+        has_gap = np.reshape(pd.isna(X), (len(X), -1)).any(axis=1)
+        places.append(has_gap.argmax())
+    return unshared(take_rows(X, np.unique(places)))
 
 
 def is_row_wise(transform: Callable[[Any], Any], rows: Any) -> bool:
-    """Return whether the first and last of a few rows get the same numbers alone as together."""
-    n_rows = min(N_TRIED, count_rows(rows))
-    together = _numbers_of(transform(unshared(take_rows(rows, slice(n_rows)))))
-    allowed = _TOLERANCE * np.abs(np.nan_to_num(together)).max(0) + 1e-6
-    for place in (0, n_rows - 1):
-        alone = _numbers_of(transform(unshared(take_rows(rows, slice(place, place + 1)))))
-        if len(alone) != 1 or len(together) != n_rows:
-            continue  # It squeezes, or joins frames by their index. Then nothing can be compared.
-        if alone.shape[1:] != together.shape[1:]:
-            return False
-        if not np.isclose(alone[0], together[place], 0, allowed, equal_nan=True).all():
+    """Return False if a few rows are seen to get other numbers together than apart."""
+    n_rows = count_rows(rows)
+    together = _numbers_after(transform, rows)
+    if together is None or len(together) != n_rows:
+        return True
+    known = np.nan_to_num(together.to_numpy(), posinf=0, neginf=0)
+    # A statistic of the batch moves a row by much more, and a solver or half precision by less.
+    allowed = 0.2 * np.ptp(known, axis=0) + 2e-3 * np.abs(known).max(axis=0) + 1e-6
+    halves = [slice(n_rows // 2), slice(n_rows // 2, None)]
+    for piece in [*(slice(i, i + 1) for i in range(n_rows)), *halves]:
+        apart, expected = _numbers_after(transform, take_rows(rows, piece)), together.iloc[piece]
+        if apart is None or len(apart) != len(expected):
+            continue  # It fails, squeezes, or joins frames by their index.
+        are_shared = together.columns.isin(apart.columns)
+        found = apart[together.columns[are_shared]].to_numpy()
+        wanted = expected.to_numpy()[:, are_shared]
+        if not np.isclose(found, wanted, 0, allowed[are_shared], equal_nan=True).all():
             return False
     return True
 
 
-def _numbers_of(rows: Any) -> np.ndarray:
-    """Return the cells as floats, with zeros in place of a column of anything else."""
+def _numbers_after(transform: Callable[[Any], Any], rows: Any) -> pd.DataFrame | None:
+    try:
+        with np.errstate(all="ignore"):
+            return _numbers_of(transform(unshared(rows)))
+    except Exception:  # A step need not work on so few rows, nor give rows of one length.
+        return None
+
+
+def _numbers_of(rows: Any) -> pd.DataFrame:
+    """Return those columns that can be read as numbers."""
     if is_table(rows):
-        return np.column_stack([_numbers_of(column) for column in columns_of(rows)])
-    cells = rows.toarray() if issparse(rows) else to_numpy(rows)
-    return cells.astype(np.float64) if cells.dtype.kind in "biuf" else np.zeros(len(cells))
+        columns = dict(zip(column_names(rows), columns_of(rows), strict=True))
+    else:
+        cells = rows.toarray() if issparse(rows) else to_numpy(rows)
+        cells = cells.reshape(len(cells), -1)
+        if cells.dtype.kind in "biuf":
+            return pd.DataFrame(cells, dtype=np.float64)
+        columns = dict(enumerate(cells.T))
+    numbers = {}
+    for name, column in columns.items():
+        with suppress(TypeError, ValueError):
+            numbers[name] = column.astype(np.float64)
+    return pd.DataFrame(numbers, index=range(count_rows(rows)))

@@ -32,7 +32,7 @@ from ..data.fingerprints import hash_name, id_fingerprint, possible_fingerprints
 from ..data.labels import read_targets
 from .known_transformers import dates_read_as_numbers, pin_selectors
 from .packing import naming_task
-from .row_wise import MIXES_ROWS, is_row_wise
+from .row_wise import MIXES_ROWS, is_row_wise, needs_trying, rows_to_try
 from .splitting import as_seed, group_name, number_tasks, reserve_groups
 from .step_layout import TableLayout
 from .task import (
@@ -128,7 +128,7 @@ class TaskTransformer(Versioned, BaseEstimator):
             pin_selectors(transformer, blocks[0])
         rows = stack_rows([layout.arrange(block) for block in blocks])
         transformer.fit(rows, labels)
-        if not is_row_wise(transformer.transform, rows):
+        if needs_trying(transformer) and not is_row_wise(transformer.transform, rows_to_try(rows)):
             raise ValueError(
                 f"{type(transformer).__name__} {MIXES_ROWS}, so tasks would leak into each other. "
                 "Learn such statistics in fit, as scalers do."

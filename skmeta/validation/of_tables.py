@@ -126,7 +126,7 @@ def _add_periods(found: Findings, model: Any, estimator: Any, options: dict[str,
     description = f"Each {unit}'s error beside a simple rule's, and the share of rows covered"
     promise.more.append(picture(lambda ax: plot_backtest(model, ax=ax), description, (9, 3.2), 2))
     judged = record.dropna(subset="covered")
-    if len(judged) and not table.learning_step:
+    if len(judged) and not table.has_leak:
         covered = np.average(judged["covered"], weights=judged["rows"])
         kind = "a set of possible classes" if are_classes else "an interval"
         promise.more.append(
@@ -182,7 +182,7 @@ def _add_new_rows(
         f"is predicted from {source}.",
         error_name(are_classes): as_error(errors.mean(), are_classes),
     }
-    if not table.learning_step:
+    if not table.has_leak:
         found.on_new_data |= _coverage(estimator, take_rows(X, labelled.positions), labelled.y)
     found.calibration = findings.calibration_of(rows, "the new rows")
     found.importance = _importance(table, X, labelled)

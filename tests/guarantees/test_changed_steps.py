@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import defaultdict
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,13 @@ from sklearn.feature_selection import SelectFromModel
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Binarizer, FunctionTransformer, StandardScaler, scale
+from sklearn.preprocessing import (
+    Binarizer,
+    FunctionTransformer,
+    OneHotEncoder,
+    StandardScaler,
+    scale,
+)
 from sklearn.tree import DecisionTreeClassifier
 from toy_tables import regressor, walks
 from toys import blob_tasks, quick
@@ -38,6 +45,8 @@ Y = RNG.integers(2, size=600)
 X = (RNG.normal(size=(600, 4)) + Y[:, None]).astype(np.float32)
 CHANGED = "not measured behind these steps as they are now"
 SHIFT = 0.0
+SETTINGS = ModuleType("settings")
+vars(SETTINGS).update(__file__="settings.py", offset=0.0)
 
 
 def calibrated(step, rows=X):
@@ -187,7 +196,7 @@ def test_a_step_that_cannot_be_pickled_is_read_too():
     model = calibrated(step)
     assert get_certificate(model) < 0.3
     step.fit(X + 3)
-    with pytest.raises(ValueError, match="the _mean in Private has changed"):
+    with pytest.raises(ValueError, match="'_mean', which Private uses, has changed"):
         get_certificate(model)
 
 
@@ -213,6 +222,56 @@ def test_a_function_counts_with_its_code_and_all_that_it_reads(monkeypatch):
             get_certificate(model)
 
 
+class Shifting(Own):
+    factor = 1.0
+
+    def transform(self, X):
+        return self.shift(X) * self.factor
+
+    def shift(self, X):
+        return X + SETTINGS.offset
+
+
+@pytest.mark.parametrize("place", ["class", "instance", "module"])
+def test_a_method_counts_with_what_it_reads_of_its_class_and_of_modules(place, monkeypatch):
+    model = calibrated(Shifting())
+    assert get_certificate(model) < 0.3
+    owner = {"class": Shifting, "instance": model[0], "module": SETTINGS}[place]
+    monkeypatch.setattr(owner, "offset" if place == "module" else "factor", -1.0)
+    with pytest.raises(ValueError, match=CHANGED):
+        get_certificate(model)
+
+
+class Clipping(Own):
+    def learn(self, X):
+        self.n_clipped_, self.largest = 0, 9.0
+
+    def transform(self, X):
+        self.n_clipped_ += int((X > 9).sum())
+        self.largest = max(self.largest, float(X.max()))
+        return X.clip(max=9)
+
+
+def test_a_counter_may_first_move_long_after_the_calibration():
+    model = calibrated(Clipping())
+    certificate = get_certificate(model)
+    model.predict(X * 10)
+    assert model[0].n_clipped_ > 0 and get_certificate(model) == certificate
+
+
+class Online(Own):
+    def learn(self, X):
+        self.scaler = StandardScaler().fit(X)
+
+    def transform(self, X):
+        return self.scaler.partial_fit(X).transform(X)
+
+
+def test_a_step_that_learns_as_it_transforms_has_no_claim():
+    with pytest.raises(ValueError, match=CHANGED):
+        get_certificate(calibrated(Online()))
+
+
 def test_a_refit_of_a_tree_is_seen():
     model = calibrated(SelectFromModel(DecisionTreeClassifier(random_state=0)))
     model[0].fit(X[:200, ::-1], Y[:200])
@@ -232,7 +291,7 @@ def test_a_part_that_two_places_shared_is_seen_to_be_replaced_in_one():
     step.first.owner = step
     marks = marks_of(step)
     step.second = Private().fit(X + 3)
-    assert changed_part(marks, step) == ".second._mean"
+    assert changed_part(marks, step) == "/.second/._mean"
 
 
 VALUES = st.recursive(
@@ -288,12 +347,40 @@ def test_a_fit_on_rows_loses_its_claim_with_a_refit_of_a_frozen_step(last):
         get_certificate(model)
 
 
-def test_a_pipeline_that_is_joined_or_cut_speaks_of_the_rows_that_reach_it():
+def test_steps_may_be_neither_dropped_nor_added_but_a_model_that_was_fitted_alone_may_get_some():
     step = frozen_scaler()
     whole = make_pipeline(step, Binarizer(), quick()).fit(X[:400], Y[:400])
-    joined = make_pipeline(step, quick().fit(Binarizer().transform(X[:400]), Y[:400]))
-    assert get_certificate(whole[1:]) == get_certificate(whole)
+    for changed in (whole[1:], make_pipeline(Binarizer(), whole)):
+        with pytest.raises(ValueError, match="but behind 2 steps"):
+            get_certificate(changed)
+    joined = make_pipeline(step, quick().fit(step.transform(X[:400]), Y[:400]))
     assert "frozen steps" in str(get_certificate(joined))
+
+
+def test_a_table_that_is_looked_up_may_grow_but_not_change():
+    table, y, _ = walks()
+    held = {"sizes": pd.DataFrame({"id": table["id"].unique(), "size": 1.0})}
+    join = FunctionTransformer(lambda rows: rows.merge(held["sizes"][["id", "size"]], "left"))
+    model = make_pipeline(join, regressor()).fit(table, y)
+    certificate = get_certificate(model)
+    new = pd.DataFrame({"id": ["new"], "size": [2.0]})
+    held["sizes"] = pd.concat([held["sizes"], new]).assign(note="seen")
+    assert get_certificate(model) == certificate
+    held["sizes"].iloc[3, 1] = 9.0
+    with pytest.raises(ValueError, match=CHANGED):
+        get_certificate(model)
+
+
+def test_trying_a_step_leaves_the_tasks_as_the_pipeline_alone_would():
+    def double(tasks):
+        for task in tasks:
+            task.X_support[:] *= 2
+        return tasks
+
+    tasks = blob_tasks(30)
+    make_pipeline(FunctionTransformer(double), quick()).fit(tasks)
+    for task, original in zip(tasks, blob_tasks(30), strict=True):
+        np.testing.assert_array_equal(task.X_support, 2 * original.X_support)
 
 
 def doubled(table, factor=2):
@@ -311,7 +398,7 @@ def test_a_table_keeps_its_claims_through_changes_of_the_model_and_not_of_a_step
     assert all(claim(model) > 0 for claim in claims)
     model[0].set_params(kw_args={"factor": 9})
     for claim in claims:
-        with pytest.raises(ValueError, match="the kw_args in FunctionTransformer has changed"):
+        with pytest.raises(ValueError, match="'kw_args', which FunctionTransformer uses"):
             claim(model)
 
 
@@ -331,6 +418,8 @@ MIXING = {
         (FunctionTransformer(scale), [0]), (FunctionTransformer(lambda X: X + 1e9), [1])
     ),
     "refits": Refitting,
+    "share of the largest": lambda: FunctionTransformer(lambda X: (X + 100) / (X + 100).max(0)),
+    "as objects": lambda: FunctionTransformer(lambda X: scale(X).astype(object)),
 }
 
 
@@ -340,17 +429,27 @@ def test_calibrate_refuses_a_step_that_mixes_rows(make):
         calibrated(make())
 
 
+def test_calibrate_refuses_gaps_that_are_filled_from_the_batch():
+    rows = pd.DataFrame(X.copy(), columns=list("abcd"))
+    rows.iloc[50::100, 0] = np.nan
+    with pytest.raises(ValueError, match="another result alone than among others"):
+        calibrated(FunctionTransformer(lambda rows: rows.fillna(rows.mean())), rows)
+
+
 def test_a_fit_behind_a_function_that_mixes_rows_predicts_and_claims_nothing():
     table, y, _ = walks()
-    centre = FunctionTransformer(lambda table: table.assign(x=table["x"] - table["x"].mean()))
+    by_day = table.assign(y=y).sort_values("day")
+    lead = FunctionTransformer(lambda rows: rows.assign(x=rows.groupby("id")["x"].shift(-1)))
     for step, last, rows, targets in (
         (FunctionTransformer(scale), quick(), X, Y),
-        (centre, regressor(), table, y),
+        (lead, regressor(), by_day.drop(columns="y"), by_day["y"]),
     ):
         model = make_pipeline(step, last).fit(rows, targets)
         assert len(model.predict(rows)) == len(rows)
         for claim in (partial(get_certificate, model), last.certificate_):
-            with pytest.raises(ValueError, match="FunctionTransformer, which gives a row another"):
+            with pytest.raises(
+                ValueError, match="A step in front of the model gives a row another"
+            ):
                 claim()
 
 
@@ -358,8 +457,16 @@ def by_position(table):
     return pd.concat([table, pd.DataFrame({"twice": table["a"].to_numpy() * 2})], axis=1)
 
 
+def with_flags(rows):
+    words = rows["note"].str.split(expand=True).add_prefix("word")
+    return rows.join(words).assign(flag=rows["note"].str.contains("promo"))
+
+
+NOTES = pd.DataFrame({"x": X[:, 0], "note": np.resize(["a promo", None, "plain", "a b c"], 600)})
+FLAGGED = make_column_transformer(("passthrough", ["x"]), (OneHotEncoder(), ["flag"]))
 ROW_WISE = {
-    "solver": (NMF(2, max_iter=2000, random_state=0), np.abs(X)),
+    "flags and words": (make_pipeline(FunctionTransformer(with_flags), FLAGGED), NOTES),
+    "solver": (NMF(3, max_iter=2000, random_state=0), np.abs(X)),
     "rounding": (FunctionTransformer(lambda X: X * (1 + 1e-3 * (len(X) % 2))), X),
     "squeezes": (FunctionTransformer(np.squeeze), X),
     "in place": (StandardScaler(copy=False), X.copy()),
@@ -369,6 +476,13 @@ ROW_WISE = {
 @pytest.mark.parametrize(("step", "rows"), ROW_WISE.values(), ids=ROW_WISE)
 def test_steps_that_only_seem_to_mix_rows_are_taken(step, rows):
     assert get_certificate(calibrated(step, rows)) < 0.6
+
+
+def test_a_task_pipeline_takes_a_step_whose_rows_differ_in_length():
+    texts = np.resize(["a b", "c", "a c d", "b"], 12).tolist()
+    tasks = [skmeta.Task(texts, Y[:12], texts[::-1], Y[12:24])]
+    words = skmeta.TaskTransformer(FunctionTransformer(lambda rows: [row.split() for row in rows]))
+    assert words.fit(tasks).transformer_.transform(["a b"]) == [["a", "b"]]
 
 
 def test_a_step_that_joins_by_position_is_taken():

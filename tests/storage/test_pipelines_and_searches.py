@@ -244,6 +244,7 @@ def test_steps_that_were_changed_are_refused(change, message, tmp_path):
         pd.Series([5, 7], [1.0, -1.0], "float32", "means").rename_axis("sign"),
         pd.Series(["a", "b"], pd.MultiIndex.from_tuples([(1, "x"), (2, "y")], names=["n", None])),
         pd.Series([1, None], ["shop", "stall"], "Int64"),
+        pd.Series(pd.to_timedelta([1, None], "D"), pd.to_datetime(["2024-03-01", None], utc=True)),
     ],
 )
 def test_a_series_in_a_step_keeps_its_index_and_type(table, tmp_path):
