@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from functools import partial
 from types import ModuleType
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
@@ -292,6 +293,21 @@ def test_a_part_that_two_places_shared_is_seen_to_be_replaced_in_one():
     marks = marks_of(step)
     step.second = Private().fit(X + 3)
     assert changed_part(marks, step) == "/.second/._mean"
+
+
+def test_marks_stay_what_saved_models_hold():
+    step = Private()
+    vars(step).update(_mean=np.float32(0.5), words={"a": [1, 2]}, grid=np.eye(2, dtype=np.int8))
+    texts = {
+        "": "Private",
+        "/._mean": "0.5",
+        "/.words": "1 entries",
+        "/.words/[0]": """2["'a'", '']""",
+        "/.words/[0]/[1]": "2['1', '2']",
+        "/.grid": "(2, 2)01010000",
+    }
+    marks = marks_of(step)
+    assert {path: marks[path] for path in texts} == {p: crc32(t.encode()) for p, t in texts.items()}
 
 
 VALUES = st.recursive(
