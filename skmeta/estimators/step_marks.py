@@ -100,7 +100,7 @@ def _read(value: Any) -> tuple[str, Parts]:
     if isinstance(value, FunctionType):
         return value.__name__, _named(read_by_function(value), _THIS_PROCESS)
     if isinstance(value, Set):
-        members = value if len(value) <= _LARGEST_SET else ()
+        members = list(value) if len(value) <= _LARGEST_SET else []  # Another thread may add one.
         return f"{len(value)}{sorted(_read(member)[0] for member in members)}", []
     if isinstance(value, list | tuple | deque | pd.Index | ExtensionArray):
         return _read_items(len(value), [value[i] for i in _places_in(value)])
