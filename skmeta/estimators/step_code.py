@@ -33,10 +33,10 @@ def read_by_function(function: Any) -> dict[str, Any]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
             read[name] = cell.cell_contents
-    for name, module in list(read.items()):
-        if isinstance(module, ModuleType) and _is_own(getattr(module, "__file__", None), module):
-            held = vars(module)
-            read |= {f"{name}.{each}": held[each] for each in code.attributes if each in held}
+    for name, holder in list(read.items()):
+        if isinstance(holder, ModuleType | type) and _is_own(inspect.getmodule(holder)):
+            held = [each for each in code.attributes if hasattr(holder, each)]
+            read |= {f"{name}.{each}": getattr(holder, each) for each in held}
     counters = _counters(read, code.assigned)
     read = {name: value for name, value in read.items() if name not in counters}
     return {"code": (code.text, function.__defaults__, function.__kwdefaults__), **read}
@@ -46,12 +46,15 @@ def read_by_methods(instance: Any) -> tuple[dict[str, Any], set[str]]:
     """Return the members of its class that an object uses to transform, and its counters' names."""
     names, members, assigned = list(_ENTRY_POINTS), {}, set[str]()
     for name in names:
-        if name in members or not any(name in vars(kind) for kind in type(instance).__mro__):
+        owners = [kind for kind in type(instance).__mro__ if name in vars(kind)]
+        if name in members or not owners:
             continue
-        members[name] = member = inspect.getattr_static(instance, name)
-        if inspect.isfunction(member) and (code := _code_of(inspect.unwrap(member))):
+        members[name] = _plain(inspect.getattr_static(instance, name))
+        inherited = {f"{kind.__name__}.{name}": _plain(vars(kind)[name]) for kind in owners[1:]}
+        members |= {path: each for path, each in inherited.items() if _code_of(each)}
+        for code in filter(None, map(_code_of, (members[name], *inherited.values()))):
             names += code.attributes
-            assigned |= code.assigned
+            assigned |= set() if name in ("fit", "partial_fit") else code.assigned
     counters = _counters(members | getattr(instance, "__dict__", {}), assigned)
     return {name: member for name, member in members.items() if name not in counters}, counters
 
@@ -61,14 +64,26 @@ def _counters(values: dict[str, Any], assigned: Set[str]) -> set[str]:
     return {n for n in assigned if isinstance(values.get(n), int if n[-1] == "_" else int | float)}
 
 
+def _plain(member: Any) -> Any:
+    """Return the function inside a property, a static method or a class method."""
+    if isinstance(member, property):
+        return member.fget
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
+
+
 def _code_of(function: Any) -> _Code | None:
-    code = getattr(function, "__code__", None)
-    return _read(code) if code and _is_own(code.co_filename, inspect.getmodule(function)) else None
+    if not inspect.isfunction(function):
+        return None
+    function = inspect.unwrap(function)
+    is_own = inspect.isfunction(function) and _is_own(inspect.getmodule(function))
+    return _read(function.__code__) if is_own else None
 
 
-def _is_own(path: str | None, module: ModuleType | None) -> bool:
+def _is_own(module: ModuleType | None) -> bool:
+    """Return whether a module is neither Python's nor installed. A notebook's has no file."""
     package = getattr(module, "__name__", "").partition(".")[0]
-    return path is not None and "-packages" not in path and package not in sys.stdlib_module_names
+    is_installed = "-packages" in str(getattr(module, "__file__", ""))
+    return not is_installed and package not in sys.stdlib_module_names
 
 
 @lru_cache(maxsize=256)

@@ -126,8 +126,10 @@ def _read_array(value: Any) -> tuple[str, Parts]:
     if issparse(value):
         rows = value.tocsr()
         return str(value.shape), [("[data]", rows.data), ("[indices]", rows.indices)]
-    shape = tuple(value.shape)
-    labels = [("[index]", value.index)] if isinstance(value, pd.Series | pd.DataFrame) else []
+    shape = tuple(value.shape) if hasattr(value, "shape") else (len(value),)
+    labels: Parts = [("[axes]", value.axes)] if isinstance(value, pd.Series | pd.DataFrame) else []
+    if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype):
+        labels.append(("[levels]", value.dtype.categories))
     if is_table(value) or labels:
         value = take_rows(value, np.array(_places_in(value), int))
     is_tensor = isinstance(value, torch.Tensor)  # Only its sample is to leave the GPU.
@@ -139,6 +141,8 @@ def _read_array(value: Any) -> tuple[str, Parts]:
     if sample.dtype == object:
         text, parts = _read_items(shape, list(sample))
         return text, parts + labels
+    if sample.dtype.kind == "f":
+        sample = np.where(np.isnan(sample), np.nan, sample)  # A file drops the sign of a NaN.
     is_numeric = sample.dtype.kind in "biuf"
     return f"{shape}{sample.tobytes().hex() if is_numeric else sample.tolist()}", labels
 
@@ -179,6 +183,8 @@ def _named(attributes: dict[Any, Any], prefix: str = "") -> Parts:
 
 
 def _holds_data(part: Any) -> bool:
+    if isinstance(part, list):
+        return any(map(_holds_data, part))
     return isinstance(part, np.ndarray) or issparse(part) or hasattr(part, "get_params")
 
 

@@ -12,6 +12,7 @@ from zlib import crc32
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import skorch
 import torch
@@ -78,6 +79,15 @@ class Private(Own):
 
     def transform(self, X):
         return X - self._mean
+
+
+class Lazy(Own):
+    def fit(self, X, y=None):
+        self.mean = float(X.mean())
+        return self
+
+    def transform(self, X):
+        return X - (self if hasattr(self, "mean") else self.fit(X)).mean
 
 
 class InPlace(Own):
@@ -149,7 +159,18 @@ class Cached(Private):
         return np.array([self.row_cache.setdefault(row.tobytes(), row - self._mean) for row in X])
 
 
-LEARNERS = [NoUnderscore, Private, InPlace, Slotted, Network, Skorch, Counting, Noting, Cached]
+LEARNERS = [
+    NoUnderscore,
+    Private,
+    Lazy,
+    InPlace,
+    Slotted,
+    Network,
+    Skorch,
+    Counting,
+    Noting,
+    Cached,
+]
 
 
 @pytest.mark.parametrize("kind", LEARNERS)
@@ -241,6 +262,58 @@ def test_a_method_counts_with_what_it_reads_of_its_class_and_of_modules(place, m
     monkeypatch.setattr(owner, "offset" if place == "module" else "factor", -1.0)
     with pytest.raises(ValueError, match=CHANGED):
         get_certificate(model)
+
+
+class Settings:
+    offset = 0.0
+
+
+class ByStaticMethod(Own):
+    @staticmethod
+    def shift(X):
+        return X + Settings.offset
+
+    def transform(self, X):
+        return self.shift(X)
+
+
+class ByProperty(Own):
+    offset = property(lambda self: Settings.offset)
+
+    def transform(self, X):
+        return X + self.offset
+
+
+class ByParent(ByStaticMethod):
+    def transform(self, X):
+        return super().transform(X) * 2
+
+
+@pytest.mark.parametrize("kind", [ByStaticMethod, ByProperty, ByParent])
+def test_a_setting_counts_through_any_kind_of_method(kind, monkeypatch):
+    model = calibrated(kind())
+    assert get_certificate(model) < 0.3
+    monkeypatch.setattr(Settings, "offset", 3.0)
+    with pytest.raises(ValueError, match=CHANGED):
+        get_certificate(model)
+
+
+def rare(level):
+    return OneHotEncoder(min_frequency=2).fit([["a"], ["b"], ["c"], ["c"], [level]])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (rare("a"), rare("b")),
+        (pd.DataFrame(columns=["a"]), pd.DataFrame(columns=["b"])),
+        tuple(pd.Series(["a"], dtype=pd.CategoricalDtype(list(order))) for order in ("ab", "ba")),
+        (pa.array([1, 2]), pa.array([1, 3])),
+    ],
+)
+def test_marks_tell_apart_what_has_nearly_the_same_cells(before, after):
+    assert changed_part(marks_of(before), pickle.loads(pickle.dumps(before))) is None
+    assert changed_part(marks_of(before), after) is not None
 
 
 class Clipping(Own):

@@ -30,6 +30,7 @@ from skmeta import (
     GroupedClassifier,
     PACBUSMetaRegressor,
     TaskKFold,
+    calibrate,
     certify,
     get_certificate,
     load,
@@ -244,13 +245,24 @@ def test_steps_that_were_changed_are_refused(change, message, tmp_path):
         pd.Series([5, 7], [1.0, -1.0], "float32", "means").rename_axis("sign"),
         pd.Series(["a", "b"], pd.MultiIndex.from_tuples([(1, "x"), (2, "y")], names=["n", None])),
         pd.Series([1, None], ["shop", "stall"], "Int64"),
+        pd.Series(["high", "low"], dtype=pd.CategoricalDtype(["low", "mid", "high"], True)),
+        pd.Series([-np.nan, 1.0], pd.CategoricalIndex(["a", "b"], ["b", "a"])),
         pd.Series(pd.to_timedelta([1, None], "D"), pd.to_datetime(["2024-03-01", None], utc=True)),
     ],
 )
 def test_a_series_in_a_step_keeps_its_index_and_type(table, tmp_path):
     X = np.random.default_rng(0).normal(size=(40, 2))
     step = FunctionTransformer(inv_kw_args={"table": table})
-    model = make_pipeline(step, FewShotClassifier()).fit(X, X[:, 0] > 0)
+    model = make_pipeline(step, FewShotClassifier()).fit(X[:20], X[:20, 0] > 0)
+    calibrate(model, X[20:], X[20:, 0] > 0)
     save(model, tmp_path / "model")
     loaded = load(tmp_path / "model", trusted=["pandas._libs.missing.NAType"])
     pd.testing.assert_series_equal(loaded[0].inv_kw_args["table"], table)
+    assert get_certificate(loaded) == get_certificate(model)
+
+
+def test_a_step_that_holds_arrow_data_is_not_saved_hollow(tmp_path):
+    step = FunctionTransformer(inv_kw_args={"table": pytest.importorskip("pyarrow").array([1])})
+    model = make_pipeline(step, FewShotClassifier()).fit(np.eye(4), [0, 1, 0, 1])
+    with pytest.raises(TypeError, match="pyarrow"):
+        save(model, tmp_path / "model")
