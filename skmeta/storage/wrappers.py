@@ -182,17 +182,19 @@ class _Tagger(_SwappingCopier):
         if isinstance(value, pd.Series | pd.Index):  # skops cannot write their insides.
             plain = value.astype(str) if value.dtype.kind in "mM" else value
             dtype = self.swap(value.dtype) if value.dtype == "category" else str(value.dtype)
-            cells = {"data": plain.tolist(), "dtype": dtype}
+            cells = {"data": self.copy(plain.tolist()), "dtype": dtype}
             if isinstance(value, pd.Index):
                 return {_TAG: "index", "cells": cells, "names": list(value.names)}
             index = self.swap(value.index)
             return {_TAG: "series", "cells": cells, "index": index, "name": value.name}
+        if value is pd.NA:
+            return {_TAG: "gap"}
         if isinstance(value, pd.CategoricalDtype):
             return {_TAG: "levels", "levels": self.swap(value.categories), "ordered": value.ordered}
         if type(value).__module__.startswith("pyarrow."):
             raise TypeError("skops would write only the shell of a pyarrow object")
         if isinstance(value, pd.api.extensions.ExtensionArray):
-            return value.tolist()  # A choice of columns or levels.
+            return self.copy(value.tolist())  # A choice of columns or levels.
         return value
 
 
@@ -212,9 +214,11 @@ class _Untagger(_SwappingCopier):
             case {"$skmeta": "distribution", "name": name, "args": args, "kwds": kwds}:
                 return _distribution(name)(*args, **kwds)
             case {"$skmeta": "index", "cells": cells, "names": names}:
-                return pd.Index(cells["data"], self.swap(cells["dtype"])).set_names(names)
+                return pd.Index(**self.copy(cells)).set_names(names)
             case {"$skmeta": "series", "cells": cells, "index": index, "name": name}:
-                return pd.Series(cells["data"], self.swap(index), self.swap(cells["dtype"]), name)
+                return pd.Series(**self.copy(cells), index=self.swap(index), name=name)
+            case {"$skmeta": "gap"}:
+                return pd.NA
             case {"$skmeta": "levels", "levels": levels, "ordered": ordered}:
                 return pd.CategoricalDtype(self.swap(levels), ordered)
             case {"$skmeta": key, "state": state}:

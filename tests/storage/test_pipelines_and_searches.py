@@ -256,7 +256,7 @@ def test_a_series_in_a_step_keeps_its_index_and_type(table, tmp_path):
     model = make_pipeline(step, FewShotClassifier()).fit(X[:20], X[:20, 0] > 0)
     calibrate(model, X[20:], X[20:, 0] > 0)
     save(model, tmp_path / "model")
-    loaded = load(tmp_path / "model", trusted=["pandas._libs.missing.NAType"])
+    loaded = load(tmp_path / "model")
     pd.testing.assert_series_equal(loaded[0].inv_kw_args["table"], table)
     assert get_certificate(loaded) == get_certificate(model)
 
