@@ -44,6 +44,8 @@ def try_steps(steps: list[Any], X: Any, related: Iterable[int] = ()) -> list[Mar
     used = [step for step in steps if not is_skipped(step)]
     while used and not needs_trying(_row_transformer(used[-1])):
         used.pop()
+    if not used:
+        return marks
     n_calls = 0
 
     def transform(rows: Any) -> Any:
@@ -56,11 +58,11 @@ def try_steps(steps: list[Any], X: Any, related: Iterable[int] = ()) -> list[Mar
         return rows
 
     with suppress(Exception):  # A stream cannot be tried, nor can steps that fail on one task.
-        if used and holds_tasks(X):  # Each TaskTransformer has tried rows in its own fit.
+        if holds_tasks(X):  # Each TaskTransformer has tried rows in its own fit.
             are_copied = all(isinstance(step, TaskTransformer) for step in used)
             for place in (0, 1):
                 transform([X[place] if are_copied else deepcopy(X[place])])
-        elif used and not is_row_wise(transform, rows_to_try(X, related)):
+        elif not is_row_wise(transform, rows_to_try(X, related)):
             return None
     return list(map(still_true, marks, steps))
 
