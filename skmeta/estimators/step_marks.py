@@ -4,6 +4,7 @@ Saved models hold these marks, so the mark at a given path may not change. Paths
 """
 
 import copyreg
+import heapq
 import inspect
 from collections import defaultdict, deque
 from collections.abc import Set
@@ -32,7 +33,7 @@ _CHANGE_IN_USE = (np.random.RandomState, np.random.Generator, torch.Generator, B
 _SCALARS = (type(None), str, int, float, bytes, np.generic)
 # Only these places of a large part are read, as each call for sets asks for marks.
 _PLACES = np.r_[:100, (100 * 1.05 ** np.arange(400)).astype(np.int64)]
-_LARGEST_SET = 2000  # A set has no places, so of a larger one only the size is read.
+_LARGEST_SET = 2000  # Of a larger one, only the first in spelling are read.
 _MOST_OPENINGS = 4  # Of a part that is held in several places.
 # Code, its variables and our own models are rebuilt in another process, and then look different.
 # Their paths hold this, so that no other process finds them.
@@ -100,7 +101,9 @@ def _read(value: Any) -> tuple[str, Parts]:
     if isinstance(value, FunctionType):
         return value.__name__, _named(read_by_function(value), _THIS_PROCESS)
     if isinstance(value, Set):
-        members = list(value) if len(value) <= _LARGEST_SET else []  # Another thread may add one.
+        members = list(value)  # Another thread may add one.
+        if len(members) > _LARGEST_SET:
+            members = heapq.nsmallest(256, map(str, members))
         return f"{len(value)}{sorted(_read(member)[0] for member in members)}", []
     if isinstance(value, list | tuple | deque | pd.Index | ExtensionArray):
         return _read_items(len(value), [value[i] for i in _places_in(value)])

@@ -309,6 +309,7 @@ def rare(level):
         (pd.DataFrame(columns=["a"]), pd.DataFrame(columns=["b"])),
         tuple(pd.Series(["a"], dtype=pd.CategoricalDtype(list(order))) for order in ("ab", "ba")),
         (pa.array([1, 2]), pa.array([1, 3])),
+        tuple({f"w{word}" for word in range(start, 9000, 2)} for start in (0, 1)),
     ],
 )
 def test_marks_tell_apart_what_has_nearly_the_same_cells(before, after):
