@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 # How a bound reads. A "complement" is one minus a score, and a "gap" is a difference to a baseline.
 Form = Literal["rate", "number", "complement", "rate gap", "number gap"]
 # Further things that a claim may assume, and remarks that may have to follow it.
-Condition = Literal["rows are alike", "candidates are counted", "level is fixed"]
+Condition = Literal["rows are alike", "candidates are counted", "level is fixed", "steps are fixed"]
 Caveat = Literal["later rows", "forgotten ids", "weighted rows", "undefined"]
 
 
@@ -208,6 +208,10 @@ class Claim:
     def with_proviso(self, part: str | None) -> Self:
         """Return a claim that assumes that ``part``, if any, never saw the certified data."""
         return self if part is None else replace(self, provisos=(*self.provisos, part))
+
+    def with_condition(self, condition: Condition) -> Self:
+        """Return the claim with one more condition."""
+        return replace(self, conditions=(*self.conditions, condition))
 
     def with_caveat(self, caveat: Caveat) -> Self:
         """Return the claim with one more caveat."""

@@ -137,6 +137,8 @@ def assumptions(claim: Claim) -> tuple[str, ...]:
     texts = _assumptions_of_scope(claim)
     if "rows are alike" in claim.conditions:
         texts.append("Within a task, all rows are drawn independently and alike.")
+    if "steps are fixed" in claim.conditions:
+        texts.append("The pipeline's steps treat each row or task on its own, and do not change.")
     if "candidates are counted" in claim.conditions:
         choice = "not chosen among others by its results on these samples"
         if claim.n_candidates > 1:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..estimators.base import fitted_of
-from ..estimators.wrappers import Unwrapped, frozen_steps, unwrap_fitted
+from ..estimators.passed_steps import try_steps
+from ..estimators.wrappers import Unwrapped, behind, unwrap_fitted
 from ..evidence.claims import frozen_part, tasks_as_samples
 from ..evidence.designs import HeldOut
-from ..evidence.evidence import CertifiedSamples, Evidence
+from ..evidence.evidence import CertifiedSamples, Evidence, required
 from ..evidence.of_losses import evidence_of_scores
 from ..evidence.scoring import PredictionSource, Scores, score_predictions
 from ..fitting.fitted import Fitted
@@ -20,6 +21,7 @@ from ..losses.base import Loss
 from ..tasks.packed import PackedTasks
 from ..tasks.splitting import number_tasks
 from ..tasks.summary import TaskSummary
+from ..tasks.task import holds_tasks
 
 _TASKS_PER_PACK = 256
 
@@ -116,6 +118,8 @@ class EstimatorOnTasks(ModelOnTasks):
         parts = unwrap_fitted(model, "certify")
         fitted = fitted_of(parts.estimator)
         checked = CheckedTasks.read(parts.transform(tasks), fitted.packer("score", support_size))
+        if not takes_known_groups and holds_tasks(tasks):
+            required(try_steps(parts.steps, tasks))
         summary = checked.summary
         is_certifiable = _check_held_out(parts, tasks, summary, takes_known_groups)
         if takes_known_groups:
@@ -154,7 +158,7 @@ class EstimatorOnTasks(ModelOnTasks):
             doubts = seen.doubts(self._hashes_that_must_be_new(positions))
         samples = tasks_as_samples(self.summary, positions, HeldOut(), tuple(doubts), seen)
         samples = samples.with_proviso(frozen_part(self.fitted.predictor.model))
-        return samples.with_proviso(frozen_steps(self.parts.steps))
+        return behind(self.parts.steps, samples)
 
     def _hashes_that_must_be_new(self, positions: np.ndarray) -> np.ndarray:
         if not self.takes_known_groups:

@@ -15,8 +15,9 @@ from ..estimators.passed_steps import check_unchanged
 from ..estimators.searches import count_candidates
 from ..estimators.wrappers import (
     Unwrapped,
+    behind,
     check_fitted_and_ours,
-    frozen_steps,
+    claim_behind,
     split_off_threshold,
     unwrap,
     unwrap_fitted,
@@ -89,7 +90,7 @@ def get_certificate(
             n_candidates=n_candidates * n_searched,
             error_above=error_above,
         )
-        claim = certificate.claim.with_proviso(frozen_steps(parts.steps))
+        claim = claim_behind(parts.steps, certificate.claim)
         return make_certificate(claim, certificate.bound, certificate.warnings)
 
     question = Question(loss, pos_label, error_above, pooled)
@@ -122,7 +123,7 @@ def selected_evidence(
 
     if parts.steps:
         evidence = replace(evidence, doubts=replace(evidence.doubts, of_steps=()))
-    return evidence.with_proviso(frozen_steps(parts.steps)), count_candidates(parts)
+    return behind(parts.steps, evidence), count_candidates(parts)
 
 
 def predict_set(

@@ -9,7 +9,7 @@ from ..data.containers import count_rows
 from ..data.fingerprints import hash_names
 from ..data.ids import Ids
 from ..data.labels import join_labels, read_targets
-from ..estimators.wrappers import Unwrapped, frozen_steps
+from ..estimators.wrappers import Unwrapped, behind
 from ..evidence.claims import tasks_as_samples
 from ..evidence.designs import HeldOut
 from ..evidence.evidence import CertifiedSamples
@@ -180,7 +180,7 @@ class TableOnTasks(ModelOnTasks):
         if model.has_forgotten:
             samples = samples.with_proviso("the model, through an id that it has since forgotten,")
         samples = samples.with_proviso(frozen_part_of(model.for_new_ids.predictor))
-        return samples.with_proviso(frozen_steps(self.parts.steps))
+        return behind(self.parts.steps, samples)
 
 
 def check_takes_tasks(parts: Unwrapped) -> None:

@@ -32,10 +32,10 @@ from .front_steps import check_new_to_steps
 from .held_out_rows import HeldOutNumbers, HeldOutRows, check_held_out, numbers_evidence
 from .multilabel import LabelHeads, is_multilabel, label_names, read_indicators
 from .one_task import one_task_evidence
-from .passed_steps import STEP_MIXES_ROWS, try_steps
-from .sources import Source, Untrained
+from .passed_steps import try_steps
+from .sources import MetaTrained, Source, Untrained
 from .step_marks import still_true
-from .wrappers import Unwrapped, frozen_steps
+from .wrappers import Unwrapped, behind
 
 _MULTILABEL = Refusal("fit certified tasks with one label to a row.")
 _NEW_WORDS = (
@@ -92,11 +92,12 @@ def calibrated(model: AdaptedModel, X: Any, y: Any, front: Unwrapped) -> Adapted
     support_hashes = required(SUPPORT_WAS_NOT_KEPT if known_hashes is None else known_hashes)
 
     are_new = check_new_to_steps(model.adaptation.front, front.steps, X)
-    marks = try_steps(front.slots, X)
-    if marks is None:
-        raise ValueError(STEP_MIXES_ROWS)
+    marks = required(try_steps(front.slots, X))
+    X = front.transform(X)
     names = classes if model.is_multilabel else None
-    labelled = _read_labelled(source, front.transform(X), y, names)
+    labelled = _read_labelled(source, X, y, names)
+    inner = source.steps if isinstance(source, MetaTrained) else []
+    required(try_steps(inner, X))
     truth = labelled.y
     if classes is not None and not model.is_multilabel:
         truth = _class_mask(labelled.y, classes)
@@ -113,7 +114,8 @@ def calibrated(model: AdaptedModel, X: Any, y: Any, front: Unwrapped) -> Adapted
         held_out = HeldOutRows.of(predicted, truth, familiarity)
         evidence = held_out.evidence(truth, doubts)
     evidence = evidence.with_proviso(frozen_part(fitted.predictor.model))
-    evidence = evidence.with_proviso(frozen_steps(front.steps) if are_new else "the steps in front")
+    steps = front.steps + [step.transformer for step in inner]
+    evidence = behind(steps, evidence, None if are_new else "the steps in front")
     adaptation = replace(model.whole_adaptation, evidence=evidence, held_out=held_out)
     marks = list(map(still_true, marks, front.slots))
     return replace(model, adaptation=replace(adaptation, step_marks=marks))

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._pickling import Versioned
 from .._sharing import lock_of
 from ..bounds.certificate import Certificate
-from ..evidence.evidence import Refusal
+from ..evidence.evidence import Refusal, required
 from ..evidence.of_losses import Question
 from ..evidence.thresholds import ThresholdRule
 from ..fitting.callbacks import check_callbacks
@@ -32,7 +32,7 @@ from ..tasks.steps import learning_step_around, refuse_stock_step_on_tasks
 from ..tasks.targets import Target
 from ..tasks.task import holds_tasks
 from .params import COMMON_RULES, Rule, check_params
-from .passed_steps import STEP_MIXES_ROWS, try_steps_around
+from .passed_steps import try_steps_around
 from .step_marks import Marks
 
 Estimator = TypeVar("Estimator", bound="BaseMetaEstimator")
@@ -55,7 +55,7 @@ class FitRecord:
 class CertifiedEstimator(Versioned, BaseEstimator):
     """The base of every estimator whose `fit` trains a model and measures it for a certificate."""
 
-    def _step_marks(self) -> list[Marks]:
+    def _step_marks(self) -> list[Marks] | None:
         raise NotImplementedError
 
 
@@ -281,8 +281,8 @@ class BaseMetaEstimator(CertifiedEstimator, ABC):
         """Return the parameters that a search may vary, beside these, without a wider bound."""
         return set()
 
-    def _step_marks(self) -> list[Marks]:
-        return fitted_of(self).measured.step_marks
+    def _step_marks(self) -> list[Marks] | None:
+        return required(fitted_of(self).measured.step_marks)
 
     def _read_tasks(self, tasks: Any, purpose: Purpose) -> NewTasks:
         return NewTasks(tasks, fitted_of(self).packer(purpose))
@@ -361,12 +361,12 @@ def record_of(estimator: BaseMetaEstimator) -> FitRecord:
 def _behind_steps(estimator: BaseMetaEstimator, fitted: Fitted) -> Fitted:
     """Return the fit with the marks of the steps in front, or without evidence if they void it."""
     step = learning_step_around()
-    marks = None if step else try_steps_around(estimator)
-    if marks is not None:
-        return replace(fitted, measured=replace(fitted.measured, step_marks=marks))
-    refusal = Refusal(leak_message(step) if step else STEP_MIXES_ROWS)
-    for_one_task = fitted.measured.for_one_task and refusal
-    measured = replace(fitted.measured, evidence=refusal, for_one_task=for_one_task)
+    takes_tasks = not fitted.measured.is_of_plain_rows
+    measured = replace(fitted.measured, step_marks=try_steps_around(estimator, takes_tasks))
+    refusal = Refusal(leak_message(step)) if step else measured.step_marks
+    if isinstance(refusal, Refusal):
+        for_one_task = measured.for_one_task and refusal
+        measured = replace(measured, evidence=refusal, for_one_task=for_one_task)
     return replace(fitted, measured=measured)
 
 
@@ -384,8 +384,8 @@ def fitted_of(estimator: BaseMetaEstimator) -> Fitted:
     return record_of(estimator).fitted
 
 
-def step_marks_of(estimator: CertifiedEstimator) -> list[Marks]:
-    """Return the marks of the steps in front of the estimator when it was fitted, if any."""
+def step_marks_of(estimator: CertifiedEstimator) -> list[Marks] | None:
+    """Return the marks of the steps in front of the estimator at its fit, if they were taken."""
     return estimator._step_marks()
 
 

@@ -45,6 +45,8 @@ def one_task_evidence(
     report = adapted.report
     if "scored" not in report:
         return _NOT_FOR_ONE_TASK
+    if isinstance(fitted.measured.step_marks, Refusal):  # The support has passed those steps too.
+        return fitted.measured.step_marks
     if fitted.seen.saw_support(support):
         return _SEEN_IN_FIT
     is_distinctive = fitted.seen.distinctive and rows_are_distinctive(support)

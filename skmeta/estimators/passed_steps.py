@@ -1,7 +1,7 @@
 """Keeping a measurement tied to the pipeline's steps that its rows passed, as they were then."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -9,19 +9,35 @@ from typing import Any
 from sklearn.pipeline import Pipeline
 
 from .._pickling import Versioned
-from ..tasks.row_wise import MIXES_ROWS, is_row_wise, needs_trying, rows_to_try
+from ..evidence.evidence import Refusal
+from ..tasks.row_wise import (
+    MIXES_ROWS,
+    differs,
+    is_row_wise,
+    needs_trying,
+    numbers_of,
+    rows_to_try,
+)
 from ..tasks.steps import TaskTransformer, callers, flattened, is_skipped
-from ..tasks.task import holds_tasks
+from ..tasks.task import as_task, deck_of, holds_tasks
+from ..tasks.transforming import RowStep
 from .step_marks import Marks, changed_part, is_stock, marks_of, still_true
 
-STEP_MIXES_ROWS = (
+_MIXES_ROWS = Refusal(
     f"A step in front of the model {MIXES_ROWS}, so these rows prove nothing about later ones. "
     "Learn such statistics from other rows, as a frozen scaler does. Leave an id's means and lags "
     "to GroupedClassifier or GroupedRegressor."
 )
+_MIXES_TASKS = Refusal(
+    "A step in front of the model gives a task another result beside other tasks, so these tasks "
+    "prove nothing about later ones. Learn such statistics in a step of skmeta.make_task_pipeline."
+)
+_N_TRIED_TASKS = 3
 
 
-def try_steps_around(estimator: Any, related: Iterable[int] = ()) -> list[Marks] | None:
+def try_steps_around(
+    estimator: Any, takes_tasks: bool = False, related: Iterable[int] = ()
+) -> list[Marks] | Refusal:
     """Do as `try_steps` does, for the pipelines whose `fit` is now fitting the estimator."""
     pipelines: dict[Pipeline, Any] = {}  # From the innermost outward, each with its data.
     for method, caller, X in callers():
@@ -31,11 +47,16 @@ def try_steps_around(estimator: Any, related: Iterable[int] = ()) -> list[Marks]
         if isinstance(caller, Pipeline):
             pipelines[caller] = X
     steps = flattened([step for each in reversed(pipelines) for _, step in each.steps[:-1]])
-    return try_steps(steps, pipelines.popitem()[1], related) if steps else []
+    if not steps:
+        return []
+    X = pipelines.popitem()[1]
+    if takes_tasks and not holds_tasks(X):  # The steps make the tasks, which a few rows cannot.
+        return list(map(marks_of, steps))
+    return try_steps(steps, X, related)
 
 
-def try_steps(steps: list[Any], X: Any, related: Iterable[int] = ()) -> list[Marks] | None:
-    """Run the steps on a little of ``X``, and return their marks, or None if they mix rows.
+def try_steps(steps: list[Any], X: Any, related: Iterable[int] = ()) -> list[Marks] | Refusal:
+    """Run the steps on a little of ``X``, and return their marks, or why they void a claim.
 
     The marks leave out what the steps change as they transform, such as a log of their calls.
     ``related`` are rows that may sway each other, such as those of one id.
@@ -57,14 +78,45 @@ def try_steps(steps: list[Any], X: Any, related: Iterable[int] = ()) -> list[Mar
             marks[:] = map(still_true, marks, steps)
         return rows
 
-    with suppress(Exception):  # A stream cannot be tried, nor can steps that fail on one task.
-        if holds_tasks(X):  # Each TaskTransformer has tried rows in its own fit.
-            are_copied = all(isinstance(step, TaskTransformer) for step in used)
-            for place in (0, 1):
-                transform([X[place] if are_copied else deepcopy(X[place])])
+    try:
+        if all(isinstance(step, TaskTransformer) for step in used):
+            with suppress(TypeError, LookupError):  # A stream. Each has tried rows in its own fit.
+                for place in (0, 1):
+                    transform([X[place]])
+        elif holds_tasks(X):
+            if _mixes_tasks(transform, X):
+                return _MIXES_TASKS
         elif not is_row_wise(transform, rows_to_try(X, related)):
-            return None
+            return _MIXES_ROWS
+    except Exception as error:  # Its text could hold data, and a refusal is saved.
+        return Refusal(
+            "The steps in front of the model could not be run again on a little of their input "
+            f"({type(error).__name__}), to see that no part of it sways another. Let them take "
+            "a few rows or tasks and leave their input as it was, and pass no stream."
+        )
     return list(map(still_true, marks, steps))
+
+
+def _mixes_tasks(transform: Callable[[Any], Any], tasks: Any) -> bool:
+    """Return whether a task is seen to get other numbers beside others than beside its copies.
+
+    It keeps its place in both lists, so a step that draws from a seed treats it alike.
+    """
+
+    def numbers_after(chosen: list[Any]) -> list[list[Any]]:
+        # An episode deals its rows afresh, and a copy of it would hold its whole pool.
+        copies = [task if deck_of(task) else deepcopy(task) for task in chosen]
+        results = [as_task(task, i) for i, task in enumerate(transform(copies))]
+        return [[numbers_of(task.X_support), numbers_of(task.X_query)] for task in results]
+
+    first = [tasks[place] for place in range(min(_N_TRIED_TASKS, len(tasks)))]
+    beside_others = numbers_after(first)
+    for place, task in enumerate(first):
+        beside_copies = numbers_after([task] * len(first))
+        are_all_kept = len(beside_copies) == len(beside_others) == len(first)
+        if are_all_kept and any(map(differs, beside_copies[place], beside_others[place])):
+            return True
+    return False
 
 
 def check_unchanged(steps: list[Any], marks: list[Marks], remedy: str) -> None:
@@ -88,4 +140,4 @@ def check_unchanged(steps: list[Any], marks: list[Marks], remedy: str) -> None:
 
 
 def _row_transformer(step: Any) -> Any:
-    return step.transformer if isinstance(step, TaskTransformer) else step
+    return step.transformer if isinstance(step, TaskTransformer | RowStep) else step

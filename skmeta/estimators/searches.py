@@ -58,9 +58,10 @@ def count_candidates(parts: Unwrapped) -> int:
 
 
 def check_steps_as_at_fit(parts: Unwrapped) -> None:
-    """Refuse steps that have changed since the certified data passed them."""
-    if marks := step_marks_of(parts.estimator):  # A model that was fitted alone has none.
-        check_unchanged(parts.slots, marks, "Fit the pipeline again.")
+    """Refuse steps other than those that the certified data passed, as they were then."""
+    marks = step_marks_of(parts.estimator)
+    if marks is not None:  # A file of an earlier format has none.
+        check_unchanged(parts.slots, marks, "Fit the pipeline again, as a whole.")
 
 
 def _check_steps(parts: Unwrapped) -> None:

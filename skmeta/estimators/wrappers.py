@@ -1,7 +1,7 @@
 """Looking through scikit-learn's pipelines and searches to the estimator inside."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.compose import TransformedTargetRegressor
@@ -10,9 +10,13 @@ from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClas
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from ..bounds.claim import Claim
+from ..evidence.evidence import CertifiedSamples
 from ..evidence.fixed_threshold import Threshold
 from ..tasks.steps import flattened, is_skipped
 from .base import CertifiedEstimator
+
+Samples = TypeVar("Samples", bound=CertifiedSamples)
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,20 @@ def split_off_threshold(model: Any) -> tuple[Unwrapped, Threshold | None]:
     is_of_second = wrapper.pos_label is None or wrapper.pos_label == classes[1]
     parts = Unwrapped(outer.slots + inner.slots, outer.searches + inner.searches, inner.estimator)
     return parts, Threshold(level, classes, is_of_second)
+
+
+def behind(steps: list[Any], samples: Samples, unseen: str | None = None) -> Samples:
+    """Return the samples with all that their claim assumes of these steps in front of the model."""
+    return replace(samples, claim=claim_behind(steps, samples.claim, unseen))
+
+
+def claim_behind(steps: list[Any], claim: Claim, unseen: str | None = None) -> Claim:
+    """Return the claim with all that it assumes of these steps in front of the model.
+
+    ``unseen`` names them, if it is not known what they learned from.
+    """
+    claim = claim.with_proviso(unseen or frozen_steps(steps))
+    return claim.with_condition("steps are fixed") if steps else claim
 
 
 def frozen_steps(steps: list[Any]) -> str | None:

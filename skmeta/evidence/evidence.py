@@ -118,8 +118,8 @@ class Evidence(CertifiedSamples):
         """Bound the expected loss, or the share of tasks whose loss is over ``error_above``."""
         check_delta(delta)
         check_count(1, n_candidates=n_candidates)
-        conditions = (*self.claim.conditions, "candidates are counted")
-        claim = replace(self.claim, n_candidates=int(n_candidates), conditions=conditions)
+        claim = replace(self.claim, n_candidates=int(n_candidates))
+        claim = claim.with_condition("candidates are counted")
 
         scenarios = [
             replace(scenario, claim=replace(claim, loss=scenario.claim.loss), doubts=self.doubts)
@@ -198,9 +198,9 @@ class Evidence(CertifiedSamples):
 
         # A sum of weights may round a loss that equals the level to just above it.
         is_above = self.losses > (level - low) / (high - low) + _ROUNDING
-        conditions = (*claim.conditions, "level is fixed")
         return replace(
-            self.with_claim(level=float(level), conditions=conditions),
+            self,
+            claim=replace(claim, level=float(level)).with_condition("level is fixed"),
             losses=is_above.astype(np.float64),
             doubts=self.doubts.also(*self.doubts.of_levels),
             guess=None,

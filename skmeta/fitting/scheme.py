@@ -1,7 +1,7 @@
 """The usual scheme of a fit: which groups train, and how the others are measured for the bound."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -165,7 +165,7 @@ class Measured:
     # In an adapted model's file, which leaves out a search: the candidates that it had.
     n_searched: int | Refusal = 1
     support_scale: SupportScale | None = None  # It gives the deviations that `kept` has.
-    step_marks: list[dict[str, int]] = field(default_factory=list)  # Of a pipeline's steps.
+    step_marks: list[dict[str, int]] | Refusal | None = None  # Of a pipeline's steps, if taken.
     # Each of these comes from one scheme only:
     row_weights: Weights | None = None  # After `fit(X, y)`: the adapted weights that predict rows.
     for_one_task: CalibratedEvidence | Refusal | None = None

@@ -21,6 +21,7 @@ from ..data.target_encoding import Words
 from ..estimators.base import BaseMetaEstimator, CertifiedEstimator, replace_fit
 from ..estimators.params import AUTO, FLAG, POSITIVE, Rule, check_params, integer, one_of
 from ..estimators.passed_steps import try_steps_around
+from ..evidence.evidence import required
 from ..evidence.of_losses import Question
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted, task_weights
@@ -84,9 +85,10 @@ class BaseGrouped(CertifiedEstimator):
         plan, labelled = self._planned(schema, labelled)
         model = fit_table(plan, raw, labelled)
         model.learning_step = learning_step_around()
-        codes = labelled.table.ids.of_row
-        of_one_id = labelled.positions[codes == np.bincount(codes).argmax()][:4]
-        model.step_marks = [] if model.learning_step else try_steps_around(self, of_one_id)
+        if not model.learning_step:
+            codes = labelled.table.ids.of_row
+            of_one_id = labelled.positions[codes == np.bincount(codes).argmax()][:4]
+            model.step_marks = try_steps_around(self, related=of_one_id)
         return adopt_table_model(self, model)
 
     def refit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -112,8 +114,8 @@ class BaseGrouped(CertifiedEstimator):
             model.lineage = old.lineage
             return adopt_table_model(self, model)
 
-    def _step_marks(self) -> list[dict[str, int]]:
-        return table_model_of(self).step_marks or []
+    def _step_marks(self) -> list[dict[str, int]] | None:
+        return required(table_model_of(self).step_marks)
 
     def _planned(self, schema: Schema, labelled: LabelledTable) -> tuple[TablePlan, LabelledTable]:
         """Check the targets, and return the plan of a fit and the rows with any classes coded."""

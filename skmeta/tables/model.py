@@ -13,9 +13,8 @@ from ..data.fingerprints import hash_name, hash_names, mix
 from ..data.ids import Ids, Spellings
 from ..data.labels import class_codes
 from ..data.schema import ClocksById, RawTable, Schema, Table
-from ..estimators.passed_steps import STEP_MIXES_ROWS
 from ..estimators.step_marks import Marks
-from ..evidence.evidence import Evidence
+from ..evidence.evidence import Evidence, Refusal, required
 from ..evidence.of_losses import Question
 from ..evidence.thresholds import ThresholdRule
 from ..tasks.predictions import Predicted
@@ -56,7 +55,7 @@ class TableModel:
     has_negatives: bool = False  # `update` had a negative target, so intervals have no floor.
     # The name of an earlier pipeline step that learned from the table, which voids all evidence.
     learning_step: str | None = None
-    step_marks: list[Marks] | None = field(default_factory=list)  # None if the steps mix rows.
+    step_marks: list[Marks] | Refusal | None = None  # Of a pipeline's steps, if they were taken.
     schema_for_new_ids: Schema | None = None  # If the ids that trained for them show other zones.
     clocks_by_id: ClocksById = field(default_factory=dict)  # As the rows of `update` showed them.
     has_repeats: bool | None = None  # Of id, time and features, at fit. None: find that out.
@@ -200,12 +199,11 @@ class TableModel:
     @property
     def has_leak(self) -> bool:
         """Whether a step in front of the model learned from the certified data, or mixed it."""
-        return bool(self.learning_step) or self.step_marks is None
+        return bool(self.learning_step) or isinstance(self.step_marks, Refusal)
 
     def check_no_leak(self) -> None:
         """Raise if the model `has_leak`."""
-        if self.step_marks is None:
-            raise ValueError(STEP_MIXES_ROWS)
+        required(self.step_marks)
         if self.learning_step:
             raise ValueError(
                 f"The step {self.learning_step} learned from the certified data, which voids every "

@@ -42,42 +42,45 @@ def rows_to_try(X: Any, related: Iterable[int] = ()) -> Any:
 
 
 def is_row_wise(transform: Callable[[Any], Any], rows: Any) -> bool:
-    """Return False if a few rows are seen to get other numbers together than apart."""
+    """Return False if a few rows are seen to get other numbers together than apart.
+
+    An error of ``transform`` on all of them is passed on.
+    """
     n_rows = count_rows(rows)
-    together = _numbers_after(transform, rows)
-    if together is None or len(together) != n_rows:
+    with np.errstate(all="ignore"):
+        together = numbers_of(transform(unshared(rows)))
+    if len(together) != n_rows:
         return True
-    known = np.nan_to_num(together.to_numpy(), posinf=0, neginf=0)
-    # A statistic of the batch moves a row by much more, and a solver or half precision by less.
-    allowed = 0.2 * np.ptp(known, axis=0) + 2e-3 * np.abs(known).max(axis=0) + 1e-6
     halves = [slice(n_rows // 2), slice(n_rows // 2, None)]
     for piece in [*(slice(i, i + 1) for i in range(n_rows)), *halves]:
-        apart, expected = _numbers_after(transform, take_rows(rows, piece)), together.iloc[piece]
-        if apart is None or len(apart) != len(expected):
-            continue  # It fails, squeezes, or joins frames by their index.
-        are_shared = together.columns.isin(apart.columns)
-        found = apart[together.columns[are_shared]].to_numpy()
-        wanted = expected.to_numpy()[:, are_shared]
-        if not np.isclose(found, wanted, 0, allowed[are_shared], equal_nan=True).all():
-            return False
+        with suppress(Exception), np.errstate(all="ignore"):  # A step may need more rows.
+            if differs(numbers_of(transform(unshared(take_rows(rows, piece)))), together, piece):
+                return False
     return True
 
 
-def _numbers_after(transform: Callable[[Any], Any], rows: Any) -> pd.DataFrame | None:
-    try:
-        with np.errstate(all="ignore"):
-            return _numbers_of(transform(unshared(rows)))
-    except Exception:  # A step need not work on so few rows, nor give rows of one length.
-        return None
+def differs(found: pd.DataFrame, whole: pd.DataFrame, piece: slice = slice(None)) -> bool:
+    """Return whether these numbers are clearly not those of that piece of the whole."""
+    if whole.empty or len(found) != len(whole.iloc[piece]):
+        return False  # The step squeezes, or joins frames by their index.
+    shared = whole.columns.intersection(found.columns)
+    expected = whole[shared].to_numpy()
+    known = np.nan_to_num(expected, posinf=0, neginf=0)
+    # A statistic of the batch moves a row by much more, and a solver or half precision by less.
+    allowed = 0.2 * np.ptp(known, axis=0) + 2e-3 * np.abs(known).max(axis=0) + 1e-6
+    return not np.isclose(found[shared], expected[piece], 0, allowed, equal_nan=True).all()
 
 
-def _numbers_of(rows: Any) -> pd.DataFrame:
+def numbers_of(rows: Any) -> pd.DataFrame:
     """Return those columns that can be read as numbers."""
     if is_table(rows):
         columns = dict(zip(column_names(rows), columns_of(rows), strict=True))
     else:
-        cells = rows.toarray() if issparse(rows) else to_numpy(rows)
-        cells = cells.reshape(len(cells), -1)
+        try:
+            cells = rows.toarray() if issparse(rows) else to_numpy(rows)
+            cells = cells.reshape(len(cells), -1)
+        except Exception:  # Such as rows of unequal length, for a later step to read.
+            return pd.DataFrame()
         if cells.dtype.kind in "biuf":
             return pd.DataFrame(cells, dtype=np.float64)
         columns = dict(enumerate(cells.T))

@@ -127,8 +127,9 @@ class TaskTransformer(Versioned, BaseEstimator):
         if layout.in_seconds:
             pin_selectors(transformer, blocks[0])
         rows = stack_rows([layout.arrange(block) for block in blocks])
+        few_rows = rows_to_try(rows) if needs_trying(transformer) else None  # A fit may edit them.
         transformer.fit(rows, labels)
-        if needs_trying(transformer) and not is_row_wise(transformer.transform, rows_to_try(rows)):
+        if few_rows is not None and not is_row_wise(transformer.transform, few_rows):
             raise ValueError(
                 f"{type(transformer).__name__} {MIXES_ROWS}, so tasks would leak into each other. "
                 "Learn such statistics in fit, as scalers do."

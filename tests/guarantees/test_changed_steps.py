@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from zlib import crc32
@@ -437,14 +438,45 @@ def test_a_fit_on_rows_loses_its_claim_with_a_refit_of_a_frozen_step(last):
         get_certificate(model)
 
 
-def test_steps_may_be_neither_dropped_nor_added_but_a_model_that_was_fitted_alone_may_get_some():
+def test_steps_may_be_neither_dropped_nor_added():
     step = frozen_scaler()
     whole = make_pipeline(step, Binarizer(), quick()).fit(X[:400], Y[:400])
     for changed in (whole[1:], make_pipeline(Binarizer(), whole)):
         with pytest.raises(ValueError, match="but behind 2 steps"):
             get_certificate(changed)
     joined = make_pipeline(step, quick().fit(step.transform(X[:400]), Y[:400]))
-    assert "frozen steps" in str(get_certificate(joined))
+    with pytest.raises(ValueError, match="but behind no steps"):
+        get_certificate(joined)
+    assert get_certificate(joined[-1]) < 1
+
+
+def test_a_fit_of_the_last_step_alone_is_no_claim_about_the_pipeline():
+    table, y, _ = walks()
+    for last, rows, targets in ((quick(), X, Y), (regressor(), table, y)):
+        model = make_pipeline(FunctionTransformer(), last).fit(rows, targets)
+        certificate = get_certificate(model)
+        last.fit(rows, targets)
+        with pytest.raises(ValueError, match="but behind no steps"):
+            get_certificate(model)
+        assert last.certificate_() == certificate
+
+
+def test_every_certificate_behind_steps_names_what_it_assumes_of_them():
+    def names_steps(certificate):
+        return sum("pipeline's steps treat each" in text for text in certificate.assumptions)
+
+    table, y, _ = walks()
+    tasks = skmeta.make_task_pipeline(StandardScaler(), quick()).fit(blob_tasks(60))
+    rows = make_pipeline(FunctionTransformer(), quick()).fit(X[400:], Y[400:])
+    adapted = FewShotClassifier(rows).fit(X[:200], Y[:200]).calibrate(X[200:400], Y[200:400])
+    in_time = make_pipeline(FunctionTransformer(), regressor(order="day")).fit(table, y)
+    for certificate in (
+        *map(get_certificate, [tasks, rows, in_time, adapted, calibrated(StandardScaler())]),
+        get_certificate(in_time, 0.2, about="next_period"),
+        skmeta.certify(tasks, blob_tasks(20, seed=1)),
+    ):
+        assert names_steps(certificate) == 1
+    assert not names_steps(get_certificate(quick().fit(X, Y)))
 
 
 def test_a_table_that_is_looked_up_may_grow_but_not_change():
@@ -541,6 +573,93 @@ def test_a_fit_behind_a_function_that_mixes_rows_predicts_and_claims_nothing():
                 ValueError, match="A step in front of the model gives a row another"
             ):
                 claim()
+
+
+def test_a_model_of_one_task_claims_nothing_through_such_a_function_of_its_estimator():
+    last = skmeta.MetaAdaptClassifier(max_epochs=1, random_state=0)
+    source = make_pipeline(StandardScaler(), FunctionTransformer(scale), last).fit(X[400:], Y[400:])
+    model = FewShotClassifier(source).fit(X[:200], Y[:200])
+    for claim in (model.certificate_, partial(model.calibrate, X[200:400], Y[200:400])):
+        with pytest.raises(ValueError, match="another result alone than among others"):
+            claim()
+
+
+def popping(rows):
+    return rows.assign(x=scale(rows.pop("raw")))
+
+
+def test_steps_that_cannot_be_tried_have_no_claim():
+    table, y, _ = walks()
+    for step, last, rows, targets, error in (
+        (popping, regressor(), table.assign(raw=table["x"]), y, "KeyError"),
+        (lambda X: X - X[100], quick(), X, Y, "IndexError"),
+        (lambda rows: scale(list(rows)), quick(), iter(X), Y, "TypeError"),
+    ):
+        model = make_pipeline(FunctionTransformer(step), last).fit(rows, targets)
+        with pytest.raises(ValueError, match=f"could not be run again .*{error}"):
+            get_certificate(model)
+
+
+def test_a_task_transformer_tries_rows_that_its_fit_has_not_edited():
+    raw = pd.DataFrame(X[:40], columns=["raw", "a", "b", "c"])
+    tasks = [skmeta.Task(raw[:20], Y[:20], raw[20:], Y[20:40])]
+    step = make_pipeline(FunctionTransformer(popping), StandardScaler())
+    with pytest.raises(ValueError, match="another result alone than among others"):
+        skmeta.TaskTransformer(step, fit_size=1).fit(tasks)
+
+
+def less_the_mean_of_all(tasks, part="X_support"):
+    mean = np.concatenate([task.X_query for task in tasks]).mean(0)
+    return [replace(task, **{part: getattr(task, part) - mean}) for task in tasks]
+
+
+def apart(tasks):
+    """Give each task a place of its own."""
+    return [
+        replace(task, X_support=task.X_support + i % 3, X_query=task.X_query + i % 3)
+        for i, task in enumerate(tasks)
+    ]
+
+
+@pytest.mark.parametrize("part", ["X_support", "X_query"])
+def test_a_function_that_mixes_tasks_has_no_claim(part):
+    step = FunctionTransformer(less_the_mean_of_all, kw_args={"part": part})
+    model = make_pipeline(step, quick()).fit(apart(blob_tasks(30)))
+    held_out = apart(blob_tasks(20, seed=1))
+    for claim in (get_certificate, partial(skmeta.certify, tasks=held_out)):
+        with pytest.raises(ValueError, match="gives a task another result beside other tasks"):
+            claim(model)
+
+
+def in_a_drawn_order(tasks):
+    rng = np.random.default_rng(0)
+    orders = [rng.permutation(len(task.y_support)) for task in tasks]
+    return [
+        replace(task, X_support=task.X_support[order], y_support=task.y_support[order])
+        for task, order in zip(tasks, orders, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        in_a_drawn_order,
+        lambda tasks: [less_the_mean_of_all([task])[0] for task in tasks],
+        lambda tasks: tasks[1:],
+        lambda tasks: [(task.X_query, task.y_query) for task in tasks],
+    ],
+)
+def test_a_function_that_keeps_tasks_apart_is_taken(function):
+    model = make_pipeline(FunctionTransformer(function), quick()).fit(apart(blob_tasks(30)))
+    assert get_certificate(model) <= 1
+
+
+def test_a_function_may_cut_the_tasks_from_a_table():
+    def cut(table):
+        return [(rows[list("abcd")], rows["y"]) for _, rows in table.groupby("id")]
+
+    table = pd.DataFrame(X, columns=list("abcd")).assign(y=Y, id=np.arange(600) % 30)
+    assert get_certificate(make_pipeline(FunctionTransformer(cut), quick()).fit(table)) <= 1
 
 
 def by_position(table):
