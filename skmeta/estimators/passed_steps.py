@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -65,7 +64,8 @@ def try_steps(steps: list[Any], X: Any, related: Iterable[int] = ()) -> list[Mar
     used = [step for step in steps if not is_skipped(step)]
     while used and not needs_trying(_row_transformer(used[-1])):
         used.pop()
-    if not used:
+    few = _few_of(X, related) if used else None
+    if few is None:
         return marks
     n_calls = 0
 
@@ -80,24 +80,33 @@ def try_steps(steps: list[Any], X: Any, related: Iterable[int] = ()) -> list[Mar
 
     try:
         if all(isinstance(step, TaskTransformer) for step in used):
-            with suppress(TypeError, LookupError):  # A stream. Each has tried rows in its own fit.
-                for place in (0, 1):
-                    transform([X[place]])
+            for task in few[:2]:  # Each step has tried rows in its own fit.
+                transform([task])
         elif holds_tasks(X):
-            if _mixes_tasks(transform, X):
+            if _mixes_tasks(transform, few):
                 return _MIXES_TASKS
-        elif not is_row_wise(transform, rows_to_try(X, related)):
+        elif not is_row_wise(transform, few):
             return _MIXES_ROWS
     except Exception as error:  # Its text could hold data, and a refusal is saved.
         return Refusal(
             "The steps in front of the model could not be run again on a little of their input "
             f"({type(error).__name__}), to see that no part of it sways another. Let them take "
-            "a few rows or tasks and leave their input as it was, and pass no stream."
+            "a few rows or tasks and leave their input as it was."
         )
     return list(map(still_true, marks, steps))
 
 
-def _mixes_tasks(transform: Callable[[Any], Any], tasks: Any) -> bool:
+def _few_of(X: Any, related: Iterable[int]) -> Any:
+    """Return the first tasks or a few rows, or None if there is no way to take some."""
+    try:
+        if holds_tasks(X):
+            return [X[place] for place in range(min(_N_TRIED_TASKS, len(X)))]
+        return rows_to_try(X, related)
+    except Exception:  # Such as a stream, or a lazy table.
+        return None
+
+
+def _mixes_tasks(transform: Callable[[Any], Any], tasks: list[Any]) -> bool:
     """Return whether a task is seen to get other numbers beside others than beside its copies.
 
     It keeps its place in both lists, so a step that draws from a seed treats it alike.
@@ -109,11 +118,10 @@ def _mixes_tasks(transform: Callable[[Any], Any], tasks: Any) -> bool:
         results = [as_task(task, i) for i, task in enumerate(transform(copies))]
         return [[numbers_of(task.X_support), numbers_of(task.X_query)] for task in results]
 
-    first = [tasks[place] for place in range(min(_N_TRIED_TASKS, len(tasks)))]
-    beside_others = numbers_after(first)
-    for place, task in enumerate(first):
-        beside_copies = numbers_after([task] * len(first))
-        are_all_kept = len(beside_copies) == len(beside_others) == len(first)
+    beside_others = numbers_after(tasks)
+    for place, task in enumerate(tasks):
+        beside_copies = numbers_after([task] * len(tasks))
+        are_all_kept = len(beside_copies) == len(beside_others) == len(tasks)
         if are_all_kept and any(map(differs, beside_copies[place], beside_others[place])):
             return True
     return False

@@ -593,7 +593,6 @@ def test_steps_that_cannot_be_tried_have_no_claim():
     for step, last, rows, targets, error in (
         (popping, regressor(), table.assign(raw=table["x"]), y, "KeyError"),
         (lambda X: X - X[100], quick(), X, Y, "IndexError"),
-        (lambda rows: scale(list(rows)), quick(), iter(X), Y, "TypeError"),
     ):
         model = make_pipeline(FunctionTransformer(step), last).fit(rows, targets)
         with pytest.raises(ValueError, match=f"could not be run again .*{error}"):
