@@ -1,24 +1,17 @@
 """Keeping a measurement tied to the pipeline's steps that its rows passed, as they were then."""
 
 import re
-from collections.abc import Callable, Iterable
-from copy import deepcopy
+from collections.abc import Iterable
 from typing import Any
 
 from sklearn.pipeline import Pipeline
 
 from .._pickling import Versioned
 from ..evidence.evidence import Refusal
-from ..tasks.row_wise import (
-    MIXES_ROWS,
-    differs,
-    is_row_wise,
-    needs_trying,
-    numbers_of,
-    rows_to_try,
-)
+from ..tasks.row_wise import MIXES_ROWS, is_row_wise, needs_trying, rows_to_try
 from ..tasks.steps import TaskTransformer, callers, flattened, is_skipped
-from ..tasks.task import as_task, deck_of, holds_tasks
+from ..tasks.task import holds_tasks
+from ..tasks.task_wise import is_task_wise
 from ..tasks.transforming import RowStep
 from .step_marks import Marks, changed_part, is_stock, marks_of, still_true
 
@@ -83,7 +76,7 @@ def try_steps(steps: list[Any], X: Any, related: Iterable[int] = ()) -> list[Mar
             for task in few[:2]:  # Each step has tried rows in its own fit.
                 transform([task])
         elif holds_tasks(X):
-            if _mixes_tasks(transform, few):
+            if not is_task_wise(transform, few):
                 return _MIXES_TASKS
         elif not is_row_wise(transform, few):
             return _MIXES_ROWS
@@ -104,27 +97,6 @@ def _few_of(X: Any, related: Iterable[int]) -> Any:
         return rows_to_try(X, related)
     except Exception:  # Such as a stream, or a lazy table.
         return None
-
-
-def _mixes_tasks(transform: Callable[[Any], Any], tasks: list[Any]) -> bool:
-    """Return whether a task is seen to get other numbers beside others than beside its copies.
-
-    It keeps its place in both lists, so a step that draws from a seed treats it alike.
-    """
-
-    def numbers_after(chosen: list[Any]) -> list[list[Any]]:
-        # An episode deals its rows afresh, and a copy of it would hold its whole pool.
-        copies = [task if deck_of(task) else deepcopy(task) for task in chosen]
-        results = [as_task(task, i) for i, task in enumerate(transform(copies))]
-        return [[numbers_of(task.X_support), numbers_of(task.X_query)] for task in results]
-
-    beside_others = numbers_after(tasks)
-    for place, task in enumerate(tasks):
-        beside_copies = numbers_after([task] * len(tasks))
-        are_all_kept = len(beside_copies) == len(beside_others) == len(tasks)
-        if are_all_kept and any(map(differs, beside_copies[place], beside_others[place])):
-            return True
-    return False
 
 
 def check_unchanged(steps: list[Any], marks: list[Marks], remedy: str) -> None:

@@ -46,7 +46,7 @@ def count_candidates(parts: Unwrapped) -> int:
     or has changed since.
     """
     _check_steps(parts)
-    check_steps_as_at_fit(parts)
+    _check_steps_as_at_fit(parts)
     if not parts.searches:
         is_of_tasks = isinstance(parts.estimator, BaseMetaEstimator)
         return required(fitted_of(parts.estimator).measured.n_searched) if is_of_tasks else 1
@@ -57,10 +57,10 @@ def count_candidates(parts: Unwrapped) -> int:
     return _distinct_candidates(search, parts.estimator)
 
 
-def check_steps_as_at_fit(parts: Unwrapped) -> None:
+def _check_steps_as_at_fit(parts: Unwrapped) -> None:
     """Refuse steps other than those that the certified data passed, as they were then."""
     marks = step_marks_of(parts.estimator)
-    if marks is not None:  # A file of an earlier format has none.
+    if marks is not None and (marks or parts.steps):  # A file of an earlier format has none.
         check_unchanged(parts.slots, marks, "Fit the pipeline again, as a whole.")
 
 

@@ -15,12 +15,14 @@ from .._warnings import warn
 from ..certification.monitor import Monitor, current_fit, follow_refit
 from ..estimators.base import BaseMetaEstimator, FitRecord, record_of
 from ..estimators.few_shot import BaseFewShot, adapted_of, ends_in_one_task
-from ..estimators.searches import check_steps_as_at_fit
+from ..estimators.passed_steps import check_unchanged
 from ..estimators.sources import MetaTrained
+from ..estimators.step_marks import marks_of
 from ..estimators.wrappers import is_search, unwrap, unwrap_fitted
 from ..learners.head import HeadLearner
 from ..networks.runtime import torch_settings
 from ..tables.base import BaseGrouped, table_model_of
+from ..tasks.steps import row_step
 from . import container, own_code
 from .sklearn_state import ATTRIBUTES, requests_of
 from .stand_ins import (
@@ -109,7 +111,10 @@ def _saved_adapted(model: BaseFewShot) -> SavedAdapted:
         record = replace(record, fitted=replace(record.fitted, measured=measured))
         source = _saved_estimator(record, model.estimator if is_bare else record.recipe)
     elif is_current:
-        check_steps_as_at_fit(unwrap(model.estimator))  # The file holds those, not our copies.
+        # The file holds the pipeline's steps, and not the copies that the model predicts with.
+        steps = [row_step(step).transformer for step in unwrap(model.estimator).steps]
+        marks = [marks_of(copy.transformer) for copy in adapted.source.steps]
+        check_unchanged(steps, marks, "Adapt the model again, or use joblib.dump.")
         source = _saved_wrapper(model.estimator)
     else:
         raise ValueError(

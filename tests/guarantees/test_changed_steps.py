@@ -447,7 +447,18 @@ def test_steps_may_be_neither_dropped_nor_added():
     joined = make_pipeline(step, quick().fit(step.transform(X[:400]), Y[:400]))
     with pytest.raises(ValueError, match="but behind no steps"):
         get_certificate(joined)
-    assert get_certificate(joined[-1]) < 1
+    assert get_certificate(make_pipeline("passthrough", joined[-1])) == joined[-1].certificate_()
+
+
+def test_a_model_that_was_adapted_from_a_joined_pipeline_is_saved_until_a_step_changes(tmp_path):
+    step = frozen_scaler()
+    joined = make_pipeline(step, quick().fit(step.transform(X[400:]), Y[400:]))
+    model = FewShotClassifier(joined).fit(X[:200], Y[:200]).calibrate(X[200:400], Y[200:400])
+    skmeta.save(model, tmp_path / "model")
+    assert skmeta.load(tmp_path / "model").certificate_() == model.certificate_()
+    step.estimator.fit(X + 3)
+    with pytest.raises(ValueError, match=CHANGED):
+        skmeta.save(model, tmp_path / "model")
 
 
 def test_a_fit_of_the_last_step_alone_is_no_claim_about_the_pipeline():
@@ -630,6 +641,17 @@ def test_a_function_that_mixes_tasks_has_no_claim(part):
             claim(model)
 
 
+def test_a_function_that_centres_the_targets_of_all_tasks_has_no_claim():
+    def centred(pairs):
+        mean = np.mean([y for _, y in pairs])
+        return [(rows, y - mean) for rows, y in pairs]
+
+    pairs = [(X[i::30], X[i::30, 0] + 5 * i) for i in range(30)]
+    model = make_pipeline(FunctionTransformer(centred), quick(skmeta.PACBUSMetaRegressor))
+    with pytest.raises(ValueError, match="gives a task another result beside other tasks"):
+        get_certificate(model.fit(pairs))
+
+
 def in_a_drawn_order(tasks):
     rng = np.random.default_rng(0)
     orders = [rng.permutation(len(task.y_support)) for task in tasks]
@@ -645,11 +667,13 @@ def in_a_drawn_order(tasks):
         in_a_drawn_order,
         lambda tasks: [less_the_mean_of_all([task])[0] for task in tasks],
         lambda tasks: tasks[1:],
+        lambda tasks: tasks[::-1],
         lambda tasks: [(task.X_query, task.y_query) for task in tasks],
     ],
 )
 def test_a_function_that_keeps_tasks_apart_is_taken(function):
-    model = make_pipeline(FunctionTransformer(function), quick()).fit(apart(blob_tasks(30)))
+    tasks = apart([blob_tasks(1, shots=3 + i % 2, seed=i)[0] for i in range(30)])
+    model = make_pipeline(FunctionTransformer(function), quick()).fit(tasks)
     assert get_certificate(model) <= 1
 
 
