@@ -33,9 +33,9 @@ from .held_out_rows import HeldOutNumbers, HeldOutRows, check_held_out, numbers_
 from .multilabel import LabelHeads, is_multilabel, label_names, read_indicators
 from .one_task import one_task_evidence
 from .passed_steps import try_steps
-from .sources import MetaTrained, Source, Untrained
+from .sources import MetaTrained, Source
 from .step_marks import still_true
-from .wrappers import Unwrapped, behind
+from .wrappers import Unwrapped, behind, claim_behind
 
 _MULTILABEL = Refusal("fit certified tasks with one label to a row.")
 _NEW_WORDS = (
@@ -144,8 +144,11 @@ def _adapt(
     predictor = source.predictor
     adapted = predictor.adapt_one(target.encode(support))
     evidence: Evidence | CalibratedEvidence | Refusal = NO_EARLIER_TASKS
-    if not isinstance(source, Untrained):
+    if isinstance(source, MetaTrained):
         evidence = one_task_evidence(source.fitted, predictor, support, y, adapted, outputs)
+        if not isinstance(evidence, Refusal):
+            steps = [step.transformer for step in source.steps]
+            evidence = replace(evidence, claim=claim_behind(steps, evidence.claim))
     report: dict[str, Any] = {
         name: value[0].numpy() if value.ndim > 1 else value.item()
         for name, value in adapted.report.items()

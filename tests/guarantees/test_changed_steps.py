@@ -481,10 +481,13 @@ def test_every_certificate_behind_steps_names_what_it_assumes_of_them():
     rows = make_pipeline(FunctionTransformer(), quick()).fit(X[400:], Y[400:])
     adapted = FewShotClassifier(rows).fit(X[:200], Y[:200]).calibrate(X[200:400], Y[200:400])
     in_time = make_pipeline(FunctionTransformer(), regressor(order="day")).fit(table, y)
+    for_one = skmeta.make_task_pipeline(StandardScaler(), quick(skmeta.MetaAdaptClassifier))
+    for_one.fit([(X[start : start + 20], Y[start : start + 20]) for start in range(0, 400, 20)])
     for certificate in (
         *map(get_certificate, [tasks, rows, in_time, adapted, calibrated(StandardScaler())]),
         get_certificate(in_time, 0.2, about="next_period"),
         skmeta.certify(tasks, blob_tasks(20, seed=1)),
+        FewShotClassifier(for_one).fit(X[400:410], Y[400:410]).certificate_(0.5),
     ):
         assert names_steps(certificate) == 1
     assert not names_steps(get_certificate(quick().fit(X, Y)))
