@@ -137,7 +137,7 @@ def assumptions(claim: Claim) -> tuple[str, ...]:
     texts = _assumptions_of_scope(claim)
     if "rows are alike" in claim.conditions:
         texts.append("Within a task, all rows are drawn independently and alike.")
-    if "steps are fixed" in claim.conditions:
+    if any("steps are fixed" in each.conditions for each in (claim, claim.baseline or claim)):
         texts.append("The pipeline's steps treat each row or task on its own, and do not change.")
     if "candidates are counted" in claim.conditions:
         choice = "not chosen among others by its results on these samples"

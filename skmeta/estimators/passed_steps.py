@@ -93,7 +93,7 @@ def _few_of(X: Any, related: Iterable[int]) -> Any:
     """Return the first tasks or a few rows, or None if there is no way to take some."""
     try:
         if holds_tasks(X):
-            return [X[place] for place in range(min(_N_TRIED_TASKS, len(X)))]
+            return [getattr(X, "iloc", X)[place] for place in range(min(_N_TRIED_TASKS, len(X)))]
         return rows_to_try(X, related)
     except Exception:  # Such as a stream, or a lazy table.
         return None

@@ -20,6 +20,8 @@ from ..data.containers import (
 )
 
 MIXES_ROWS = "gives a row another result alone than among others"
+# Of a column's spread. A statistic of the batch moves a row by more, and a solver by less.
+LEEWAY = 0.2
 
 
 def needs_trying(step: Any) -> bool:
@@ -47,8 +49,12 @@ def is_row_wise(transform: Callable[[Any], Any], rows: Any) -> bool:
     An error of ``transform`` on all of them is passed on.
     """
     n_rows = count_rows(rows)
-    with np.errstate(all="ignore"):
-        together = numbers_of(transform(unshared(rows)))
+    try:
+        with np.errstate(all="ignore"):
+            together = numbers_of(transform(unshared(rows)))
+    except Exception as error:
+        error.add_note(f"A step must take any rows, and skmeta tried this one on {n_rows} of them.")
+        raise
     if len(together) != n_rows:
         return True
     halves = [slice(n_rows // 2), slice(n_rows // 2, None)]
@@ -59,15 +65,17 @@ def is_row_wise(transform: Callable[[Any], Any], rows: Any) -> bool:
     return True
 
 
-def differs(found: pd.DataFrame, whole: pd.DataFrame, piece: slice = slice(None)) -> bool:
+def differs(
+    found: pd.DataFrame, whole: pd.DataFrame, piece: slice = slice(None), leeway: float = LEEWAY
+) -> bool:
     """Return whether these numbers are clearly not those of that piece of the whole."""
     if whole.empty or len(found) != len(whole.iloc[piece]):
         return False  # The step squeezes, or joins frames by their index.
     shared = whole.columns.intersection(found.columns)
     expected = whole[shared].to_numpy()
     known = np.nan_to_num(expected, posinf=0, neginf=0)
-    # A statistic of the batch moves a row by much more, and a solver or half precision by less.
-    allowed = 0.2 * np.ptp(known, axis=0) + 2e-3 * np.abs(known).max(axis=0) + 1e-6
+    rounding = 2e-3 * np.abs(known).max(axis=0) + 1e-6  # Enough for half precision.
+    allowed = leeway * np.ptp(known, axis=0) + rounding
     return not np.isclose(found[shared], expected[piece], 0, allowed, equal_nan=True).all()
 
 

@@ -487,6 +487,7 @@ def test_every_certificate_behind_steps_names_what_it_assumes_of_them():
         *map(get_certificate, [tasks, rows, in_time, adapted, calibrated(StandardScaler())]),
         get_certificate(in_time, 0.2, about="next_period"),
         skmeta.certify(tasks, blob_tasks(20, seed=1)),
+        skmeta.compare(quick().fit(blob_tasks(30)), tasks, blob_tasks(20, seed=1)),
         FewShotClassifier(for_one).fit(X[400:410], Y[400:410]).certificate_(0.5),
     ):
         assert names_steps(certificate) == 1
@@ -644,6 +645,20 @@ def test_a_function_that_mixes_tasks_has_no_claim(part):
             claim(model)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_function_is_seen_to_mix_tasks_that_are_alike_while_it_drops_some(seed):
+    def standardised(pairs):
+        kept = [(rows, y) for rows, y in pairs if len(y) > 5]
+        scaler = StandardScaler().fit(np.concatenate([rows for rows, _ in kept]))
+        return [(scaler.transform(rows), y) for rows, y in kept]
+
+    places = np.split(np.random.default_rng(seed).permutation(600), [4, *range(30, 600, 30)])
+    pairs = pd.Series([(X[place], Y[place]) for place in places], index=range(1, 22))
+    model = make_pipeline(FunctionTransformer(standardised), quick()).fit(pairs)
+    with pytest.raises(ValueError, match="gives a task another result beside other tasks"):
+        get_certificate(model)
+
+
 def test_a_function_that_centres_the_targets_of_all_tasks_has_no_claim():
     def centred(pairs):
         mean = np.mean([y for _, y in pairs])
@@ -671,6 +686,7 @@ def in_a_drawn_order(tasks):
         lambda tasks: [less_the_mean_of_all([task])[0] for task in tasks],
         lambda tasks: tasks[1:],
         lambda tasks: tasks[::-1],
+        lambda tasks: [replace(t, X_query=RNG.normal(t.X_query, 0.02)) for t in tasks],
         lambda tasks: [(task.X_query, task.y_query) for task in tasks],
     ],
 )
